@@ -1,0 +1,3 @@
+from loadstone import main
+
+raise SystemExit(main())

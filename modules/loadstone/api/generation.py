@@ -1,0 +1,144 @@
+"""Carries the engine's events to an HTTP client, streamed or whole."""
+
+import asyncio
+import json
+import time
+import uuid
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from starlette.responses import JSONResponse, Response
+from starlette.types import Receive, Scope, Send
+
+from loadstone.api.bodies import GenerationBody
+from loadstone.api.errors import error_body, error_response
+from loadstone.api.shapes import Json, Shape, usage
+from loadstone.engine.messages import Delta, End, Event, Failure, Request, TokenScore
+from loadstone.engine.model import Model
+from loadstone.errors import LoadstoneError
+
+
+@dataclass
+class Choice:
+    request: Request
+    prompt_text: str | None = None  # what to echo, where the client sent text
+    echoed: int = 0
+    deltas: list[Delta] = field(default_factory=list)
+    end: End | None = None
+
+    def placed(self, delta: Delta) -> Delta:
+        """Echoes the prompt as it was sent, and counts the reply's offsets from its end."""
+        if delta.echo:
+            delta = delta if self.prompt_text is None else replace(delta, text=self.prompt_text)
+            self.echoed = len(delta.text)
+            return delta
+        if not self.echoed:
+            return delta
+        return replace(delta, scores=tuple(replace(s, offset=s.offset + self.echoed) for s in delta.scores))
+
+
+class GenerationResponse(Response):
+    """However it ends, even by the client going away, its replies are cancelled and `release` is called."""
+
+    def __init__(
+        self,
+        model: Model,
+        body: GenerationBody,
+        shape: Shape,
+        choices: Sequence[Choice],
+        release: Callable[[], None],
+        headers: Mapping[str, str],
+    ) -> None:
+        super().__init__()
+        self._model, self._body, self._shape, self._choices = model, body, shape, choices
+        self._release, self._headers_out = release, headers
+        self._common = {"id": f"{shape.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model.name}
+        self._events: asyncio.Queue[tuple[int, Event]] = asyncio.Queue()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        loop, cancels, tasks = asyncio.get_running_loop(), [], []
+
+        def listen(index: int, event: Event) -> None:
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(self._events.put_nowait, (index, event))
+
+        try:
+            for index, choice in enumerate(self._choices):
+                cancels.append(self._model.generate(choice.request, partial(listen, index)))
+            answer = self._stream(send) if self._body.stream else self._whole(scope, receive, send)
+            tasks = [asyncio.ensure_future(answer), asyncio.ensure_future(_disconnection(receive))]
+            for task in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:
+                task.result()
+        finally:
+            for task in tasks:
+                task.cancel()
+            for cancel, choice in zip(cancels, self._choices, strict=False):
+                if choice.end is None:
+                    cancel()
+            self._release()
+
+    async def _progress(self) -> AsyncIterator[tuple[int, Delta | End]]:
+        for _ in self._choices:
+            while True:
+                index, event = await self._events.get()
+                if isinstance(event, Failure):
+                    raise event.error
+                if isinstance(event, End):
+                    self._choices[index].end = event
+                    break
+                yield index, self._choices[index].placed(event)
+            if all(choice.end for choice in self._choices):
+                self._release()  # a slow reader must not hold up a switch
+            yield index, event
+
+    async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            async for index, event in self._progress():
+                if isinstance(event, Delta):
+                    self._choices[index].deltas.append(event)
+        except LoadstoneError as error:
+            await error_response(error)(scope, receive, send)
+            return
+        choices = []
+        for index, choice in enumerate(self._choices):
+            text = "".join(delta.text for delta in choice.deltas)
+            scores: list[TokenScore] = [score for delta in choice.deltas for score in delta.scores]
+            choices.append(self._shape.choice(index, text, scores, choice.end and choice.end.reason, "whole"))
+        body = self._common | {"object": self._shape.whole_object, "choices": choices, "usage": self._usage()}
+        await JSONResponse(body, headers=self._headers_out)(scope, receive, send)
+
+    async def _stream(self, send: Send) -> None:
+        headers = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache", **self._headers_out}
+        raw = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
+        await send({"type": "http.response.start", "status": 200, "headers": raw})
+
+        async def write(data: Json) -> None:
+            await send(
+                {"type": "http.response.body", "body": f"data: {json.dumps(data)}\n\n".encode(), "more_body": True}
+            )
+
+        common, started = self._common | {"object": self._shape.chunk_object}, set[int]()
+        try:
+            async for index, event in self._progress():
+                part = "next" if index in started else "first"
+                started.add(index)
+                if isinstance(event, Delta):
+                    choice = self._shape.choice(index, event.text, event.scores, None, part)
+                else:
+                    choice = self._shape.choice(index, "", (), event.reason, part)
+                await write(common | {"choices": [choice]})
+            if self._body.stream_options and self._body.stream_options.include_usage:
+                await write(common | {"choices": [], "usage": self._usage()})
+        except LoadstoneError as error:
+            await write(error_body(error))
+        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+
+    def _usage(self) -> Json:
+        return usage([choice.end for choice in self._choices if choice.end], self._body.n or 1)
+
+
+async def _disconnection(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

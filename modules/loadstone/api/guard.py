@@ -1,0 +1,67 @@
+"""The one door that every request passes, to the API and the UI alike."""
+
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from loadstone.api.access import Access, UnauthorizedError
+from loadstone.api.errors import error_response
+from loadstone.errors import LoadstoneError, TooLargeError
+from loadstone.settings import limit_hint
+from loadstone.units import format_bytes
+
+# The browser itself then refuses to contact any other host. Gradio needs inline scripts and eval.
+_CONTENT_POLICY = "default-src 'self' data: blob: 'unsafe-inline' 'unsafe-eval'; frame-ancestors 'self'"
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, access: Access, most_bytes: int) -> None:
+        self._app, self._access, self._most_bytes = app, access, most_bytes
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            await self._app(scope, receive, send)
+            return
+        if scope["type"] != "http":
+            await send({"type": "websocket.close", "code": 1008})
+            return
+        headers = Headers(scope=scope)
+        try:
+            self._access.check_host(headers.get("host", ""))
+            self._access.check_origin(headers.get("origin"), headers.get("host", ""))
+            is_preflight = scope["method"] == "OPTIONS" and "access-control-request-method" in headers
+            if scope["path"] != "/health" and not is_preflight:
+                self._access.check_credentials(headers.get("authorization", ""))
+            pending = [await self._whole_body(headers, receive)]
+        except LoadstoneError as error:
+            challenge = {"WWW-Authenticate": 'Basic realm="Loadstone", charset="UTF-8"'}
+            await error_response(error, challenge if isinstance(error, UnauthorizedError) else None)(
+                scope, receive, send
+            )
+            return
+
+        async def replay() -> Message:
+            return pending.pop() if pending else await receive()
+
+        async def send_with_policy(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                outgoing = MutableHeaders(scope=message)
+                outgoing.setdefault("Content-Security-Policy", _CONTENT_POLICY)
+                outgoing["X-Content-Type-Options"] = "nosniff"
+            await send(message)
+
+        await self._app(scope, replay, send_with_policy)
+
+    async def _whole_body(self, headers: Headers, receive: Receive) -> Message:
+        declared, body = headers.get("content-length", ""), bytearray()
+        too_large = declared.isdigit() and int(declared) > self._most_bytes
+        while not too_large:
+            message = await receive()
+            if message["type"] != "http.request":
+                return message
+            body += message.get("body", b"")
+            too_large = len(body) > self._most_bytes
+            if not too_large and not message.get("more_body"):
+                return {"type": "http.request", "body": bytes(body)}
+        raise TooLargeError(
+            f"The request is larger than the limit of {format_bytes(self._most_bytes)}. {limit_hint('request_bytes')}"
+        )

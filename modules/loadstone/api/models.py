@@ -1,0 +1,92 @@
+"""`/v1/models`, and loading and unloading."""
+
+from contextlib import suppress
+from typing import Any
+
+import anyio
+from fastapi import APIRouter, Request
+
+from loadstone.api.bodies import LoadBody, UnloadBody, parse_body
+from loadstone.catalog.entry import ModelEntry
+from loadstone.catalog.hardware import process_memory
+from loadstone.engine.model import Model
+from loadstone.errors import LoadstoneError
+from loadstone.shared import SharedState
+
+_INFO_FIELDS = ("model_name", "loader", "runtime", "context_length", "worker_pid")
+
+
+def model_routes(shared: SharedState) -> APIRouter:
+    router, limits, models = APIRouter(), shared.settings.limits, shared.models
+    # Threads of their own, so that requests waiting for a load cannot starve the UI.
+    waiting = anyio.CapacityLimiter(limits.waiting_requests)
+
+    @router.get("/v1/models")
+    def list_models() -> dict[str, Any]:
+        return {"object": "list", "data": [_listed(entry, models.current) for entry in shared.catalog.scan()]}
+
+    @router.get("/v1/models/{name:path}")
+    def one_model(name: str) -> dict[str, Any]:
+        return _listed(shared.catalog.get(name), models.current)
+
+    @router.post("/v1/internal/model/load")
+    async def load(request: Request) -> dict[str, Any]:
+        body = parse_body(LoadBody, await request.body(), limits)
+        options = dict(body.args or {})
+        loader = options.pop("loader", None)
+        if not isinstance(loader, str | None):
+            raise LoadstoneError("`args.loader` must be a loader's name, such as auto.")
+        return _info(await anyio.to_thread.run_sync(models.load, body.model_name, loader, options, limiter=waiting))
+
+    @router.post("/v1/internal/model/unload")
+    async def unload(request: Request, model_name: str | None = None) -> dict[str, Any]:
+        body = parse_body(UnloadBody, await request.body(), limits)
+        await anyio.to_thread.run_sync(models.unload, body.model_name or model_name, limiter=waiting)
+        return _info(None)
+
+    @router.get("/v1/internal/model/info")
+    async def info(model_name: str | None = None) -> dict[str, Any]:
+        if models.current is None:
+            await anyio.to_thread.run_sync(models.wait_for_loads, limiter=waiting)
+        return _info(await anyio.to_thread.run_sync(models.resident, model_name) if model_name else models.current)
+
+    return router
+
+
+def _listed(entry: ModelEntry, current: Model | None) -> dict[str, Any]:
+    created = 0
+    with suppress(OSError):
+        created = int(entry.path.stat().st_mtime)
+    return {
+        "id": entry.name,
+        "object": "model",
+        "created": created,
+        "owned_by": "local",
+        "format": entry.format,
+        "architecture": entry.architecture,
+        "parameters": entry.parameters,
+        "precision": entry.precision,
+        "size": entry.size,
+        "context_length": entry.context_length,
+        "status": "incomplete" if entry.incomplete else "unusable" if entry.problem else "ready",
+        "problem": entry.problem,
+        "loaded": current is not None and current.name == entry.name,
+    }
+
+
+def _info(model: Model | None) -> dict[str, Any]:
+    if model is None:
+        return dict.fromkeys(_INFO_FIELDS)
+    return {
+        "model_name": model.name,
+        "loader": model.route.loader,
+        "runtime": model.route.runtime,
+        "context_length": model.runtime.context_length,
+        "worker_pid": None if model.failure else model.pid,
+        "device": model.runtime.device,
+        "options": dict(model.route.options),
+        "route": model.route.summary,
+        "reason": model.route.reason,
+        "notes": list(model.notes),
+        "memory": 0 if model.failure else process_memory(model.pid),
+    }

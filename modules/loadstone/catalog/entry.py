@@ -1,0 +1,52 @@
+"""One model on disk, as its headers describe it."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class ModelEntry:
+    name: str
+    path: Path  # the folder, or a GGUF's first part
+    format: Literal["safetensors", "pytorch", "gguf"]
+    files: tuple[Path, ...] = ()  # the weights that are there
+    size: int = 0
+    architecture: str | None = None
+    parameters: int | None = None
+    context_length: int | None = None
+    precision: str | None = None
+    packed: bool = False  # quantized tensors in a transformers folder
+    layers: int = 0
+    cache_values_per_token: int = 0  # keys and values, over all layers
+    has_tokenizer: bool = False
+    sampling_defaults: Mapping[str, float] = field(default_factory=dict)
+    end_tokens: frozenset[int] = frozenset()
+    problem: str | None = None  # why it cannot be loaded, and the cure
+    incomplete: bool = False
+    repository: str | None = None  # where a download can resume from
+
+
+def commonest(weighted: Iterable[tuple[str, int]]) -> str | None:
+    totals: Counter[str] = Counter()
+    for kind, weight in weighted:
+        totals[kind] += weight
+    return totals.most_common(1)[0][0] if totals else None
+
+
+def first_count(values: Mapping[str, Any], *keys: str) -> int:
+    """The first of these keys that holds a positive whole number (or one for each layer), else 0."""
+    for key in keys:
+        value = values.get(key)
+        if isinstance(value, list):
+            value = max((item for item in value if isinstance(item, int)), default=0)
+        if isinstance(value, int) and value > 0:
+            return value
+    return 0
+
+
+def numbers_in(values: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, float]:
+    """The numeric values under the keys of `names`, renamed."""
+    return {new: round(values[old], 6) for old, new in names.items() if isinstance(values.get(old), int | float)}

@@ -1,0 +1,93 @@
+"""Describes a GGUF model, whole or split."""
+
+import math
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from gguf import LlamaFileType
+
+from loadstone.catalog.entry import ModelEntry, commonest, first_count, numbers_in
+from loadstone.errors import BadFileError
+from loadstone.formats.gguf_header import GgufHeader, read_gguf_header
+from loadstone.units import format_names
+
+_SPLIT = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
+_IMAGE_GENERATORS = {"flux", "sd1", "sd3", "sdxl", "aura", "hidream", "cosmos", "ltxv", "hyvid", "wan", "lumina2",
+                     "qwen_image"}  # fmt: skip
+_SAMPLING_KEYS = {
+    f"general.sampling.{key}": name
+    for key, name in (
+        ("temp", "temperature"),
+        ("top_k", "top_k"),
+        ("top_p", "top_p"),
+        ("min_p", "min_p"),
+        ("penalty_repeat", "repetition_penalty"),
+    )
+}
+
+
+def part_names(name: str) -> list[str]:
+    """The names of every part of the model that this file belongs to, in order."""
+    match = _SPLIT.fullmatch(name)
+    if match is None or not 1 <= int(match[2]) <= int(match[3]):
+        return [name]
+    return [f"{match[1]}-{number:05}-of-{match[3]}{match[4]}" for number in range(1, int(match[3]) + 1)]
+
+
+def describe_gguf(name: str, first_part: Path) -> ModelEntry:
+    parts = [first_part.with_name(part) for part in part_names(first_part.name)]
+    present = tuple(part for part in parts if part.is_file())
+    entry = ModelEntry(name, first_part, "gguf", present, sum(part.stat().st_size for part in present))
+    if missing := [part.name for part in parts if part not in present]:
+        problem = f"Missing: {format_names(missing)}. Download the rest into the same folder."
+        return replace(entry, problem=problem, incomplete=True)
+    try:
+        return _with_headers(entry, [read_gguf_header(part) for part in parts])
+    except BadFileError as error:
+        return replace(entry, problem=str(error))
+
+
+def _with_headers(entry: ModelEntry, headers: list[GgufHeader]) -> ModelEntry:
+    metadata = headers[0].metadata
+    tensors = [tensor for header in headers for tensor in header.tensors.values()]
+    architecture = str(metadata.get("general.architecture", "unknown"))
+    own = {key.removeprefix(f"{architecture}."): value for key, value in metadata.items()}
+    layers, heads = first_count(own, "block_count"), first_count(own, "attention.head_count")
+    head_size = first_count(own, "attention.key_length") or first_count(own, "embedding_length") // (heads or 1)
+    try:
+        precision: str | None = LlamaFileType(metadata["general.file_type"]).name.split("_", 1)[-1]
+    except (KeyError, ValueError):
+        precision = commonest((tensor.kind, math.prod(tensor.shape)) for tensor in tensors)
+
+    what = None
+    if first_count(metadata, "split.count") > len(headers):
+        what = (
+            f"is one of {metadata['split.count']} parts of a split model, renamed. Give the parts their names back "
+            f"(NAME-00001-of-{first_count(metadata, 'split.count'):05}.gguf and so on)."
+        )
+    elif not tensors:
+        what = "has no tensors: it holds only a vocabulary or metadata. Download the model itself."
+    elif metadata.get("general.type") == "adapter":
+        what = "is a LoRA adapter, not a whole model. Choose the model that it was made for."
+    elif architecture == "clip":
+        what = "is the image encoder (mmproj) of a vision model. Choose the language model that came with it."
+    elif architecture in _IMAGE_GENERATORS:
+        what = f"is an image model ({architecture}), which does not write text. Choose a language model."
+    elif architecture.startswith("t5") or own.get("attention.causal") is False:
+        what = f"is an encoder or embedding model ({architecture}), which cannot chat. Choose a language model."
+    elif not layers:
+        what = f"is not a language model (architecture: {architecture}). It may be an image or speech model."
+
+    return replace(
+        entry,
+        architecture=architecture,
+        parameters=sum(math.prod(tensor.shape) for tensor in tensors) or None,
+        context_length=first_count(own, "context_length") or None,
+        precision=precision,
+        layers=layers,
+        cache_values_per_token=2 * layers * head_size * (first_count(own, "attention.head_count_kv") or heads),
+        has_tokenizer=metadata.get("tokenizer.ggml.model", "none") not in ("none", "no_vocab"),
+        sampling_defaults=numbers_in(metadata, _SAMPLING_KEYS),
+        problem=what and f"{entry.path.name} {what}",
+    )

@@ -1,0 +1,1 @@
+"""Private. Conversations: templates, fitting to the context, storage and replies."""

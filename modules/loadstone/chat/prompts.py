@@ -1,0 +1,76 @@
+"""Builds the engine's requests, for the UI and the API alike."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from weakref import WeakKeyDictionary
+
+from loadstone.chat.sandbox import TemplateSandbox
+from loadstone.chat.templates import PLAIN_STOPS, Turn, closing_token, render_chat
+from loadstone.engine.messages import Request
+from loadstone.engine.model import Model
+from loadstone.engine.runtime import Rows
+from loadstone.engine.vocabulary import LITERAL_MARK
+from loadstone.settings import Settings
+from loadstone.softprompts.library import SoftPromptLibrary
+
+log = logging.getLogger(__name__)
+
+_ENDS_OF_TURN = (
+    "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<end_of_turn>", "<|end_of_turn|>", "<|endoftext|>", "<|end_of_text|>",
+)  # fmt: skip
+# In a chat, a model that opens the next turn has ended its own.
+_STARTS_OF_TURN = ("<|im_start|>", "<|start_header_id|>", "<start_of_turn>", "<|user|>")
+
+
+class Prompter:
+    """`base` holds all of a request but its prompt."""
+
+    def __init__(self, settings: Settings, soft_prompts: SoftPromptLibrary) -> None:
+        self._sandbox = TemplateSandbox(settings.limits)
+        self._soft_prompts, self._verbose = soft_prompts, settings.verbose
+        self._ends: WeakKeyDictionary[Model, frozenset[int]] = WeakKeyDictionary()
+
+    def rows(self, model: Model, soft_prompt: str | None) -> Rows | None:
+        if not soft_prompt:
+            return None
+        found = self._soft_prompts.get(soft_prompt)
+        found.check_fits(model.name, model.runtime.width, model.runtime.context_length)
+        return found.rows
+
+    def chat(self, model: Model, turns: Sequence[Turn], base: Request) -> Request:
+        vocabulary = model.vocabulary
+        plain = vocabulary.chat_template is None
+        return replace(
+            base,
+            tokens=self._encode(model, render_chat(self._sandbox, vocabulary, turns)),
+            stop=base.stop + (PLAIN_STOPS if plain else ()),
+            end_tokens=self._end_tokens(model) | _known(model, _STARTS_OF_TURN),
+            starts_text=plain or vocabulary.adds_first_space,
+        )
+
+    def completion(self, model: Model, prompt: str | Sequence[int], base: Request) -> Request:
+        tokens = self._encode(model, prompt) if isinstance(prompt, str) else tuple(prompt)
+        if prompt == "" and not tokens and base.rows is None:  # a document starts after the end of the last one
+            named = model.vocabulary.named_tokens
+            tokens = model.encode(named.get("bos_token") or named.get("eos_token", ""))
+        return replace(base, tokens=tokens, end_tokens=self._end_tokens(model))
+
+    def close(self) -> None:
+        self._sandbox.close()
+
+    def _encode(self, model: Model, text: str) -> tuple[int, ...]:
+        if self._verbose:
+            log.info("Prompt:\n%s", text.replace(LITERAL_MARK, ""))
+        return model.encode(text)
+
+    def _end_tokens(self, model: Model) -> frozenset[int]:
+        if model not in self._ends:
+            closing = closing_token(self._sandbox, model.vocabulary)
+            self._ends[model] = _known(model, _ENDS_OF_TURN) | (set() if closing is None else {closing})
+        return self._ends[model]
+
+
+def _known(model: Model, spellings: Sequence[str]) -> frozenset[int]:
+    control = model.vocabulary.control_tokens
+    return frozenset(control[spelling] for spelling in spellings if spelling in control)

@@ -1,0 +1,110 @@
+"""From a conversation to the text that a model expects."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from loadstone.chat.sandbox import TemplateError, TemplateRefusalError, TemplateSandbox
+from loadstone.engine.vocabulary import LITERAL_MARK, VocabularyFacts
+
+Role = Literal["system", "user", "assistant"]
+
+# For models with no template.
+_SPEAKERS = {"system": "System", "user": "User", "assistant": "Assistant"}
+_PLAIN_OPENING = "The following is a conversation between a user and a helpful assistant."
+PLAIN_STOPS = ("\nUser:", "\nAssistant:")
+
+
+@dataclass(frozen=True)
+class Turn:
+    role: Role
+    content: str
+
+
+def render_chat(sandbox: TemplateSandbox, vocabulary: VocabularyFacts, turns: Sequence[Turn]) -> str:
+    """The prompt for the next reply. A template that refuses the turns, or drops system text, gets them reshaped."""
+    turns = _with_literal_control_tokens(vocabulary, turns)
+    if vocabulary.chat_template is None:
+        return _plain_dialogue(turns)
+    system_texts = [turn.content.strip() for turn in turns if turn.role == "system"]
+    outcomes: list[str | TemplateRefusalError] = []
+    for shape in _shapes(turns):
+        try:
+            text = _apply(sandbox, vocabulary, shape, add_generation_prompt=True)
+        except TemplateRefusalError as refusal:
+            outcomes.append(refusal)
+            continue
+        if all(system in text for system in system_texts):
+            return text
+        outcomes.append(text)
+    best = next((outcome for outcome in outcomes if isinstance(outcome, str)), outcomes[0])
+    if isinstance(best, str):
+        return best
+    raise best
+
+
+def closing_token(sandbox: TemplateSandbox, vocabulary: VocabularyFacts) -> int | None:
+    """The control token that the template puts after a reply. Many configs forget to list it."""
+    if vocabulary.chat_template is None:
+        return None
+    try:
+        text = _apply(sandbox, vocabulary, [Turn("user", "Hi"), Turn("assistant", "END-OF-REPLY")], False)
+    except TemplateError:
+        return None
+    tail = text.partition("END-OF-REPLY")[2].lstrip()
+    spelling = max((s for s in vocabulary.control_tokens if s and tail.startswith(s)), key=len, default="")
+    return vocabulary.control_tokens[spelling] if spelling else None
+
+
+def _apply(
+    sandbox: TemplateSandbox, vocabulary: VocabularyFacts, turns: Sequence[Turn], add_generation_prompt: bool
+) -> str:
+    variables = {
+        **vocabulary.named_tokens,
+        "messages": [{"role": turn.role, "content": turn.content} for turn in turns],
+        "add_generation_prompt": add_generation_prompt,
+        "tools": None,
+        "documents": None,
+    }
+    return sandbox.render(vocabulary.chat_template or "", variables)
+
+
+def _shapes(turns: Sequence[Turn]) -> Iterator[Sequence[Turn]]:
+    """The conversation as it is, then in ever plainer shapes. None of them loses any text."""
+    yield turns
+    yield _merged(turns)
+    first = 1 if turns and turns[0].role == "system" else 0
+    as_user = [Turn("user", turn.content) if turn.role == "system" else turn for turn in turns]
+    yield _merged([*turns[:first], *_opened_by_user(as_user[first:])])
+    yield _merged(_opened_by_user(as_user))
+
+
+def _merged(turns: Sequence[Turn]) -> list[Turn]:
+    merged: list[Turn] = []
+    for turn in turns:
+        if merged and merged[-1].role == turn.role:
+            merged[-1] = Turn(turn.role, f"{merged[-1].content}\n\n{turn.content}")
+        else:
+            merged.append(turn)
+    return merged
+
+
+def _opened_by_user(turns: Sequence[Turn]) -> Sequence[Turn]:
+    return turns if turns and turns[0].role == "user" else [Turn("user", ""), *turns]
+
+
+def _plain_dialogue(turns: Sequence[Turn]) -> str:
+    has_system = bool(turns) and turns[0].role == "system"
+    lines = [f"{_SPEAKERS[turn.role]}: {turn.content}" for turn in turns[has_system:]]
+    return "\n".join([turns[0].content if has_system else _PLAIN_OPENING, "", *lines, "Assistant:"])
+
+
+def _with_literal_control_tokens(vocabulary: VocabularyFacts, turns: Sequence[Turn]) -> list[Turn]:
+    """A message that spells a control token must not be able to end its own turn."""
+    everything = "\n".join(turn.content for turn in turns)
+    spelled = [s for s in vocabulary.control_tokens if len(s) > 1 and s in everything]
+    if not spelled:
+        return list(turns)
+    after_first_letter = re.compile("|".join(f"(?<={re.escape(s[0])})(?={re.escape(s[1:])})" for s in spelled))
+    return [Turn(turn.role, after_first_letter.sub(LITERAL_MARK, turn.content)) for turn in turns]

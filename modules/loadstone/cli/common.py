@@ -1,0 +1,82 @@
+"""The flags that every command takes, and the terminal's output."""
+
+import argparse
+import logging
+import re
+import sys
+from dataclasses import fields
+from pathlib import Path
+
+import platformdirs
+
+from loadstone.errors import LoadstoneError
+from loadstone.settings import Limits, Settings, checkout_root
+from loadstone.tasks import Task
+from loadstone.units import GIB, MIB
+
+_UNITS = {"": 1, "kib": 1024, "mib": MIB, "gib": GIB}
+
+
+def add_common_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("folders and limits")
+    group.add_argument(
+        "--model-dir", type=_path, action="extend", nargs="+", metavar="DIR",
+        help="where models are; several may be given, and downloads go to the first",
+    )  # fmt: skip
+    group.add_argument("--softprompt-dir", type=_path, metavar="DIR", help="where soft prompts are")
+    group.add_argument("--extension-dir", type=_path, metavar="DIR", help="the folder set aside for extensions")
+    group.add_argument("--data-dir", type=_path, metavar="DIR", help="where chats, options and caches go")
+    group.add_argument(
+        "--limit", type=_limit, action="append", default=[], metavar="NAME=VALUE",
+        help="change a limit: " + ", ".join(field.name for field in fields(Limits)),
+    )  # fmt: skip
+    group.add_argument("--verbose", action="store_true", help="print prompts, and what the workers print")
+
+
+def common_settings(flags: argparse.Namespace) -> Settings:
+    home = checkout_root() or platformdirs.user_data_path("loadstone", appauthor=False)
+    model_dirs = tuple(flags.model_dir or [home / "models"])
+    for folder in model_dirs:
+        if folder.is_file():
+            raise LoadstoneError(f"--model-dir takes a folder, and {folder} is a file. Give the folder that holds it.")
+        if flags.model_dir and not folder.exists():
+            logging.getLogger(__name__).warning("The model folder %s does not exist yet.", folder)
+    return Settings(
+        model_dirs=model_dirs,
+        softprompt_dir=flags.softprompt_dir or home / "softprompts",
+        extension_dir=flags.extension_dir or home / "extensions",
+        data_dir=flags.data_dir or home / "data",
+        limits=Limits(**dict(flags.limit)),
+        verbose=flags.verbose,
+    )
+
+
+def start_logging(verbose: bool) -> None:
+    log = logging.getLogger("loadstone")
+    log.handlers, log.propagate = [logging.StreamHandler()], False
+    log.setLevel(logging.DEBUG if verbose else logging.INFO)
+
+
+def follow(task: Task) -> None:
+    """Show a task's progress until it ends: in place on a terminal, and now and then in a log."""
+    on_terminal, shown = sys.stderr.isatty(), ""
+    while not task.ended.wait(0.25 if on_terminal else 10):
+        line = task.detail if task.fraction is None else f"{task.fraction:4.0%}  {task.detail}"
+        if line != shown:
+            # The cursor goes back to the start, so that a line of the log writes over this one.
+            print(f"{line:<{len(shown)}}", end="\r" if on_terminal else "\n", file=sys.stderr, flush=True)
+            shown = line
+    if on_terminal and shown:
+        print(" " * len(shown), end="\r", file=sys.stderr, flush=True)
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser().absolute()
+
+
+def _limit(text: str) -> tuple[str, int]:
+    names = [field.name for field in fields(Limits)]
+    match = re.fullmatch(r"(\w+)=([1-9]\d*) ?(|kib|mib|gib)", text.strip().lower().replace("-", "_"))
+    if match is None or match[1] not in names:
+        raise argparse.ArgumentTypeError(f"write it like request_bytes=64MiB. The names are {', '.join(names)}")
+    return match[1], int(match[2]) * _UNITS[match[3]]

@@ -1,0 +1,24 @@
+"""Download a model from Hugging Face. Run it again to resume. For a gated model, set HF_TOKEN."""
+
+import argparse
+
+from loadstone.cli.common import common_settings, follow
+
+USAGE = "download REPOSITORY [--file NAME.gguf] [options]"
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("repository", help="such as Qwen/Qwen2.5-0.5B-Instruct")
+    parser.add_argument("--file", metavar="NAME.gguf", help="which GGUF file, where there are several")
+
+
+def run(flags: argparse.Namespace) -> None:
+    from loadstone.catalog.scan import Catalog
+    from loadstone.downloads import Downloads
+
+    downloads = Downloads(Catalog(common_settings(flags).model_dirs))
+    task = downloads.start(flags.repository, flags.file)
+    follow(task)
+    if task.state != "done":
+        raise SystemExit(1)  # the task has logged why
+    print(f"Downloaded. Chat with it: --model {downloads.model_name}")

@@ -1,0 +1,1 @@
+"""Private. Worker processes, and the one generation loop that runs in them."""

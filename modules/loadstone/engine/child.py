@@ -1,0 +1,77 @@
+"""The inside of every child process. It runs the function that its parent sends, and dies with the parent."""
+
+import faulthandler
+import os
+import pickle
+import queue
+import signal
+import sys
+import threading
+import traceback
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from loadstone.engine.channel import Channel
+from loadstone.errors import LoadstoneError
+
+
+@dataclass(frozen=True)
+class Progress:
+    detail: str
+    fraction: float | None
+
+
+class Parent:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._inbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def send(self, message: object) -> None:
+        try:
+            self._channel.send(message)
+        except OSError:
+            _die()
+
+    def report(self, detail: str, fraction: float | None = None) -> None:
+        self.send(Progress(detail, fraction))
+
+    def receive(self) -> Any:
+        # Unpickling can import heavy modules, so it is kept off the thread that watches the parent.
+        return pickle.loads(self._inbox.get())
+
+    def _listen(self) -> None:
+        try:
+            while True:
+                self._inbox.put(self._channel.receive_bytes())
+        except (EOFError, OSError):
+            _die()
+
+
+def _die() -> NoReturn:
+    """End at once, with any programs that this process started."""
+    if sys.platform == "win32":
+        import psutil
+
+        for process in psutil.Process().children(recursive=True):
+            process.kill()
+    else:
+        os.killpg(os.getpid(), signal.SIGKILL)
+    os._exit(1)
+
+
+def main() -> NoReturn:
+    # The pipes move out of the way of libraries that print or read.
+    channel = Channel(os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb"))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    faulthandler.enable(all_threads=False)
+    parent = Parent(channel)
+    try:
+        parent.receive()(parent)
+    except LoadstoneError as error:
+        parent.send(error)
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)

@@ -1,0 +1,53 @@
+"""The little that a backend has to do. Everything else about generating is written once, above this."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from loadstone.engine.vocabulary import Vocabulary
+from loadstone.tasks import Report
+
+Rows = NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class Span:
+    """Input that continues a sequence at `position`: token ids, or embedding rows [count, width]."""
+
+    sequence: int
+    position: int
+    content: Sequence[int] | Rows
+    logits: int  # for how many of its last positions logits are wanted
+
+
+@dataclass(frozen=True)
+class RuntimeFacts:
+    device: str
+    context_length: int  # shared by all sequences; one may use all of it
+    sequences: int
+    step_tokens: int  # the most input for one step. A cancel waits for at most that much work
+    vocabulary_size: int
+    width: int
+    notes: tuple[str, ...] = ()
+
+
+class Runtime(Protocol):
+    facts: RuntimeFacts
+
+    def run(self, spans: Sequence[Span]) -> list[Rows]:
+        """Logits [span.logits, vocabulary] for each span. No two spans share a sequence."""
+
+    def cut(self, sequence: int, length: int) -> int:
+        """Forget all but the first `length` positions. Returns how many are left: 0 if it cannot go back."""
+
+    def copy(self, source: int, target: int) -> None:
+        """Make the empty sequence `target` a copy of `source`."""
+
+
+class Recipe(Protocol):
+    """Made by a loader in the web process, and opened in the worker."""
+
+    def open(self, report: Report) -> tuple[Runtime, Vocabulary]: ...

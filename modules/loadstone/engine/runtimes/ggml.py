@@ -1,0 +1,134 @@
+"""llama.cpp, through llama-cpp-python's low-level API."""
+
+import ctypes
+import os
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import llama_cpp as llama
+import numpy as np
+
+from loadstone.engine.runtime import Rows, RuntimeFacts, Span
+from loadstone.errors import LoadError
+from loadstone.tasks import Report
+
+if TYPE_CHECKING:
+    from loadstone.engine.recipes import GgmlRecipe
+
+_SEQUENCES = 4
+_CPU_STEP, _GPU_STEP = 128, 1024
+_WARNING, _ERROR = 3, 4  # ggml.h's levels; the binding's own table is out of date
+
+
+class GgmlRuntime:
+    def __init__(self, recipe: "GgmlRecipe", report: Report) -> None:
+        self._errors: list[str] = []
+        self._log = llama.llama_log_callback(self._on_log)  # kept, because C holds only its address
+        llama.llama_log_set(self._log, ctypes.c_void_p(0))
+        llama.llama_backend_init()
+        on_gpu = recipe.gpu_layers != 0
+        step = _GPU_STEP if on_gpu else _CPU_STEP
+        self.model = self._load(recipe, report)
+
+        settings = llama.llama_context_default_params()
+        settings.n_ctx = recipe.context_length
+        settings.n_batch = settings.n_ubatch = step
+        settings.n_seq_max = _SEQUENCES
+        settings.kv_unified = True  # one pool, so that a single request can use all of the context
+        settings.swa_full = True  # keeps what a sliding window has passed, so that a chat can be cut back
+        settings.n_threads = settings.n_threads_batch = recipe.threads
+        settings.offload_kqv = settings.op_offload = on_gpu
+        context = llama.llama_init_from_model(self.model, settings)
+        if not context:
+            raise LoadError(
+                f"llama.cpp could not set up a context of {recipe.context_length:,} tokens: {self._said()} "
+                "Lower context_length or gpu_layers."
+            )
+        self._context, self._memory = context, llama.llama_get_memory(context)
+        self._window = llama.llama_model_n_swa(self.model)
+        self.facts = RuntimeFacts(
+            device=recipe.device,
+            context_length=recipe.context_length,
+            sequences=_SEQUENCES,
+            step_tokens=min(step, llama.llama_n_batch(context)),
+            vocabulary_size=llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(self.model)),
+            width=llama.llama_model_n_embd_inp(self.model),
+        )
+        self._token_batch = llama.llama_batch_init(step, 0, 1)
+        self._row_batch = llama.llama_batch_init(step, self.facts.width, 1)
+        # Pages the weights in now, and shows a model that cannot run before it is called loaded.
+        self.run([Span(0, 0, [0], 1)])
+        self.cut(0, 0)
+
+    def run(self, spans: Sequence[Span]) -> list[Rows]:
+        # A llama_batch holds ids or rows, never both.
+        rows = [span for span in spans if isinstance(span.content, np.ndarray)]
+        tokens = [span for span in spans if not isinstance(span.content, np.ndarray)]
+        logits = self._decode(self._row_batch, rows) | self._decode(self._token_batch, tokens)
+        return [logits[span.sequence] for span in spans]
+
+    def cut(self, sequence: int, length: int) -> int:
+        if length and llama.llama_memory_seq_rm(self._memory, sequence, length, -1):
+            # Cells behind a sliding window may have been given to another sequence.
+            oldest = llama.llama_memory_seq_pos_min(self._memory, sequence)
+            if 0 <= oldest <= (max(0, length - self._window) if self._window else length):
+                return length
+        llama.llama_memory_seq_rm(self._memory, sequence, -1, -1)
+        return 0
+
+    def copy(self, source: int, target: int) -> None:
+        llama.llama_memory_seq_cp(self._memory, source, target, -1, -1)
+
+    def _decode(self, batch: llama.llama_batch, spans: Sequence[Span]) -> dict[int, Rows]:
+        if not spans:
+            return {}
+        index = 0
+        for span in spans:
+            count = len(span.content)
+            if isinstance(span.content, np.ndarray):
+                np.ctypeslib.as_array(batch.embd, (index + count, self.facts.width))[index:] = span.content
+            for offset in range(count):
+                if batch.token:
+                    batch.token[index] = span.content[offset]
+                batch.pos[index] = span.position + offset
+                batch.n_seq_id[index] = 1
+                batch.seq_id[index][0] = span.sequence
+                batch.logits[index] = offset >= count - span.logits
+                index += 1
+        batch.n_tokens = index
+        if status := llama.llama_decode(self._context, batch):
+            raise RuntimeError(f"llama_decode returned {status}: {self._said()}")
+        wanted = sum(span.logits for span in spans)
+        logits = np.empty((wanted, self.facts.vocabulary_size), np.float32)
+        if wanted:  # the rows come in the order of the batch
+            ctypes.memmove(logits.ctypes.data, llama.llama_get_logits(self._context), logits.nbytes)
+        results, start = {}, 0
+        for span in spans:
+            results[span.sequence] = logits[start : start + span.logits]
+            start += span.logits
+        return results
+
+    def _load(self, recipe: "GgmlRecipe", report: Report) -> llama.llama_model_p:
+        def on_progress(fraction: float, _: object) -> bool:
+            report("Reading the weights", fraction)
+            return True
+
+        settings = llama.llama_model_default_params()
+        settings.n_gpu_layers = recipe.gpu_layers
+        settings.progress_callback = progress = llama.llama_progress_callback(on_progress)
+        self._progress = progress
+        model = llama.llama_model_load_from_file(os.fsencode(recipe.path), settings)
+        if not model:
+            raise LoadError(f"llama.cpp cannot load {recipe.path.name}: {self._said()}")
+        return model
+
+    def _on_log(self, level: int, text: bytes, _: object) -> None:
+        line = text.decode(errors="replace").strip()
+        if level in (_WARNING, _ERROR):
+            print(line, file=sys.stderr)
+        if level == _ERROR:
+            self._errors.append(line)
+
+    def _said(self) -> str:
+        return (self._errors[0].rstrip(".") if self._errors else "it gave no reason") + "."

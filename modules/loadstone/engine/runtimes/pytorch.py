@@ -1,0 +1,87 @@
+"""Any transformers decoder, on CUDA, ROCm, MPS or the CPU."""
+
+import copy
+import inspect
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from loadstone.engine.runtime import Rows, RuntimeFacts, Span
+from loadstone.engine.runtimes.torch_loading import choose_device, load_model
+from loadstone.errors import LoadError
+from loadstone.tasks import Report
+
+if TYPE_CHECKING:
+    from loadstone.engine.recipes import TorchRecipe
+
+_SEQUENCES = 4
+_CPU_STEP, _GPU_STEP = 128, 1024
+_CACHE_ARGUMENTS = ("past_key_values", "cache_params", "state")
+
+
+class TorchRuntime:
+    def __init__(self, recipe: "TorchRecipe", report: Report) -> None:
+        torch.set_num_threads(recipe.threads)
+        self._device, device_name, device_notes = choose_device(recipe)
+        report("Reading the weights", None)
+        self._model, model_notes = load_model(recipe, self._device)
+        self._accepts = inspect.signature(self._model.forward).parameters
+        cache_argument = next((name for name in _CACHE_ARGUMENTS if name in self._accepts), None)
+        if cache_argument is None:
+            raise LoadError(f"{type(self._model).__name__} keeps no cache between tokens, so it cannot stream a reply.")
+        self._cache_argument = cache_argument
+        self._recurrent = bool(getattr(self._model, "_is_stateful", False))
+        self._caches: dict[int, Any] = {}
+        self._lengths: dict[int, int] = {}
+        # Shows a model that cannot run before it is called loaded.
+        (logits,) = self.run([Span(0, 0, [0], 1)])
+        self.cut(0, 0)
+        self.facts = RuntimeFacts(
+            device=device_name,
+            context_length=recipe.context_length,
+            sequences=_SEQUENCES,
+            step_tokens=_CPU_STEP if self._device.type == "cpu" else _GPU_STEP,
+            vocabulary_size=logits.shape[1],
+            width=self._model.get_input_embeddings().weight.shape[1],
+            notes=device_notes + model_notes,
+        )
+
+    @torch.inference_mode()
+    def run(self, spans: Sequence[Span]) -> list[Rows]:
+        return [self._run(span) for span in spans]
+
+    @torch.inference_mode()
+    def cut(self, sequence: int, length: int) -> int:
+        if length and not self._recurrent:
+            try:
+                self._caches[sequence].crop(length - self._lengths[sequence])
+            except (AttributeError, RuntimeError):  # a sliding window has already dropped what is needed
+                pass
+            else:
+                self._lengths[sequence] = length
+                return length
+        self._caches.pop(sequence, None)
+        return 0
+
+    @torch.inference_mode()
+    def copy(self, source: int, target: int) -> None:
+        self._caches[target], self._lengths[target] = copy.deepcopy(self._caches[source]), self._lengths[source]
+
+    def _run(self, span: Span) -> Rows:
+        count = len(span.content)
+        if isinstance(span.content, np.ndarray):
+            inputs = {"inputs_embeds": torch.tensor(span.content[None], device=self._device, dtype=self._model.dtype)}
+        else:
+            inputs = {"input_ids": torch.tensor([span.content], device=self._device)}
+        extras: dict[str, Any] = {self._cache_argument: self._caches.get(span.sequence), "use_cache": True}
+        if "logits_to_keep" in self._accepts:
+            extras["logits_to_keep"] = max(1, span.logits)  # 0 would mean all
+        if "position_ids" in self._accepts:
+            extras["position_ids"] = torch.arange(span.position, span.position + count, device=self._device)[None]
+        output = self._model(**inputs, **extras, return_dict=True)
+        self._caches[span.sequence] = output[self._cache_argument]
+        self._lengths[span.sequence] = span.position + count
+        logits: Rows = output.logits[0, output.logits.shape[1] - span.logits :].float().cpu().numpy()
+        return logits

@@ -1,0 +1,127 @@
+"""One request on its way through the engine: what it still has to read, and what it makes of the logits."""
+
+import hashlib
+import time
+from collections.abc import Callable
+from typing import Literal
+
+from loadstone.engine.messages import Delta, End, Event, Failure, Request, TokenScore
+from loadstone.engine.runtime import Rows, Span
+from loadstone.engine.sampler import Sampler, highest, log_softmax
+from loadstone.engine.text_stream import TextStream
+from loadstone.engine.vocabulary import Vocabulary
+from loadstone.errors import LoadstoneError
+
+_IMPOSSIBLE = -9999.0  # JSON has no minus infinity; this is what OpenAI reports
+
+
+class Sequence:
+    def __init__(
+        self, request: Request, vocabulary: Vocabulary, context_length: int, emit: Callable[[Event], None]
+    ) -> None:
+        self._request, self._vocabulary, self._emit = request, vocabulary, emit
+        rows = [] if request.rows is None else [_row_key(row) for row in request.rows]
+        self._row_count = len(rows)
+        # What identifies each position to the prefix cache: a token's id, or a negative hash of a row.
+        self.keys = [*rows, *request.tokens]
+        self.done = False
+        self.cached_tokens: int | None = None
+        room = context_length - request.length
+        self._budget = room if request.max_tokens is None else min(room, request.max_tokens)
+        self._sampler = Sampler(request.sampling, request.tokens)
+        self._text = TextStream(request.stop, drop_first_space=request.starts_text)
+        self._control = frozenset(vocabulary.facts.control_tokens.values())
+        self._prompt_scores: list[TokenScore] = []
+        if request.echo and request.logprobs is not None and request.tokens:
+            self._prompt_scores.append(TokenScore(vocabulary.piece(request.tokens[0]), None))
+        self._written = 0
+        self._arrived = time.perf_counter()
+        self._first_token = self._last_token = self._arrived
+
+    @property
+    def reusable(self) -> int:
+        """How many positions may come from the cache: those whose logits are not needed."""
+        if 0 < len(self._prompt_scores) < len(self._request.tokens):
+            return self._row_count + len(self._prompt_scores) - 1
+        return len(self.keys) - 1
+
+    def next_span(self, slot: int, position: int, most: int) -> Span:
+        rows = self._request.rows
+        if rows is not None and position < len(rows):
+            end = min(position + most, len(rows))
+            return Span(slot, position, rows[position:end], max(0, end - self.reusable))
+        end = min(position + most, len(self.keys))
+        return Span(slot, position, self.keys[position:end], max(0, end - self.reusable))
+
+    def take(self, logits: Rows) -> None:
+        """Logits for the positions from `reusable` on."""
+        try:
+            for row in logits:
+                if self.reusable < len(self.keys) - 1:
+                    self._prompt_scores.append(self._score(row, self.keys[self.reusable + 1]))
+                else:
+                    self._write(row)
+        except LoadstoneError as error:
+            self.done = True
+            self._emit(Failure(error))
+
+    def end(self, reason: Literal["stop", "length", "cancelled"]) -> None:
+        self.done = True
+        self._send(self._text.finish())
+        self._emit(
+            End(
+                reason,
+                prompt_tokens=self._request.length,
+                cached_tokens=self.cached_tokens or 0,
+                reply_tokens=self._written,
+                first_token_seconds=self._first_token - self._arrived,
+                reply_seconds=self._last_token - self._first_token,
+                seed=self._sampler.seed,
+            )
+        )
+
+    def _write(self, logits: Rows) -> None:
+        if self._written == 0 and self._request.echo:
+            self._echo()
+        if self._budget == 0:
+            self.end("length")
+            return
+        token = self._sampler.sample(logits)
+        self._last_token = time.perf_counter()
+        if self._written == 0:
+            self._first_token = self._last_token
+        self._written += 1
+        if token in self._request.end_tokens:
+            self.end("stop")
+            return
+        self.keys.append(token)
+        score = None if self._request.logprobs is None else self._score(logits, token)
+        self._send(self._text.push(b"" if token in self._control else self._vocabulary.piece(token), score))
+        if self._text.stopped:
+            self.end("stop")
+        elif self._written == self._budget:
+            self.end("length")
+
+    def _echo(self) -> None:
+        facts, tokens = self._vocabulary.facts, self._request.tokens
+        stream, deltas = TextStream(drop_first_space=facts.adds_first_space), []
+        for index, token in enumerate(tokens):
+            piece = b"" if index == 0 and token == facts.automatic_bos else self._vocabulary.piece(token)
+            deltas.append(stream.push(piece, self._prompt_scores[index] if self._prompt_scores else None))
+        deltas.append(stream.finish())
+        self._emit(Delta("".join(d.text for d in deltas), tuple(s for d in deltas for s in d.scores), echo=True))
+
+    def _score(self, logits: Rows, token: int) -> TokenScore:
+        logprobs, piece = log_softmax(logits).clip(_IMPOSSIBLE), self._vocabulary.piece
+        best = highest(logprobs, self._request.logprobs or 0)
+        return TokenScore(
+            piece(token), float(logprobs[token]), tuple((piece(int(t)), float(logprobs[t])) for t in best)
+        )
+
+    def _send(self, delta: Delta) -> None:
+        if delta.text or delta.scores:
+            self._emit(delta)
+
+
+def _row_key(row: Rows) -> int:
+    return -1 - int.from_bytes(hashlib.blake2b(row.tobytes(), digest_size=12).digest())

@@ -1,0 +1,42 @@
+"""What the engine needs of a tokenizer, whichever library provides it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+# Put inside a control token's spelling, it makes `encode` read that as plain text. A lone surrogate, because
+# no valid text holds one.
+LITERAL_MARK = "\ud800"
+
+
+@dataclass(frozen=True)
+class VocabularyFacts:
+    control_tokens: Mapping[str, int]
+    named_tokens: Mapping[str, str]  # bos_token and the like, for templates
+    end_tokens: frozenset[int]
+    automatic_bos: int | None  # the token that this tokenizer puts before every text, if any
+    adds_first_space: bool  # SentencePiece's habit
+    chat_template: str | None
+
+
+class Vocabulary(ABC):
+    facts: VocabularyFacts
+
+    @abstractmethod
+    def split(self, text: str) -> list[int]:
+        """The text's tokens, with control tokens recognised and none added."""
+
+    @abstractmethod
+    def piece(self, token: int) -> bytes:
+        """The token's bytes in the middle of a text. A control token gives its spelling."""
+
+    def encode(self, text: str) -> list[int]:
+        """A prompt's tokens. BOS comes once, whether the text, the tokenizer or both supply it."""
+        first, *rest = text.split(LITERAL_MARK)
+        tokens = self.split(first)
+        for part in rest:
+            # Behind a line break, the part is not taken for the start of a text, which would gain a space.
+            anchor, anchored = self.split("\n"), self.split("\n" + part)
+            tokens += anchored[len(anchor) :] if anchored[: len(anchor)] == anchor else self.split(part)
+        bos = self.facts.automatic_bos
+        return tokens if bos is None or tokens[:1] == [bos] else [bos, *tokens]

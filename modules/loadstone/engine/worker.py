@@ -1,0 +1,73 @@
+"""The inside of a model's process: opens the model, then serves its parent's commands."""
+
+import os
+import queue
+import threading
+import traceback
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+
+from loadstone.engine.child import Parent
+from loadstone.engine.messages import Delta, Event, Request
+from loadstone.engine.runtime import Recipe, RuntimeFacts
+from loadstone.engine.scheduler import Scheduler
+from loadstone.engine.sequence import Sequence
+from loadstone.engine.vocabulary import Vocabulary, VocabularyFacts
+from loadstone.errors import LoadstoneError
+
+
+@dataclass(frozen=True)
+class Ready:
+    pid: int
+    runtime: RuntimeFacts
+    vocabulary: VocabularyFacts
+
+
+# Commands arrive, and answers leave, as (request number, payload). A text is answered with its tokens, a
+# Request with its events, and None cancels.
+Command = tuple[int, Request | None]
+
+
+def serve(recipe: Recipe, parent: Parent) -> None:
+    runtime, vocabulary = recipe.open(parent.report)
+    scheduler, sequences = Scheduler(runtime), dict[int, Sequence]()
+    commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
+    threading.Thread(target=_sort_commands, args=(parent, vocabulary, commands.put), daemon=True).start()
+    parent.send(Ready(os.getpid(), runtime.facts, vocabulary.facts))
+
+    def emit(number: int, event: Event) -> None:
+        if not isinstance(event, Delta):
+            del sequences[number]
+        parent.send((number, event))
+
+    while True:
+        if scheduler.busy and commands.empty():
+            scheduler.step()
+            continue
+        number, request = commands.get()
+        if request is not None:
+            sequences[number] = Sequence(request, vocabulary, runtime.facts.context_length, partial(emit, number))
+            scheduler.add(sequences[number])
+        elif number in sequences:
+            scheduler.cancel(sequences[number])
+
+
+def _sort_commands(parent: Parent, vocabulary: Vocabulary, for_the_loop: Callable[[Command], None]) -> None:
+    """Tokenizing is done aside, so that it neither waits for a step nor delays a cancel."""
+
+    def encode(number: int, text: str) -> None:
+        try:
+            parent.send((number, vocabulary.encode(text)))
+        except Exception as error:
+            traceback.print_exc()
+            parent.send((number, LoadstoneError(f"The model's tokenizer cannot read this text: {error}")))
+
+    pool = ThreadPoolExecutor(max_workers=2)
+    while True:
+        number, payload = parent.receive()
+        if isinstance(payload, str):
+            pool.submit(encode, number, payload)
+        else:
+            for_the_loop((number, payload))

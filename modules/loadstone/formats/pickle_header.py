@@ -1,0 +1,108 @@
+"""Lists the tensors of a `torch.save` file, without torch and without running anything in it."""
+
+import pickle
+import zipfile
+from collections import OrderedDict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from loadstone.errors import BadFileError
+from loadstone.formats.signatures import first_bytes, truncated, wrong_kind
+from loadstone.formats.tensors import TensorInfo
+from loadstone.units import MIB
+
+_ZIP = b"PK\x03\x04"
+_LEGACY_MAGIC = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
+_LARGEST_LISTING = 64 * MIB
+_STORAGES = {
+    "DoubleStorage": ("float64", 8),
+    "FloatStorage": ("float32", 4),
+    "HalfStorage": ("float16", 2),
+    "BFloat16Storage": ("bfloat16", 2),
+    "LongStorage": ("int64", 8),
+    "IntStorage": ("int32", 4),
+    "ShortStorage": ("int16", 2),
+    "CharStorage": ("int8", 1),
+    "ByteStorage": ("uint8", 1),
+    "BoolStorage": ("bool", 1),
+}
+
+
+def is_torch_file(start: bytes) -> bool:
+    return start.startswith(_ZIP) or _LEGACY_MAGIC in start[:32]
+
+
+@dataclass(frozen=True)
+class _Storage:
+    dtype: str
+
+
+class _Lister(pickle.Unpickler):
+    """Knows only the names that a state dict needs, and answers each with an inert stand-in."""
+
+    def __init__(self, file: IO[bytes], path: Path) -> None:
+        super().__init__(file)
+        self._path = path
+        self.storage_bytes: dict[str, int] = {}
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("collections", "OrderedDict"):
+            return OrderedDict
+        if module == "torch" and name in _STORAGES:
+            return _STORAGES[name]
+        if (module, name) == ("torch._utils", "_rebuild_tensor_v2"):
+            return lambda storage, _offset, shape, *_: TensorInfo(storage.dtype, tuple(map(int, shape)), self._path)
+        if (module, name) == ("torch._utils", "_rebuild_parameter"):
+            return lambda tensor, *_: tensor
+        raise BadFileError(
+            f"{self._path.name} holds more than tensors ({module}.{name}), so opening it could run code. "
+            "Use a safetensors copy of the model."
+        )
+
+    def persistent_load(self, identity: Any) -> _Storage:
+        _, (dtype, width), key, _, count = identity[:5]
+        self.storage_bytes[key] = int(count) * width
+        return _Storage(dtype)
+
+
+def read_pickle_header(path: Path) -> dict[str, TensorInfo]:
+    start = first_bytes(path)
+    if not is_torch_file(start):
+        raise wrong_kind(path, "PyTorch")
+    try:
+        state = _list_zip(path) if start.startswith(_ZIP) else _list_legacy(path)
+    except BadFileError:
+        raise
+    except Exception as error:  # a damaged pickle can raise nearly anything
+        raise BadFileError(f"{path.name} is cut short or damaged ({error}). Download it again.") from None
+    if not isinstance(state, dict) or not all(
+        isinstance(name, str) and isinstance(value, TensorInfo) for name, value in state.items()
+    ):
+        raise BadFileError(
+            f"{path.name} is not a plain set of named tensors. It may be a training checkpoint: "
+            "save the model's `state_dict()` alone."
+        )
+    return dict(state)
+
+
+def _list_zip(path: Path) -> object:
+    with zipfile.ZipFile(path) as archive:
+        listings = [member for member in archive.infolist() if member.filename.endswith("data.pkl")]
+        if not listings or listings[0].file_size > _LARGEST_LISTING:
+            raise wrong_kind(path, "PyTorch")
+        with archive.open(listings[0]) as file:
+            return _Lister(file, path).load()
+
+
+def _list_legacy(path: Path) -> object:
+    with path.open("rb") as file:
+        for _ in range(3):  # magic number, protocol version, system facts
+            _Lister(file, path).load()
+        lister = _Lister(file, path)
+        state = lister.load()
+        _Lister(file, path).load()  # the order of the storages; each follows, behind a 64-bit count
+        needed = file.tell() + sum(8 + size for size in lister.storage_bytes.values())
+    if needed > path.stat().st_size:
+        raise truncated(path, needed)
+    return state

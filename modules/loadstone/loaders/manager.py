@@ -1,0 +1,187 @@
+"""Loads, unloads and switches models by name."""
+
+import logging
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+
+from loadstone.catalog.scan import Catalog
+from loadstone.engine.host import Lease, ModelHost
+from loadstone.engine.model import Model, Route
+from loadstone.errors import LoadError, NoModelError, NotFoundError
+from loadstone.install.installer import Installer
+from loadstone.loaders.base import Job, Loader
+from loadstone.loaders.planner import Planner
+from loadstone.loaders.remembered import Remembered
+from loadstone.settings import Settings
+from loadstone.tasks import Task
+
+log = logging.getLogger(__name__)
+
+# How long replies in progress may go on when someone asks for a switch. A switch on demand waits for them.
+_GRACE_SECONDS = 3.0
+
+
+class ModelManager:
+    def __init__(self, settings: Settings, catalog: Catalog, installer: Installer) -> None:
+        self.remembered = Remembered(settings.data_dir / "models.json")
+        self.planner = Planner(settings, catalog, installer, self.remembered)
+        self._catalog = catalog
+        self._host = ModelHost()
+        self._changing = threading.Lock()  # held for the whole of a load or an unload, planning included
+        self._tasks: list[Task] = []
+        self._listing = threading.Lock()  # guards changes to `_tasks`
+
+    @property
+    def current(self) -> Model | None:
+        return self._host.current
+
+    @property
+    def task(self) -> Task | None:
+        """The load that is running, or else the last one."""
+        tasks = self._tasks
+        return next((task for task in tasks if task.running), tasks[-1] if tasks else None)
+
+    @property
+    def loading(self) -> bool:
+        return any(task.running for task in self._tasks)
+
+    def load(self, name: str, loader: str | None = None, options: Mapping[str, object] | None = None) -> Model:
+        """Whatever is not given is as it was the last time that this model was loaded."""
+        task = self._new_task(f"Loading {name}")
+        with task.recording():
+            return self.load_within(task, name, loader, options)
+
+    def in_background(self, title: str, work: Callable[[Task], object]) -> Task:
+        """Replies that are asked for meanwhile wait for it."""
+        return self._new_task(title).start(work)
+
+    def load_within(
+        self,
+        task: Task,
+        name: str,
+        loader: str | None = None,
+        options: Mapping[str, object] | None = None,
+        *,
+        afresh: bool = False,
+    ) -> Model:
+        with self._turn(task):
+            return self._load(task, name, loader, options or {}, _GRACE_SECONDS, afresh)
+
+    def reload(self, task: Task) -> Model:
+        """Start the current model again, from its files as they are now."""
+        if (model := self.current) is None:
+            raise NoModelError
+        return self.load_within(task, model.name, model.route.loader, afresh=True)
+
+    def reconsider(self) -> None:
+        """Move a model that `auto` placed to a faster runtime that has just become available."""
+
+        def work(task: Task) -> None:
+            with self._turn(task):
+                if (model := self.current) and model.route.loader == "auto" and model.route.runtime == "torch":
+                    loader, job = self._job(task, model.name, "auto", {})
+                    route = loader.plan(job)
+                    if route.runtime == model.route.runtime:
+                        model.route = replace(model.route, reason=route.reason)
+                    else:
+                        self._switch(route, task, None)
+
+        if self.current or self.loading:
+            self.in_background("Moving to llama.cpp", work)
+
+    def unload(self, name: str | None = None) -> None:
+        """Returns when the memory is back."""
+        with self._changing:
+            if name is not None:
+                self.resident(name)
+            self._host.unload(_GRACE_SECONDS)
+            self.remembered.unloaded()
+            with self._listing:
+                self._tasks = [task for task in self._tasks if task.running]
+
+    def resident(self, name: str) -> Model:
+        model, entry = self.current, self._catalog.find(name)
+        if model is None or model.name not in (name, entry and entry.name):
+            raise NotFoundError(f"'{name}' is not loaded." + (f" The loaded model is {model.name}." if model else ""))
+        return model
+
+    def lease(self, name: str | None = None) -> Lease:
+        """The named model, loaded on demand. For no name, or one that the catalog lacks, the current one."""
+        if name and not ((model := self.current) and model.name == name):
+            entry = self._catalog.find(name)
+            name = entry.name if entry else None
+        if not name:
+            self.wait_for_loads()
+            return self._host.lease()
+        if (model := self.current) and model.name == name:
+            lease = self._host.lease()
+            if lease.model.name == name:
+                return lease
+            lease.release()
+        task = self._new_task(f"Loading {name}")
+        # The lease is taken within the turn, or another request's switch could come first.
+        with task.recording(), self._turn(task):
+            if not ((model := self.current) and model.name == name):
+                self._load(task, name, None, {}, None, afresh=False)
+            return self._host.lease()
+
+    def wait_for_loads(self) -> None:
+        for task in self._tasks:
+            task.ended.wait()
+
+    def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        self._host.close()
+
+    def _new_task(self, title: str) -> Task:
+        task = Task(title)
+        with self._listing:
+            self._tasks = [*(other for other in self._tasks if other.running), task]
+        return task
+
+    @contextmanager
+    def _turn(self, task: Task) -> Iterator[None]:
+        while not self._changing.acquire(timeout=0.1):
+            task.raise_if_cancelled()
+        try:
+            yield
+        finally:
+            self._changing.release()
+
+    def _job(self, task: Task, name: str, loader_name: str | None, given: Mapping[str, object]) -> tuple[Loader, Job]:
+        entry = self._catalog.get(name)
+        loader, options, _ = self.planner.choose(entry, loader_name, given)
+        return loader, self.planner.job(entry, loader, options, self.current, task)
+
+    def _load(
+        self, task: Task, name: str, loader_name: str | None, given: Mapping[str, object], grace: float | None,
+        afresh: bool,
+    ) -> Model:  # fmt: skip
+        loader, job = self._job(task, name, loader_name, given)
+        model = self.current
+        same = model and (model.name, model.route.loader, model.route.options) == (
+            job.entry.name,
+            loader.name,
+            job.options,
+        )
+        if model is None or not same or afresh or model.failure:
+            route = loader.plan(job)
+            try:
+                model = self._switch(route, task, grace)
+            except LoadError as error:
+                if not (loader.name == "auto" and route.runtime == "ggml" and job.entry.format != "gguf"):
+                    raise
+                failed = {**job.unavailable, "ggml": f"llama.cpp could not start it: {error.__cause__ or error}"}
+                model = self._switch(loader.plan(replace(job, unavailable=failed)), task, grace)
+        saved_loader = loader.name if loader_name else self.remembered.choice(model.name)[0]
+        self.remembered.loaded(model.name, saved_loader, self.planner.choose(job.entry, loader_name, given)[2])
+        return model
+
+    def _switch(self, route: Route, task: Task, grace: float | None) -> Model:
+        model = self._host.switch(route, task, grace)
+        facts = f"{route.summary}, on {model.runtime.device}, {model.runtime.context_length:,} tokens of context."
+        log.info("Loaded %s: %s", model.name, " ".join(filter(None, (facts, route.reason, *model.notes))))
+        return model

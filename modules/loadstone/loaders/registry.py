@@ -1,0 +1,16 @@
+"""Every loader, by name."""
+
+from loadstone.errors import LoadstoneError
+from loadstone.loaders.auto import AUTO
+from loadstone.loaders.base import Loader
+from loadstone.loaders.ggml import LLAMA_CPP
+from loadstone.loaders.pytorch import BF16, FP16, FP32
+
+LOADERS = (AUTO, LLAMA_CPP, FP16, BF16, FP32)
+
+
+def find_loader(name: str) -> Loader:
+    for loader in LOADERS:
+        if loader.name == name.strip().lower():
+            return loader
+    raise LoadstoneError(f"There is no loader named '{name}'. Choose from {', '.join(x.name for x in LOADERS)}.")

@@ -1,0 +1,53 @@
+"""What is decided at start and stays fixed while the app runs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from loadstone.units import GIB, MIB
+
+OptionValue = int | str
+Options = Mapping[str, OptionValue]
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Each can be changed with `--limit NAME=VALUE`."""
+
+    request_bytes: int = 16 * MIB
+    archive_member_bytes: int = 256 * MIB
+    json_depth: int = 64
+    waiting_requests: int = 256
+    template_seconds: int = 2
+    template_bytes: int = 16 * MIB
+    repack_cache_bytes: int = 64 * GIB
+
+
+def limit_hint(name: str) -> str:
+    return f"Start Loadstone with --limit {name}=VALUE to raise it."
+
+
+@dataclass(frozen=True)
+class Settings:
+    model_dirs: tuple[Path, ...]
+    softprompt_dir: Path
+    extension_dir: Path
+    data_dir: Path
+    limits: Limits = Limits()
+    trust_remote_code: bool = False
+    verbose: bool = False
+    force_cpu: bool = False
+    # Command-line choices for every model of this run. They outrank remembered ones, and are not remembered.
+    default_loader: str | None = None
+    default_options: Options = field(default_factory=dict)
+    tokenizer: Path | None = None  # for any model that has none
+
+    @property
+    def cache_dir(self) -> Path:
+        return self.data_dir / "cache"
+
+
+def checkout_root() -> Path | None:
+    """The clone that this code runs from, or None when it is installed as a package."""
+    root = Path(__file__).resolve().parents[2]
+    return root if (root / "server.py").is_file() and (root / "modules" / "loadstone").is_dir() else None

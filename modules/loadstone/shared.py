@@ -1,0 +1,89 @@
+"""The app's one state. It is built at start and passed to the UI and the API."""
+
+import logging
+from collections.abc import Mapping
+
+from loadstone.catalog.hub import DownloadError
+from loadstone.catalog.scan import Catalog
+from loadstone.chat.conversations import Conversations
+from loadstone.chat.prompts import Prompter
+from loadstone.chat.store import ChatStore
+from loadstone.downloads import Downloads
+from loadstone.errors import LoadstoneError
+from loadstone.install.installer import Installer, managed_records
+from loadstone.install.packages import LLAMA_CPP, Package
+from loadstone.loaders.manager import ModelManager
+from loadstone.settings import Settings
+from loadstone.softprompts.library import SoftPromptLibrary
+from loadstone.tasks import Task
+
+log = logging.getLogger(__name__)
+
+STARTER_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+class SharedState:
+    """`models` loads, unloads, reloads, switches and leases; `chats` holds the conversations."""
+
+    def __init__(self, settings: Settings, installer: Installer | None = None) -> None:
+        try:
+            settings.data_dir.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise LoadstoneError(
+                f"The data folder {settings.data_dir} cannot be made: {error.strerror}. Choose another --data-dir."
+            ) from None
+        self.settings = settings
+        self.installer = installer or Installer(managed_records())
+        self.catalog = Catalog(settings.model_dirs)
+        self.downloads = Downloads(self.catalog)
+        self.models = ModelManager(settings, self.catalog, self.installer)
+        self.soft_prompts = SoftPromptLibrary(settings.softprompt_dir, settings.limits)
+        self.prompter = Prompter(settings, self.soft_prompts)
+        self.chats = Conversations(ChatStore(settings.data_dir / "chats.db"), self.models, self.prompter)
+        self.installer.on_ready = self._package_ready
+
+    def load_in_background(
+        self, name: str, loader: str | None = None, options: Mapping[str, object] | None = None
+    ) -> Task:
+        """Unlike a plain load, this waits for llama.cpp if the model cannot do without it."""
+        entry = self.catalog.get(name)
+        chosen, _, _ = self.models.planner.choose(entry, loader, options or {})
+
+        def work(task: Task) -> None:
+            if entry.format == "gguf" or chosen.runtime == "ggml":
+                self.installer.wait_for(LLAMA_CPP, task)
+            self.models.load_within(task, entry.name, loader, options)
+
+        return self.models.in_background(f"Loading {entry.name}", work)
+
+    def load_first_model(self, *, fetch_starter: bool) -> Task | None:
+        """The model that was in use last time. With no models at all, the starter model."""
+        last, entries = self.models.remembered.last_model, self.catalog.scan()
+        if any(entry.name == last and not entry.problem for entry in entries):
+            return self.load_in_background(last or "")
+        if fetch_starter and all(entry.name == STARTER_MODEL and entry.incomplete for entry in entries):
+            return self.models.in_background("Fetching the starter model", self._fetch_starter)
+        return None
+
+    def close(self) -> None:
+        self.installer.close()
+        self.downloads.close()
+        self.chats.close()
+        self.models.close()
+        self.prompter.close()
+        self.chats.store.close()
+
+    def _fetch_starter(self, task: Task) -> None:
+        try:
+            name = self.downloads.fetch(STARTER_MODEL, None, None, task)
+        except DownloadError as error:
+            raise DownloadError(
+                f"{error} To add a model by hand, put its folder or GGUF file in {self.settings.model_dirs[0]}."
+            ) from None
+        task.title = f"Loading {name}"
+        self.models.load_within(task, name)
+        log.info("This is a small starter model. Larger ones are a click away, in the Models tab.")
+
+    def _package_ready(self, package: Package) -> None:
+        if package == LLAMA_CPP:
+            self.models.reconsider()

@@ -1,0 +1,70 @@
+"""Long work as the user sees it: progress, cancel, and then one result or one error."""
+
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Literal
+
+from loadstone.errors import CancelledError, LoadstoneError
+
+log = logging.getLogger(__name__)
+
+Report = Callable[[str, float | None], None]
+
+
+class Task:
+    """One thread does the work and writes the fields; any thread may read them or cancel."""
+
+    def __init__(self, title: str) -> None:
+        self.title = title
+        self.state: Literal["running", "done", "failed", "cancelled"] = "running"
+        self.detail = ""
+        self.fraction: float | None = None
+        self.cancelled = threading.Event()
+        self.ended = threading.Event()
+
+    @property
+    def running(self) -> bool:
+        return self.state == "running"
+
+    def report(self, detail: str, fraction: float | None = None) -> None:
+        self.detail, self.fraction = detail, fraction
+
+    def cancel(self) -> None:
+        self.cancelled.set()
+
+    def raise_if_cancelled(self) -> None:
+        if self.cancelled.is_set():
+            raise CancelledError(f"{self.title} was cancelled.")
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """Record how the block ends. Errors pass on to the caller."""
+        try:
+            yield
+        except CancelledError:
+            self.detail, self.state = "", "cancelled"
+            raise
+        except LoadstoneError as error:
+            log.warning("%s failed. %s", self.title, error)
+            self.detail, self.state = str(error), "failed"
+            raise
+        except Exception as error:
+            log.exception("%s failed.", self.title)
+            self.detail, self.state = f"{type(error).__name__}: {error}", "failed"
+            raise
+        else:
+            self.state = "done"
+        finally:
+            self.ended.set()
+
+    def start(self, work: Callable[["Task"], object]) -> "Task":
+        """Do `work` on a thread of its own."""
+
+        def run() -> None:
+            with suppress(Exception), self.recording():  # recording() has logged and kept the error
+                work(self)
+
+        threading.Thread(target=run, name=self.title, daemon=True).start()
+        return self

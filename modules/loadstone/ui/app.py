@@ -1,0 +1,97 @@
+"""Builds the Gradio app, and mounts it beside the API."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import gradio as gr
+from fastapi import FastAPI
+from starlette.responses import StreamingResponse
+
+from loadstone.shared import SharedState
+from loadstone.ui.chat_tab import ChatTab
+from loadstone.ui.fragments import fragment
+from loadstone.ui.markdown import code_styles
+from loadstone.ui.models_tab import ModelsTab
+from loadstone.ui.status import Status
+from loadstone.ui.transcript import live_events
+from loadstone.ui.wiring import panel, signal
+
+_STATIC = Path(__file__).parent / "static"
+
+
+def mount_ui(app: FastAPI, shared: SharedState) -> None:
+    os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
+    status = Status(shared)
+
+    @app.get("/ui/status")
+    def report(models_tab: bool = False) -> dict[str, Any]:
+        return status.report(models_tab)
+
+    @app.get("/ui/replies/{message_id}")
+    async def follow(message_id: int) -> StreamingResponse:
+        events = live_events(shared.chats, min(abs(message_id), 2**62))
+        return StreamingResponse(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
+
+    with gr.Blocks(title="Loadstone", analytics_enabled=False, fill_width=True) as page:
+        panel("masthead", fragment("common.masthead"))
+        with gr.Tabs(elem_id="tabs"):
+            with gr.Tab("Chat", elem_id="chat-tab", render_children=True):
+                chat = ChatTab(shared)
+            with gr.Tab("Models", elem_id="models-tab", render_children=True):
+                models = ModelsTab(shared)
+        changed = signal("changed")
+        chat.wire(changed)
+        models.wire(changed)
+        page.load(None, js="() => Loadstone.start()")
+
+    # In the head, because Gradio rewrites the selectors of the CSS that it is given.
+    styles = "\n".join([*(path.read_text("utf-8") for path in sorted(_STATIC.glob("*.css"))), code_styles()])
+    gr.mount_gradio_app(
+        app,
+        page,
+        path="/",
+        theme=_theme(),
+        head=f"<style>{styles}</style><script>{(_STATIC / 'app.js').read_text('utf-8')}</script>",
+        favicon_path=str(_STATIC / "icon.svg"),
+        footer_links=[],
+        run_history=False,
+        ssr_mode=False,
+        mcp_server=False,
+        enable_monitoring=False,
+        max_file_size=1,  # nothing is uploaded here
+    )
+
+
+def _theme() -> gr.themes.Base:
+    fonts = gr.themes.LocalFont  # served by Gradio itself
+    return gr.themes.Base(
+        primary_hue="teal",
+        neutral_hue="zinc",
+        radius_size="lg",
+        font=[fonts("IBM Plex Sans"), "system-ui", "sans-serif"],
+        font_mono=[fonts("IBM Plex Mono"), "ui-monospace", "monospace"],
+    ).set(
+        body_background_fill_dark="*neutral_900",
+        body_text_color_subdued="*neutral_500",
+        body_text_color_subdued_dark="*neutral_400",
+        background_fill_primary_dark="*neutral_900",
+        background_fill_secondary_dark="*neutral_950",
+        block_background_fill="transparent",
+        block_background_fill_dark="transparent",
+        block_border_width="0px",
+        block_padding="0px",
+        block_title_text_color="*body_text_color",
+        block_title_text_color_dark="*body_text_color",
+        button_large_text_size="*text_md",
+        button_primary_background_fill="*primary_700",
+        button_primary_background_fill_dark="*primary_700",
+        button_primary_background_fill_hover="*primary_800",
+        button_primary_background_fill_hover_dark="*primary_600",
+        form_gap_width="14px",
+        input_background_fill="*background_fill_primary",
+        input_background_fill_dark="*neutral_800",
+        input_border_color_focus="*primary_600",
+        input_border_color_focus_dark="*primary_600",
+        input_border_width="1px",
+    )

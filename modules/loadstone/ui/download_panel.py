@@ -1,0 +1,67 @@
+"""The Models tab's panel for downloads."""
+
+import gradio as gr
+
+from loadstone.catalog.hub import look_up
+from loadstone.errors import LoadstoneError
+from loadstone.shared import SharedState
+from loadstone.ui.fragments import fragment
+from loadstone.ui.wiring import AT_ONCE, Updates, on_signal, panel, signal
+
+# Openly licensed and not gated, in architectures that `auto` runs on llama.cpp.
+_SUGGESTIONS = (
+    ("HuggingFaceTB/SmolLM2-360M-Instruct", "SmolLM2 360M"),
+    ("HuggingFaceTB/SmolLM2-1.7B-Instruct", "SmolLM2 1.7B"),
+    ("Qwen/Qwen2.5-7B-Instruct-GGUF", "Qwen2.5 7B, GGUF"),
+)
+
+
+class DownloadPanel:
+    def __init__(self, shared: SharedState) -> None:
+        self._shared = shared
+        panel("suggestions", fragment("models.suggestions", suggestions=_SUGGESTIONS))
+        self._repository = gr.Textbox(
+            label="Hugging Face repository", placeholder="org/name", max_lines=1, elem_id="repository"
+        )
+        self._token = gr.Textbox(
+            label="Access token", type="password", placeholder="Only for gated models. It is not stored.",
+            html_attributes=gr.InputHTMLAttributes(autocomplete="off"), elem_id="token",
+        )  # fmt: skip
+        self._button = gr.Button("Download", elem_id="download")
+        self._answer = panel("download-choices")
+        panel("download-state-holder", '<div id="download-state" role="status"></div>')
+
+    def wire(self) -> None:
+        named, variant = signal("repository"), signal("variant")
+        inputs, outputs = [self._repository, self._token], {self._repository, self._answer}
+        gr.on([self._button.click, self._repository.submit], self._look_up, inputs, outputs, **AT_ONCE)
+        on_signal(named, self._look_up, [named, self._token], outputs, **AT_ONCE)
+        on_signal(variant, self._start, [variant, self._token], self._answer, **AT_ONCE)
+
+    def _look_up(self, name: str, token: str) -> Updates:
+        """Downloads at once, unless there is a choice to make."""
+        try:
+            repository = look_up(name or "", _clean(token))
+            variants = repository.variants()
+        except LoadstoneError as error:
+            return {self._answer: fragment("common.problem", text=error)}
+        if len(variants) == 1:
+            answer = self._start(f"{repository.name}:{variants[0].gguf or ''}", token)
+        else:
+            answer = fragment("models.variants", repository=repository.name, variants=variants)
+        return {self._repository: repository.name, self._answer: answer}
+
+    def _start(self, choice: str, token: str) -> str:
+        repository, _, gguf = choice.partition(":")
+        try:
+            self._shared.downloads.start(repository, gguf or None, _clean(token))
+        except LoadstoneError as error:
+            return fragment("common.problem", text=error)
+        return ""
+
+
+def _clean(token: str | None) -> str | None:
+    text = (token or "").strip()
+    if not (text.isascii() and text.isprintable()):
+        raise LoadstoneError("That is not an access token. Copy one from your Hugging Face settings.")
+    return text or None

@@ -1,0 +1,120 @@
+"""The Models tab: the catalog, a loader and its options, and what is loaded."""
+
+from typing import Any
+
+import gradio as gr
+
+from loadstone.errors import LoadstoneError
+from loadstone.loaders.options import ALL_OPTIONS, Option
+from loadstone.loaders.registry import LOADERS, find_loader
+from loadstone.shared import SharedState
+from loadstone.ui.download_panel import DownloadPanel
+from loadstone.ui.fragments import fragment
+from loadstone.ui.wiring import AT_ONCE, IN_ORDER, Updates, on_signal, panel, signal
+
+
+class ModelsTab:
+    def __init__(self, shared: SharedState) -> None:
+        self._shared = shared
+        with gr.Row(elem_id="models-layout"):
+            with gr.Column(scale=3, min_width=320):
+                panel("model-card-holder", '<section id="model-card" class="card"></section>')
+                self._catalog = panel("catalog")
+                with gr.Column(elem_classes="card", elem_id="load-form"):
+                    self._loaders = panel("loaders")
+                    with gr.Row(elem_id="load-options"):
+                        self._options = {option: _control(option) for option in ALL_OPTIONS}
+                    self._notice = panel("load-notice")
+                    self._load = gr.Button("Load", variant="primary", elem_id="load")
+            with gr.Column(scale=2, min_width=300):
+                with gr.Column(elem_classes="card"):
+                    self._downloads = DownloadPanel(shared)
+                panel("package-list-holder", '<section id="package-list" class="card"></section>')
+        self._model, self._loader = signal("model"), signal("loader")
+
+    def wire(self, changed: gr.HTML) -> None:
+        model, loader, controls, command = self._model, self._loader, set(self._options.values()), signal("command")
+        outputs = {model, loader, self._catalog, self._loaders, self._notice, self._load, *controls}
+        on_signal(model, self._select, {model}, outputs)
+        on_signal(loader, self._view, {model, loader}, outputs)
+        on_signal(changed, self._refresh, {model, loader}, outputs)
+        on_signal(command, self._command, command, self._notice, **AT_ONCE)
+        self._load.click(self._start, {model, loader, *controls}, self._notice, **IN_ORDER)
+        self._downloads.wire()
+
+    def _refresh(self, values: Updates) -> Updates:
+        if self._shared.catalog.find(values[self._model]):
+            return self._view(values)
+        current, usable = self._shared.models.current, [e for e in self._shared.catalog.scan() if not e.problem]
+        name = current.name if current else usable[0].name if usable else ""
+        return self._select({self._model: name}) | {self._model: name}
+
+    def _select(self, values: Updates) -> Updates:
+        loader, saved = self._shared.models.remembered.choice(values[self._model])
+        loader = self._shared.settings.default_loader or loader
+        saved |= self._shared.settings.default_options
+        updates = self._view(values | {self._loader: loader})
+        for option, control in self._options.items():
+            updates[control] |= {"value": str(saved.get(option.name, option.choices[0] if option.choices else ""))}
+        return updates | {self._loader: loader, self._notice: ""}
+
+    def _view(self, values: Updates) -> Updates:
+        models, entries = self._shared.models, self._shared.catalog.scan()
+        entry = next((entry for entry in entries if entry.name == values[self._model]), None)
+        chosen = next((loader for loader in LOADERS if loader.name == values[self._loader]), LOADERS[0])
+        loaders = [(loader, models.planner.why_not(loader, entry)) for loader in LOADERS]
+        return {
+            self._catalog: fragment(
+                "models.catalog",
+                entries=entries,
+                selected=entry,
+                loaded=models.current and models.current.name,
+                folders=self._shared.settings.model_dirs,
+            ),
+            self._loaders: fragment("models.loaders", entry=entry, loaders=loaders, chosen=chosen),
+            self._load: gr.update(interactive=bool(entry and not entry.problem)),
+            **{control: gr.update(interactive=option in chosen.options) for option, control in self._options.items()},
+        }
+
+    def _start(self, values: Updates) -> str:
+        try:
+            loader = find_loader(values[self._loader] or "auto")
+            options = {option.name: _value(option, values[self._options[option]]) for option in loader.options}
+            self._shared.load_in_background(values[self._model], loader.name, options)
+        except LoadstoneError as error:
+            return fragment("common.problem", text=error)
+        return ""
+
+    def _command(self, command: str) -> str:
+        shared, (verb, _, name) = self._shared, command.partition(" ")
+        try:
+            if verb == "load":
+                shared.load_in_background(name)
+            elif verb == "reload":
+                shared.models.in_background("Reloading the model", shared.models.reload)
+            elif verb == "unload":
+                shared.models.unload()
+            elif verb == "install":
+                shared.installer.start(retry=True)
+            elif task := {"cancel-load": shared.models.task, "cancel-download": shared.downloads.task}.get(verb):
+                task.cancel()
+        except LoadstoneError as error:
+            return fragment("common.problem", text=error)
+        return ""
+
+
+def _control(option: Option) -> Any:
+    common: dict[str, Any] = {"label": option.label, "info": option.help, "min_width": 180, "interactive": True}
+    if option.choices:
+        return gr.Dropdown(list(option.choices), filterable=False, elem_id=f"option-{option.name}", **common)
+    return gr.Textbox(placeholder="Default", max_lines=1, elem_id=f"option-{option.name}", **common)
+
+
+def _value(option: Option, typed: str | None) -> object:
+    text = (typed or "").strip()
+    if not text or text in option.choices[:1]:
+        return None
+    try:
+        return int(text.replace(",", "")) if option.bounds else text
+    except ValueError:
+        return text  # the option itself says what it wants

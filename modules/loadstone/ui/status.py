@@ -1,0 +1,48 @@
+"""What changes by itself: progress, memory, the files on disk. Each open page asks once a second."""
+
+import hashlib
+import time
+from typing import Any
+
+from loadstone.catalog.hardware import detect_gpus, process_memory, system_memory
+from loadstone.shared import STARTER_MODEL, SharedState
+from loadstone.ui.fragments import fragment
+
+_DISK_SECONDS = 3
+
+
+class Status:
+    def __init__(self, shared: SharedState) -> None:
+        self._shared = shared
+        self._disk: tuple[float, object] = (-_DISK_SECONDS, None)
+
+    def report(self, models_tab: bool) -> dict[str, Any]:
+        """HTML by element id, and a revision that changes when Gradio's own controls are out of date."""
+        shared = self._shared
+        model, task, download = shared.models.current, shared.models.task, shared.downloads.task
+        packages = [(package, shared.installer.status(package)) for package in shared.installer.packages]
+        html = {"model-line": fragment("status.line", model=model, task=task, starter=STARTER_MODEL)}
+        if models_tab:
+            total, free = system_memory()
+            html["model-card"] = fragment(
+                "status.card",
+                model=model,
+                task=task,
+                memory=process_memory(model.pid) if model and not model.failure else 0,
+                total=total,
+                free=free,
+                gpus=detect_gpus(),
+            )
+            html["download-state"] = fragment("status.download", task=download, name=shared.downloads.model_name)
+            html["package-list"] = fragment(
+                "status.packages", packages=packages, can_install=shared.installer.can_install
+            )
+        tasks = [(id(one), one.state) for one in (task, download) if one]
+        facts = (model and model.pid, tasks, [status.state for _, status in packages], self._on_disk())
+        return {"html": html, "revision": hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]}
+
+    def _on_disk(self) -> object:
+        if time.monotonic() - self._disk[0] >= _DISK_SECONDS:
+            entries = [(entry.name, entry.problem) for entry in self._shared.catalog.scan()]
+            self._disk = time.monotonic(), (entries, self._shared.soft_prompts.names())
+        return self._disk[1]

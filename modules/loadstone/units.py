@@ -1,0 +1,29 @@
+"""Numbers as people read them."""
+
+from collections.abc import Sequence
+
+MIB = 1024**2
+GIB = 1024**3
+
+
+def format_bytes(size: float) -> str:
+    for unit, scale in (("GiB", GIB), ("MiB", MIB), ("KiB", 1024)):
+        if size >= scale:
+            return f"{_short(size / scale)} {unit}"
+    return f"{size:.0f} bytes"
+
+
+def format_count(count: int) -> str:
+    for unit, scale in (("B", 10**9), ("M", 10**6), ("K", 10**3)):
+        if count >= scale:
+            return _short(count / scale) + unit
+    return str(count)
+
+
+def format_names(names: Sequence[str], most: int = 6) -> str:
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
+
+
+def _short(value: float) -> str:
+    return f"{value:.0f}" if value >= 100 else f"{value:.1f}".removesuffix(".0")

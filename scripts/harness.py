@@ -1,0 +1,116 @@
+"""A real Loadstone and a real browser, for the tests and the benchmarks."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+import httpx2
+import openai
+from huggingface_hub import snapshot_download
+from playwright.sync_api import Browser, sync_playwright
+
+ROOT = Path(__file__).resolve().parents[1]
+STARTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def link_starter(model_dir: Path) -> None:
+    """Put the starter model in a model folder, by way of the Hugging Face cache."""
+    snapshot = Path(snapshot_download(STARTER, allow_patterns=["*.json", "model.safetensors"]))
+    shutil.copytree(snapshot, model_dir / STARTER, copy_function=_link_or_copy)
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(os.path.realpath(source), target)
+    except OSError:
+        shutil.copy(source, target)
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+class Server:
+    """Keeps its folders under `home`, and its port from one start to the next."""
+
+    def __init__(self, home: Path, *flags: str, environment: Mapping[str, str] | None = None) -> None:
+        self.home, self.flags, self.port = home, flags, free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.log = home / "server.log"
+        self.http = httpx2.Client(base_url=self.url, timeout=240, trust_env=False)
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=240)
+        self._environment = {**os.environ, "PYTHONPATH": str(ROOT / "modules"), **(environment or {})}
+        for name in ("models", "softprompts"):
+            (home / name).mkdir(parents=True, exist_ok=True)
+
+    def start(self) -> Self:
+        folders = {"--model-dir": "models", "--softprompt-dir": "softprompts", "--data-dir": "data"}
+        command = [sys.executable, "-m", "loadstone", "--no-install", f"--listen-port={self.port}"]
+        command += [f"{flag}={self.home / name}" for flag, name in folders.items()]
+        with self.log.open("ab") as log:
+            self.process = subprocess.Popen([*command, *self.flags], stdout=log, stderr=log, env=self._environment)
+        deadline = time.monotonic() + 120
+        while self.process.poll() is None and time.monotonic() < deadline:
+            try:
+                self.http.get("/health").raise_for_status()
+                return self
+            except httpx2.TransportError:
+                time.sleep(0.1)
+        self.kill()
+        raise RuntimeError(f"The server did not start:\n{self.log.read_text()}")
+
+    def stop(self) -> None:
+        self.process.terminate()
+        try:
+            self.process.wait(20)
+        finally:
+            self.kill()
+
+    def kill(self) -> None:
+        self.process.kill()
+        self.process.wait()
+
+    def try_load(self, name: str, **args: object) -> httpx2.Response:
+        return self.http.post("/v1/internal/model/load", json={"model_name": name, "args": args})
+
+    def load(self, name: str, **args: object) -> Any:
+        response = self.try_load(name, **args)
+        if response.is_error:
+            raise RuntimeError(response.text)
+        return response.json()
+
+    def unload(self) -> None:
+        self.http.post("/v1/internal/model/unload").raise_for_status()
+
+    def info(self) -> Any:
+        return self.http.get("/v1/internal/model/info").json()
+
+    def __enter__(self) -> Self:
+        return self.start()
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+
+def system_chromium() -> str | None:
+    return next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+
+
+@contextmanager
+def chromium() -> Iterator[Browser]:
+    """The system's Chromium, or else the one that Playwright has installed."""
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=system_chromium())
+        try:
+            yield browser
+        finally:
+            browser.close()
