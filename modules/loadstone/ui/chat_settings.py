@@ -27,13 +27,12 @@ _SLIDERS = {
 }
 
 
-class _Slider(gr.Slider):
-    """Its ends are a convenience. A model's own default may lie past them, and `Sampling` checks the value."""
-
-    is_template = True
-
-    def preprocess(self, payload: float) -> float:
-        return payload
+def _slider(label: str, lowest: float, highest: float, step: float, value: float) -> gr.Slider:
+    slider = gr.Slider(lowest, highest, value, step=step, label=label, buttons=[], elem_classes="field")
+    # Its ends are a convenience: a model's own default may lie past them, and `Sampling` checks the value.
+    # Not a subclass, because Gradio writes a stub file beside the source of each.
+    slider.preprocess = lambda payload: payload
+    return slider
 
 
 class SettingsPanel:
@@ -50,10 +49,7 @@ class SettingsPanel:
         self._about_soft_prompt = panel("soft-prompt-about")
         with gr.Accordion("Parameters", open=False, elem_id="parameters"):
             self._defaults = gr.Checkbox(True, label="Use the model's defaults")
-            self._sliders = {
-                name: _Slider(low, high, self._sampling({})[name], step=step, label=label, buttons=[])
-                for name, (label, low, high, step) in _SLIDERS.items()
-            }
+            self._sliders = {name: _slider(*look, self._sampling({})[name]) for name, look in _SLIDERS.items()}
             self._max_tokens = gr.Textbox(label="Longest reply, in tokens", placeholder="No limit", max_lines=1)
             self._seed = gr.Textbox(label="Seed", placeholder="Random", max_lines=1)
             self._stop = gr.Textbox(label="Stop strings", lines=2, placeholder="One on each line; \\n is a line break")

@@ -1,0 +1,59 @@
+"""Sets up everything, waits for it, and runs every check. Any arguments go to pytest."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+sys.path[:0] = [str(ROOT / "modules"), str(ROOT)]
+
+
+def install_optional_packages() -> bool:
+    """Whether all of them are there afterwards. The tests of a loader need its real library."""
+    from loadstone.cli.common import follow, start_logging
+    from loadstone.install.installer import Installer, managed_records
+
+    start_logging(verbose=False)
+    installer = Installer(managed_records())
+    for task in installer.start(retry=True):
+        follow(task)
+    statuses = {package.name: installer.status(package) for package in installer.packages}
+    for name, status in statuses.items():
+        if status.state != "ready":
+            print(status.explain(name))
+    return all(status.state in ("ready", "unsupported") for status in statuses.values())
+
+
+def install_browser() -> bool:
+    from scripts.harness import system_chromium
+
+    return bool(system_chromium()) or subprocess.call([sys.executable, "-m", "playwright", "install", "chromium"]) == 0
+
+
+def run(title: str, *command: str | Path) -> bool:
+    print(f"\n== {title}", flush=True)
+    return subprocess.call(command, cwd=ROOT, env=os.environ | {"PYTHONPATH": str(ROOT / "modules")}) == 0
+
+
+def main() -> int:
+    from loadstone.install.environment import enter_environment
+
+    enter_environment(ROOT, ["requirements.txt", "requirements-dev.txt"])
+    tools = Path(sys.executable).parent
+    outcomes = {"optional packages": install_optional_packages(), "browser": install_browser()}
+    for title, program, *arguments in (
+        ("ruff", "ruff", "check"),
+        ("ruff format", "ruff", "format", "--check"),
+        ("mypy", "mypy"),
+        ("import-linter", "lint-imports"),
+        ("pytest", "pytest", *sys.argv[1:]),
+    ):
+        outcomes[title] = run(title, tools / program, *arguments)
+    failed = [title for title, passed in outcomes.items() if not passed]
+    print(f"\nFailed: {', '.join(failed)}." if failed else "\nEvery check passed.")
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
