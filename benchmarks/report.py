@@ -11,9 +11,8 @@ from loadstone.units import format_bytes
 def print_machine() -> None:
     hardware = detect_hardware()
     gpus = ", ".join(gpu.name for gpu in hardware.gpus) or "no GPU"
-    print(
-        f"{platform.system()} {platform.machine()}, {hardware.cores} cores, {format_bytes(hardware.total_memory)}, {gpus}"
-    )
+    memory = format_bytes(hardware.total_memory)
+    print(f"{platform.system()} {platform.machine()}, {hardware.cores} cores, {memory}, {gpus}")
 
 
 def spread(values: Sequence[float], digits: int = 1) -> str:

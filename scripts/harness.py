@@ -45,7 +45,7 @@ class Server:
     def __init__(self, home: Path, *flags: str, environment: Mapping[str, str] | None = None) -> None:
         self.home, self.flags, self.port = home, flags, free_port()
         self.url = f"http://127.0.0.1:{self.port}"
-        self.log = home / "server.log"
+        self.log, self.models = home / "server.log", home / "models"
         self.http = httpx2.Client(base_url=self.url, timeout=240, trust_env=False)
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=240)
         self._environment = {**os.environ, "PYTHONPATH": str(ROOT / "modules"), **(environment or {})}

@@ -18,7 +18,12 @@ if TYPE_CHECKING:
 
 _SEQUENCES = 4
 _CPU_STEP, _GPU_STEP = 128, 1024
-_CACHE_ARGUMENTS = ("past_key_values", "cache_params", "state")
+_CACHE_ARGUMENTS = (
+    "cache",
+    "past_key_values",
+    "cache_params",
+    "state",
+)  # models with code of their own use older names
 
 
 class TorchRuntime:

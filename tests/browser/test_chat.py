@@ -1,0 +1,179 @@
+"""The Chat tab, in Chromium."""
+
+import re
+
+import psutil
+import pytest
+from playwright.sync_api import expect
+
+from scripts.harness import STARTER
+from tests.support import models
+from tests.support.soft_prompts import write_kobold
+
+pytestmark = pytest.mark.browser
+GREETING = "Good morning to you!!"
+
+
+@pytest.fixture
+def chat_with(server, open_app):
+    def start(model, **options):
+        server.load(model, **options)
+        app = open_app(server)
+        app.new_chat()
+        return app
+
+    return start
+
+
+def test_chat_stop_switch_restart_and_find_the_history(start_server, starter_dir, open_app):
+    server = start_server(f"--model-dir={starter_dir}", f"--model={STARTER}")
+    app = open_app(server)
+    app.page.get_by_text("Parameters").click()
+    app.page.get_by_label("number input for Temperature").fill("0")
+    first = app.ask("What is the capital of France?")
+    expect(first).to_contain_text("Paris")
+    expect(first.locator(".figures")).to_contain_text(re.compile(r"tokens/s.*/ 8,192 context", re.S))
+
+    app.send("Write a very long story about a lighthouse keeper.")
+    expect(app.live).to_contain_text(re.compile(r"(\w+\W+){5}"))
+    app.page.click("#stop")
+    expect(app.replies).to_have_count(2)
+    expect(app.replies.last).to_have_attribute("data-status", "stopped")
+
+    app.switch_to("greeter")
+    expect(app.ask("And you?").locator(".body")).to_have_text(GREETING)
+    before = app.page.locator("#history .body").all_inner_texts()
+
+    server.kill()
+    server.flags = server.flags[:-1]
+    later = open_app(server.start())
+    expect(later.page.locator("#history .body")).to_have_text(before, use_inner_text=True)
+    expect(later.page.locator(".chat-title")).to_have_text(["What is the capital of France?"])
+    expect(later.page.locator("#model-switcher input")).to_have_value("greeter")
+
+
+def test_an_old_tab_adds_to_its_chat_after_a_restart(start_server, open_app):
+    server = start_server()
+    server.load("endless")
+    app = open_app(server)
+    app.send("First")
+    expect(app.live).to_contain_text(" tick tock" * 100)
+    app.page.wait_for_timeout(1000)  # a streaming reply is saved twice a second
+    server.kill()
+    expect(app.page.locator("#model-line")).to_contain_text("not answering")
+    app.draft.fill("Second")
+    server.start().load("greeter")
+    expect(app.replies).to_contain_text("cut short when Loadstone stopped")
+    expect(app.draft).to_have_value("Second")
+    app.draft.press("Enter")
+    expect(app.page.locator("#history .body")).to_contain_text(["First", " tick tock" * 100, "Second", GREETING])
+    expect(app.page.locator(".chat-title")).to_have_count(1)
+
+
+def test_a_killed_worker_keeps_the_partial_text_and_the_next_message_works(chat_with, server):
+    app = chat_with("endless")
+    app.send("Go")
+    expect(app.live).to_contain_text("tick tock tick")
+    psutil.Process(server.info()["worker_pid"]).kill()
+    expect(app.replies.locator(".problem")).to_contain_text("The next message starts it again")
+    expect(app.replies.locator(".body")).to_contain_text("tick tock tick")
+    app.send("Again")
+    expect(app.live).to_contain_text("tick tock")
+    app.page.click("#stop")
+    expect(app.replies).to_have_count(2)
+
+
+def test_a_reply_goes_to_its_own_chat_while_another_is_open(chat_with):
+    app = chat_with("endless")
+    app.page.get_by_text("Parameters").click()
+    app.page.get_by_label("Longest reply").fill("1000")
+    app.send("Chat A")
+    expect(app.live).to_contain_text("tick")
+    app.new_chat()
+    expect(app.page.locator("#transcript")).not_to_contain_text("tick")
+    app.page.get_by_label("Longest reply").fill("2")
+    expect(app.ask("Chat B").locator(".body")).to_have_text("tick tock")
+    app.page.get_by_role("button", name="Chat A").click()
+    expect(app.replies.locator(".body")).to_have_text(" tick tock" * 500)
+    expect(app.page.get_by_label("Longest reply")).to_have_value("1000")
+
+
+def test_a_reload_picks_the_live_reply_up(chat_with):
+    app = chat_with("endless")
+    app.send("Go")
+    expect(app.live).to_contain_text("tick")
+    app.page.reload()
+    expect(app.live).to_contain_text("tick tock")
+    app.page.click("#stop")
+    expect(app.replies).to_have_attribute("data-status", "stopped")
+
+
+def test_with_no_model_the_draft_stays_and_the_cure_is_named(server, open_app):
+    server.unload()
+    app = open_app(server)
+    app.send("Keep this")
+    expect(app.notice).to_contain_text("No model is loaded. Choose one")
+    expect(app.draft).to_have_value("Keep this")
+
+
+def test_a_chat_longer_than_the_context_says_so(chat_with, server):
+    models.scripted(server.models / "short", ["Yes."])
+    app = chat_with("short", context_length=128)
+    app.page.fill("#system-prompt textarea", "Be kind.")
+    for _ in range(4):
+        reply = app.ask("Tell me more about it.")
+    expect(reply).to_contain_text(re.compile(r"Yes\..*did not see its first \d+ messages", re.S))
+
+
+def test_prices_formulas_tags_images_and_code(chat_with, server):
+    code = 'print("C:\\\\new\\n $a$ <i>")'
+    script = ["It costs $5 or $10. ", "So $x^2$.\n\n", "<b>bold</b><script>f()</script> ",
+              f"![cat](http://127.0.0.1:{server.port + 1}/cat.png)\n\n", f"```python\n{code}\n```"]  # fmt: skip
+    models.scripted(server.models / "marked-up", script)
+    app = chat_with("marked-up")
+    body = app.ask("<img src=x> *as typed*").locator(".body")
+    expect(body).to_contain_text("It costs $5 or $10.")
+    expect(body.locator("math msup")).to_be_visible()
+    expect(body).to_contain_text("<b>bold</b><script>f()</script>")
+    expect(app.page.locator("#history .user")).to_have_text("<img src=x> *as typed*")
+    expect(app.page.locator("#chat-layout img")).to_have_count(0)
+    body.get_by_role("button", name="Copy").click()
+    assert app.page.evaluate("navigator.clipboard.readText()") == code
+
+
+def test_regenerate_versions_and_delete(chat_with):
+    app = chat_with("greeter")
+    app.ask("Delete me")
+    app.page.get_by_role("button", name="Regenerate").click()
+    expect(app.replies.locator(".version")).to_have_text("2 / 2")
+    app.page.get_by_label("Previous version").click()
+    expect(app.replies.locator(".version")).to_have_text("1 / 2")
+    app.page.on("dialog", lambda dialog: dialog.accept())
+    app.page.locator(".chat-item.current").get_by_label("Delete this chat").click()
+    expect(app.page.locator("#chat-list")).not_to_contain_text("Delete me")
+
+
+def test_a_soft_prompt_is_checked_when_chosen_and_then_used(chat_with, server):
+    write_kobold(server.home / "softprompts" / "narrow.zip", [[1.0] * 64])
+    app = chat_with("greeter")
+    app.choose("#soft-prompt", "narrow")
+    expect(app.page.locator("#soft-prompt-about")).to_contain_text(re.compile("64 wide.*128 wide"))
+    expect(app.page.locator("#soft-prompt input")).to_have_value("None")
+    app.choose("#soft-prompt", "kobold-fp32")
+    expect(app.page.locator("#soft-prompt-about")).to_contain_text("rows, 128 wide")
+    expect(app.ask("Hi").locator(".figures")).to_contain_text("soft prompt kobold-fp32")
+
+
+def test_a_phone_in_the_dark(server, open_app):
+    server.load("greeter")
+    app = open_app(server, viewport={"width": 375, "height": 700}, color_scheme="dark", is_mobile=True, has_touch=True)
+    app.page.get_by_role("button", name="Chats", exact=True).tap()
+    app.new_chat()
+    app.draft.fill("Hi")
+    app.page.tap("#send")
+    expect(app.replies).to_contain_text(GREETING)
+    for control in ("#send", "#draft", "#model-switcher", "#models-tab-button"):
+        expect(app.page.locator(control)).to_be_in_viewport(ratio=1)
+    expect(app.page.locator("body")).to_have_css("color-scheme", "dark")
+    app.page.get_by_label("Switch between light and dark").tap()
+    expect(app.page.locator("body")).to_have_css("color-scheme", "light")

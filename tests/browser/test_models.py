@@ -1,0 +1,69 @@
+"""The Models tab, in Chromium."""
+
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.support.client import wait_until
+from tests.support.hub import TOKEN
+
+pytestmark = pytest.mark.browser
+
+
+def models_tab(open_app, server):
+    page = open_app(server).page
+    page.click("#models-tab-button")
+    return page
+
+
+def select(page, name):
+    page.locator("#catalog").get_by_role("button", name=name, exact=True).click()
+    expect(page.locator("#loaders h2")).to_have_text(f"Load {name}")
+
+
+def test_load_with_options_see_the_route_and_unload(server, open_app):
+    page = models_tab(open_app, server)
+    card, context = page.locator("#model-card"), page.locator("#option-context_length input")
+    select(page, "llama-fp16")
+    expect(page.locator("#catalog .selected")).to_contain_text(re.compile(r"float16\s+llama\s+427K\s+\d+ KiB\s+2,048"))
+    page.get_by_role("radio", name="llama.cpp").click()
+    context.fill("many")
+    page.click("#load")
+    expect(page.locator("#load-notice")).to_contain_text("must be a whole number")
+    context.fill("9000")
+    page.click("#load")
+    expect(card).to_contain_text("made for at most 2,048 tokens")
+    context.fill("512")
+    page.click("#load")
+    expect(card).to_contain_text(re.compile(r"repacked to F16.*512 tokens.*Model's memory\s*[\d.]+ MiB", re.S))
+    assert server.info()["loader"] == "llama.cpp"
+
+    select(page, "llama.gguf")
+    expect(context).to_have_value("")
+    expect(page.get_by_role("radio", name="fp16")).to_be_disabled()
+    expect(page.locator("#loaders")).to_contain_text("Use llama.cpp or auto")
+
+    pid = server.info()["worker_pid"]
+    card.get_by_role("button", name="Reload").click()
+    wait_until(lambda: server.info()["worker_pid"] != pid)
+    card.get_by_role("button", name="Unload").click()
+    expect(card).to_contain_text("No model is loaded")
+
+
+def test_download_a_chosen_gguf_cancel_resume_and_load_it(start_server, hub, zoo, open_app):
+    hub.repositories["org/gguf"] = dict.fromkeys(["a-Q4.gguf", "a-F16.gguf"], (zoo / "llama.gguf").read_bytes())
+    hub.gated.add("org/gguf")
+    hub.fault = "stall"
+    page = models_tab(open_app, start_server())
+    state = page.locator("#download-state")
+    page.fill("#repository input", "org/gguf")
+    page.fill("#token input", TOKEN)
+    page.click("#download")
+    page.get_by_role("button", name="a-F16.gguf").click()
+    expect(state).to_contain_text(re.compile(r"KiB of \d+ KiB"))
+    state.get_by_role("button", name="Cancel").click()
+    page.get_by_role("button", name="Resume").click()
+    state.get_by_role("button", name="Load it").click()
+    expect(page.locator("#model-card")).to_contain_text(re.compile(r"org/gguf/a-F16.gguf.*llama.cpp, F16", re.S))
+    assert {name for name, _ in hub.fetched} == {"a-F16.gguf"}

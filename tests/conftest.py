@@ -1,0 +1,84 @@
+import shutil
+from contextlib import ExitStack
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from loadstone.catalog.hardware import detect_gpus
+from loadstone.settings import Settings
+from loadstone.shared import SharedState
+from scripts.harness import Server, link_starter
+from tests.support import models
+from tests.support.data import CHECKPOINTS, DATA, copy_model
+from tests.support.hub import running_hub
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+pytest.register_assert_rewrite("tests.support.client", "tests.support.page")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not detect_gpus():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session")
+def zoo(tmp_path_factory):
+    """A model folder that many tests read, and none changes."""
+    folder = tmp_path_factory.mktemp("zoo")
+    for checkpoint in CHECKPOINTS.iterdir():
+        copy_model(folder / checkpoint.name, checkpoint)
+    models.write_gguf(folder / "llama.gguf")
+    models.scripted(folder / "greeter", ["Good", " morning", " to", " you", "!!"])
+    models.scripted(folder / "endless", [" tick", " tock"], endless=True, slow=True)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def starter_dir(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("starter")
+    link_starter(folder)
+    return folder
+
+
+def _server(home, zoo, *flags, **options):
+    shutil.copytree(DATA / "softprompts", home / "softprompts", dirs_exist_ok=True)
+    return Server(home, *([f"--model-dir={zoo}"] if zoo else []), *flags, **options)
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, zoo):
+    """One server for a file's tests. They add models of their own to `server.models`."""
+    with _server(tmp_path_factory.mktemp("server"), zoo) as running:
+        yield running
+
+
+@pytest.fixture
+def start_server(tmp_path, zoo):
+    with ExitStack() as stack:
+        yield lambda *flags, zoo=zoo, **options: stack.enter_context(_server(tmp_path, zoo, *flags, **options))
+
+
+@pytest.fixture
+def app_settings(tmp_path, zoo):
+    shutil.copytree(DATA / "softprompts", tmp_path / "softprompts", dirs_exist_ok=True)
+    (tmp_path / "models").mkdir(exist_ok=True)
+    return Settings((tmp_path / "models", zoo), tmp_path / "softprompts", tmp_path / "extensions", tmp_path / "data")
+
+
+@pytest.fixture
+def shared(app_settings):
+    state = SharedState(app_settings)
+    yield state
+    state.close()
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """Every process that the test starts takes it for Hugging Face."""
+    with running_hub(tmp_path / "hf-home") as running:
+        for variable in running.environment.items():
+            monkeypatch.setenv(*variable)
+        yield running

@@ -1,0 +1,49 @@
+"""The app in a browser tab, used as a person would."""
+
+from playwright.sync_api import expect
+
+from tests.support.client import wait_until
+
+expect.set_options(timeout=60_000)
+
+
+class App:
+    def __init__(self, page, server):
+        self.page, self.server, self.faults = page, server, []
+        self.draft, self.notice = page.locator("#draft textarea"), page.locator("#chat-notice")
+        self.replies = page.locator("#history article.assistant")
+        self.live = page.locator("#live article[data-status=streaming] .body")
+        page.on("pageerror", lambda error: self.faults.append(str(error)))
+        page.on("request", self._watch)
+        page.goto(server.url)
+        self.wait_until_ready()
+
+    def wait_until_ready(self):
+        expect(self.page.locator("#history .welcome, #history article").first).to_be_attached()
+
+    def send(self, text):
+        self.draft.fill(text)
+        self.draft.press("Enter")
+
+    def ask(self, text):
+        """Sends a message, and returns the finished reply."""
+        count = self.replies.count()
+        self.send(text)
+        expect(self.replies).to_have_count(count + 1)
+        return self.replies.last
+
+    def new_chat(self):
+        self.page.click("#new-chat")
+        expect(self.page.locator(".welcome")).to_be_visible()
+
+    def choose(self, dropdown, option):
+        self.page.click(f"{dropdown} input")
+        self.page.get_by_role("option", name=option, exact=True).click()
+
+    def switch_to(self, name):
+        self.choose("#model-switcher", name)
+        wait_until(lambda: self.server.info()["model_name"] == name, 60)
+
+    def _watch(self, request):
+        if not request.url.startswith((self.server.url, "data:", "blob:")):
+            self.faults.append(f"It asked for {request.url}")

@@ -1,0 +1,12 @@
+"""Plans a route on a machine that is only described."""
+
+from dataclasses import replace
+
+from loadstone.tasks import Task
+
+
+def plan(shared, name, loader="auto", *, options=None, entry=None, **described):
+    planner, found = shared.models.planner, shared.catalog.get(name)
+    chosen, options, _ = planner.choose(found, loader, options or {})
+    job = planner.job(found, chosen, options, None, Task("Planning"))
+    return chosen.plan(replace(job, entry=replace(found, **entry or {}), **described))

@@ -1,0 +1,69 @@
+"""The command line."""
+
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+
+import loadstone
+from scripts.harness import ROOT
+from tests.support.client import say
+from tests.support.data import TINY_LLAMA
+
+
+def run(home, *arguments):
+    folders = [f"--model-dir={home / 'models'}", f"--data-dir={home / 'data'}"]
+    return subprocess.run(
+        [sys.executable, "-m", "loadstone", *arguments, *folders],
+        env=os.environ | {"PYTHONPATH": str(ROOT / "modules")}, capture_output=True, text=True, timeout=60,
+    )  # fmt: skip
+
+
+def test_the_public_python_api(capsys):
+    assert loadstone.__all__ == ["__version__", "main"]
+    with pytest.raises(SystemExit):
+        loadstone.main(["--version"])
+    assert capsys.readouterr().out == f"Loadstone {loadstone.__version__}\n"
+
+
+def test_flags_choose_the_model_and_old_ones_get_a_notice(start_server):
+    server = start_server("--model=greeter", "--loader=llama.cpp", "--context-length=256", "--threads=0", "--chat")
+    assert say(server) == "Good morning to you!!"
+    assert (server.info()["loader"], server.info()["context_length"]) == ("llama.cpp", 256)
+    server.stop()
+    assert server.process.returncode == 0
+    assert "--chat is not needed" in server.log.read_text()
+    assert "Traceback" not in server.log.read_text()
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--model=nothing"], "no model named 'nothing'"),
+        (["--loader=fp8"], "Choose from auto"),
+        (["--loader=fp16", "--gpu-layers=3"], "no option gpu_layers"),
+        (["--limit=speed=3"], "request_bytes=64MiB"),
+        (["--api-key="], "not empty"),
+        (["--flexgen"], "does not support --flexgen"),
+    ],
+)
+def test_a_bad_flag_is_explained(tmp_path, flags, words):
+    done = run(tmp_path, "--no-install", "--no-starter", "--listen-port=0", *flags)
+    assert done.returncode != 0
+    assert words in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_a_port_in_use(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        done = run(tmp_path, "--no-install", "--no-starter", f"--listen-port={taken.getsockname()[1]}")
+    assert "is in use" in done.stderr
+
+
+def test_the_download_command(tmp_path, hub):
+    hub.publish("org/tiny", TINY_LLAMA)
+    assert "--model org/tiny" in run(tmp_path, "download", "org/tiny").stdout
+    assert (tmp_path / "models/org/tiny/model.safetensors").is_file()
+    assert run(tmp_path, "download", "org/other").returncode == 1
