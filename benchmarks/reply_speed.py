@@ -23,7 +23,7 @@ from loadstone.catalog.hardware import usable_cores
 from scripts.harness import STARTER, Server, link_starter
 
 MESSAGES: Any = [{"role": "user", "content": "Write a long story about a lighthouse keeper."}]
-TOKENS, ROUNDS, TARGET = 128, 7, 3.0
+TOKENS, ROUNDS, TARGET = 96, 7, 3.0
 
 
 def speed(times: list[float]) -> float:

@@ -93,7 +93,7 @@ def test_a_split_gguf_is_one_entry_and_a_missing_part_is_named(server):
     [
         (lambda path: path.write_text(LFS_POINTER), "Git LFS pointer"),
         (lambda path: path.write_text("<!DOCTYPE html><html>"), "web page"),
-        (lambda path: path.touch(), "is empty"),
+        (lambda path: path.write_bytes(b""), "is empty"),
         (lambda path: small_gguf(path, "llama", with_tensor=False), "has no tensors"),
         (lambda path: small_gguf(path, "flux"), "image model"),
         (lambda path: small_gguf(path, "clip"), "image encoder"),

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from loadstone.engine.messages import Delta, End, Request, Sampling
+from loadstone.engine.outbox import Outbox
 from loadstone.engine.runtime import RuntimeFacts
 from loadstone.engine.scheduler import Scheduler
 from loadstone.engine.sequence import Sequence
@@ -98,3 +99,19 @@ def test_whatever_else_comes_and_goes_each_request_gets_its_own_reply(plan, goes
         assert all(isinstance(delta, Delta) for delta in deltas)
         text, wanted = "".join(delta.text for delta in deltas), alone(request)
         assert text == (wanted[: len(text)] if end.reason == "cancelled" else wanted)
+
+
+@given(st.sampled_from([0.001, 0.02, 0.05, 2.0]), st.integers(1, 80))
+def test_bundled_events_keep_their_order_and_none_is_late(step, count):
+    now, arrivals = [0.0], []
+    outbox = Outbox(lambda events: arrivals.extend((now[0], event) for _, event in events), lambda: now[0])
+    events = [*(Delta(str(number)) for number in range(count)), End("stop", 0, 0, 0, 0, 0, 0)]
+    for number, event in enumerate(events, 1):
+        now[0] = number * step
+        outbox.add(7, event)
+        outbox.after_step()
+    delays = [arrived - number * step for number, (arrived, _) in enumerate(arrivals, 1)]
+    assert [event for _, event in arrivals] == events
+    assert (delays[0], delays[-1]) == (0, 0)
+    assert max(delays) <= 0.06
+    assert len({arrived for arrived, _ in arrivals}) <= 2 + count * step / 0.03

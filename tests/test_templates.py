@@ -90,7 +90,8 @@ def test_a_chat_has_one_bos_whether_or_not_the_template_writes_it(server, openin
     folder = models.with_sentencepiece(server.models / f"bos-{len(opening)}")
     edit_json(folder / "tokenizer_config.json", chat_template=opening + "{{ messages[0].content }}")
     reply = chat(server, [{"role": "user", "content": "class"}], model=folder.name, max_tokens=0)
-    assert reply.usage.prompt_tokens == 1 + len(models.pieces_of(folder).encode("class"))
+    tokens = AutoTokenizer.from_pretrained(folder).encode("<s>class" if opening else "class")
+    assert reply.usage.prompt_tokens == 1 + len([token for token in tokens if token != 1])
 
 
 def test_a_base_model_gets_a_dialogue_that_ends_before_the_next_speaker(server):

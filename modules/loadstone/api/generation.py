@@ -105,7 +105,7 @@ class GenerationResponse(Response):
         for index, choice in enumerate(self._choices):
             text = "".join(delta.text for delta in choice.deltas)
             scores: list[TokenScore] = [score for delta in choice.deltas for score in delta.scores]
-            choices.append(self._shape.choice(index, text, scores, choice.end and choice.end.reason, "whole"))
+            choices.append(self._shape.choice(index, text, scores, choice.end.reason if choice.end else None, "whole"))
         body = self._common | {"object": self._shape.whole_object, "choices": choices, "usage": self._usage()}
         await JSONResponse(body, headers=self._headers_out)(scope, receive, send)
 

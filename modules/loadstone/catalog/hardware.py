@@ -32,12 +32,15 @@ class Hardware:
     free_memory: int
     gpus: tuple[Gpu, ...] = ()
     fast_bf16: bool = False
+    huge_pages: bool = False
 
 
 def detect_hardware() -> Hardware:
     total, free = system_memory()
     flags = _read(Path("/proc/cpuinfo")).split()
-    return Hardware(usable_cores(), total, free, detect_gpus(), fast_bf16="avx512_bf16" in flags)
+    pages = _read(Path("/sys/kernel/mm/transparent_hugepage/enabled"))
+    huge_pages = "[always]" in pages or "[madvise]" in pages
+    return Hardware(usable_cores(), total, free, detect_gpus(), "avx512_bf16" in flags, huge_pages)
 
 
 def detect_gpus() -> tuple[Gpu, ...]:

@@ -78,7 +78,8 @@ def _serve(most_bytes: int, parent: Parent) -> None:
     compiled = lru_cache(maxsize=8)(_environment().from_string)
     parent.send("ready")
     while True:
-        parent.send(_text_or_error(compiled, *parent.receive(), most_bytes))
+        template, variables = parent.receive()
+        parent.send(_text_or_error(compiled, template, variables, most_bytes))
 
 
 def _text_or_error(

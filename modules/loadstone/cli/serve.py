@@ -65,10 +65,11 @@ def run(flags: argparse.Namespace) -> None:
         try:
             if not flags.no_install:
                 shared.installer.start()
-            if flags.model:
-                first = shared.load_in_background(flags.model, flags.loader, options)
-            else:
-                first = shared.load_first_model(fetch_starter=not flags.no_starter)
+            first = (
+                shared.load_in_background(flags.model, flags.loader, options)
+                if flags.model
+                else shared.load_first_model(fetch_starter=not flags.no_starter)
+            )
             if first:
                 threading.Thread(target=follow, args=(first,), daemon=True).start()
             serve_until_stopped(shared, access, listener, open_browser=flags.auto_launch)

@@ -33,6 +33,7 @@ class Route:
     end_tokens: frozenset[int] = frozenset()
     gpus_before: tuple[Gpu, ...] = ()
     reason: str = ""  # why `auto` chose it
+    environment: Mapping[str, str] = field(default_factory=dict)  # the worker's, under any that the user has set
 
 
 class Model:
@@ -44,7 +45,7 @@ class Model:
         self._numbers = itertools.count()
         self._listeners: dict[int, Callable[[Any], None]] = {}
         self._lock = threading.Lock()  # guards `failure` and `_listeners`
-        self._child = Child(partial(serve, route.recipe), "model")
+        self._child = Child(partial(serve, route.recipe), "model", environment=route.environment)
         try:
             ready: Ready = self._child.wait(task)
         except BaseException as error:
@@ -70,7 +71,8 @@ class Model:
             for name, value in self.route.sampling_defaults.items()
         }
         values |= {name: value for name, value in chosen.items() if value is not None}
-        return Sampling(**values | {"top_k": int(values.get("top_k", 0))})
+        values["top_k"] = int(values.get("top_k", 0))
+        return Sampling(**values)
 
     def encode(self, text: str, timeout: float | None = None) -> tuple[int, ...]:
         answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -126,7 +128,7 @@ class Model:
             listener(Failure(failure))
         return number
 
-    def _deliver(self, message: tuple[int, object] | LoadstoneError) -> None:
+    def _deliver(self, message: list[tuple[int, object]] | LoadstoneError) -> None:
         if isinstance(message, LoadstoneError):
             with self._lock:
                 self.failure = self.failure or WorkerError(f"{message} The next message starts it again.")
@@ -134,7 +136,7 @@ class Model:
             for listener in listeners.values():
                 listener(Failure(self.failure))
             return
-        number, answer = message
-        with self._lock:
-            listener = self._listeners[number] if isinstance(answer, Delta) else self._listeners.pop(number)
-        listener(answer)
+        for number, answer in message:
+            with self._lock:
+                listener = self._listeners[number] if isinstance(answer, Delta) else self._listeners.pop(number)
+            listener(answer)

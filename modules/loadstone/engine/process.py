@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -46,14 +46,21 @@ _ENVIRONMENT = {
 class Child:
     """Runs `function(parent)` in a new interpreter. Never a fork: CUDA and OpenMP do not survive one."""
 
-    def __init__(self, function: Callable[[Parent], None], role: str, *, online: bool = False) -> None:
+    def __init__(
+        self,
+        function: Callable[[Parent], None],
+        role: str,
+        *,
+        online: bool = False,
+        environment: Mapping[str, str] | None = None,
+    ) -> None:
         self._role = role
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-c", _START, str(Path(loadstone.__file__).parents[1]), role],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
-            env=os.environ | _ENVIRONMENT | ({} if online else {"HF_HUB_OFFLINE": "1"}),
+            env={**(environment or {}), **os.environ, **_ENVIRONMENT, **({} if online else {"HF_HUB_OFFLINE": "1"})},
             # A group of its own: Ctrl+C reaches the server alone, and one signal ends all that the child started.
             process_group=None if sys.platform == "win32" else 0,
             creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),

@@ -18,6 +18,7 @@ class GgmlRecipe:
     threads: int
     gpu_layers: int  # -1: all
     device: str
+    copy_weights: bool  # into the worker's own memory, rather than map the file
 
     def open(self, report: Report) -> tuple[Runtime, Vocabulary]:
         from loadstone.engine.runtimes.ggml import GgmlRuntime

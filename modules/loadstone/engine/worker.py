@@ -11,6 +11,7 @@ from functools import partial
 
 from loadstone.engine.child import Parent
 from loadstone.engine.messages import Delta, Event, Request
+from loadstone.engine.outbox import Outbox
 from loadstone.engine.runtime import Recipe, RuntimeFacts
 from loadstone.engine.scheduler import Scheduler
 from loadstone.engine.sequence import Sequence
@@ -25,14 +26,14 @@ class Ready:
     vocabulary: VocabularyFacts
 
 
-# Commands arrive, and answers leave, as (request number, payload). A text is answered with its tokens, a
-# Request with its events, and None cancels.
+# Commands arrive as (request number, payload), and answers leave as lists of those. A text is answered with its
+# tokens, a Request with its events, and None cancels.
 Command = tuple[int, Request | None]
 
 
 def serve(recipe: Recipe, parent: Parent) -> None:
     runtime, vocabulary = recipe.open(parent.report)
-    scheduler, sequences = Scheduler(runtime), dict[int, Sequence]()
+    scheduler, sequences, outbox = Scheduler(runtime), dict[int, Sequence](), Outbox(parent.send)
     commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
     threading.Thread(target=_sort_commands, args=(parent, vocabulary, commands.put), daemon=True).start()
     parent.send(Ready(os.getpid(), runtime.facts, vocabulary.facts))
@@ -40,9 +41,10 @@ def serve(recipe: Recipe, parent: Parent) -> None:
     def emit(number: int, event: Event) -> None:
         if not isinstance(event, Delta):
             del sequences[number]
-        parent.send((number, event))
+        outbox.add(number, event)
 
     while True:
+        outbox.after_step()
         if scheduler.busy and commands.empty():
             scheduler.step()
             continue
@@ -59,10 +61,10 @@ def _sort_commands(parent: Parent, vocabulary: Vocabulary, for_the_loop: Callabl
 
     def encode(number: int, text: str) -> None:
         try:
-            parent.send((number, vocabulary.encode(text)))
+            parent.send([(number, vocabulary.encode(text))])
         except Exception as error:
             traceback.print_exc()
-            parent.send((number, LoadstoneError(f"The model's tokenizer cannot read this text: {error}")))
+            parent.send([(number, LoadstoneError(f"The model's tokenizer cannot read this text: {error}"))])
 
     pool = ThreadPoolExecutor(max_workers=2)
     while True:

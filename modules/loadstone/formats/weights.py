@@ -32,7 +32,7 @@ def load_torch_file(path: Path) -> dict[str, Any]:
 
     start = first_bytes(path)
     if is_safetensors(start):
-        return load_file(path)
+        return dict(load_file(path))
     state: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True, mmap=start.startswith(b"PK"))
     return state
 

@@ -1,5 +1,7 @@
 """The `llama.cpp` loader: GGUF files as they are, and transformers folders once repacked."""
 
+from dataclasses import replace
+
 from loadstone.engine.model import Route
 from loadstone.engine.process import run_job
 from loadstone.engine.recipes import GgmlRecipe
@@ -59,8 +61,11 @@ def plan_ggml(job: Job, offloads: bool | None = None) -> Route:
             device = f"{device} and CPU" if layers else "CPU"
             if asked is None:
                 notes.append(f"{layers} of its {entry.layers} layers fit in the GPU's memory. The CPU runs the rest.")
-    recipe = GgmlRecipe(path, job.tokenizer, context, job.threads, layers, device)
-    return job.route("ggml", summary, recipe, notes + context_notes)
+    # A reply on a CPU goes at the speed of memory, which huge pages raise. A mapped file cannot have them.
+    huge_pages = job.hardware.huge_pages and layers == 0 and spare >= size + 2 * context * entry.cache_values_per_token
+    recipe = GgmlRecipe(path, job.tokenizer, context, job.threads, layers, device, copy_weights=huge_pages)
+    route = job.route("ggml", summary, recipe, notes + context_notes)
+    return replace(route, environment={"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"} if huge_pages else {})
 
 
 LLAMA_CPP = Loader(

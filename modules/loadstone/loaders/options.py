@@ -30,13 +30,13 @@ class Option:
 CONTEXT_LENGTH = Option(
     "context_length",
     "Context length",
-    "Tokens of prompt and reply. Default: the model's own, up to 8,192.",
+    "Default: the model's, up to 8,192.",
     (16, 2**24),
 )
 THREADS = Option("threads", "CPU threads", "Default: one for each physical core.", (1, 1024))
-GPU_LAYERS = Option("gpu_layers", "GPU layers", "For llama.cpp; -1 is all. Default: as many as fit.", (-1, 10_000))
+GPU_LAYERS = Option("gpu_layers", "GPU layers", "Default: as many as fit. -1 is all.", (-1, 10_000))
 DEVICE = Option("device", "Device", "Default: the GPU, if there is one.", choices=("auto", "gpu", "cpu"))
-TOKENIZER = Option("tokenizer", "Tokenizer", "Another folder to take the tokenizer from. Default: the model's own.")
+TOKENIZER = Option("tokenizer", "Tokenizer", "Take it from another model's folder.")
 
 ALL_OPTIONS = (CONTEXT_LENGTH, THREADS, GPU_LAYERS, DEVICE, TOKENIZER)
 

@@ -1,6 +1,7 @@
 """Builds the Gradio app, and mounts it beside the API."""
 
 import os
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -64,7 +65,8 @@ def mount_ui(app: FastAPI, shared: SharedState) -> None:
 
 
 def _theme() -> gr.themes.Base:
-    fonts = gr.themes.LocalFont  # served by Gradio itself
+    # Served by Gradio itself. Its semibold file lacks most letters.
+    fonts = partial(gr.themes.LocalFont, weights=(400, 700))
     return gr.themes.Base(
         primary_hue="teal",
         neutral_hue="zinc",
@@ -94,4 +96,6 @@ def _theme() -> gr.themes.Base:
         input_border_color_focus="*primary_600",
         input_border_color_focus_dark="*primary_600",
         input_border_width="1px",
+        input_placeholder_color="*neutral_500",
+        input_placeholder_color_dark="*neutral_400",
     )

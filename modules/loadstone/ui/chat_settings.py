@@ -40,7 +40,7 @@ class SettingsPanel:
         self._shared = shared
         self.system_prompt = gr.Textbox(
             label="System prompt", lines=4, max_lines=12, placeholder="How the model should behave",
-            elem_id="system-prompt",
+            elem_id="system-prompt", elem_classes="field",
         )  # fmt: skip
         # Custom values, because a tab that outlives the server knows choices that the new server never offered.
         self.soft_prompt = gr.Dropdown(

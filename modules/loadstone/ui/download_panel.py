@@ -25,7 +25,7 @@ class DownloadPanel:
         )
         self._token = gr.Textbox(
             label="Access token", type="password", placeholder="Only for gated models. It is not stored.",
-            html_attributes=gr.InputHTMLAttributes(autocomplete="off"), elem_id="token",
+            html_attributes=gr.InputHTMLAttributes(autocomplete="off"), elem_id="token", elem_classes="field",
         )  # fmt: skip
         self._button = gr.Button("Download", elem_id="download")
         self._answer = panel("download-choices")

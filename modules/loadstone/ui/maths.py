@@ -12,6 +12,7 @@ from markdown_it.rules_inline import StateInline
 
 _LONGEST = 4000
 _MATHS_SIGN = re.compile(r"[\\^_=]")
+_PRICE_AND_WORDS = re.compile(r"\d.*\s[^\W\d]{2}")
 # Pandoc's rule tells a formula from two prices: no space inside the dollars, and no digit just outside them.
 _INLINE = re.compile(
     r"\$\$(?P<display>[^`]{1,4000}?)\$\$"
@@ -42,8 +43,9 @@ def _inline(state: StateInline, silent: bool) -> bool:
     if match is None or match.lastgroup is None:
         return False
     kind, formula = match.lastgroup, match[match.lastgroup]
-    # These two spellings are also how escaped brackets and loose prices are written.
-    if kind in ("square", "spaced") and not _MATHS_SIGN.search(formula):
+    # These spellings are also how escaped brackets and loose prices are written.
+    doubtful = kind in ("square", "spaced") or (kind == "tight" and _PRICE_AND_WORDS.match(formula))
+    if doubtful and not _MATHS_SIGN.search(formula):
         return False
     if not silent:
         token = state.push("maths", "math", 0)

@@ -104,7 +104,7 @@ class ModelsTab:
 
 
 def _control(option: Option) -> Any:
-    common: dict[str, Any] = {"label": option.label, "info": option.help, "min_width": 180, "interactive": True}
+    common: dict[str, Any] = {"label": option.label, "info": option.help, "interactive": True, "elem_classes": "field"}
     if option.choices:
         return gr.Dropdown(list(option.choices), filterable=False, elem_id=f"option-{option.name}", **common)
     return gr.Textbox(placeholder="Default", max_lines=1, elem_id=f"option-{option.name}", **common)

@@ -116,6 +116,8 @@ class GgmlRuntime:
 
         settings = llama.llama_model_default_params()
         settings.n_gpu_layers = recipe.gpu_layers
+        if recipe.copy_weights:
+            settings.load_mode = llama.LLAMA_LOAD_MODE_NONE
         settings.progress_callback = progress = llama.llama_progress_callback(on_progress)
         self._progress = progress
         model = llama.llama_model_load_from_file(os.fsencode(recipe.path), settings)

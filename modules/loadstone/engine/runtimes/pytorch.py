@@ -40,9 +40,11 @@ class TorchRuntime:
         self._recurrent = bool(getattr(self._model, "_is_stateful", False))
         self._caches: dict[int, Any] = {}
         self._lengths: dict[int, int] = {}
+        self._one_at_a_time = False
         # Shows a model that cannot run before it is called loaded.
         (logits,) = self.run([Span(0, 0, [0], 1)])
         self.cut(0, 0)
+        self._one_at_a_time = self._recurrent and self._forgets_before_a_span()
         self.facts = RuntimeFacts(
             device=device_name,
             context_length=recipe.context_length,
@@ -74,8 +76,27 @@ class TorchRuntime:
     def copy(self, source: int, target: int) -> None:
         self._caches[target], self._lengths[target] = copy.deepcopy(self._caches[source]), self._lengths[source]
 
+    def _forgets_before_a_span(self) -> bool:
+        """Some recurrent models, such as Mamba, carry their state on only when given a single token."""
+
+        def last_logits(*parts: list[int]) -> Rows:
+            for part in parts:
+                (logits,) = self.run([Span(0, part[0], part, 1)])
+            self.cut(0, 0)
+            return logits
+
+        opening = list(range(12))
+        whole = last_logits([*opening, 12, 13])
+        in_a_span, singly = (
+            np.abs(last_logits(opening, *rest) - whole).mean() for rest in ([[12, 13]], [[12], [13]])
+        )
+        return bool(in_a_span > 3 * singly + 1e-5)
+
     def _run(self, span: Span) -> Rows:
         count = len(span.content)
+        if self._one_at_a_time and span.position and count > 1:
+            singles = (Span(span.sequence, span.position + at, span.content[at : at + 1], 1) for at in range(count))
+            return np.concatenate([self._run(single) for single in singles])[count - span.logits :]
         if isinstance(span.content, np.ndarray):
             inputs = {"inputs_embeds": torch.tensor(span.content[None], device=self._device, dtype=self._model.dtype)}
         else:
