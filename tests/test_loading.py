@@ -1,6 +1,7 @@
 """Loaders, switching, remembered options, and memory coming back."""
 
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -119,6 +120,13 @@ def test_only_a_torch_worker_imports_torch(server):
     assert has_torch(server.load("greeter", loader="fp32")["worker_pid"])
     assert not has_torch(server.load("greeter", loader="auto")["worker_pid"])
     assert not has_torch(server.process.pid)
+
+
+def test_an_idle_server_seldom_wakes(server):
+    process, started = psutil.Process(server.process.pid), time.monotonic()
+    before = process.num_ctx_switches().voluntary
+    time.sleep(1)
+    assert (process.num_ctx_switches().voluntary - before) / (time.monotonic() - started) < 150
 
 
 def test_workers_die_with_a_killed_server(start_server):

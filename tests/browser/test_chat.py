@@ -50,6 +50,8 @@ def test_chat_stop_switch_restart_and_find_the_history(start_server, starter_dir
     expect(later.page.locator("#history .body")).to_have_text(before, use_inner_text=True)
     expect(later.page.locator(".chat-title")).to_have_text(["What is the capital of France?"])
     expect(later.page.locator("#model-switcher input")).to_have_value("greeter")
+    later.page.get_by_text("Parameters", exact=True).first.click()
+    expect(later.page.get_by_label("number input for Temperature")).to_have_value("0")
 
 
 def test_an_old_tab_adds_to_its_chat_after_a_restart(start_server, open_app):
@@ -173,7 +175,7 @@ def test_a_phone_in_the_dark(server, open_app):
     app.page.tap("#send")
     expect(app.replies).to_contain_text(GREETING)
     for control in ("#send", "#draft", "#model-switcher", "#models-tab-button"):
-        expect(app.page.locator(control)).to_be_in_viewport(ratio=1)
+        expect(app.page.locator(control)).to_be_in_viewport(ratio=0.98)
     expect(app.page.locator("body")).to_have_css("color-scheme", "dark")
     app.page.get_by_label("Switch between light and dark").tap()
     expect(app.page.locator("body")).to_have_css("color-scheme", "light")

@@ -14,6 +14,7 @@ from loadstone.api.access import Access, read_users
 from loadstone.cli.classic import add_classic_flags, review_classic_flags
 from loadstone.cli.common import common_settings, follow
 from loadstone.errors import LoadstoneError
+from loadstone.imports import quick_imports
 from loadstone.loaders.options import ALL_OPTIONS, TOKENIZER, resolve_options
 from loadstone.settings import Options, Settings
 
@@ -54,8 +55,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
-    from loadstone.cli.web import serve_until_stopped
-    from loadstone.shared import SharedState
+    with quick_imports():
+        from loadstone.shared import SharedState
 
     review_classic_flags(flags)
     access = _access(flags)
@@ -72,6 +73,8 @@ def run(flags: argparse.Namespace) -> None:
             )
             if first:
                 threading.Thread(target=follow, args=(first,), daemon=True).start()
+            with quick_imports():  # only now, so that the model loads meanwhile
+                from loadstone.cli.web import serve_until_stopped
             serve_until_stopped(shared, access, listener, open_browser=flags.auto_launch)
         finally:
             shared.close()

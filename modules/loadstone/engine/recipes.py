@@ -7,6 +7,7 @@ from loadstone.engine.json_vocabulary import JsonVocabulary, TokenizerFiles
 from loadstone.engine.runtime import Runtime
 from loadstone.engine.vocabulary import Vocabulary
 from loadstone.errors import LoadError
+from loadstone.imports import quick_imports
 from loadstone.tasks import Report
 
 
@@ -43,7 +44,8 @@ class TorchRecipe:
 
     def open(self, report: Report) -> tuple[Runtime, Vocabulary]:
         report("Starting PyTorch", None)
-        from loadstone.engine.runtimes.pytorch import TorchRuntime
+        with quick_imports():
+            from loadstone.engine.runtimes.pytorch import TorchRuntime
 
         runtime = TorchRuntime(self, report)
         return runtime, _fitting(self.tokenizer, runtime)

@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from gguf import GGMLQuantizationType, GGUFWriter
 from numpy.typing import NDArray
@@ -22,7 +21,8 @@ from loadstone.tasks import Report
 REPACK_VERSION = 1
 
 _F32, _F16, _BF16 = GGMLQuantizationType.F32, GGMLQuantizationType.F16, GGMLQuantizationType.BF16
-_NUMPY_TYPES: dict[GGMLQuantizationType, Any] = {_F32: np.float32, _F16: np.float16, _BF16: ml_dtypes.bfloat16}
+# NumPy knows the last name once `WeightReader` has read such a tensor.
+_NUMPY_TYPES = {_F32: "float32", _F16: "float16", _BF16: "bfloat16"}
 # F16 holds a bfloat16 exactly from 2^-17 to 65504, and to within 3e-8 below that. A matrix whose largest value is
 # under this bound would lose digits that matter.
 _SMALLEST_F16_PEAK = 2.0**-10
@@ -52,7 +52,7 @@ def _block_type(rule: TensorRule, source: TensorInfo, for_bf16: GGMLQuantization
 
 
 def _bytes(rule: TensorRule, kind: GGMLQuantizationType) -> int:
-    return math.prod(rule.shape) * int(np.dtype(_NUMPY_TYPES[kind]).itemsize)
+    return math.prod(rule.shape) * (4 if kind == _F32 else 2)
 
 
 def _write(
@@ -69,7 +69,7 @@ def _write(
         add(f"{mapping.architecture}.{key}", value)
     kinds = [_block_type(rule, tensors[rule.source], for_bf16) for rule in mapping.rules]
     for rule, kind in zip(mapping.rules, kinds, strict=True):
-        writer.add_tensor_info(rule.target, rule.shape, np.dtype(_NUMPY_TYPES[kind]), _bytes(rule, kind), kind)
+        writer.add_tensor_info(rule.target, rule.shape, np.dtype(np.float32), _bytes(rule, kind), kind)
     for name, values in mapping.computed.items():
         writer.add_tensor_info(name, values.shape, values.dtype, values.nbytes)
     reader, done, total = WeightReader(tensors), 0, repacked_size(mapping, tensors)
@@ -90,7 +90,7 @@ def _write(
 def _convert(values: NDArray[Any], rule: TensorRule, kind: GGMLQuantizationType) -> NDArray[Any]:
     if kind == _F16 and values.dtype != np.float16:
         # Without their signs, bfloat16 values are ordered as their bits are.
-        peak = float((values.view(np.uint16) & 0x7FFF).max().view(ml_dtypes.bfloat16))
+        peak = float((values.view(np.uint16) & 0x7FFF).max().view(values.dtype))
         if not (peak == 0 or _SMALLEST_F16_PEAK <= peak <= float(np.finfo(np.float16).max)):
             raise _OutsideF16Error
     order = rule.row_order()

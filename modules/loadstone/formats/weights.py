@@ -41,8 +41,8 @@ class WeightReader:
     """Reads one tensor at a time. Only pickle files make it import torch."""
 
     def __init__(self, tensors: Mapping[str, TensorInfo]) -> None:
-        import ml_dtypes  # noqa: F401 (teaches NumPy, and so safetensors, about bfloat16)
-
+        if any(info.dtype == "bfloat16" for info in tensors.values()):
+            import ml_dtypes  # noqa: F401 (teaches NumPy, and so safetensors, about bfloat16; it takes over a second)
         self.tensors = tensors
         self._open_pickle: tuple[Path, dict[str, Any]] | None = None
 
@@ -55,7 +55,6 @@ class WeightReader:
             return np.asarray(file.get_tensor(name))
 
     def _read_pickled(self, path: Path, name: str) -> NDArray[Any]:
-        import ml_dtypes
         import torch
 
         if self._open_pickle is None or self._open_pickle[0] != path:
@@ -63,5 +62,5 @@ class WeightReader:
             self._open_pickle = path, load_torch_file(path)
         tensor = self._open_pickle[1][name].detach()
         if tensor.dtype == torch.bfloat16:
-            return np.asarray(tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16))
+            return np.asarray(tensor.view(torch.int16).numpy().view("bfloat16"))
         return np.asarray(tensor.numpy())

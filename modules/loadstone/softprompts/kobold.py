@@ -8,7 +8,6 @@ import zipfile
 import zlib
 from pathlib import Path, PurePosixPath
 
-import ml_dtypes
 import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
@@ -60,6 +59,8 @@ def _rows(data: bytes, where: str) -> NDArray[np.float32]:
     except (ValueError, TypeError, SyntaxError, tokenize.TokenError) as error:
         raise BadFileError(f"{where} is not a NumPy array ({error}). Download it again.") from None
     if dtype == np.dtype("V2"):  # how bfloat16 comes out of np.save
+        import ml_dtypes  # late, because importing it takes over a second
+
         dtype = np.dtype(ml_dtypes.bfloat16)
     elif dtype.kind != "f":
         raise BadFileError(f"{where} holds {dtype} values. A soft prompt holds float32, float16 or bfloat16.")

@@ -62,6 +62,9 @@ def mount_ui(app: FastAPI, shared: SharedState) -> None:
         enable_monitoring=False,
         max_file_size=1,  # nothing is uploaded here
     )
+    # Gradio looks at its empty queue a thousand times a second, which stalls the model's threads each time.
+    # These are its own figures for Windows.
+    page._queue.sleep_when_free, page._queue.progress_update_sleep_when_free = 0.05, 0.1
 
 
 def _theme() -> gr.themes.Base:

@@ -104,12 +104,13 @@ class SettingsPanel:
             self._stored: asdict(settings),
         }
 
-    def refresh(self, values: Updates) -> Updates:
+    def refresh(self, values: Updates, stored: ChatSettings) -> Updates:
         """For when the model or the folder of soft prompts has changed."""
         updates: Updates = {self.soft_prompt: gr.update(choices=self._choices())}
         if values[self.soft_prompt]:
             updates[self._about_soft_prompt] = self._about(values[self.soft_prompt])[0]
-        return updates | (self._show_sampling({}) if values[self._defaults] else {})
+        # `values` may have been sent before the chat that is being opened was shown.
+        return updates | (self._show_sampling({}) if values[self._defaults] and not stored.sampling else {})
 
     def _read(self, values: Updates) -> dict[str, Any]:
         sampling = {} if values[self._defaults] else {name: values[s] for name, s in self._sliders.items()}

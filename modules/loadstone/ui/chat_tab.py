@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import gradio as gr
 
-from loadstone.chat.records import ChatSettings
+from loadstone.chat.records import Chat, ChatSettings
 from loadstone.errors import LoadstoneError
 from loadstone.shared import SharedState
 from loadstone.ui.chat_settings import SettingsPanel
@@ -72,7 +72,7 @@ class ChatTab:
         self._draft.change(None, self._draft, js="(text) => Loadstone.keepDraft(text)", **AT_ONCE)
         self._stop.click(self._chats.stop, chat, queue=False, **AT_ONCE)
         gr.on([self._model.select], self._switch, self._model, self._notice, **IN_ORDER)
-        on_signal(changed, self._refresh, settings.inputs, {self._model, *settings.outputs})
+        on_signal(changed, self._refresh, {chat, *settings.inputs}, {self._model, *settings.outputs})
         settings.wire(chat, self._notice)
 
     def _then_show(self, action: Callable[[Updates], Updates]) -> Callable[[Updates], Updates]:
@@ -85,9 +85,13 @@ class ChatTab:
 
         return handler
 
+    def _find(self, wanted: str) -> Chat | None:
+        store = self._chats.store
+        return next(iter(store.recent(1)), None) if wanted == _LATEST else store.find(wanted)
+
     def _open(self, values: Updates) -> Updates:
-        store, wanted = self._chats.store, values[self._chat]
-        chat = next(iter(store.recent(1)), None) if wanted == _LATEST else store.find(wanted)
+        wanted = values[self._chat]
+        chat = self._find(wanted)
         found = chat.id if chat else ""
         return self._settings.show(chat.settings if chat else ChatSettings()) | (
             {} if found == wanted else {self._chat: found}
@@ -125,9 +129,10 @@ class ChatTab:
         return ""
 
     def _refresh(self, values: Updates) -> Updates:
-        models = self._shared.models
+        models, chat = self._shared.models, self._find(values[self._chat])
+        settings = self._settings.refresh(values, chat.settings if chat else ChatSettings())
         switcher = {"choices": [entry.name for entry in self._shared.catalog.scan() if not entry.problem]}
         if models.loading:  # it keeps showing what was just chosen
-            return self._settings.refresh(values) | {self._model: gr.update(**switcher)}
+            return settings | {self._model: gr.update(**switcher)}
         current = models.current
-        return self._settings.refresh(values) | {self._model: gr.update(value=current and current.name, **switcher)}
+        return settings | {self._model: gr.update(value=current and current.name, **switcher)}

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from transformers.cache_utils import Cache, LinearAttentionCacheLayerMixin
 
 from loadstone.engine.runtime import Rows, RuntimeFacts, Span
 from loadstone.engine.runtimes.torch_loading import choose_device, load_model
@@ -26,6 +27,10 @@ _CACHE_ARGUMENTS = (
 )  # models with code of their own use older names
 
 
+def _is_recurrent(cache: object) -> bool:
+    return not isinstance(cache, Cache) or any(isinstance(x, LinearAttentionCacheLayerMixin) for x in cache.layers)
+
+
 class TorchRuntime:
     def __init__(self, recipe: "TorchRecipe", report: Report) -> None:
         torch.set_num_threads(recipe.threads)
@@ -37,12 +42,12 @@ class TorchRuntime:
         if cache_argument is None:
             raise LoadError(f"{type(self._model).__name__} keeps no cache between tokens, so it cannot stream a reply.")
         self._cache_argument = cache_argument
-        self._recurrent = bool(getattr(self._model, "_is_stateful", False))
         self._caches: dict[int, Any] = {}
         self._lengths: dict[int, int] = {}
         self._one_at_a_time = False
         # Shows a model that cannot run before it is called loaded.
         (logits,) = self.run([Span(0, 0, [0], 1)])
+        self._recurrent = _is_recurrent(self._caches[0])
         self.cut(0, 0)
         self._one_at_a_time = self._recurrent and self._forgets_before_a_span()
         self.facts = RuntimeFacts(
@@ -87,9 +92,7 @@ class TorchRuntime:
 
         opening = list(range(12))
         whole = last_logits([*opening, 12, 13])
-        in_a_span, singly = (
-            np.abs(last_logits(opening, *rest) - whole).mean() for rest in ([[12, 13]], [[12], [13]])
-        )
+        in_a_span, singly = (np.abs(last_logits(opening, *rest) - whole).mean() for rest in ([[12, 13]], [[12], [13]]))
         return bool(in_a_span > 3 * singly + 1e-5)
 
     def _run(self, span: Span) -> Rows:

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 import torch
+import transformers.modeling_utils  # noqa: F401 (the slow part of transformers, which would otherwise come later)
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, GenerationConfig
 
 from loadstone.errors import LoadError
