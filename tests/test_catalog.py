@@ -58,6 +58,11 @@ def test_the_facts_come_from_the_headers(zoo):
     assert Catalog([zoo]).get("gpt2-fp16").context_length == 256
 
 
+@pytest.mark.parametrize("written", [4096.0, "4096"])
+def test_a_length_that_was_edited_by_hand(tmp_path, written):
+    assert only(copy_model(tmp_path / "m", max_position_embeddings=written)).context_length == 4096
+
+
 def test_a_gguf_is_found_under_any_name(tmp_path):
     models.write_gguf(tmp_path / "sha256-blob")
     (tmp_path / "notes.txt").write_text("GGUF files go here")

@@ -42,6 +42,8 @@ def first_count(values: Mapping[str, Any], *keys: str) -> int:
         value = values.get(key)
         if isinstance(value, list):
             value = max((item for item in value if isinstance(item, int)), default=0)
+        if isinstance(value, str | float) and (digits := str(value).removesuffix(".0")).isdecimal():
+            value = int(digits[:30])
         if isinstance(value, int) and value > 0:
             return value
     return 0

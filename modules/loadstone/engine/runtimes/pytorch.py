@@ -99,7 +99,8 @@ class TorchRuntime:
         count = len(span.content)
         if self._one_at_a_time and span.position and count > 1:
             singles = (Span(span.sequence, span.position + at, span.content[at : at + 1], 1) for at in range(count))
-            return np.concatenate([self._run(single) for single in singles])[count - span.logits :]
+            every: Rows = np.concatenate([self._run(single) for single in singles])
+            return every[count - span.logits :]
         if isinstance(span.content, np.ndarray):
             inputs = {"inputs_embeds": torch.tensor(span.content[None], device=self._device, dtype=self._model.dtype)}
         else:
