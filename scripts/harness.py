@@ -53,7 +53,12 @@ class Server:
             (home / name).mkdir(parents=True, exist_ok=True)
 
     def start(self) -> Self:
-        folders = {"--model-dir": "models", "--softprompt-dir": "softprompts", "--data-dir": "data"}
+        folders = {
+            "--model-dir": "models",
+            "--softprompt-dir": "softprompts",
+            "--lora-dir": "loras",
+            "--data-dir": "data",
+        }
         command = [sys.executable, "-m", "loadstone", "--no-install", f"--listen-port={self.port}"]
         command += [f"{flag}={self.home / name}" for flag, name in folders.items()]
         with self.log.open("ab") as log:

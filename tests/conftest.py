@@ -74,7 +74,9 @@ def start_server(tmp_path, zoo):
 def app_settings(tmp_path, zoo):
     shutil.copytree(DATA / "softprompts", tmp_path / "softprompts", dirs_exist_ok=True)
     (tmp_path / "models").mkdir(exist_ok=True)
-    return Settings((tmp_path / "models", zoo), tmp_path / "softprompts", tmp_path / "extensions", tmp_path / "data")
+    return Settings(
+        (tmp_path / "models", zoo), *(tmp_path / name for name in ("softprompts", "extensions", "data", "loras"))
+    )
 
 
 @pytest.fixture

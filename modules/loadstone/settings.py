@@ -6,7 +6,7 @@ from pathlib import Path
 
 from loadstone.units import GIB, MIB
 
-OptionValue = int | str
+OptionValue = int | float | str
 Options = Mapping[str, OptionValue]
 
 
@@ -33,6 +33,7 @@ class Settings:
     softprompt_dir: Path
     extension_dir: Path
     data_dir: Path
+    lora_dir: Path
     limits: Limits = Limits()
     trust_remote_code: bool = False
     verbose: bool = False
@@ -40,7 +41,10 @@ class Settings:
     # Command-line choices for every model of this run. They outrank remembered ones, and are not remembered.
     default_loader: str | None = None
     default_options: Options = field(default_factory=dict)
-    tokenizer: Path | None = None  # for any model that has none
+    rwkv_cuda_kernel: bool = False
+    # For any model that has none: a name, or an absolute path.
+    tokenizer: str | None = None
+    base_model: str | None = None
 
     @property
     def cache_dir(self) -> Path:

@@ -11,7 +11,7 @@ from loadstone.chat.store import ChatStore
 from loadstone.downloads import Downloads
 from loadstone.errors import LoadstoneError
 from loadstone.install.installer import Installer, managed_records
-from loadstone.install.packages import LLAMA_CPP, Package
+from loadstone.install.packages import GPTQMODEL, LLAMA_CPP, Package
 from loadstone.loaders.manager import ModelManager
 from loadstone.settings import Settings
 from loadstone.softprompts.library import SoftPromptLibrary
@@ -45,13 +45,15 @@ class SharedState:
     def load_in_background(
         self, name: str, loader: str | None = None, options: Mapping[str, object] | None = None
     ) -> Task:
-        """Unlike a plain load, this waits for llama.cpp if the model cannot do without it."""
+        """Unlike a plain load, this waits for a package that the model cannot do without."""
         entry = self.catalog.get(name)
         chosen, _, _ = self.models.planner.choose(entry, loader, options or {})
 
         def work(task: Task) -> None:
-            if entry.format == "gguf" or chosen.runtime == "ggml":
+            if entry.kind == "gguf" or "ggml" in chosen.needs:
                 self.installer.wait_for(LLAMA_CPP, task)
+            if "gptqmodel" in chosen.needs:
+                self.installer.wait_for(GPTQMODEL, task)
             self.models.load_within(task, entry.name, loader, options)
 
         return self.models.in_background(f"Loading {entry.name}", work)

@@ -7,7 +7,7 @@ import anyio
 from fastapi import APIRouter, Request
 
 from loadstone.api.bodies import LoadBody, UnloadBody, parse_body
-from loadstone.catalog.entry import ModelEntry
+from loadstone.catalog.entry import NEEDS_BASE, ModelEntry
 from loadstone.catalog.hardware import process_memory
 from loadstone.engine.model import Model
 from loadstone.errors import LoadstoneError
@@ -54,7 +54,7 @@ def model_routes(shared: SharedState) -> APIRouter:
 
 
 def _listed(entry: ModelEntry, current: Model | None) -> dict[str, Any]:
-    created = 0
+    created, usable = 0, "needs_base_model" if entry.needs_base else "ready"
     with suppress(OSError):
         created = int(entry.path.stat().st_mtime)
     return {
@@ -68,8 +68,8 @@ def _listed(entry: ModelEntry, current: Model | None) -> dict[str, Any]:
         "precision": entry.precision,
         "size": entry.size,
         "context_length": entry.context_length,
-        "status": "incomplete" if entry.incomplete else "unusable" if entry.problem else "ready",
-        "problem": entry.problem,
+        "status": "incomplete" if entry.incomplete else "unusable" if entry.problem else usable,
+        "problem": NEEDS_BASE if entry.needs_base else entry.problem,
         "loaded": current is not None and current.name == entry.name,
     }
 

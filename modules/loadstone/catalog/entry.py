@@ -6,19 +6,30 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from loadstone.formats.checkpoint import Checkpoint
+
+Format = Literal["safetensors", "pytorch", "gguf", "ggml", "rwkv"]
+NEEDS_BASE = (
+    "These weights have no config.json, so they need a base model. Set base_model (or --base-model) to the folder or "
+    "repository that they were made from."
+)
+
 
 @dataclass(frozen=True)
 class ModelEntry:
     name: str
     path: Path  # the folder, or a GGUF's first part
-    format: Literal["safetensors", "pytorch", "gguf"]
+    format: Format
     files: tuple[Path, ...] = ()  # the weights that are there
     size: int = 0
     architecture: str | None = None
     parameters: int | None = None
     context_length: int | None = None
     precision: str | None = None
-    packed: bool = False  # quantized tensors in a transformers folder
+    chosen: tuple[str, ...] = ()  # the names in the folder that stand for its weights
+    checkpoint: Checkpoint | None = field(default=None, repr=False)
+    needs_base: bool = False
+    base: Path | None = None  # the folder that lends it a config
     layers: int = 0
     cache_values_per_token: int = 0  # keys and values, over all layers
     has_tokenizer: bool = False
@@ -27,6 +38,13 @@ class ModelEntry:
     problem: str | None = None  # why it cannot be loaded, and the cure
     incomplete: bool = False
     repository: str | None = None  # where a download can resume from
+
+    @property
+    def kind(self) -> str:
+        """What decides which loaders open it: gguf, rwkv, float, or a quantization method."""
+        if self.format in ("gguf", "ggml", "rwkv"):
+            return "rwkv" if self.format == "rwkv" else "gguf"
+        return (self.checkpoint and self.checkpoint.method) or "float"
 
 
 def commonest(weighted: Iterable[tuple[str, int]]) -> str | None:

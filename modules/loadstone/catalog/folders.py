@@ -1,94 +1,82 @@
-"""Describes a transformers folder."""
+"""Describes weights that go with a config.json, or with none."""
 
-import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from loadstone.catalog.entry import ModelEntry, commonest, first_count, numbers_in
+from loadstone.catalog.entry import Format, ModelEntry, commonest, first_count, numbers_in
+from loadstone.catalog.weight_files import expected_files, one_for_each_tensor
 from loadstone.errors import BadFileError
 from loadstone.files import read_object
+from loadstone.formats.checkpoint import Checkpoint, describe_checkpoint
+from loadstone.formats.packed.claims import Claim
+from loadstone.formats.rwkv_header import is_rwkv, rwkv_version
 from loadstone.formats.tensors import FLOAT_TYPES, TensorInfo
 from loadstone.formats.weights import list_tensors
 from loadstone.units import format_names
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "spiece.model")
-_NOT_WEIGHTS = ("adapter_", "training_args", "optimizer", "scheduler", "rng_state", "scaler", "ggml", "openvino", ".")
-_SHARD = re.compile(r"(.*-)(\d{5})(-of-(\d{5})\.\w+)")
 _GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 _SAMPLING_KEYS = {key: key for key in ("temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty")}
-# Causal masks that old checkpoints stored beside their parameters.
-_BUFFERS = (".attn.bias", ".attention.bias", ".masked_bias", ".inv_freq")
+_METHOD_NAMES = {"gptq": "GPTQ", "awq": "AWQ", "8bit": "bitsandbytes", "4bit": "bitsandbytes"}
 
 
 def has_tokenizer(folder: Path) -> bool:
     return any((folder / name).is_file() for name in TOKENIZER_FILES)
 
 
-def choose_weights(names: Collection[str]) -> list[str]:
-    """Among a folder's files, the one set of weights to use: an index, or the files themselves."""
-    for suffix, standard in ((".safetensors", "model"), (".bin", "pytorch_model"), (".pt", "model"), (".pth", "model")):
-        if standard + suffix in names:
-            return [standard + suffix]
-        if f"{standard}{suffix}.index.json" in names:
-            return [f"{standard}{suffix}.index.json"]
-        for ending in (f"{suffix}.index.json", suffix):
-            found = sorted(n for n in names if n.lower().endswith(ending) and not n.startswith(_NOT_WEIGHTS))
-            if found:
-                return found if ending == suffix else found[:1]
-    return []
-
-
-def describe_folder(name: str, folder: Path, file_names: Collection[str]) -> ModelEntry:
-    chosen = choose_weights(file_names)
-    entry = ModelEntry(
-        name,
-        folder,
-        "pytorch" if chosen and ".safetensors" not in chosen[0].lower() else "safetensors",
-        has_tokenizer=has_tokenizer(folder),
-    )
+def describe_weights(
+    name: str, folder: Path, chosen: list[str], base: Path | None = None, group_hint: int | None = None
+) -> ModelEntry:
+    """`base` is another folder to take the config from."""
+    kind: Format = "pytorch" if chosen and ".safetensors" not in chosen[0].lower() else "safetensors"
+    home = base or folder
+    entry = ModelEntry(name, folder, kind, chosen=tuple(chosen), base=base, has_tokenizer=has_tokenizer(folder))
     try:
-        if "config.json" not in file_names:
-            raise BadFileError("These weights have no config.json. Copy it from the model that they were made from.")
-        config = read_object(folder / "config.json")
-        entry = _with_config(entry, config)
-        expected = _expected_files(folder, chosen)
+        config = read_object(home / "config.json", optional=True)
+        entry = _with_config(entry, config) if config else entry
+        expected = expected_files(folder, chosen)
         present = tuple(path for path in expected if path.is_file() and path.stat().st_size > 0)
         entry = replace(entry, files=present, size=sum(path.stat().st_size for path in present))
         if not expected or len(present) < len(expected):
             missing = [path.name for path in expected if path not in present] or ["the weights"]
             problem = f"Missing or empty: {format_names(missing)}. Download the model again: whole files are kept."
             return replace(entry, problem=problem, incomplete=True)
-        entry = _with_tensors(entry, config, list_tensors(present))
-        generation = config | read_object(folder / "generation_config.json", optional=True)
+        tensors = list_tensors(present)
+        if one_for_each_tensor(chosen):
+            _check_named_for_their_tensors(present, tensors)
+        if is_rwkv(tensors):
+            return _as_rwkv(entry, tensors)
+        if why := _why_no_generator(config):
+            raise BadFileError(why)
+        claims = _claims(folder, {} if base else config)
+        entry = _with_checkpoint(entry, describe_checkpoint(config, tensors, claims, group_hint))
+        generation = config | read_object(home / "generation_config.json", optional=True)
         return replace(
             entry,
+            needs_base=not config,
             sampling_defaults=_sampling_defaults(generation),
             end_tokens=_end_tokens(config, config.get("text_config"), generation),
-            problem=_why_no_generator(config),
         )
     except BadFileError as error:
         return replace(entry, problem=str(error))
 
 
-def _expected_files(folder: Path, chosen: list[str]) -> list[Path]:
-    if chosen and chosen[0].endswith(".index.json"):
-        weight_map = read_object(folder / chosen[0]).get("weight_map")
-        if not isinstance(weight_map, dict) or not weight_map:
-            raise BadFileError(f"{chosen[0]} has no weight_map. Download the model again.")
-        names = sorted({str(name) for name in weight_map.values()})
-        if outside := [name for name in names if re.search(r"[/\\:\0]", name)]:
-            raise BadFileError(f"{chosen[0]} points outside its folder ({outside[0]}). Download the model again.")
-    elif chosen and (shard := _SHARD.fullmatch(chosen[0])):
-        names = [f"{shard[1]}{number:05}{shard[3]}" for number in range(1, int(shard[4]) + 1)]
-    elif len(chosen) > 1:
+def _check_named_for_their_tensors(files: tuple[Path, ...], tensors: Mapping[str, TensorInfo]) -> None:
+    wrong = {info.path for name, info in tensors.items() if info.path.stem != name}
+    if wrong := wrong | {path for path in files if path.stem not in tensors}:
         raise BadFileError(
-            f"There are several weight files and no index: {format_names(chosen)}. Keep one in each folder."
+            f"{min(wrong).name} does not hold just the tensor that it is named for. Split the model again."
         )
-    else:
-        names = chosen
-    return [folder / name for name in names]
+
+
+def _claims(folder: Path, config: Mapping[str, Any]) -> list[Claim]:
+    found = [
+        (name, read_object(folder / name, optional=True)) for name in ("quantize_config.json", "quant_config.json")
+    ]
+    found.append(("config.json", config.get("quantization_config") or config.get("compression_config") or {}))
+    return [Claim(name, values) for name, values in found if values and isinstance(values, dict)]
 
 
 def _with_config(entry: ModelEntry, config: Mapping[str, Any]) -> ModelEntry:
@@ -106,17 +94,30 @@ def _with_config(entry: ModelEntry, config: Mapping[str, Any]) -> ModelEntry:
     )
 
 
-def _with_tensors(entry: ModelEntry, config: Mapping[str, Any], tensors: Mapping[str, TensorInfo]) -> ModelEntry:
-    weights = {name: info for name, info in tensors.items() if not name.endswith(_BUFFERS)}
-    quantization = config.get("quantization_config")
-    if isinstance(quantization, dict) or any(name.endswith((".qweight", ".weight_packed")) for name in weights):
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
-        return replace(entry, packed=True, precision=str(method or "quantized").upper())
+def _with_checkpoint(entry: ModelEntry, checkpoint: Checkpoint) -> ModelEntry:
+    method = checkpoint.method
+    precision = (
+        f"{_METHOD_NAMES.get(method, method)} {checkpoint.bits}-bit" if method else _float_type(checkpoint.plain)
+    )
+    return replace(entry, checkpoint=checkpoint, parameters=checkpoint.parameters, precision=precision)
+
+
+def _as_rwkv(entry: ModelEntry, tensors: Mapping[str, TensorInfo]) -> ModelEntry:
     return replace(
         entry,
-        parameters=sum(info.elements for info in weights.values()),
-        precision=commonest((info.dtype, info.elements) for info in weights.values() if info.dtype in FLOAT_TYPES),
+        format="rwkv",
+        architecture=f"rwkv{rwkv_version(tensors)}",
+        checkpoint=Checkpoint({}, tensors),
+        parameters=sum(info.elements for info in tensors.values()),
+        precision=_float_type(tensors),
+        context_length=None,
+        cache_values_per_token=0,
+        end_tokens=frozenset({0}),
     )
+
+
+def _float_type(tensors: Mapping[str, TensorInfo]) -> str | None:
+    return commonest((info.dtype, info.elements) for info in tensors.values() if info.dtype in FLOAT_TYPES)
 
 
 def _sampling_defaults(generation: Mapping[str, Any]) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""Describes a GGUF model, whole or split."""
+"""Describes a GGUF model, whole or split, or one in the formats that came before GGUF."""
 
 import math
 import re
@@ -10,6 +10,8 @@ from gguf import LlamaFileType
 from loadstone.catalog.entry import ModelEntry, commonest, first_count, numbers_in
 from loadstone.errors import BadFileError
 from loadstone.formats.gguf_header import GgufHeader, read_gguf_header
+from loadstone.formats.old_ggml import read_old_ggml
+from loadstone.formats.signatures import first_bytes, is_old_ggml
 from loadstone.units import format_names
 
 _SPLIT = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
@@ -43,9 +45,25 @@ def describe_gguf(name: str, first_part: Path) -> ModelEntry:
         problem = f"Missing: {format_names(missing)}. Download the rest into the same folder."
         return replace(entry, problem=problem, incomplete=True)
     try:
+        if is_old_ggml(first_bytes(first_part)):
+            return _with_old_header(replace(entry, format="ggml"))
         return _with_headers(entry, [read_gguf_header(part) for part in parts])
     except BadFileError as error:
         return replace(entry, problem=str(error))
+
+
+def _with_old_header(entry: ModelEntry) -> ModelEntry:
+    old = read_old_ggml(entry.path)
+    sizes = [(tensor.kind.name, math.prod(tensor.shape)) for tensor in old.tensors.values()]
+    return replace(
+        entry,
+        architecture="llama",
+        parameters=sum(size for _, size in sizes),
+        precision=commonest(sizes),
+        layers=old.layers,
+        cache_values_per_token=2 * sum(t.shape[0] for name, t in old.tensors.items() if ".attn_k." in name),
+        has_tokenizer=True,
+    )
 
 
 def _with_headers(entry: ModelEntry, headers: list[GgufHeader]) -> ModelEntry:

@@ -10,8 +10,8 @@ import httpx2
 from huggingface_hub import HfApi, RepoFile
 from huggingface_hub.errors import HfHubHTTPError, OfflineModeIsEnabled
 
-from loadstone.catalog.folders import choose_weights
 from loadstone.catalog.gguf_files import part_names
+from loadstone.catalog.weight_files import choose_weights, lone_files
 from loadstone.errors import LoadstoneError
 from loadstone.units import format_names
 
@@ -39,7 +39,7 @@ class RemoteFile:
 class Variant:
     """One model among a repository's files."""
 
-    gguf: str | None  # None for the transformers folder
+    gguf: str | None  # a file that is a model by itself, most often a GGUF; None for the transformers folder
     files: tuple[RemoteFile, ...]
 
     @property
@@ -68,12 +68,14 @@ class Repository:
                 stem, suffix = weights[0].removesuffix(".index.json").rsplit(".", 1)
                 weights += [name for name in top if name.startswith(stem) and name.endswith(f".{suffix}")]
             found.append(Variant(None, self.small_files() + tuple(self.files[name] for name in weights)))
+        else:  # RWKV's files, bare weights, or several quantized copies
+            found += [Variant(name, (*self.small_files(), self.files[name])) for name in lone_files(top)]
         for name in sorted(self.files):
             parts = part_names(name)
             if name.lower().endswith(".gguf") and "mmproj" not in name.lower() and name == parts[0]:
                 found.append(Variant(name, tuple(self.files[part] for part in parts if part in self.files)))
         if not found:
-            raise DownloadError(f"{self.name} has neither a GGUF file nor a config.json with weights.")
+            raise DownloadError(f"{self.name} has no weights that Loadstone reads.")
         return found
 
     def variant(self, gguf: str | None) -> Variant:

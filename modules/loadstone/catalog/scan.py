@@ -7,12 +7,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 from loadstone.catalog.entry import ModelEntry
-from loadstone.catalog.folders import choose_weights, describe_folder
+from loadstone.catalog.folders import describe_weights
 from loadstone.catalog.gguf_files import describe_gguf, part_names
 from loadstone.catalog.manifest import MANIFEST_NAME, Manifest, read_manifest
+from loadstone.catalog.weight_files import choose_weights, lone_files, one_for_each_tensor
 from loadstone.errors import NotFoundError
 from loadstone.formats.gguf_header import GGUF_MAGIC
 from loadstone.formats.signatures import first_bytes, is_old_ggml
@@ -111,6 +113,9 @@ def _walk(path: Path, name: str, visited: set[Path]) -> Iterator[_Folder]:
                 files[child.name] = child.stat().st_size, child.stat().st_mtime_ns
         except OSError:  # a broken link, or a file that has just gone: the model that needs it names it
             continue
+    if inner := _tensor_folder(path, files, folders):
+        folders.remove(inner.name)
+        files |= {f"{inner.name}/{file}": inner.files[file] for file in one_for_each_tensor(inner.files)}
     yield _Folder(name, path, files)
     for folder in folders:
         yield from _walk(path / folder, f"{name}/{folder}".lstrip("/"), visited)
@@ -137,17 +142,40 @@ def _describe(folder: _Folder) -> list[ModelEntry]:
     for first in sorted({part_names(name)[0] for name in ggufs}):
         name, path = f"{folder.name}/{first}".lstrip("/"), folder.path / first
         entries.append(_readable(partial(describe_gguf, name, path), ModelEntry(name, path, "gguf")))
-    weights = choose_weights(others)
-    is_model = bool(weights or not ggufs) if "config.json" in others else bool(folder.name and weights)
-    if is_model and not (manifest and not manifest.gguf):
-        blank = ModelEntry(own_name, folder.path, "safetensors")
-        entries.append(_readable(partial(describe_folder, own_name, folder.path, others), blank))
+    if not (manifest and not manifest.gguf):
+        entries += _describe_weights(folder, others, has_ggufs=bool(ggufs))
     repository = own_name if _REPOSITORY.fullmatch(own_name) else None
     entries = [replace(entry, repository=repository) for entry in entries]
     if manifest:
         unfinished = _unfinished(own_name, folder.path, manifest)
         entries = [entry for entry in entries if entry.name != unfinished.name] + [unfinished]
     return entries
+
+
+def _describe_weights(folder: _Folder, names: set[str], has_ggufs: bool) -> list[ModelEntry]:
+    def describe(name: str, chosen: list[str]) -> ModelEntry:
+        blank = ModelEntry(name, folder.path, "safetensors")
+        return _readable(partial(describe_weights, name, folder.path, chosen), blank)
+
+    main, lone, has_config = choose_weights(names), lone_files(names), "config.json" in names
+    if not has_config and len(main) == 1 and main[0] in lone:  # a file on its own goes by its own name
+        main = []
+    entries = [describe(f"{folder.name}/{file}".lstrip("/"), [file]) for file in lone if file not in main]
+    if main:  # beside it lie all sorts of files, and only quantized copies are models of their own
+        entries = [entry for entry in entries if entry.kind != "float"]
+    if main or (has_config and not entries and not has_ggufs):
+        entries.append(describe(folder.name or folder.path.name, main))
+    return entries
+
+
+def _tensor_folder(path: Path, files: Listing, folders: list[str]) -> _Folder | None:
+    """The one subfolder that holds this config's weights, as one file for each tensor."""
+    if "config.json" not in files or choose_weights(files):
+        return None
+    seen = {Path(os.path.realpath(folder)) for folder in (path, *path.parents)}  # a link may lead back up
+    found = [inner for name in folders for inner in islice(_walk(path / name, name, seen), 1)]
+    found = [inner for inner in found if one_for_each_tensor(inner.files) and "config.json" not in inner.files]
+    return found[0] if len(found) == 1 else None
 
 
 def _is_gguf(path: Path) -> bool:

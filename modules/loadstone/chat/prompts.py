@@ -6,7 +6,7 @@ from dataclasses import replace
 from weakref import WeakKeyDictionary
 
 from loadstone.chat.sandbox import TemplateSandbox
-from loadstone.chat.templates import PLAIN_STOPS, Turn, closing_token, render_chat
+from loadstone.chat.templates import Turn, closing_token, plain_stops, render_chat
 from loadstone.engine.messages import Request
 from loadstone.engine.model import Model
 from loadstone.engine.runtime import Rows
@@ -44,7 +44,7 @@ class Prompter:
         return replace(
             base,
             tokens=self._encode(model, render_chat(self._sandbox, vocabulary, turns)),
-            stop=base.stop + (PLAIN_STOPS if plain else ()),
+            stop=base.stop + (plain_stops(vocabulary) if plain else ()),
             end_tokens=self._end_tokens(model) | _known(model, _STARTS_OF_TURN),
             starts_text=plain or vocabulary.adds_first_space,
         )

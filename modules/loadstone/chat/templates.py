@@ -13,7 +13,6 @@ Role = Literal["system", "user", "assistant"]
 # For models with no template.
 _SPEAKERS = {"system": "System", "user": "User", "assistant": "Assistant"}
 _PLAIN_OPENING = "The following is a conversation between a user and a helpful assistant."
-PLAIN_STOPS = ("\nUser:", "\nAssistant:")
 
 
 @dataclass(frozen=True)
@@ -26,7 +25,7 @@ def render_chat(sandbox: TemplateSandbox, vocabulary: VocabularyFacts, turns: Se
     """The prompt for the next reply. A template that refuses the turns, or drops system text, gets them reshaped."""
     turns = _with_literal_control_tokens(vocabulary, turns)
     if vocabulary.chat_template is None:
-        return _plain_dialogue(turns)
+        return _plain_dialogue(turns, vocabulary.turn_gap)
     system_texts = [turn.content.strip() for turn in turns if turn.role == "system"]
     outcomes: list[str | TemplateRefusalError] = []
     for shape in _shapes(turns):
@@ -94,10 +93,14 @@ def _opened_by_user(turns: Sequence[Turn]) -> Sequence[Turn]:
     return turns if turns and turns[0].role == "user" else [Turn("user", ""), *turns]
 
 
-def _plain_dialogue(turns: Sequence[Turn]) -> str:
+def plain_stops(vocabulary: VocabularyFacts) -> tuple[str, ...]:
+    return tuple(f"{vocabulary.turn_gap}{_SPEAKERS[role]}:" for role in ("user", "assistant"))
+
+
+def _plain_dialogue(turns: Sequence[Turn], gap: str) -> str:
     has_system = bool(turns) and turns[0].role == "system"
     lines = [f"{_SPEAKERS[turn.role]}: {turn.content}" for turn in turns[has_system:]]
-    return "\n".join([turns[0].content if has_system else _PLAIN_OPENING, "", *lines, "Assistant:"])
+    return (turns[0].content if has_system else _PLAIN_OPENING) + "\n\n" + gap.join([*lines, "Assistant:"])
 
 
 def _with_literal_control_tokens(vocabulary: VocabularyFacts, turns: Sequence[Turn]) -> list[Turn]:

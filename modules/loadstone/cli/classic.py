@@ -17,10 +17,9 @@ _NOT_NEEDED = {
 }
 # Carrying on without these would do something other than what was asked.
 _UNSUPPORTED = (
-    "--notebook", "--lora", "--lora-dir", "--settings", "--extensions", "--auto-devices", "--gpu-memory",
-    "--cpu-memory", "--disk", "--disk-cache-dir", "--load-in-8bit", "--wbits", "--groupsize", "--pre_layer",
-    "--gptq-bits", "--gptq-pre-layer", "--flexgen", "--percent", "--compress-weight", "--pin-weight", "--deepspeed",
-    "--nvme-offload-dir", "--local_rank", "--rwkv-strategy", "--rwkv-cuda-on", "--share",
+    "--notebook", "--settings", "--extensions", "--auto-devices", "--gpu-memory", "--cpu-memory", "--disk",
+    "--disk-cache-dir", "--pre_layer", "--gptq-pre-layer", "--flexgen", "--percent", "--compress-weight",
+    "--pin-weight", "--deepspeed", "--nvme-offload-dir", "--local_rank", "--share",
 )  # fmt: skip
 
 

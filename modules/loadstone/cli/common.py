@@ -24,6 +24,7 @@ def add_common_flags(parser: argparse.ArgumentParser) -> None:
         help="where models are; several may be given, and downloads go to the first",
     )  # fmt: skip
     group.add_argument("--softprompt-dir", type=_path, metavar="DIR", help="where soft prompts are")
+    group.add_argument("--lora-dir", type=_path, metavar="DIR", help="where LoRA adapters are")
     group.add_argument("--extension-dir", type=_path, metavar="DIR", help="the folder set aside for extensions")
     group.add_argument("--data-dir", type=_path, metavar="DIR", help="where chats, options and caches go")
     group.add_argument(
@@ -46,6 +47,7 @@ def common_settings(flags: argparse.Namespace) -> Settings:
         softprompt_dir=flags.softprompt_dir or home / "softprompts",
         extension_dir=flags.extension_dir or home / "extensions",
         data_dir=flags.data_dir or home / "data",
+        lora_dir=flags.lora_dir or home / "loras",
         limits=Limits(**dict(flags.limit)),
         verbose=flags.verbose,
     )

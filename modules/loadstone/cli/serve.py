@@ -15,7 +15,7 @@ from loadstone.cli.classic import add_classic_flags, review_classic_flags
 from loadstone.cli.common import common_settings, follow
 from loadstone.errors import LoadstoneError
 from loadstone.imports import quick_imports
-from loadstone.loaders.options import ALL_OPTIONS, TOKENIZER, resolve_options
+from loadstone.loaders.options import ALL_OPTIONS, resolve_options
 from loadstone.settings import Options, Settings
 
 log = logging.getLogger(__name__)
@@ -28,19 +28,24 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "model", "With --model, these are for that model, and are remembered. Without it, they hold for this run."
     )
     model.add_argument("--model", metavar="NAME", help="load this at start; default: the last one used")
-    model.add_argument("--loader", metavar="NAME", help="auto, llama.cpp, fp16, bf16 or fp32")
-    model.add_argument("--bf16", dest="loader", action="store_const", const="bf16", help="the same as --loader bf16")
+    model.add_argument(
+        "--loader", metavar="NAME", help="auto, llama.cpp, fp16, bf16, fp32, 8bit, 4bit, gptq, awq or rwkv"
+    )
+    for flag, loader in (("--bf16", "bf16"), ("--load-in-8bit", "8bit"), ("--load-in-4bit", "4bit")):
+        model.add_argument(flag, dest="loader", action="store_const", const=loader, help=f"--loader {loader}")
     for option in ALL_OPTIONS:
         model.add_argument(
             "--" + option.name.replace("_", "-"),
-            type=int if option.bounds else str,
+            *(["--gptq-bits"] if option.name == "wbits" else []),
+            type=float if option.fractional else int if option.bounds else str,
             choices=option.choices or None,
-            metavar="N" if option.bounds else None if option.choices else "FOLDER",
-            help="a folder or repository to take the tokenizer from" if option == TOKENIZER else option.help,
+            metavar="N" if option.bounds else None if option.choices else "TEXT",
+            help=f"{option.label}. {option.help}",
         )
     whole_run = parser.add_argument_group("this run")
     whole_run.add_argument("--cpu", action="store_true", help="never use a GPU")
     whole_run.add_argument("--trust-remote-code", action="store_true", help="let models run their own Python code")
+    whole_run.add_argument("--rwkv-cuda-on", action="store_true", help="build RWKV's CUDA kernel")
     whole_run.add_argument("--no-starter", action="store_true", help="download no model when there is none")
     whole_run.add_argument("--no-install", action="store_true", help="install no packages in the background")
     whole_run.add_argument("--auto-launch", action="store_true", help="open the app in a browser")
@@ -83,13 +88,18 @@ def run(flags: argparse.Namespace) -> None:
 def _settings(flags: argparse.Namespace) -> tuple[Settings, Options]:
     from loadstone.loaders.registry import find_loader
 
-    settings = replace(common_settings(flags), trust_remote_code=flags.trust_remote_code, force_cpu=flags.cpu)
+    settings = replace(
+        common_settings(flags),
+        trust_remote_code=flags.trust_remote_code,
+        force_cpu=flags.cpu,
+        rwkv_cuda_kernel=flags.rwkv_cuda_on,
+    )
     given = {option.name: getattr(flags, option.name) for option in ALL_OPTIONS}
-    given["threads"] = given["threads"] or None  # the classic flag's 0 means "choose"
-    if name := given.pop(TOKENIZER.name):
-        settings = replace(settings, tokenizer=_tokenizer_folder(name, settings))
-        if flags.model:
-            given[TOKENIZER.name] = str(settings.tokenizer)
+    for name in ("threads", "wbits"):  # the classic flags' 0 means "not set"
+        given[name] = given[name] or None
+    lent = {name: _folder_or_name(given.pop(name), settings) for name in ("tokenizer", "base_model")}
+    settings = replace(settings, tokenizer=lent["tokenizer"], base_model=lent["base_model"])
+    given |= lent if flags.model else {}
     loader = find_loader(flags.loader or "auto")
     options = resolve_options(loader.name, loader.options, {}, {k: v for k, v in given.items() if v is not None})
     if flags.model:
@@ -97,29 +107,12 @@ def _settings(flags: argparse.Namespace) -> tuple[Settings, Options]:
     return replace(settings, default_loader=flags.loader, default_options=options), {}
 
 
-def _tokenizer_folder(name: str, settings: Settings) -> Path:
-    from loadstone.catalog.download import download_files
-    from loadstone.catalog.folders import has_tokenizer
-    from loadstone.catalog.hub import DownloadError, look_up, repository_name
-    from loadstone.catalog.scan import Catalog
-
-    path = Path(name).expanduser().absolute()
-    if folder := Catalog(settings.model_dirs).folder(name) or (path.parent if path.is_file() else None):
-        return folder
-    if path.is_dir():
-        return path
-    try:
-        folder = settings.data_dir / "tokenizers" / repository_name(name)
-        if not has_tokenizer(folder):
-            repository = look_up(name)
-            # A tokenizer file marks the folder as whole, so those come last.
-            files = sorted(repository.small_files(), key=lambda f: (f.name == "vocab.json", f.name == "tokenizer.json"))
-            download_files(repository, files, folder, None, lambda *_: None)
-    except DownloadError as error:
-        raise LoadstoneError(
-            f"--tokenizer takes a folder or a repository, and there is no folder {path}. {error}"
-        ) from None
-    return folder
+def _folder_or_name(text: str | None, settings: Settings) -> str | None:
+    """A path on this machine, made absolute, unless the model folders have that name too."""
+    if not text or any((root / text).is_dir() for root in settings.model_dirs):
+        return text
+    path = Path(text).expanduser().absolute()
+    return str(path.parent) if path.is_file() else str(path) if path.is_dir() else text
 
 
 def _access(flags: argparse.Namespace) -> Access:

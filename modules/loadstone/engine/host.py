@@ -71,6 +71,13 @@ class ModelHost:
                 raise LoadError(f"{error} {outcome}") from error
             return self.current
 
+    def adapt(self, route: Route, task: Task) -> None:
+        """Change the current model's adapter. Replies in progress end first, with the one that they began with."""
+        with self._change():
+            self._drain(None, task)
+            if self.current:
+                self.current.adapt(route)
+
     def unload(self, grace: float) -> None:
         with self._change():
             self._drain(grace, None)

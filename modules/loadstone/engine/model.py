@@ -11,8 +11,8 @@ from typing import Any
 from loadstone.catalog.hardware import Gpu
 from loadstone.engine.messages import SAMPLING_RANGES, Delta, Event, Failure, Request, Sampling
 from loadstone.engine.process import Child
-from loadstone.engine.runtime import Recipe
-from loadstone.engine.worker import Ready, serve
+from loadstone.engine.runtime import Adapter, Recipe
+from loadstone.engine.worker import Adapt, Ready, serve
 from loadstone.errors import ContextOverflowError, LoadError, LoadstoneError, WorkerError
 from loadstone.settings import Options
 from loadstone.tasks import Task
@@ -33,6 +33,7 @@ class Route:
     end_tokens: frozenset[int] = frozenset()
     gpus_before: tuple[Gpu, ...] = ()
     reason: str = ""  # why `auto` chose it
+    adapter: Adapter | None = None
     environment: Mapping[str, str] = field(default_factory=dict)  # the worker's, under any that the user has set
 
 
@@ -45,7 +46,7 @@ class Model:
         self._numbers = itertools.count()
         self._listeners: dict[int, Callable[[Any], None]] = {}
         self._lock = threading.Lock()  # guards `failure` and `_listeners`
-        self._child = Child(partial(serve, route.recipe), "model", environment=route.environment)
+        self._child = Child(partial(serve, route.recipe, route.adapter), "model", environment=route.environment)
         try:
             ready: Ready = self._child.wait(task)
         except BaseException as error:
@@ -62,7 +63,9 @@ class Model:
 
     @property
     def notes(self) -> tuple[str, ...]:
-        return self.route.notes + self.runtime.notes
+        adapter = self.route.adapter
+        adapted = (f"The LoRA {adapter.name} is applied, at scale {adapter.scale:g}.",) if adapter else ()
+        return self.route.notes + self.runtime.notes + adapted
 
     def sampling(self, **chosen: Any) -> Sampling:
         """The model's own defaults, under whatever the user chose."""
@@ -75,8 +78,16 @@ class Model:
         return Sampling(**values)
 
     def encode(self, text: str, timeout: float | None = None) -> tuple[int, ...]:
+        return self._await(text, timeout)
+
+    def adapt(self, route: Route) -> None:
+        """Take on a route that differs from this one in its adapter alone."""
+        self._await(Adapt(route.adapter), None)
+        self.route = route
+
+    def _await(self, payload: str | Adapt, timeout: float | None) -> tuple[int, ...]:
         answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._ask(text, answers.put)
+        self._ask(payload, answers.put)
         answer = answers.get(timeout=timeout)
         if isinstance(answer, list):
             return tuple(answer)
@@ -117,7 +128,7 @@ class Model:
             self.failure = self.failure or reason
         self._child.close()
 
-    def _ask(self, payload: str | Request, listener: Callable[[Any], None]) -> int:
+    def _ask(self, payload: str | Request | Adapt, listener: Callable[[Any], None]) -> int:
         with self._lock:
             number, failure = next(self._numbers), self.failure
             if failure is None:

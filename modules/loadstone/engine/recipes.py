@@ -1,12 +1,15 @@
 """What a worker is told to open. Each recipe imports its backend only there."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from loadstone.engine.json_vocabulary import JsonVocabulary, TokenizerFiles
 from loadstone.engine.runtime import Runtime
 from loadstone.engine.vocabulary import Vocabulary
+from loadstone.engine.world_vocabulary import WorldVocabulary
 from loadstone.errors import LoadError
+from loadstone.formats.checkpoint import Checkpoint
 from loadstone.imports import quick_imports
 from loadstone.tasks import Report
 
@@ -31,8 +34,10 @@ class GgmlRecipe:
 
 @dataclass(frozen=True)
 class TorchRecipe:
-    folder: Path
-    files: tuple[Path, ...]
+    folder: Path  # holds the config, and any code of the model's own
+    entry_file: Path  # the weights, or their index
+    checkpoint: Checkpoint
+    strict: bool  # tensors that the model has no place for are an error
     tokenizer: TokenizerFiles
     context_length: int
     threads: int
@@ -41,6 +46,9 @@ class TorchRecipe:
     device: str  # auto, cpu or gpu
     expected_gpu: str | None
     trust_remote_code: bool
+    bitsandbytes: Mapping[str, object] | None = None  # how to quantize float weights as they load
+    kernels: bool = False  # keep packed layers packed
+    rewritten: Path | None = None  # their codes in the kernels' layout
 
     def open(self, report: Report) -> tuple[Runtime, Vocabulary]:
         report("Starting PyTorch", None)
@@ -49,6 +57,26 @@ class TorchRecipe:
 
         runtime = TorchRuntime(self, report)
         return runtime, _fitting(self.tokenizer, runtime)
+
+
+@dataclass(frozen=True)
+class RwkvRecipe:
+    path: Path
+    version: int
+    strategy: str
+    tokenizer: TokenizerFiles | None  # None: the World tokenizer
+    context_length: int
+    threads: int
+    device: str
+
+    def open(self, report: Report) -> tuple[Runtime, Vocabulary]:
+        report("Starting PyTorch", None)
+        with quick_imports():
+            from loadstone.engine.runtimes.rwkv import RwkvRuntime
+
+        report("Reading the weights", None)
+        runtime = RwkvRuntime(self)
+        return runtime, _fitting(self.tokenizer, runtime) if self.tokenizer else WorldVocabulary()
 
 
 def _fitting(files: TokenizerFiles, runtime: Runtime) -> Vocabulary:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
 
 import numpy as np
@@ -32,6 +33,16 @@ class RuntimeFacts:
     vocabulary_size: int
     width: int
     notes: tuple[str, ...] = ()
+    recurrent: bool = False  # it cannot cut a sequence back
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """A LoRA: a PEFT folder for torch, a GGUF file for ggml."""
+
+    name: str
+    path: Path
+    scale: float
 
 
 class Runtime(Protocol):
@@ -45,6 +56,9 @@ class Runtime(Protocol):
 
     def copy(self, source: int, target: int) -> None:
         """Make the empty sequence `target` a copy of `source`."""
+
+    def set_adapter(self, adapter: Adapter | None) -> None:
+        """Raises, and keeps the one in use, if this one does not fit."""
 
 
 class Recipe(Protocol):

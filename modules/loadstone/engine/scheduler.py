@@ -33,6 +33,10 @@ class Scheduler:
             self._waiting.remove(sequence)
         sequence.end("cancelled")
 
+    def forget(self) -> None:
+        """Empty the cache, when what it holds was computed with other weights. Nothing may be running."""
+        self._cache.shrink_idle_to(0)
+
     def step(self) -> None:
         self._share_context()
         budget, batch = self._runtime.facts.step_tokens, []

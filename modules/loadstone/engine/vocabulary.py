@@ -17,6 +17,7 @@ class VocabularyFacts:
     automatic_bos: int | None  # the token that this tokenizer puts before every text, if any
     adds_first_space: bool  # SentencePiece's habit
     chat_template: str | None
+    turn_gap: str = "\n"  # between the turns of a plain dialogue
 
 
 class Vocabulary(ABC):

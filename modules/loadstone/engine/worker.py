@@ -12,7 +12,8 @@ from functools import partial
 from loadstone.engine.child import Parent
 from loadstone.engine.messages import Delta, Event, Request
 from loadstone.engine.outbox import Outbox
-from loadstone.engine.runtime import Recipe, RuntimeFacts
+from loadstone.engine.rewinding import Rewinding
+from loadstone.engine.runtime import Adapter, Recipe, RuntimeFacts
 from loadstone.engine.scheduler import Scheduler
 from loadstone.engine.sequence import Sequence
 from loadstone.engine.vocabulary import Vocabulary, VocabularyFacts
@@ -26,13 +27,20 @@ class Ready:
     vocabulary: VocabularyFacts
 
 
+@dataclass(frozen=True)
+class Adapt:
+    adapter: Adapter | None
+
+
 # Commands arrive as (request number, payload), and answers leave as lists of those. A text is answered with its
-# tokens, a Request with its events, and None cancels.
-Command = tuple[int, Request | None]
+# tokens, a Request with its events, an Adapt with an empty list, and None cancels.
+Command = tuple[int, Request | Adapt | None]
 
 
-def serve(recipe: Recipe, parent: Parent) -> None:
+def serve(recipe: Recipe, adapter: Adapter | None, parent: Parent) -> None:
     runtime, vocabulary = recipe.open(parent.report)
+    runtime = Rewinding(runtime) if runtime.facts.recurrent else runtime
+    runtime.set_adapter(adapter)
     scheduler, sequences, outbox = Scheduler(runtime), dict[int, Sequence](), Outbox(parent.send)
     commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
     threading.Thread(target=_sort_commands, args=(parent, vocabulary, commands.put), daemon=True).start()
@@ -49,7 +57,17 @@ def serve(recipe: Recipe, parent: Parent) -> None:
             scheduler.step()
             continue
         number, request = commands.get()
-        if request is not None:
+        if isinstance(request, Adapt):
+            try:
+                runtime.set_adapter(request.adapter)
+            except LoadstoneError as error:
+                parent.send([(number, error)])
+                continue
+            for sequence in list(sequences.values()):  # only those whose cancel is still on its way
+                scheduler.cancel(sequence)
+            scheduler.forget()
+            parent.send([(number, [])])
+        elif request is not None:
             sequences[number] = Sequence(request, vocabulary, runtime.facts.context_length, partial(emit, number))
             scheduler.add(sequences[number])
         elif number in sequences:

@@ -76,6 +76,8 @@ def read_pickle_header(path: Path) -> dict[str, TensorInfo]:
         raise
     except Exception as error:  # a damaged pickle can raise nearly anything
         raise BadFileError(f"{path.name} is cut short or damaged ({error}). Download it again.") from None
+    if isinstance(state, dict) and "_strategy" in state:
+        raise BadFileError(f"{path.name} is an RWKV model already converted for one strategy. Use the original file.")
     if not isinstance(state, dict) or not all(
         isinstance(name, str) and isinstance(value, TensorInfo) for name, value in state.items()
     ):

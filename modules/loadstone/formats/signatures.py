@@ -29,8 +29,6 @@ def wrong_kind(path: Path, expected: str) -> BadFileError:
         what = "is a Git LFS pointer, not the weights themselves. Run `git lfs pull`, or download the model again."
     elif start.lstrip().lower().startswith((b"<!doctype", b"<html")):
         what = "is a web page, not a model. Download the file itself, not the page that shows it."
-    elif is_old_ggml(start):
-        what = "is in the old GGML format, which llama.cpp dropped in 2023. Download a GGUF of the same model."
     else:
         what = f"is not a {expected} file, or its start is damaged. Download it again."
     return BadFileError(f"{path.name} {what}")

@@ -1,6 +1,7 @@
 """A checkpoint's tensors by name, whatever files they are in."""
 
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,10 @@ from loadstone.formats.pickle_header import is_torch_file, read_pickle_header
 from loadstone.formats.safetensors_header import is_safetensors, read_safetensors_header
 from loadstone.formats.signatures import first_bytes
 from loadstone.formats.tensors import TensorInfo
+from loadstone.units import MIB
+
+# A mapped file's pages stay in the process until it is closed, so it is opened anew after this much has been read.
+_BYTES_PER_OPENING = 32 * MIB
 
 
 def list_tensors(paths: Iterable[Path]) -> dict[str, TensorInfo]:
@@ -37,6 +42,17 @@ def load_torch_file(path: Path) -> dict[str, Any]:
     return state
 
 
+def read_small_tensors(tensors: Mapping[str, TensorInfo]) -> dict[str, Any]:
+    """Integers that belong in a header, as lists. Only from safetensors files, which need no torch."""
+    values = {}
+    for path in {info.path for info in tensors.values()}:
+        if is_safetensors(first_bytes(path)):
+            wanted = [n for n, info in tensors.items() if info.path == path and info.dtype in ("int32", "int64")]
+            with safe_open(path, framework="numpy") as file:
+                values |= {name: file.get_tensor(name).tolist() for name in wanted if tensors[name].elements <= 8}
+    return values
+
+
 class WeightReader:
     """Reads one tensor at a time. Only pickle files make it import torch."""
 
@@ -44,23 +60,38 @@ class WeightReader:
         if any(info.dtype == "bfloat16" for info in tensors.values()):
             import ml_dtypes  # noqa: F401 (teaches NumPy, and so safetensors, about bfloat16; it takes over a second)
         self.tensors = tensors
-        self._open_pickle: tuple[Path, dict[str, Any]] | None = None
+        self._path: Path | None = None
+        self._fetch: Callable[[str], NDArray[Any]] = {}.__getitem__
+        self._budget = 0.0
 
     def read(self, name: str) -> NDArray[Any]:
         path = self.tensors[name].path
-        if not is_safetensors(first_bytes(path)):
-            return self._read_pickled(path, name)
-        # Opened anew each time, so that the pages of tensors already read leave this process.
-        with safe_open(path, framework="numpy") as file:
-            return np.asarray(file.get_tensor(name))
+        if path != self._path or self._budget <= 0:
+            self.close()
+            start = first_bytes(path)
+            self._fetch = safe_open(path, framework="numpy").get_tensor if is_safetensors(start) else _unpickled(path)
+            # The format of before torch 1.6 cannot be mapped. It is read whole, once.
+            self._path = path
+            self._budget = _BYTES_PER_OPENING if is_safetensors(start) or start.startswith(b"PK") else math.inf
+        values = self._fetch(name)
+        self._budget -= values.nbytes
+        if self._budget <= 0:
+            self.close()
+        return values
 
-    def _read_pickled(self, path: Path, name: str) -> NDArray[Any]:
-        import torch
+    def close(self) -> None:
+        self._path, self._fetch = None, {}.__getitem__
 
-        if self._open_pickle is None or self._open_pickle[0] != path:
-            self._open_pickle = None  # frees the last shard before the next one is read
-            self._open_pickle = path, load_torch_file(path)
-        tensor = self._open_pickle[1][name].detach()
+
+def _unpickled(path: Path) -> Callable[[str], NDArray[Any]]:
+    import torch
+
+    state = load_torch_file(path)
+
+    def fetch(name: str) -> NDArray[Any]:
+        tensor = state[name].detach()
         if tensor.dtype == torch.bfloat16:
             return np.asarray(tensor.view(torch.int16).numpy().view("bfloat16"))
         return np.asarray(tensor.numpy())
+
+    return fetch

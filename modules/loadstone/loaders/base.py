@@ -10,9 +10,12 @@ from loadstone.engine.json_vocabulary import TokenizerFiles
 from loadstone.engine.model import Route
 from loadstone.engine.runtime import Recipe
 from loadstone.errors import LoadError
+from loadstone.formats.checkpoint import Checkpoint
 from loadstone.loaders.options import Option
 from loadstone.settings import Options, Settings
 from loadstone.tasks import Task
+
+PACKED = ("gptq", "awq", "compressed-tensors")
 
 
 class UnsuitableError(LoadError):
@@ -26,10 +29,10 @@ class Job:
     entry: ModelEntry
     loader: str
     options: Options
-    tokenizer: TokenizerFiles | None  # None: the one inside a GGUF
+    tokenizer: TokenizerFiles | None  # None: a GGUF's own, or RWKV's World tokenizer
     settings: Settings
     hardware: Hardware  # as it will be once the resident model has gone
-    unavailable: Mapping[str, str]  # runtime -> why it cannot be used now
+    unavailable: Mapping[str, str]  # backend -> why it cannot be used now
     files_in_use: frozenset[Path]
     task: Task
 
@@ -41,16 +44,34 @@ class Job:
     def threads(self) -> int:
         return int(self.options.get("threads", self.hardware.cores))
 
-    def require(self, runtime: str) -> None:
-        if runtime in self.unavailable:
-            raise UnsuitableError(self.unavailable[runtime])
+    @property
+    def checkpoint(self) -> Checkpoint:
+        assert self.entry.checkpoint is not None
+        return self.entry.checkpoint
+
+    def require(self, *backends: str) -> None:
+        for backend in backends:
+            if backend in self.unavailable:
+                raise UnsuitableError(self.unavailable[backend])
 
     def route(self, runtime: str, summary: str, recipe: Recipe, notes: list[str]) -> Route:
         entry = self.entry
         return Route(
-            entry.name, self.loader, self.options, runtime, summary, recipe, tuple(notes),
+            entry.name, self.loader, self.options, runtime, summary, recipe, (*notes, *self._unheeded_hints()),
             entry.sampling_defaults, entry.end_tokens, self.hardware.gpus,
         )  # fmt: skip
+
+    def _unheeded_hints(self) -> list[str]:
+        layers = self.entry.checkpoint.packed.values() if self.entry.checkpoint else ()
+        found = {
+            "wbits": {layer.bits for layer in layers},
+            "groupsize": {-1, *(layer.group_size or self.options.get("groupsize") for layer in layers)},
+        }
+        return [
+            f"{name} is {self.options[name]}, but the tensors say otherwise, and they decide."
+            for name, values in found.items()
+            if name in self.options and self.options[name] not in values
+        ]
 
 
 @dataclass(frozen=True)
@@ -59,5 +80,9 @@ class Loader:
     description: str
     options: tuple[Option, ...]
     plan: Callable[[Job], Route]
-    runtime: str | None = None  # the runtime that it cannot do without
-    opens_gguf: bool = False
+    opens: Callable[[ModelEntry], bool]
+    needs: tuple[str, ...] = ()  # the backends that it cannot do without
+
+
+def opening(*kinds: str) -> Callable[[ModelEntry], bool]:
+    return lambda entry: entry.kind in kinds

@@ -6,11 +6,21 @@ from loadstone.engine.model import Route
 from loadstone.engine.process import run_job
 from loadstone.engine.recipes import GgmlRecipe
 from loadstone.errors import LoadError
-from loadstone.formats.gguf_header import read_gguf_header
-from loadstone.loaders.base import Job, Loader
+from loadstone.loaders.base import PACKED, Job, Loader, opening
+from loadstone.loaders.gguf_source import gguf_source
 from loadstone.loaders.memory import WORKING_MEMORY, fit_context, fit_gpu_layers, usable_gpu_memory, wanted_context
-from loadstone.loaders.options import CONTEXT_LENGTH, DEVICE, GPU_LAYERS, THREADS, TOKENIZER
-from loadstone.loaders.repack_cache import repacked
+from loadstone.loaders.options import (
+    BASE_MODEL,
+    CONTEXT_LENGTH,
+    DEVICE,
+    EMBEDDINGS,
+    GPU_LAYERS,
+    HINTS,
+    LORA,
+    LORA_SCALE,
+    THREADS,
+    TOKENIZER,
+)
 from loadstone.tasks import Report
 
 
@@ -43,13 +53,8 @@ def plan_ggml(job: Job, offloads: bool | None = None) -> Route:
             raise LoadError(f"It cannot run on a GPU: {why}. Unset gpu_layers and device to use the CPU.")
         notes.append(f"It runs on the CPU: {why}.")
 
-    if entry.format == "gguf":
-        path, size, summary = entry.path, entry.size, f"llama.cpp, {entry.precision}"
-    else:
-        path = repacked(job)
-        size, blocks = path.stat().st_size, read_gguf_header(path).tensors["token_embd.weight"].kind
-        summary = f"llama.cpp, repacked to {blocks} with the same weights"
-
+    source = gguf_source(job)
+    size = source.size
     separate = usable_gpu_memory([gpu for gpu in gpus if gpu.kind != "metal"]) if on_gpu else 0
     spare = job.hardware.free_memory + separate - WORKING_MEMORY - size
     context, context_notes = fit_context(entry, requested_context, 2, spare)
@@ -63,16 +68,16 @@ def plan_ggml(job: Job, offloads: bool | None = None) -> Route:
                 notes.append(f"{layers} of its {entry.layers} layers fit in the GPU's memory. The CPU runs the rest.")
     # A reply on a CPU goes at the speed of memory, which huge pages raise. A mapped file cannot have them.
     huge_pages = job.hardware.huge_pages and layers == 0 and spare >= size + 2 * context * entry.cache_values_per_token
-    recipe = GgmlRecipe(path, job.tokenizer, context, job.threads, layers, device, copy_weights=huge_pages)
-    route = job.route("ggml", summary, recipe, notes + context_notes)
+    recipe = GgmlRecipe(source.path, job.tokenizer, context, job.threads, layers, device, copy_weights=huge_pages)
+    route = job.route("ggml", f"llama.cpp, {source.summary}", recipe, [*notes, *source.notes, *context_notes])
     return replace(route, environment={"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"} if huge_pages else {})
 
 
 LLAMA_CPP = Loader(
     "llama.cpp",
-    "GGUF files, and Llama-family folders after a repack. The fastest on a CPU.",
-    (CONTEXT_LENGTH, THREADS, GPU_LAYERS, DEVICE, TOKENIZER),
+    "GGUF files, and float, GPTQ or AWQ folders after a repack. The fastest on a CPU.",
+    (CONTEXT_LENGTH, THREADS, GPU_LAYERS, DEVICE, TOKENIZER, BASE_MODEL, LORA, LORA_SCALE, EMBEDDINGS, *HINTS),
     plan_ggml,
-    runtime="ggml",
-    opens_gguf=True,
+    opening("gguf", "float", *PACKED),
+    ("ggml",),
 )

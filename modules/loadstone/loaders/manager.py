@@ -11,6 +11,7 @@ from loadstone.engine.host import Lease, ModelHost
 from loadstone.engine.model import Model, Route
 from loadstone.errors import LoadError, NoModelError, NotFoundError
 from loadstone.install.installer import Installer
+from loadstone.loaders.adapters import ADAPTER_OPTIONS, plan_adapter
 from loadstone.loaders.base import Job, Loader
 from loadstone.loaders.planner import Planner
 from loadstone.loaders.remembered import Remembered
@@ -82,7 +83,7 @@ class ModelManager:
             with self._turn(task):
                 if (model := self.current) and model.route.loader == "auto" and model.route.runtime == "torch":
                     loader, job = self._job(task, model.name, "auto", {})
-                    route = loader.plan(job)
+                    route = _plan(loader, job)
                     if route.runtime == model.route.runtime:
                         model.route = replace(model.route, reason=route.reason)
                     else:
@@ -162,26 +163,41 @@ class ModelManager:
     ) -> Model:  # fmt: skip
         loader, job = self._job(task, name, loader_name, given)
         model = self.current
-        same = model and (model.name, model.route.loader, model.route.options) == (
-            job.entry.name,
-            loader.name,
-            job.options,
-        )
-        if model is None or not same or afresh or model.failure:
-            route = loader.plan(job)
-            try:
-                model = self._switch(route, task, grace)
-            except LoadError as error:
-                if not (loader.name == "auto" and route.runtime == "ggml" and job.entry.format != "gguf"):
-                    raise
-                failed = {**job.unavailable, "ggml": f"llama.cpp could not start it: {error.__cause__ or error}"}
-                model = self._switch(loader.plan(replace(job, unavailable=failed)), task, grace)
+        if model is None or afresh or not _is_running(model, job):
+            model = self._start(loader, job, grace)
+        elif model.route.options != job.options:
+            adapter = plan_adapter(job, model.route)
+            self._host.adapt(replace(model.route, options=job.options, adapter=adapter), task)
         saved_loader = loader.name if loader_name else self.remembered.choice(model.name)[0]
         self.remembered.loaded(model.name, saved_loader, self.planner.choose(job.entry, loader_name, given)[2])
         return model
+
+    def _start(self, loader: Loader, job: Job, grace: float | None) -> Model:
+        route = _plan(loader, job)
+        try:
+            return self._switch(route, job.task, grace)
+        except LoadError as error:
+            if not (loader.name == "auto" and route.runtime == "ggml" and job.entry.kind != "gguf"):
+                raise
+            failed = {**job.unavailable, "ggml": f"llama.cpp could not start it: {error.__cause__ or error}"}
+            return self._switch(_plan(loader, replace(job, unavailable=failed)), job.task, grace)
 
     def _switch(self, route: Route, task: Task, grace: float | None) -> Model:
         model = self._host.switch(route, task, grace)
         facts = f"{route.summary}, on {model.runtime.device}, {model.runtime.context_length:,} tokens of context."
         log.info("Loaded %s: %s", model.name, " ".join(filter(None, (facts, route.reason, *model.notes))))
         return model
+
+
+def _plan(loader: Loader, job: Job) -> Route:
+    route = loader.plan(job)
+    return replace(route, adapter=plan_adapter(job, route))
+
+
+def _is_running(model: Model, job: Job) -> bool:
+    """Whether the model is what the job asks for, but for its adapter."""
+    route = model.route
+    changed = {name for name in (*route.options, *job.options) if route.options.get(name) != job.options.get(name)}
+    return (model.name, route.loader, model.failure) == (job.entry.name, job.loader, None) and changed <= {
+        *ADAPTER_OPTIONS
+    }

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 from loadstone.errors import LoadstoneError
 from loadstone.settings import OptionValue
@@ -12,19 +13,25 @@ class Option:
     name: str
     label: str
     help: str
-    bounds: tuple[int, int] | None = None  # for a whole number
+    bounds: tuple[int, int] | None = None  # for a number
     choices: tuple[str, ...] = ()
+    fractional: bool = False
 
     def parse(self, value: object) -> OptionValue:
+        if self.choices == ("off", "on") and isinstance(value, bool):
+            return self.choices[value]
         if self.bounds is None:
             if not isinstance(value, str) or (self.choices and value not in self.choices):
                 wanted = f"one of {', '.join(self.choices)}" if self.choices else "text"
                 raise LoadstoneError(f"{self.name} must be {wanted}, not {value!r}.")
             return value
         lowest, highest = self.bounds
-        if isinstance(value, bool) or not isinstance(value, int | float) or not lowest <= value <= highest or value % 1:
-            raise LoadstoneError(f"{self.name} must be a whole number from {lowest} to {highest:,}, not {value!r}.")
-        return int(value)
+        is_number = isinstance(value, int | float) and not isinstance(value, bool)
+        number = cast(float, value)
+        if not (is_number and lowest <= number <= highest and (self.fractional or number % 1 == 0)):
+            wanted = "number" if self.fractional else "whole number"
+            raise LoadstoneError(f"{self.name} must be a {wanted} from {lowest} to {highest:,}, not {value!r}.")
+        return float(number) if self.fractional else int(number)
 
 
 CONTEXT_LENGTH = Option(
@@ -36,9 +43,24 @@ CONTEXT_LENGTH = Option(
 THREADS = Option("threads", "CPU threads", "Default: one for each physical core.", (1, 1024))
 GPU_LAYERS = Option("gpu_layers", "GPU layers", "Default: as many as fit. -1 is all.", (-1, 10_000))
 DEVICE = Option("device", "Device", "Default: the GPU, if there is one.", choices=("auto", "gpu", "cpu"))
-TOKENIZER = Option("tokenizer", "Tokenizer", "Take it from another model's folder.")
-
-ALL_OPTIONS = (CONTEXT_LENGTH, THREADS, GPU_LAYERS, DEVICE, TOKENIZER)
+TOKENIZER = Option("tokenizer", "Tokenizer", "A folder or repository to take it from.")
+BASE_MODEL = Option("base_model", "Base model", "A folder or repository with the config.")
+LORA = Option("lora", "LoRA", "An adapter in the LoRA folder.")
+LORA_SCALE = Option("lora_scale", "LoRA scale", "Default: 1. It changes with no reload.", (-100, 100), fractional=True)
+EMBEDDINGS = Option(
+    "embeddings", "Embeddings and head", "At 4 bits or fewer, auto stores Q8_0.", choices=("auto", "keep")
+)
+QUANT_TYPE = Option("quant_type", "4-bit type", "NF4 suits most weights.", choices=("nf4", "fp4"))
+DOUBLE_QUANT = Option("double_quant", "Double quantization", "Saves 0.4 bits a weight.", choices=("off", "on"))
+RWKV_STRATEGY = Option("rwkv_strategy", "RWKV strategy", "Such as cpu fp32, or cuda fp16i8.")
+HINTS = (
+    Option("wbits", "GPTQ bits", "Only a hint: the tensors decide.", (1, 16)),
+    Option("groupsize", "GPTQ group size", "Only a hint: the tensors decide.", (-1, 2**20)),
+)
+ALL_OPTIONS = (
+    CONTEXT_LENGTH, THREADS, GPU_LAYERS, DEVICE, QUANT_TYPE, DOUBLE_QUANT, EMBEDDINGS, RWKV_STRATEGY, BASE_MODEL,
+    TOKENIZER, LORA, LORA_SCALE, *HINTS,
+)  # fmt: skip
 
 
 def resolve_options(
@@ -52,4 +74,4 @@ def resolve_options(
             f"The {loader} loader has no option {', '.join(unknown)}.{hint} Its options are {', '.join(known)}."
         )
     merged = {**inherited, **given}
-    return {name: option.parse(merged[name]) for name, option in known.items() if merged.get(name) is not None}
+    return {name: option.parse(merged[name]) for name, option in known.items() if merged.get(name) not in (None, "")}

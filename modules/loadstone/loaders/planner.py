@@ -5,22 +5,29 @@ from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
-from loadstone.catalog.entry import ModelEntry
+from loadstone.catalog.entry import NEEDS_BASE, ModelEntry, first_count
+from loadstone.catalog.folders import describe_weights, has_tokenizer
 from loadstone.catalog.hardware import Hardware, detect_hardware, private_memory
 from loadstone.catalog.scan import Catalog
 from loadstone.engine.json_vocabulary import TokenizerFiles
 from loadstone.engine.model import Model
-from loadstone.engine.recipes import GgmlRecipe
+from loadstone.engine.recipes import GgmlRecipe, TorchRecipe
 from loadstone.errors import LoadError
+from loadstone.files import read_object
+from loadstone.formats.rwkv_header import PILE_ROWS, WORLD_ROWS
 from loadstone.install.installer import Installer
-from loadstone.install.packages import LLAMA_CPP
+from loadstone.install.packages import GPTQMODEL, LLAMA_CPP
 from loadstone.loaders.base import Job, Loader
+from loadstone.loaders.borrowed import borrowed_folder
 from loadstone.loaders.options import resolve_options
-from loadstone.loaders.registry import find_loader
+from loadstone.loaders.registry import LOADERS, find_loader
 from loadstone.loaders.remembered import Remembered
 from loadstone.loaders.tokenizer import tokenizer_files
 from loadstone.settings import Options, OptionValue, Settings
 from loadstone.tasks import Task
+
+_PILE_FILE, _PILE_REPOSITORY = "20B_tokenizer.json", "EleutherAI/gpt-neox-20b"
+_KIND_NAMES = {"gguf": "GGUF files", "rwkv": "RWKV's own files", "float": "float weights"}
 
 
 class Planner:
@@ -28,20 +35,22 @@ class Planner:
         self._settings, self._catalog, self._installer, self._remembered = settings, catalog, installer, remembered
 
     def unavailable(self) -> dict[str, str]:
-        """Each runtime that cannot be used now, with the reason and the cure."""
+        """Each backend that cannot be used now, with the reason and the cure."""
         reasons = {}
-        if (status := self._installer.status(LLAMA_CPP)).state != "ready":
-            reasons["ggml"] = status.explain(LLAMA_CPP.name)
-        if find_spec("torch") is None:
-            reasons["torch"] = (
-                "PyTorch is not installed. Run `pip install torch accelerate` in Loadstone's environment."
-            )
+        for backend, package in (("ggml", LLAMA_CPP), ("gptqmodel", GPTQMODEL)):
+            if (status := self._installer.status(package)).state != "ready":
+                reasons[backend] = status.explain(package.name)
+        for name in ("torch", "bitsandbytes", "rwkv"):
+            if find_spec(name) is None:
+                reasons[name] = f"{name} is not installed. Run `pip install {name}` in Loadstone's environment."
         return reasons
 
-    def why_not(self, loader: Loader, entry: ModelEntry | None) -> str | None:
-        if entry and entry.format == "gguf" and not loader.opens_gguf:
-            return f"The {loader.name} loader does not open GGUF files. Use llama.cpp or auto."
-        return self.unavailable().get(loader.runtime or "")
+    def why_not(self, loader: Loader, entry: ModelEntry | None, unavailable: Mapping[str, str]) -> str | None:
+        if entry and not entry.problem and not loader.opens(entry):
+            others = [other.name for other in LOADERS[1:] if other.opens(entry)]
+            what = _KIND_NAMES.get(entry.kind, f"{entry.precision} weights")
+            return f"This loader does not open {what}. Use {', '.join(others)} or auto."
+        return next((unavailable[backend] for backend in loader.needs if backend in unavailable), None)
 
     def choose(
         self, entry: ModelEntry, loader_name: str | None, given: Mapping[str, object]
@@ -54,16 +63,11 @@ class Planner:
         return loader, options, keep
 
     def job(self, entry: ModelEntry, loader: Loader, options: Options, resident: Model | None, task: Task) -> Job:
-        if entry.problem:
-            raise LoadError(f"{entry.name} cannot be loaded. {entry.problem}")
-        if entry.packed:
-            raise LoadError(
-                f"{entry.name} holds {entry.precision} weights, which no loader here opens. "
-                "Use a GGUF or the float version of the model."
-            )
-        if why := self.why_not(loader, entry):
+        entry, unavailable = self._completed(entry, options, task), self.unavailable()
+        if entry.problem or entry.needs_base:
+            raise LoadError(f"{entry.name} cannot be loaded. {entry.problem or NEEDS_BASE}")
+        if why := self.why_not(loader, entry, unavailable):
             raise LoadError(why)
-        recipe = resident.route.recipe if resident else None
         return Job(
             entry=entry,
             loader=loader.name,
@@ -71,30 +75,71 @@ class Planner:
             tokenizer=self._tokenizer(entry, options, task),
             settings=self._settings,
             hardware=_without(resident),
-            unavailable=self.unavailable(),
-            files_in_use=frozenset({recipe.path} if isinstance(recipe, GgmlRecipe) else ()),
+            unavailable=unavailable,
+            files_in_use=_files_of(resident),
             task=task,
         )
 
+    def _completed(self, entry: ModelEntry, options: Options, task: Task) -> ModelEntry:
+        """The entry as it is with its base model and hints."""
+        name = options.get("base_model") or (self._settings.base_model if entry.needs_base else None)
+        hint = int(options.get("groupsize", 0))
+        if not name and hint <= 0:
+            return entry
+        base = self._folder(entry, "base_model", str(name), task) if name else None
+        if base and not (base / "config.json").is_file():
+            raise LoadError(
+                f"The base model {name} has no config.json. Choose the model that the weights were made from."
+            )
+        if base and entry.format in ("gguf", "rwkv"):
+            raise LoadError(f"{entry.name} describes itself, and takes no base_model. Unset it.")
+        if base and entry.format == "ggml":
+            length = first_count(read_object(base / "config.json"), "max_position_embeddings")
+            return replace(entry, base=base, context_length=length or None)
+        return describe_weights(entry.name, entry.path, [*entry.chosen], base, hint) if entry.chosen else entry
+
     def _tokenizer(self, entry: ModelEntry, options: Options, task: Task) -> TokenizerFiles | None:
+        """None stands for the one that comes with the runtime: a GGUF's own, or RWKV's World tokenizer."""
+        folder = entry.path.parent if entry.kind == "gguf" else entry.path
+        rows = entry.checkpoint.tensors["emb.weight"].shape[0] if entry.checkpoint and entry.kind == "rwkv" else 0
         if "tokenizer" in options:
-            folder = self._tokenizer_folder(entry, str(options["tokenizer"]))
-        elif entry.has_tokenizer and entry.format == "gguf":
+            folder = self._folder(entry, "tokenizer", str(options["tokenizer"]), task)
+        elif entry.base and not entry.has_tokenizer and has_tokenizer(entry.base):
+            folder = entry.base
+        elif (entry.has_tokenizer and entry.kind == "gguf") or rows == WORLD_ROWS:
             return None
+        elif rows in PILE_ROWS:
+            return self._pile_tokenizer(entry, task)
         elif not entry.has_tokenizer and self._settings.tokenizer:
-            folder = self._settings.tokenizer
-        else:
-            folder = entry.path.parent if entry.format == "gguf" else entry.path
+            folder = self._folder(entry, "tokenizer", self._settings.tokenizer, task)
         return tokenizer_files(folder, self._settings, task)
 
-    def _tokenizer_folder(self, entry: ModelEntry, name: str) -> Path:
+    def _pile_tokenizer(self, entry: ModelEntry, task: Task) -> TokenizerFiles:
+        for folder in (entry.path, *self._catalog.roots):
+            if (folder / _PILE_FILE).is_file():
+                return TokenizerFiles(folder, folder / _PILE_FILE)
+        try:
+            name = self._settings.tokenizer or _PILE_REPOSITORY
+            folder = entry.path if entry.has_tokenizer else self._folder(entry, "tokenizer", name, task)
+        except LoadError as error:
+            raise LoadError(f"{entry.name} needs {_PILE_FILE} beside it, which could not be fetched. {error}") from None
+        return tokenizer_files(folder, self._settings, task)
+
+    def _folder(self, entry: ModelEntry, option: str, name: str, task: Task) -> Path:
         # A path is honoured only if it came from the command line, in this run or an earlier one.
-        trusted = (str(self._settings.tokenizer), self._remembered.choice(entry.name)[1].get("tokenizer"))
-        if name in trusted and Path(name).is_absolute():
-            return Path(name)
-        if folder := self._catalog.folder(name):
-            return folder
-        raise LoadError(f"There is no folder named '{name}' in the model folders to take a tokenizer from.")
+        trusted = name in (getattr(self._settings, option), self._remembered.choice(entry.name)[1].get(option))
+        return borrowed_folder(name, trusted, self._catalog, self._settings, task)
+
+
+def _files_of(resident: Model | None) -> frozenset[Path]:
+    """The cached files that it would need to start again."""
+    if resident is None:
+        return frozenset()
+    recipe, adapter = resident.route.recipe, resident.route.adapter
+    own = (
+        recipe.path if isinstance(recipe, GgmlRecipe) else recipe.rewritten if isinstance(recipe, TorchRecipe) else None
+    )
+    return frozenset(filter(None, (own, adapter.path if adapter else None)))
 
 
 def _without(resident: Model | None) -> Hardware:

@@ -1,16 +1,30 @@
-"""The `fp16`, `bf16` and `fp32` loaders."""
+"""Plans for the torch runtime, and the `fp16`, `bf16` and `fp32` loaders."""
 
+from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
+from loadstone.catalog.weight_files import one_for_each_tensor
 from loadstone.engine.model import Route
 from loadstone.engine.recipes import TorchRecipe
 from loadstone.errors import LoadError
-from loadstone.loaders.base import Job, Loader, UnsuitableError
+from loadstone.loaders.base import PACKED, Job, Loader, UnsuitableError, opening
 from loadstone.loaders.memory import WORKING_MEMORY, fit_context, usable_gpu_memory
-from loadstone.loaders.options import CONTEXT_LENGTH, DEVICE, THREADS, TOKENIZER
+from loadstone.loaders.options import BASE_MODEL, CONTEXT_LENGTH, DEVICE, LORA, LORA_SCALE, THREADS, TOKENIZER
 from loadstone.units import format_bytes
 
 VALUE_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4}
+TORCH_OPTIONS = (CONTEXT_LENGTH, THREADS, DEVICE, TOKENIZER, BASE_MODEL, LORA, LORA_SCALE)
+
+
+@dataclass(frozen=True)
+class TorchWay:
+    """The float types to compute in. Weights that stay quantized also have a label, and a size of their own."""
+
+    gpu_dtype: str
+    cpu_dtype: str
+    label: str = ""
+    size: int = 0
 
 
 def weight_bytes(job: Job, dtype: str) -> int:
@@ -22,44 +36,54 @@ def gpu_memory(job: Job) -> int:
     return max((usable_gpu_memory([gpu]) for gpu in job.hardware.gpus), default=0)
 
 
-def plan_torch(job: Job, dtype: str, cpu_dtype: str | None = None, device: str | None = None) -> Route:
+def plan_torch(job: Job, way: TorchWay, device: str | None = None, **quantization: Any) -> Route:
     job.require("torch")
-    entry, device, cpu_dtype = job.entry, device or job.device, cpu_dtype or dtype
+    entry, device = job.entry, device or job.device
     assert job.tokenizer is not None
     gpu = job.hardware.gpus[0] if job.hardware.gpus and device != "cpu" else None
-    used = dtype if gpu else cpu_dtype
-    needed, free = weight_bytes(job, used), gpu_memory(job) if gpu else job.hardware.free_memory - WORKING_MEMORY
+    used = way.gpu_dtype if gpu else way.cpu_dtype
+    needed = way.size or weight_bytes(job, used)
+    free = gpu_memory(job) if gpu else job.hardware.free_memory - WORKING_MEMORY
+    needs = f"{entry.name} needs {format_bytes(needed)}" + ("" if way.size else f" in {used}")
     if gpu and needed > free:
         raise UnsuitableError(
-            f"{entry.name} needs {format_bytes(needed)} in {used}, and the {gpu.name} has {format_bytes(free)} to "
-            "spare. Use the llama.cpp loader, which can split it, or set device to cpu."
+            f"{needs}, and the {gpu.name} has {format_bytes(free)} to spare. "
+            "Use the llama.cpp loader, which can split it, or set device to cpu."
         )
     if not gpu and needed > job.hardware.total_memory:
         raise LoadError(
-            f"{entry.name} needs {format_bytes(needed)} in {used}, and this machine has "
-            f"{format_bytes(job.hardware.total_memory)}. Use a smaller model, or a quantized GGUF of this one."
+            f"{needs}, and this machine has {format_bytes(job.hardware.total_memory)}. "
+            "Use a smaller model, or a quantized GGUF of this one."
         )
     context, notes = fit_context(entry, job.options.get("context_length"), VALUE_BYTES[used], free - needed)
-    if used != "float32" and entry.precision not in (used, None):
+    summary = f"PyTorch, {used}"
+    if way.label:
+        summary = f"PyTorch, {way.label}, computing in {used}"
+    elif job.checkpoint.packed:
+        summary = f"PyTorch, {entry.precision} unpacked to {used}"
+    elif used != "float32" and entry.precision not in (used, None):
         notes.append(f"The weights are stored as {entry.precision}, and are rounded to {used}.")
     recipe = TorchRecipe(
-        folder=entry.path,
-        files=entry.files,
+        folder=entry.base or entry.path,
+        entry_file=entry.path / entry.chosen[0],
+        checkpoint=job.checkpoint,
+        strict=bool(entry.base or one_for_each_tensor(entry.chosen)),
         tokenizer=job.tokenizer,
         context_length=context,
         threads=job.threads,
-        dtype=dtype,
-        cpu_dtype=cpu_dtype,
+        dtype=way.gpu_dtype,
+        cpu_dtype=way.cpu_dtype,
         device=device,
         expected_gpu=gpu.name if gpu else None,
         trust_remote_code=job.settings.trust_remote_code,
+        **quantization,
     )
-    return job.route("torch", f"PyTorch, {used}", recipe, notes)
+    return job.route("torch", summary, recipe, notes)
 
 
 def _loader(name: str, dtype: str, description: str) -> Loader:
-    options = (CONTEXT_LENGTH, THREADS, DEVICE, TOKENIZER)
-    return Loader(name, description, options, partial(plan_torch, dtype=dtype), runtime="torch")
+    plan = partial(plan_torch, way=TorchWay(dtype, dtype))
+    return Loader(name, description, TORCH_OPTIONS, plan, opening("float", *PACKED), ("torch",))
 
 
 FP16 = _loader("fp16", "float16", "PyTorch in float16. The usual choice on a GPU.")

@@ -5,8 +5,10 @@ from loadstone.loaders.auto import AUTO
 from loadstone.loaders.base import Loader
 from loadstone.loaders.ggml import LLAMA_CPP
 from loadstone.loaders.pytorch import BF16, FP16, FP32
+from loadstone.loaders.quantized import AWQ, EIGHT_BIT, FOUR_BIT, GPTQ
+from loadstone.loaders.rwkv import RWKV
 
-LOADERS = (AUTO, LLAMA_CPP, FP16, BF16, FP32)
+LOADERS = (AUTO, LLAMA_CPP, FP16, BF16, FP32, EIGHT_BIT, FOUR_BIT, GPTQ, AWQ, RWKV)
 
 
 def find_loader(name: str) -> Loader:

@@ -4,8 +4,20 @@ from typing import Any
 
 import gradio as gr
 
+from loadstone.catalog.entry import ModelEntry
 from loadstone.errors import LoadstoneError
-from loadstone.loaders.options import ALL_OPTIONS, Option
+from loadstone.loaders.adapters import find_adapters
+from loadstone.loaders.base import PACKED, Loader
+from loadstone.loaders.options import (
+    ALL_OPTIONS,
+    BASE_MODEL,
+    EMBEDDINGS,
+    HINTS,
+    LORA,
+    LORA_SCALE,
+    RWKV_STRATEGY,
+    Option,
+)
 from loadstone.loaders.registry import LOADERS, find_loader
 from loadstone.shared import SharedState
 from loadstone.ui.download_panel import DownloadPanel
@@ -23,7 +35,7 @@ class ModelsTab:
                 with gr.Column(elem_classes="card", elem_id="load-form"):
                     self._loaders = panel("loaders")
                     with gr.Row(elem_id="load-options"):
-                        self._options = {option: _control(option) for option in ALL_OPTIONS}
+                        self._options = {option: _control(option) for option in ALL_OPTIONS if option not in HINTS}
                     self._notice = panel("load-notice")
                     self._load = gr.Button("Load", variant="primary", elem_id="load")
             with gr.Column(scale=2, min_width=300):
@@ -62,7 +74,11 @@ class ModelsTab:
         models, entries = self._shared.models, self._shared.catalog.scan()
         entry = next((entry for entry in entries if entry.name == values[self._model]), None)
         chosen = next((loader for loader in LOADERS if loader.name == values[self._loader]), LOADERS[0])
-        loaders = [(loader, models.planner.why_not(loader, entry)) for loader in LOADERS]
+        unavailable = models.planner.unavailable()
+        loaders = [(loader, models.planner.why_not(loader, entry, unavailable)) for loader in LOADERS]
+        controls = {control: gr.update(visible=_applies(o, chosen, entry)) for o, control in self._options.items()}
+        adapters = find_adapters(self._shared.settings.lora_dir)
+        controls[self._options[LORA]]["choices"] = [("None", ""), *((name, name) for name in adapters)]
         return {
             self._catalog: fragment(
                 "models.catalog",
@@ -73,13 +89,15 @@ class ModelsTab:
             ),
             self._loaders: fragment("models.loaders", entry=entry, loaders=loaders, chosen=chosen),
             self._load: gr.update(interactive=bool(entry and not entry.problem)),
-            **{control: gr.update(interactive=option in chosen.options) for option, control in self._options.items()},
+            **controls,
         }
 
     def _start(self, values: Updates) -> str:
         try:
             loader = find_loader(values[self._loader] or "auto")
-            options = {option.name: _value(option, values[self._options[option]]) for option in loader.options}
+            options = {
+                o.name: _value(o, values[control]) for o, control in self._options.items() if o in loader.options
+            }
             self._shared.load_in_background(values[self._model], loader.name, options)
         except LoadstoneError as error:
             return fragment("common.problem", text=error)
@@ -103,8 +121,22 @@ class ModelsTab:
         return ""
 
 
+def _applies(option: Option, loader: Loader, entry: ModelEntry | None) -> bool:
+    kind = entry.kind if entry else "float"
+    only_for = {
+        BASE_MODEL: bool(entry and (entry.needs_base or entry.format == "ggml")),
+        EMBEDDINGS: kind in PACKED,
+        RWKV_STRATEGY: kind == "rwkv",
+        LORA: kind != "rwkv",
+        LORA_SCALE: kind != "rwkv",
+    }
+    return option in loader.options and only_for.get(option, True)
+
+
 def _control(option: Option) -> Any:
     common: dict[str, Any] = {"label": option.label, "info": option.help, "interactive": True, "elem_classes": "field"}
+    if option == LORA:
+        return gr.Dropdown([("None", "")], value="", allow_custom_value=True, elem_id="option-lora", **common)
     if option.choices:
         return gr.Dropdown(list(option.choices), filterable=False, elem_id=f"option-{option.name}", **common)
     return gr.Textbox(placeholder="Default", max_lines=1, elem_id=f"option-{option.name}", **common)
@@ -115,6 +147,8 @@ def _value(option: Option, typed: str | None) -> object:
     if not text or text in option.choices[:1]:
         return None
     try:
+        if option.fractional:
+            return float(text.replace(",", "."))
         return int(text.replace(",", "")) if option.bounds else text
     except ValueError:
         return text  # the option itself says what it wants

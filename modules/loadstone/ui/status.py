@@ -5,6 +5,7 @@ import time
 from typing import Any
 
 from loadstone.catalog.hardware import detect_gpus, process_memory, system_memory
+from loadstone.loaders.adapters import find_adapters
 from loadstone.shared import STARTER_MODEL, SharedState
 from loadstone.ui.fragments import fragment
 
@@ -44,5 +45,6 @@ class Status:
     def _on_disk(self) -> object:
         if time.monotonic() - self._disk[0] >= _DISK_SECONDS:
             entries = [(entry.name, entry.problem) for entry in self._shared.catalog.scan()]
-            self._disk = time.monotonic(), (entries, self._shared.soft_prompts.names())
+            adapters = find_adapters(self._shared.settings.lora_dir)
+            self._disk = time.monotonic(), (entries, self._shared.soft_prompts.names(), [*adapters])
         return self._disk[1]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import llama_cpp as llama
 import numpy as np
 
-from loadstone.engine.runtime import Rows, RuntimeFacts, Span
+from loadstone.engine.runtime import Adapter, Rows, RuntimeFacts, Span
 from loadstone.errors import LoadError
 from loadstone.tasks import Report
 
@@ -34,7 +34,8 @@ class GgmlRuntime:
         settings = llama.llama_context_default_params()
         settings.n_ctx = recipe.context_length
         settings.n_batch = settings.n_ubatch = step
-        settings.n_seq_max = _SEQUENCES
+        recurrent = llama.llama_model_is_recurrent(self.model) or llama.llama_model_is_hybrid(self.model)
+        settings.n_seq_max = _SEQUENCES * (2 if recurrent else 1)
         settings.kv_unified = True  # one pool, so that a single request can use all of the context
         settings.swa_full = True  # keeps what a sliding window has passed, so that a chat can be cut back
         settings.n_threads = settings.n_threads_batch = recipe.threads
@@ -50,11 +51,13 @@ class GgmlRuntime:
         self.facts = RuntimeFacts(
             device=recipe.device,
             context_length=recipe.context_length,
-            sequences=_SEQUENCES,
+            sequences=settings.n_seq_max,
+            recurrent=recurrent,
             step_tokens=min(step, llama.llama_n_batch(context)),
             vocabulary_size=llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(self.model)),
             width=llama.llama_model_n_embd_inp(self.model),
         )
+        self._adapter: llama.llama_adapter_lora_p | None = None
         self._token_batch = llama.llama_batch_init(step, 0, 1)
         self._row_batch = llama.llama_batch_init(step, self.facts.width, 1)
         # Pages the weights in now, and shows a model that cannot run before it is called loaded.
@@ -79,6 +82,20 @@ class GgmlRuntime:
 
     def copy(self, source: int, target: int) -> None:
         llama.llama_memory_seq_cp(self._memory, source, target, -1, -1)
+
+    def set_adapter(self, adapter: Adapter | None) -> None:
+        self._errors.clear()
+        loaded = llama.llama_adapter_lora_init(self.model, os.fsencode(adapter.path)) if adapter else None
+        if adapter and not loaded:
+            raise LoadError(f"llama.cpp cannot apply the LoRA {adapter.name}: {self._said()}")
+        adapters, scales = (
+            (llama.llama_adapter_lora_p_ctypes * 1)(loaded),
+            (ctypes.c_float * 1)(adapter.scale if adapter else 0),
+        )
+        llama.llama_set_adapters_lora(self._context, adapters, int(adapter is not None), scales)
+        if self._adapter:
+            llama.llama_adapter_lora_free(self._adapter)
+        self._adapter = loaded
 
     def _decode(self, batch: llama.llama_batch, spans: Sequence[Span]) -> dict[int, Rows]:
         if not spans:

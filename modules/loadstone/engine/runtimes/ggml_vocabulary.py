@@ -14,13 +14,16 @@ class GgmlVocabulary(Vocabulary):
         bos = llama.llama_vocab_bos(vocabulary)
         named = {"bos_token": bos, "eos_token": llama.llama_vocab_eos(vocabulary)}
         template = llama.llama_model_chat_template(model, None)
+        is_world = llama.llama_vocab_type(vocabulary) == llama.LLAMA_VOCAB_TYPE_RWKV
         self.facts = VocabularyFacts(
             control_tokens={self._spelling(t): t for t in tokens if llama.llama_vocab_is_control(vocabulary, t)},
             named_tokens={name: self._spelling(token) for name, token in named.items() if token in tokens},
             end_tokens=frozenset(token for token in tokens if llama.llama_vocab_is_eog(vocabulary, token)),
             automatic_bos=bos if llama.llama_vocab_get_add_bos(vocabulary) and bos in tokens else None,
             adds_first_space=b"".join(map(self.piece, self.split("a"))) == b" a",
-            chat_template=template.decode(errors="replace") if template else None,
+            # RWKV's files hold the name of a format there, not Jinja.
+            chat_template=template.decode(errors="replace") if template and b"{" in template else None,
+            turn_gap="\n\n" if is_world else "\n",
         )
 
     def split(self, text: str) -> list[int]:

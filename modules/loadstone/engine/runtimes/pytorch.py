@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from transformers.cache_utils import Cache, LinearAttentionCacheLayerMixin
 
-from loadstone.engine.runtime import Rows, RuntimeFacts, Span
+from loadstone.engine.runtime import Adapter, Rows, RuntimeFacts, Span
 from loadstone.engine.runtimes.torch_loading import choose_device, load_model
+from loadstone.engine.runtimes.torch_lora import attach_lora
 from loadstone.errors import LoadError
 from loadstone.tasks import Report
 
@@ -36,7 +37,9 @@ class TorchRuntime:
         torch.set_num_threads(recipe.threads)
         self._device, device_name, device_notes = choose_device(recipe)
         report("Reading the weights", None)
-        self._model, model_notes = load_model(recipe, self._device)
+        self._dtype = getattr(torch, recipe.cpu_dtype if self._device.type == "cpu" else recipe.dtype)
+        self._model, model_notes = load_model(recipe, self._device, self._dtype, report)
+        self._hooks: list[Any] = []
         self._accepts = inspect.signature(self._model.forward).parameters
         cache_argument = next((name for name in _CACHE_ARGUMENTS if name in self._accepts), None)
         if cache_argument is None:
@@ -53,7 +56,8 @@ class TorchRuntime:
         self.facts = RuntimeFacts(
             device=device_name,
             context_length=recipe.context_length,
-            sequences=_SEQUENCES,
+            sequences=_SEQUENCES * (2 if self._recurrent else 1),
+            recurrent=self._recurrent,
             step_tokens=_CPU_STEP if self._device.type == "cpu" else _GPU_STEP,
             vocabulary_size=logits.shape[1],
             width=self._model.get_input_embeddings().weight.shape[1],
@@ -81,6 +85,12 @@ class TorchRuntime:
     def copy(self, source: int, target: int) -> None:
         self._caches[target], self._lengths[target] = copy.deepcopy(self._caches[source]), self._lengths[source]
 
+    def set_adapter(self, adapter: Adapter | None) -> None:
+        hooks = attach_lora(self._model, adapter, self._device, self._dtype) if adapter else []
+        for hook in self._hooks:
+            hook.remove()
+        self._hooks = hooks
+
     def _forgets_before_a_span(self) -> bool:
         """Some recurrent models, such as Mamba, carry their state on only when given a single token."""
 
@@ -102,7 +112,7 @@ class TorchRuntime:
             every: Rows = np.concatenate([self._run(single) for single in singles])
             return every[count - span.logits :]
         if isinstance(span.content, np.ndarray):
-            inputs = {"inputs_embeds": torch.tensor(span.content[None], device=self._device, dtype=self._model.dtype)}
+            inputs = {"inputs_embeds": torch.tensor(span.content[None], device=self._device, dtype=self._dtype)}
         else:
             inputs = {"input_ids": torch.tensor([span.content], device=self._device)}
         extras: dict[str, Any] = {self._cache_argument: self._caches.get(span.sequence), "use_cache": True}

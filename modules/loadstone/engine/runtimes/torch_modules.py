@@ -1,0 +1,30 @@
+"""Finds a transformers model's modules by the paths that a checkpoint or an adapter has for them."""
+
+from collections import defaultdict
+from typing import Any
+
+
+class ModuleIndex:
+    """transformers renames the outer parts of paths as it loads, so a path is known by its end."""
+
+    def __init__(self, model: Any) -> None:
+        self._paths = defaultdict(list)
+        for path, _ in model.named_modules(remove_duplicate=False):
+            self._paths[_end(path)].append(path)
+
+    def find(self, path: str) -> str | None:
+        parts = set(path.split("."))
+        return min(self._paths[_end(path)], key=lambda own: len(parts ^ set(own.split("."))), default=None)
+
+
+def linear_shape(module: Any) -> tuple[int, int] | None:
+    """Outputs and inputs, of a Linear, a quantized one or GPT-2's Conv1D."""
+    for outputs, inputs in (("out_features", "in_features"), ("nf", "nx")):
+        if hasattr(module, outputs) and hasattr(module, inputs):
+            return getattr(module, outputs), getattr(module, inputs)
+    return None
+
+
+def _end(path: str) -> tuple[str, ...]:
+    parts = path.split(".")
+    return tuple(parts[next((at for at, part in enumerate(parts) if part.isdigit()), -1) :])

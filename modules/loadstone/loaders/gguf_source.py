@@ -1,0 +1,63 @@
+"""The GGUF file that llama.cpp runs for a model: its own, a converted one, or a repacked one."""
+
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from loadstone.files import read_object
+from loadstone.formats.gguf_header import read_gguf_header
+from loadstone.formats.mapping import map_checkpoint
+from loadstone.formats.mapping.rules import Metadata, UnmappableError
+from loadstone.formats.old_ggml import convert_old_ggml
+from loadstone.formats.repack import REPACK_VERSION, SUMMARY_KEY, Repack
+from loadstone.loaders.base import Job, UnsuitableError
+from loadstone.loaders.memory import wanted_context
+from loadstone.loaders.repack_cache import cached, source_identity
+
+
+@dataclass(frozen=True)
+class GgufSource:
+    path: Path
+    size: int
+    summary: str
+    notes: tuple[str, ...] = ()
+
+
+def gguf_source(job: Job) -> GgufSource:
+    entry = job.entry
+    if entry.format == "gguf":
+        return GgufSource(entry.path, entry.size, str(entry.precision))
+    if entry.format == "ggml":
+        return _converted(job)
+    try:
+        return _repacked(job)
+    except UnmappableError as why:
+        raise UnsuitableError(f"It cannot be repacked for llama.cpp, because {why}.") from None
+
+
+def _repacked(job: Job) -> GgufSource:
+    checkpoint, mapping = job.checkpoint, map_checkpoint(job.checkpoint)
+    length, why = mapping.holds_up_to or (0, "")
+    if 0 < length < wanted_context(job.entry, job.options.get("context_length")):
+        raise UnsuitableError(f"Past {length:,} tokens, {why}. With a context_length of {length:,}, it can be used.")
+    small_tables = 0 < checkpoint.bits <= 4 and job.options.get("embeddings") != "keep"
+    repack = Repack(checkpoint, mapping, job.hardware.fast_bf16, small_tables)
+    choices = checkpoint.config, checkpoint.packed, repack.prefer_bf16, small_tables, REPACK_VERSION
+    path = cached(job, f"{source_identity(list(job.entry.files), *choices)}.gguf", repack.size, repack.write)
+    return GgufSource(path, path.stat().st_size, read_gguf_header(path).metadata[SUMMARY_KEY])
+
+
+def _converted(job: Job) -> GgufSource:
+    entry = job.entry
+    config = read_object(entry.base / "config.json") if entry.base else {}
+    unstated: Metadata = {
+        "context_length": entry.context_length or 4096,
+        "attention.layer_norm_rms_epsilon": float(config.get("rms_norm_eps", 1e-6)),
+        "rope.freq_base": float((config.get("rope_parameters") or config).get("rope_theta", 10000)),
+    }
+    name = f"{source_identity([entry.path], unstated, REPACK_VERSION)}.gguf"
+    path = cached(job, name, entry.size, partial(convert_old_ggml, entry.path, unstated))
+    note = "The old format has no place for the norm's epsilon or the rope base, so LLaMA's are used. base_model can give others."
+    return GgufSource(
+        path, entry.size, f"{entry.precision}, converted to GGUF with the same weights", () if config else (note,)
+    )
