@@ -23,6 +23,7 @@ from loadstone.catalog.hardware import usable_cores
 from scripts.harness import STARTER, Server, link_starter
 
 MESSAGES: Any = [{"role": "user", "content": "Write a long story about a lighthouse keeper."}]
+NEVER_END = {"0": -100, "1": -100, "2": -100}  # the starter model's ends of turn, as `min_new_tokens` bars them
 TOKENS, ROUNDS, TARGET = 96, 7, 3.0
 
 
@@ -33,8 +34,8 @@ def speed(times: list[float]) -> float:
 def over_http(server: Server) -> float:
     times, counted = [], 0
     for chunk in server.client.chat.completions.create(
-        model=STARTER, messages=MESSAGES, max_tokens=TOKENS, temperature=0, stream=True,
-        stream_options={"include_usage": True},
+        model="", messages=MESSAGES, max_tokens=TOKENS, temperature=0, stream=True,
+        stream_options={"include_usage": True}, logit_bias=NEVER_END,
     ):  # fmt: skip
         if chunk.usage:
             counted = chunk.usage.completion_tokens
@@ -89,13 +90,30 @@ def bare_loop(path: Path, prompt: list[int]) -> Callable[[], float]:
     return run
 
 
+def prompt_tokens(folder: Path) -> list[int]:
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    return list(tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True)["input_ids"])
+
+
+def compare(contenders: dict[str, Callable[[], float]], target: float) -> int:
+    """The first round warms up. A dtype that is a third as fast as another in it runs no more."""
+    first = {name: run() for name, run in contenders.items()}
+    best = max(value for name, value in first.items() if "generate" in name)
+    slow = {name for name, value in first.items() if "generate" in name and value < best / 3}
+    rounds = [{name: run() for name, run in contenders.items() if name not in slow} for _ in range(ROUNDS)]
+    speeds = {name: [first[name]] if name in slow else [one[name] for one in rounds] for name in contenders}
+    for name, values in speeds.items():
+        print(f"{name:26} {spread(values)} tokens/s")
+    medians = {name: statistics.median(values) for name, values in speeds.items()}
+    ratio = medians["Loadstone over HTTP"] / max(value for name, value in medians.items() if "generate" in name)
+    return verdict(f"{ratio:.2f} times generate's best, against a target of {target}", ratio >= target)
+
+
 def main(home: Path) -> int:
     print_machine()
     link_starter(home / "models")
     folder = home / "models" / STARTER
-    prompt = AutoTokenizer.from_pretrained(folder).apply_chat_template(MESSAGES, add_generation_prompt=True)[
-        "input_ids"
-    ]
+    prompt = prompt_tokens(folder)
     device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
     llama_cpp._logger.set_verbose(False)
     with Server(home) as server:
@@ -106,12 +124,7 @@ def main(home: Path) -> int:
         for dtype in ("float32", "bfloat16", "float16"):
             model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device)
             contenders[f"generate, {dtype}"] = partial(with_generate, model, prompt)
-        rounds = [{name: run() for name, run in contenders.items()} for _ in range(1 + ROUNDS)][1:]
-    medians = {name: statistics.median(one[name] for one in rounds) for name in contenders}
-    for name in contenders:
-        print(f"{name:26} {spread([one[name] for one in rounds])} tokens/s")
-    ratio = medians["Loadstone over HTTP"] / max(value for name, value in medians.items() if "generate" in name)
-    return verdict(f"{ratio:.2f} times generate's best, against a target of {TARGET}", ratio >= TARGET)
+        return compare(contenders, TARGET)
 
 
 if __name__ == "__main__":

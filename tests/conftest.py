@@ -12,6 +12,7 @@ from scripts.harness import Server, link_starter
 from tests.support import models
 from tests.support.data import CHECKPOINTS, DATA, copy_model
 from tests.support.hub import running_hub
+from tests.support.recurrent import write_rwkv
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -40,6 +41,7 @@ def zoo(tmp_path_factory):
     for checkpoint in CHECKPOINTS.iterdir():
         copy_model(folder / checkpoint.name, checkpoint)
     models.write_gguf(folder / "llama.gguf")
+    write_rwkv(folder / "rwkv" / "v4.pth", 4)
     models.scripted(folder / "greeter", ["Good", " morning", " to", " you", "!!"])
     models.scripted(folder / "endless", [" tick", " tock"], endless=True, slow=True)
     return folder

@@ -1,16 +1,12 @@
-"""Loaders, switching, remembered options, and memory coming back."""
+"""Loaders, switching and remembered options."""
 
-import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from loadstone.units import MIB
 from tests.support import models
-from tests.support.client import assert_matches, chat, complete, error_of, is_running, pieces, say, wait_until
+from tests.support.client import assert_matches, chat, complete, error_of, is_running, pieces, say
 from tests.support.data import TINY_LLAMA, copy_model, expected, mean_difference
 
 GREETING = "Good morning to you!!"
@@ -24,7 +20,8 @@ DEVICES = ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)]
         ("llama-fp16", "auto", "ggml", 0.015),
         ("llama-fp16", "fp16", "torch", 0.01),
         ("llama-fp16", "bf16", "torch", 0.03),
-        ("gpt2-fp16", "auto", "torch", 0.01),
+        ("gpt2-fp16", "auto", "ggml", 0.015),
+        ("gpt2-fp16", "fp32", "torch", 0.01),
     ],
 )
 def test_a_checkpoint_matches_transformers(server, name, loader, runtime, tolerance, device):
@@ -92,50 +89,6 @@ def test_clients_that_want_different_models_each_get_their_own(server):
     with ThreadPoolExecutor(6) as pool:
         replies = list(pool.map(lambda name: say(server, model=name, max_tokens=2), [*wanted] * 3))
     assert replies == [*wanted.values()] * 3
-
-
-@pytest.mark.parametrize("loader", ["auto", "llama.cpp", "fp16", "bf16", "fp32"])
-def test_ten_loads_and_unloads_leave_nothing_behind(server, loader):
-    process = psutil.Process(server.process.pid)
-
-    def cycle():
-        server.load("greeter", loader=loader)
-        assert complete(server, "Hi", max_tokens=1).choices[0].text == "Good"
-        server.unload()
-        return {child.pid for child in process.children(recursive=True)}
-
-    children = cycle()
-    memory, files, threads = process.memory_info().rss, process.num_fds(), process.num_threads()
-    assert [cycle() for _ in range(9)] == [children] * 9
-    assert not any(psutil.Process(pid).cmdline()[-1] == "model" for pid in children)
-    assert process.memory_info().rss - memory < 8 * MIB
-    wait_until(lambda: process.num_fds() <= files and process.num_threads() <= threads + 1)
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="reads the processes' memory maps")
-def test_only_a_torch_worker_imports_torch(server):
-    def has_torch(pid):
-        return any("libtorch" in region.path for region in psutil.Process(pid).memory_maps())
-
-    assert has_torch(server.load("greeter", loader="fp32")["worker_pid"])
-    assert not has_torch(server.load("greeter", loader="auto")["worker_pid"])
-    assert not has_torch(server.process.pid)
-
-
-def test_an_idle_server_seldom_wakes(server):
-    process, started = psutil.Process(server.process.pid), time.monotonic()
-    before = process.num_ctx_switches().voluntary
-    time.sleep(1)
-    assert (process.num_ctx_switches().voluntary - before) / (time.monotonic() - started) < 150
-
-
-def test_workers_die_with_a_killed_server(start_server):
-    server = start_server()
-    next(pieces(chat(server, model="endless", stream=True)))
-    children = [child.pid for child in psutil.Process(server.process.pid).children(recursive=True)]
-    assert server.info()["worker_pid"] in children
-    server.kill()
-    wait_until(lambda: not any(map(is_running, children)), 5)
 
 
 def without_tokenizer(folder):

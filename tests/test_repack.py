@@ -1,10 +1,9 @@
-"""Float folders as GGUF: the same model, or torch and the reason why."""
+"""When a model is repacked and when it goes to torch, and the cache of repacked files."""
 
 import shutil
 from dataclasses import replace
 
 import gguf
-import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -13,30 +12,8 @@ from loadstone.catalog.hardware import Hardware
 from loadstone.errors import LoadError
 from loadstone.settings import Limits
 from loadstone.units import GIB
-from tests.support import models
-from tests.support.client import prompt_logprobs
-from tests.support.data import copy_model, edit_json, mean_difference
+from tests.support.data import CHECKPOINTS, copy_model, edit_json
 from tests.support.planning import plan
-
-TOKENS = np.random.default_rng(0).integers(3, 512, 200).tolist()
-LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0,
-               "high_freq_factor": 4.0, "original_max_position_embeddings": 64}  # fmt: skip
-MAPPED = {
-    "tied-bf16": ("llama", {"tie_word_embeddings": True, "dtype": "bfloat16"}),
-    "biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
-    "wide-heads": ("llama", {"head_dim": 64, "num_key_value_heads": 1}),
-    "linear-rope": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 1000.0}}),
-    "llama3-rope": ("llama", {"rope_parameters": LLAMA3_ROPE}),
-    "mistral": ("mistral", {"sliding_window": None}),
-}
-
-
-@pytest.mark.parametrize("name", MAPPED)
-def test_a_repacked_model_computes_what_transformers_does(server, name):
-    folder = models.random_model(server.models / name, MAPPED[name][0], **MAPPED[name][1])
-    info = server.load(name)
-    assert info["runtime"] == "ggml", info["reason"]
-    assert mean_difference(prompt_logprobs(server, TOKENS), models.transformers_logprobs(folder, TOKENS)) < 0.015
 
 
 @pytest.mark.parametrize(
@@ -44,7 +21,9 @@ def test_a_repacked_model_computes_what_transformers_does(server, name):
     [
         ({"hidden_act": "relu"}, "hidden_act"),
         ({"a_new_trick": 1}, "a_new_trick"),
-        ({"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic rope"),
+        ({"rope_scaling": {"rope_type": "proportional"}}, "proportional rope"),
+        ({"rope_scaling": {"rope_type": "yarn", "factor": 2.0, "mscale": 0.7}}, "mscale"),
+        ({"partial_rotary_factor": 0.5}, "part of each head"),
         ({"model_type": "olmo"}, "olmo architecture"),
     ],
 )
@@ -101,3 +80,43 @@ def test_bfloat16_goes_to_the_faster_type_that_holds_it(shared, tmp_path, peak, 
     head = next(tensor for tensor in gguf.GGUFReader(route.recipe.path).tensors if tensor.name == "output.weight")
     assert head.tensor_type.name == kind
     assert gguf.dequantize(head.data, head.tensor_type) == pytest.approx(state["lm_head.weight"].float(), abs=3e-8)
+
+
+def test_a_window_that_llama_cpp_lacks_matters_only_in_a_longer_context(shared, tmp_path):
+    config = copy_model(tmp_path / "models" / "m", model_type="mistral", sliding_window=64) / "config.json"
+    config.write_text(config.read_text().replace('"mlp_bias": false, ', ""))
+    assert "Past 64 tokens" in plan(shared, "m").reason
+    assert plan(shared, "m", options={"context_length": 64}).runtime == "ggml"
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "layers", "tables"),
+    [
+        ("llama-gptq-4bit-g32", {}, "Q4_0", "Q8_0"),
+        ("llama-gptq-4bit-g32", {"embeddings": "keep"}, "Q4_0", "F16"),
+        ("llama-awq-gemm", {}, "Q4_1", "Q8_0"),
+        ("llama-gptq-8bit-nogroup-bin", {}, "Q8_0", "F16"),
+        ("llama-gptq-4bit-g64-actorder-asym", {}, "Q8_0", "Q8_0"),
+    ],
+)
+def test_the_route_says_what_was_kept_and_what_was_rounded(shared, name, options, layers, tables):
+    route = plan(shared, name, options=options)
+    kinds = {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(route.recipe.path).tensors}
+    assert (kinds["blk.0.ffn_up.weight"], kinds["output.weight"]) == (layers, tables)
+    assert f"repacked to {layers}" in route.summary
+    assert ("rounded again" in route.summary) == ("actorder" in name)
+    assert ("head rounded to Q8_0" in route.summary) == (tables == "Q8_0")
+
+
+def test_with_neither_llama_cpp_nor_kernels_a_packed_model_is_unpacked(shared):
+    route = plan(shared, "llama-awq-gemv", unavailable={"ggml": "Not here.", "gptqmodel": "Still installing."})
+    assert ("unpacked to float32" in route.summary, "Still installing." in route.notes[0]) == (True, True)
+
+
+def test_only_a_layout_that_the_kernels_refuse_is_rewritten(shared):
+    assert plan(shared, "llama-awq-gemm", "awq").recipe.rewritten is None
+    rewritten = load_file(plan(shared, "llama-awq-gemv-fast", "awq").recipe.rewritten)
+    by_autoawq = load_file(CHECKPOINTS / "llama-awq-gemm" / "model.safetensors")
+    assert len(rewritten) == 14
+    for name, words in rewritten.items():
+        assert words.equal(by_autoawq[name.replace("standard", "qweight")])

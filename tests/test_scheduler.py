@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from loadstone.engine.messages import Delta, End, Request, Sampling
 from loadstone.engine.outbox import Outbox
+from loadstone.engine.rewinding import Rewinding
 from loadstone.engine.runtime import RuntimeFacts
 from loadstone.engine.scheduler import Scheduler
 from loadstone.engine.sequence import Sequence
@@ -31,13 +32,12 @@ class Letters(Vocabulary):
 
 
 class HashingRuntime:
-    facts = RuntimeFacts("CPU", CONTEXT, sequences=3, step_tokens=16, vocabulary_size=4, width=1)
-
-    def __init__(self, goes_back):
-        self.held, self.goes_back = {number: [] for number in range(3)}, goes_back
+    def __init__(self, sequences):
+        self.facts = RuntimeFacts("CPU", CONTEXT, sequences, step_tokens=16, vocabulary_size=4, width=1)
+        self.held = {number: [] for number in range(sequences)}
 
     def run(self, spans):
-        assert 0 < sum(len(span.content) for span in spans) <= self.facts.step_tokens
+        assert sum(len(span.content) for span in spans) <= self.facts.step_tokens
         results = []
         for span in spans:
             held = self.held[span.sequence]
@@ -45,11 +45,11 @@ class HashingRuntime:
             held += span.content.tolist() if isinstance(span.content, np.ndarray) else span.content
             ends = range(len(held) - span.logits + 1, len(held) + 1)
             results.append(np.eye(4, dtype=np.float32)[[following(held[:end]) for end in ends]])
-        assert sum(map(len, self.held.values())) <= CONTEXT
+        assert sum(len(self.held[number]) for number in range(3)) <= CONTEXT
         return results
 
     def cut(self, sequence, length):
-        del self.held[sequence][length if self.goes_back else 0 :]
+        del self.held[sequence][length:]
         return len(self.held[sequence])
 
     def copy(self, source, target):
@@ -82,7 +82,8 @@ REQUESTS = st.builds(
 @settings(max_examples=150)
 @given(st.lists(st.tuples(REQUESTS, st.integers(0, 30), st.none() | st.integers(1, 60)), max_size=8), st.booleans())
 def test_whatever_else_comes_and_goes_each_request_gets_its_own_reply(plan, goes_back):
-    scheduler, events = Scheduler(HashingRuntime(goes_back)), [[] for _ in plan]
+    runtime = HashingRuntime(3) if goes_back else Rewinding(HashingRuntime(6))
+    scheduler, events = Scheduler(runtime), [[] for _ in plan]
     sequences = [
         Sequence(request, Letters(), CONTEXT, own.append) for (request, *_), own in zip(plan, events, strict=True)
     ]

@@ -79,7 +79,7 @@ def write_gguf(path, folder=TINY_LLAMA, *, split_after=0, kind=gguf.GGMLQuantiza
     writer.add_head_count(4)
     writer.add_head_count_kv(2)
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    (_add_pieces if (folder / "tokenizer.model").exists() else _add_byte_pairs)(writer, folder)
+    (_add_pieces if (folder / "tokenizer.model").exists() else add_byte_pairs)(writer, folder)
     for name, values in load_file(folder / "model.safetensors").items():
         if "q_proj" in name or "k_proj" in name:
             values = values.reshape(-1, 2, 16, 128).transpose(0, 2, 1, 3).reshape(values.shape)
@@ -97,7 +97,7 @@ def finish_gguf(writer, path):
     return path
 
 
-def _add_byte_pairs(writer, folder):
+def add_byte_pairs(writer, folder):
     model = read_json(folder / "tokenizer.json")["model"]
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-2")
@@ -150,13 +150,13 @@ def copy_tokenizer(folder):
         shutil.copy(TINY_LLAMA / name, folder)
 
 
-def transformers_logprobs(model, tokens):
+def transformers_logprobs(model, tokens, **options):
     """The log-probability of each token after the first. `model` may be a folder."""
     import torch
     from transformers import AutoModelForCausalLM
 
     if not isinstance(model, torch.nn.Module):
-        model = AutoModelForCausalLM.from_pretrained(model, dtype="float32", attn_implementation="eager")
+        model = AutoModelForCausalLM.from_pretrained(model, dtype="float32", attn_implementation="eager", **options)
     ids = torch.tensor([tokens])
     with torch.no_grad():
         logprobs = model.eval()(input_ids=ids).logits[0, :-1].float().log_softmax(-1)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from loadstone.engine.rewinding import Rewinding
 from loadstone.engine.runtime import Runtime
 
 
@@ -24,7 +25,7 @@ class PrefixCache:
 
     def acquire(self, keys: Sequence[int]) -> Slot:
         """An idle slot that holds the longest known start of `keys`, and nothing more."""
-        shared = {slot: _shared_length(slot.keys, keys) for slot in self._slots}
+        shared = {slot: self._usable(slot, _shared_length(slot.keys, keys)) for slot in self._slots}
         source = max(self._slots, key=lambda slot: (shared[slot], slot in self._idle, -len(slot.keys)))
         # A slot that goes on to say much else belongs to another chat, which may come back: work on a copy.
         same_chat = source in self._idle and 2 * shared[source] >= len(source.keys)
@@ -46,6 +47,12 @@ class PrefixCache:
             if sum(len(idle.keys) for idle in self._idle) <= positions:
                 return
             self._cut(slot, 0)
+
+    def _usable(self, slot: Slot, length: int) -> int:
+        runtime = self._runtime
+        return (
+            runtime.reach(slot.number, length) if length < len(slot.keys) and isinstance(runtime, Rewinding) else length
+        )
 
     def _cut(self, slot: Slot, length: int) -> None:
         if length < len(slot.keys):

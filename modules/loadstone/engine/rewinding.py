@@ -36,9 +36,14 @@ class Rewinding:
         results = zip(tails, self._inner.run([*tails.values()]), strict=True)
         return [np.concatenate([early[number], rows]) if number in early else rows for number, rows in results]
 
+    def reach(self, sequence: int, length: int) -> int:
+        """What `cut` would leave."""
+        saved = self._saved.get(sequence, 0)
+        return saved if saved <= length else 0
+
     def cut(self, sequence: int, length: int) -> int:
         self._inner.cut(sequence, 0)
-        if 0 < self._saved.get(sequence, 0) <= length:
+        if self.reach(sequence, length):
             self._inner.copy(sequence + self._spare, sequence)
             return self._saved[sequence]
         self._forget(sequence)

@@ -83,9 +83,10 @@ class _Parser:
         shape, name = self._numbers(f"{rank}I")[::-1], self._bytes(name_length).decode(errors="replace")
         if number not in (Kind.F32, Kind.F16) and (version < 3 or number not in gguf.GGML_QUANT_SIZES):
             kind = Kind(number).name if number in gguf.GGML_QUANT_SIZES else f"type {number}"
+            era = f"{family} {version}" if version else family
             raise self._refusal(
-                f"is quantized ({kind}) in the {family} {version or ''} format of early 2023, whose blocks llama.cpp no "
-                f"longer reads. Only F16, F32 and ggjt 3 files can be converted. {_CURE}".replace("  ", " ")
+                f"is quantized ({kind}) in the {era} format of early 2023, whose blocks llama.cpp no longer reads. "
+                f"Only F16, F32 and ggjt 3 files can be converted. {_CURE}"
             )
         if family == "ggjt":
             self._skip(-self._position % _ALIGNMENT)

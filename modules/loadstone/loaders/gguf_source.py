@@ -57,7 +57,7 @@ def _converted(job: Job) -> GgufSource:
     }
     name = f"{source_identity([entry.path], unstated, REPACK_VERSION)}.gguf"
     path = cached(job, name, entry.size, partial(convert_old_ggml, entry.path, unstated))
-    note = "The old format has no place for the norm's epsilon or the rope base, so LLaMA's are used. base_model can give others."
+    note = "The file states no norm epsilon or rope base, so the first LLaMA's are used. base_model can give others."
     return GgufSource(
         path, entry.size, f"{entry.precision}, converted to GGUF with the same weights", () if config else (note,)
     )

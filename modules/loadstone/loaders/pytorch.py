@@ -10,7 +10,7 @@ from loadstone.engine.recipes import TorchRecipe
 from loadstone.errors import LoadError
 from loadstone.loaders.base import PACKED, Job, Loader, UnsuitableError, opening
 from loadstone.loaders.memory import WORKING_MEMORY, fit_context, usable_gpu_memory
-from loadstone.loaders.options import BASE_MODEL, CONTEXT_LENGTH, DEVICE, LORA, LORA_SCALE, THREADS, TOKENIZER
+from loadstone.loaders.options import BASE_MODEL, CONTEXT_LENGTH, DEVICE, HINTS, LORA, LORA_SCALE, THREADS, TOKENIZER
 from loadstone.units import format_bytes
 
 VALUE_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4}
@@ -83,7 +83,7 @@ def plan_torch(job: Job, way: TorchWay, device: str | None = None, **quantizatio
 
 def _loader(name: str, dtype: str, description: str) -> Loader:
     plan = partial(plan_torch, way=TorchWay(dtype, dtype))
-    return Loader(name, description, TORCH_OPTIONS, plan, opening("float", *PACKED), ("torch",))
+    return Loader(name, description, (*TORCH_OPTIONS, *HINTS), plan, opening("float", *PACKED), ("torch",))
 
 
 FP16 = _loader("fp16", "float16", "PyTorch in float16. The usual choice on a GPU.")

@@ -18,7 +18,15 @@ if TYPE_CHECKING:
 
 _SEQUENCES = 4
 _CPU_STEP, _GPU_STEP = 128, 1024
+# Rows come as transformers' embedding layer gives them, scaled already. For these, llama.cpp would scale again.
+_SCALING_ROWS = (b"gemma", b"gemma2")
 _WARNING, _ERROR = 3, 4  # ggml.h's levels; the binding's own table is out of date
+
+
+def _architecture(model: llama.llama_model_p) -> bytes:
+    name = ctypes.create_string_buffer(64)
+    llama.llama_model_meta_val_str(model, b"general.architecture", name, len(name))
+    return name.value
 
 
 class GgmlRuntime:
@@ -58,6 +66,7 @@ class GgmlRuntime:
             width=llama.llama_model_n_embd_inp(self.model),
         )
         self._adapter: llama.llama_adapter_lora_p | None = None
+        self._row_scale = self.facts.width**-0.5 if _architecture(self.model) in _SCALING_ROWS else 1.0
         self._token_batch = llama.llama_batch_init(step, 0, 1)
         self._row_batch = llama.llama_batch_init(step, self.facts.width, 1)
         # Pages the weights in now, and shows a model that cannot run before it is called loaded.
@@ -104,7 +113,9 @@ class GgmlRuntime:
         for span in spans:
             count = len(span.content)
             if isinstance(span.content, np.ndarray):
-                np.ctypeslib.as_array(batch.embd, (index + count, self.facts.width))[index:] = span.content
+                np.ctypeslib.as_array(batch.embd, (index + count, self.facts.width))[index:] = (
+                    span.content * self._row_scale
+                )
             for offset in range(count):
                 if batch.token:
                     batch.token[index] = span.content[offset]

@@ -72,7 +72,7 @@ def load_packed(
     if kernels:
         kernels.finish(model)
     unpacked = len(checkpoint.packed) - len(swaps)
-    note = f"No GPTQModel kernel fits {unpacked} of its {len(checkpoint.packed)} packed layers, so they are unpacked to floats."
+    note = f"No GPTQModel kernel fits {unpacked} of its packed layers, so they are unpacked to floats."
     return model, unused, (note,) if kernels and unpacked else ()
 
 

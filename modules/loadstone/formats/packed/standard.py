@@ -41,7 +41,7 @@ def rewritten_size(layers: Iterable[PackedLayer]) -> int:
 
 
 def rewrite_codes(layers: list[PackedLayer], reader: WeightReader, target: Path, report: Report) -> None:
-    """A safetensors file with each layer's `qweight` as `PATH.standard`. The library's writer would need them all in memory at once."""
+    """Writes safetensors, with each `qweight` as `PATH.standard`. That library would hold them all in memory."""
     header, offset = {}, 0
     for layer in layers:
         awq, end = layer.layout.method == "awq", offset + rewritten_size([layer])
