@@ -10,7 +10,8 @@ def quantize(method: str, source: str, target: str) -> None:
     os.environ.setdefault("GPTQMODEL_CPU_WORKERS", "2")
     library = import_module("gptqmodel")
     config = library.GPTQConfig if method == "gptq" else library.AWQConfig
-    model = library.GPTQModel.load(source, config(bits=4, group_size=64, desc_act=False))
+    # As most published checkpoints are: GPTQ symmetric, AWQ with zero points.
+    model = library.GPTQModel.load(source, config(bits=4, group_size=64, desc_act=False, sym=method == "gptq"))
     # Speed does not depend on how good the calibration is, so it is brief.
     texts = sorted(pydoc_data.topics.topics.values(), key=len)[-4:]
     model.quantize([" ".join(text.split())[:500] for text in texts])

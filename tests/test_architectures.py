@@ -7,7 +7,7 @@ from safetensors.numpy import load_file
 from transformers import AutoModelForCausalLM
 
 from tests.support import models, packing
-from tests.support.client import prompt_logprobs
+from tests.support.client import complete, prompt_logprobs
 from tests.support.data import TOKENS, edit_json, mean_difference, read_json
 from tests.support.soft_prompts import write_kobold
 
@@ -104,3 +104,14 @@ def test_the_text_model_of_gemma_3_with_vision(server):
     (folder / "config.json").write_text("{}")
     edit_json(folder / "config.json", model_type="gemma3", text_config=text, vision_config={})
     assert mean_difference(on_ggml(server, "vision"), wanted) < 0.003
+
+
+def test_longrope_past_its_original_length_goes_to_torch_which_reads_the_text_again(server):
+    folder = models.random_model(server.models / "long", "phi3", **LONGROPE, original_max_position_embeddings=64)
+    assert "Past 64 tokens" in server.load("long")["reason"]
+    for length in (40, 30, 64, 65, 140, 100, 50, 70):
+        reply = complete(server, TOKENS[:length], max_tokens=1, logprobs=0, logit_bias={TOKENS[length]: 100})
+        model = AutoModelForCausalLM.from_pretrained(folder)
+        with torch.no_grad():
+            wanted = model(torch.tensor([TOKENS[:length]])).logits[0, -1].log_softmax(-1)[TOKENS[length]]
+        assert reply.choices[0].logprobs.token_logprobs[0] == pytest.approx(float(wanted), abs=1e-3)

@@ -81,6 +81,14 @@ def test_a_choice_among_gguf_files_brings_every_part_of_one(catalog, hub):
     assert [name for name, _ in hub.fetched] == parts
 
 
+def test_a_choice_among_files_that_are_each_a_model(catalog, hub):
+    files = hub.repositories["org/tiny"]
+    files |= dict.fromkeys(["a.safetensors", "b.safetensors"], files.pop("model.safetensors"))
+    assert download(catalog, "org/tiny").detail.endswith(": a.safetensors, b.safetensors.")
+    assert download(catalog, "org/tiny", "b.safetensors").state == "done"
+    assert [path.name for path in catalog.get("org/tiny/b.safetensors").files] == ["b.safetensors"]
+
+
 def test_a_gated_model_needs_its_token_which_is_not_stored(catalog, hub, tmp_path):
     hub.gated.add("org/tiny")
     assert "is gated" in download(catalog, "org/tiny").detail

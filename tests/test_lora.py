@@ -1,30 +1,13 @@
 """LoRA adapters, against PEFT."""
 
 import pytest
-import torch
-from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM
+from peft import PeftModel
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from tests.support import models, packing
+from tests.support.adapters import IDS, with_lora
 from tests.support.client import complete, error_of, prompt_logprobs
-from tests.support.data import CHECKPOINTS, TINY_LLAMA, edit_json, expected, mean_difference
-
-IDS = expected("llama-fp16")["prompt_ids"]
-
-
-def with_lora(base, target, scale=1.0, **settings):
-    """Saves a random adapter. Returns PEFT's log-probabilities with it, at `scale`."""
-    torch.manual_seed(0)
-    config = LoraConfig(**{"r": 4, "lora_alpha": 8, "target_modules": "all-linear"} | settings)
-    model = get_peft_model(AutoModelForCausalLM.from_pretrained(base, dtype="float32"), config)
-    for name, parameter in model.named_parameters():
-        if "lora_B" in name:
-            torch.nn.init.normal_(parameter, std=0.03)
-    model.save_pretrained(target)
-    for module in model.modules():
-        if hasattr(module, "set_scale"):
-            module.set_scale("default", scale)
-    return models.transformers_logprobs(model, IDS)
+from tests.support.data import CHECKPOINTS, TINY_LLAMA, edit_json, mean_difference
 
 
 @pytest.fixture(scope="module")
@@ -51,6 +34,17 @@ def test_on_packed_weights(server, loader, tolerance):
     wanted = with_lora(twin, server.home / "loras" / "for-packed")
     server.load(f"packed-{loader}", loader=loader, lora="for-packed")
     assert mean_difference(prompt_logprobs(server, IDS), wanted) < tolerance
+
+
+def test_on_bitsandbytes(server, adapter):
+    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    base = AutoModelForCausalLM.from_pretrained(
+        TINY_LLAMA, dtype="float32", quantization_config=config, device_map="cpu"
+    )
+    wanted = models.transformers_logprobs(PeftModel.from_pretrained(base, server.home / "loras" / "style"), IDS)
+    server.load("llama-fp16", loader="4bit", device="cpu", lora="style")
+    assert mean_difference(prompt_logprobs(server, IDS), wanted) < 0.005
+    server.load("llama-fp16", lora=None)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "qwen2", "qwen3", "gemma2", "gemma3_text", "phi3"])

@@ -1,11 +1,14 @@
 """The Models tab, in Chromium."""
 
 import re
+import shutil
 
 import pytest
 from playwright.sync_api import expect
 
+from tests.support.adapters import with_lora
 from tests.support.client import wait_until
+from tests.support.data import CHECKPOINTS, TINY_LLAMA
 from tests.support.hub import TOKEN
 
 pytestmark = pytest.mark.browser
@@ -49,6 +52,26 @@ def test_load_with_options_see_the_route_and_unload(server, open_app):
     wait_until(lambda: server.info()["worker_pid"] != pid)
     card.get_by_role("button", name="Unload").click()
     expect(card).to_contain_text("No model is loaded")
+
+
+def test_bare_weights_with_a_base_model_and_then_a_lora(server, open_app):
+    shutil.copy(CHECKPOINTS / "llama-llm-awq-v2" / "tiny-w4-g64-awq-v2.pt", server.models / "bare.pt")
+    with_lora(TINY_LLAMA, server.home / "loras" / "style")
+    app = open_app(server)
+    page, card = app.page, app.page.locator("#model-card")
+    page.click("#models-tab-button")
+    select(page, "bare.pt")
+    expect(page.locator("#catalog .selected")).to_contain_text(re.compile("needs a base model.*AWQ 4-bit", re.S))
+    expect(page.get_by_role("radio", name="gptq")).to_be_disabled()
+    page.fill("#option-base_model input", "llama-fp16")
+    page.click("#load")
+    expect(card).to_contain_text("repacked to Q4_1")
+    pid = server.info()["worker_pid"]
+    app.choose("#option-lora", "style")
+    page.fill("#option-lora_scale input", "0.5")
+    page.click("#load")
+    expect(card).to_contain_text("The LoRA style is applied, at scale 0.5")
+    assert server.info()["worker_pid"] == pid
 
 
 def test_download_a_chosen_gguf_cancel_resume_and_load_it(start_server, hub, zoo, open_app):

@@ -62,16 +62,17 @@ class Catalog:
         return sorted(entries.values(), key=lambda entry: entry.name.casefold())
 
     def find(self, name: str) -> ModelEntry | None:
-        """Names are looked up, never joined to a path. A folder that holds one model stands for it."""
+        """Names are looked up, never joined to a path. A folder and its one model stand for each other."""
         wanted = name.replace("\\", "/").removeprefix("./").rstrip("/")
         entries = self.scan()
-        tests: tuple[Callable[[str], bool], ...] = (
-            lambda known: known == wanted,
-            lambda known: known.casefold() == wanted.casefold(),
-            lambda known: known.startswith(wanted + "/"),
+        tests: tuple[Callable[[ModelEntry], bool], ...] = (
+            lambda entry: entry.name == wanted,
+            lambda entry: entry.name.casefold() == wanted.casefold(),
+            lambda entry: entry.name.startswith(wanted + "/"),
+            lambda entry: [f"{entry.name}/{file}" for file in entry.chosen[:2]] == [wanted],
         )
         for matches in tests:
-            found = [entry for entry in entries if matches(entry.name)]
+            found = [entry for entry in entries if matches(entry)]
             if len(found) == 1:
                 return found[0]
         return None

@@ -38,5 +38,5 @@ def to_blocks(codes: Codes, grid: Grid, kind: Kind, keeps_codes: bool) -> NDArra
             heads.append(-scales * zeros)
         else:
             blocks = blocks + (8 - zeros).astype(np.uint8)
-        body = blocks[..., : BLOCK // 2] | (blocks[..., BLOCK // 2 :] << 4)
+        body = blocks[..., : BLOCK // 2] | (blocks[..., BLOCK // 2 :] << np.uint8(4))
     return np.concatenate([*(head.astype(np.float16).view(np.uint8) for head in heads), body], axis=2)

@@ -57,12 +57,12 @@ def read_lora(folder: Path) -> dict[str, LoraPair]:
 
     reader, pairs = WeightReader(tensors), {}
     for module, names in factors.items():
-        down, up = (reader.read(names[key]).astype(np.float32) if key in names else np.empty(0) for key in "AB")
+        down, up = (np.asarray(reader.read(names[key]) if key in names else [], np.float32) for key in "AB")
         whole = down.ndim == up.ndim == 2 and len(down) == up.shape[1] > 0
         if not (whole and np.isfinite(down).all() and np.isfinite(up).all()):
             raise BadFileError(f"{module} in {path.name} of {folder.name} is damaged. Download the adapter again.")
         try:
-            pairs[module] = LoraPair(down, up * _scaling(config, module, len(down)))
+            pairs[module] = LoraPair(down, up * np.float32(_scaling(config, module, len(down))))
         except (KeyError, TypeError, ValueError, AttributeError, re.error):
             raise BadFileError(f"{CONFIG_NAME} in {folder.name} gives no usable lora_alpha. Correct it.") from None
     return pairs

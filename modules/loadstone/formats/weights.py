@@ -44,7 +44,7 @@ def load_torch_file(path: Path) -> dict[str, Any]:
 
 def read_small_tensors(tensors: Mapping[str, TensorInfo]) -> dict[str, Any]:
     """Integers that belong in a header, as lists. Only from safetensors files, which need no torch."""
-    values = {}
+    values: dict[str, Any] = {}
     for path in {info.path for info in tensors.values()}:
         if is_safetensors(first_bytes(path)):
             wanted = [n for n, info in tensors.items() if info.path == path and info.dtype in ("int32", "int64")]
@@ -61,7 +61,7 @@ class WeightReader:
             import ml_dtypes  # noqa: F401 (teaches NumPy, and so safetensors, about bfloat16; it takes over a second)
         self.tensors = tensors
         self._path: Path | None = None
-        self._fetch: Callable[[str], NDArray[Any]] = {}.__getitem__
+        self._fetch: Callable[[str], NDArray[Any]] = dict[str, NDArray[Any]]().__getitem__
         self._budget = 0.0
 
     def read(self, name: str) -> NDArray[Any]:
@@ -80,7 +80,7 @@ class WeightReader:
         return values
 
     def close(self) -> None:
-        self._path, self._fetch = None, {}.__getitem__
+        self._path, self._fetch = None, dict[str, NDArray[Any]]().__getitem__
 
 
 def _unpickled(path: Path) -> Callable[[str], NDArray[Any]]:

@@ -63,7 +63,7 @@ class Job:
 
     def _unheeded_hints(self) -> list[str]:
         layers = self.entry.checkpoint.packed.values() if self.entry.checkpoint else ()
-        found = {
+        found: dict[str, set[object]] = {
             "wbits": {layer.bits for layer in layers},
             "groupsize": {-1, *(layer.group_size or self.options.get("groupsize") for layer in layers)},
         }

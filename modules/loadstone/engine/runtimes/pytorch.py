@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from transformers.cache_utils import Cache, LinearAttentionCacheLayerMixin
 
+from loadstone.engine.rereading import Rereading
 from loadstone.engine.runtime import Adapter, Rows, RuntimeFacts, Span
 from loadstone.engine.runtimes.torch_loading import choose_device, load_model
 from loadstone.engine.runtimes.torch_lora import attach_lora
@@ -48,6 +49,9 @@ class TorchRuntime:
         self._caches: dict[int, Any] = {}
         self._lengths: dict[int, int] = {}
         self._one_at_a_time = False
+        rope = getattr(self._model.config.get_text_config(), "rope_parameters", None) or {}
+        is_long = rope.get("rope_type") == "longrope"
+        self._rereading = Rereading(rope["original_max_position_embeddings"]) if is_long else None
         # Shows a model that cannot run before it is called loaded.
         (logits,) = self.run([Span(0, 0, [0], 1)])
         self._recurrent = _is_recurrent(self._caches[0])
@@ -70,7 +74,8 @@ class TorchRuntime:
 
     @torch.inference_mode()
     def cut(self, sequence: int, length: int) -> int:
-        if length and not self._recurrent:
+        same_rope = not (length and self._rereading) or self._rereading.can_cut(self._lengths[sequence], length)
+        if length and same_rope and not self._recurrent:
             try:
                 self._caches[sequence].crop(length - self._lengths[sequence])
             except (AttributeError, RuntimeError):  # a sliding window has already dropped what is needed
@@ -84,6 +89,8 @@ class TorchRuntime:
     @torch.inference_mode()
     def copy(self, source: int, target: int) -> None:
         self._caches[target], self._lengths[target] = copy.deepcopy(self._caches[source]), self._lengths[source]
+        if self._rereading:
+            self._rereading.copy(source, target)
 
     def set_adapter(self, adapter: Adapter | None) -> None:
         hooks = attach_lora(self._model, adapter, self._device, self._dtype) if adapter else []
@@ -95,15 +102,19 @@ class TorchRuntime:
         """Some recurrent models, such as Mamba, carry their state on only when given a single token."""
 
         def last_logits(*parts: list[int]) -> Rows:
-            for part in parts:
-                (logits,) = self.run([Span(0, part[0], part, 1)])
+            results: list[Rows] = [self.run([Span(0, part[0], part, 1)])[0] for part in parts]
             self.cut(0, 0)
-            return logits
+            return results[-1]
 
         opening = list(range(12))
         whole = last_logits([*opening, 12, 13])
         in_a_span, singly = (np.abs(last_logits(opening, *rest) - whole).mean() for rest in ([[12, 13]], [[12], [13]]))
         return bool(in_a_span > 3 * singly + 1e-5)
+
+    def _embedded(self, content: Sequence[int] | Rows) -> torch.Tensor:
+        if isinstance(content, np.ndarray):
+            return torch.tensor(content, device=self._device, dtype=self._dtype)
+        return self._model.get_input_embeddings()(torch.tensor(content, device=self._device))
 
     def _run(self, span: Span) -> Rows:
         count = len(span.content)
@@ -111,15 +122,19 @@ class TorchRuntime:
             singles = (Span(span.sequence, span.position + at, span.content[at : at + 1], 1) for at in range(count))
             every: Rows = np.concatenate([self._run(single) for single in singles])
             return every[count - span.logits :]
-        if isinstance(span.content, np.ndarray):
-            inputs = {"inputs_embeds": torch.tensor(span.content[None], device=self._device, dtype=self._dtype)}
+        start = span.position
+        if self._rereading and (whole := self._rereading.record(span)):
+            start, self._caches[span.sequence] = 0, None
+            inputs = {"inputs_embeds": torch.cat([self._embedded(part) for part in whole])[None]}
+        elif isinstance(span.content, np.ndarray):
+            inputs = {"inputs_embeds": self._embedded(span.content)[None]}
         else:
             inputs = {"input_ids": torch.tensor([span.content], device=self._device)}
         extras: dict[str, Any] = {self._cache_argument: self._caches.get(span.sequence), "use_cache": True}
         if "logits_to_keep" in self._accepts:
             extras["logits_to_keep"] = max(1, span.logits)  # 0 would mean all
         if "position_ids" in self._accepts:
-            extras["position_ids"] = torch.arange(span.position, span.position + count, device=self._device)[None]
+            extras["position_ids"] = torch.arange(start, span.position + count, device=self._device)[None]
         output = self._model(**inputs, **extras, return_dict=True)
         self._caches[span.sequence] = output[self._cache_argument]
         self._lengths[span.sequence] = span.position + count

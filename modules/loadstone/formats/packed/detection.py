@@ -91,7 +91,7 @@ def _measure(
 
 def _measure_compressed(path: str, own: Mapping[str, TensorInfo], size: list[int] | None) -> tuple[PackedLayer, int]:
     _require(own["weight_shape"].shape == (2,) and own["weight_packed"].dtype == "int32")
-    outputs, inputs = size or ()
+    outputs, inputs = size or []
     (_, columns), (_, groups) = own["weight_packed"].shape, own["weight_scale"].shape
     bits = next((bits for bits in (2, 4, 8) if -(-inputs * bits // 32) == columns), 0)
     wanted: Shapes = {"weight_packed": (outputs, columns), "weight_scale": (outputs, groups), "weight_g_idx": (inputs,)}

@@ -1,0 +1,23 @@
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM
+
+from tests.support import models
+from tests.support.data import expected
+
+IDS = expected("llama-fp16")["prompt_ids"]
+
+
+def with_lora(base, target, scale=1.0, **settings):
+    """Saves a random adapter. Returns PEFT's log-probabilities with it, at `scale`."""
+    torch.manual_seed(0)
+    config = LoraConfig(**{"r": 4, "lora_alpha": 8, "target_modules": "all-linear"} | settings)
+    model = get_peft_model(AutoModelForCausalLM.from_pretrained(base, dtype="float32"), config)
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(parameter, std=0.03)
+    model.save_pretrained(target)
+    for module in model.modules():
+        if hasattr(module, "set_scale"):
+            module.set_scale("default", scale)
+    return models.transformers_logprobs(model, IDS)
