@@ -20,7 +20,7 @@ KINDS = gguf.GGMLQuantizationType
 
 
 @pytest.mark.parametrize("name", ["tiny-awq-v2.pt", "bench/qmodel.pth", "split"])
-def test_bare_weights_are_listed_as_needing_a_base_model_which_is_remembered(server, name):
+def test_bare_weights_are_listed_as_needing_a_base_model_which_is_remembered(server, zoo, name):
     (server.models / name).parent.mkdir(exist_ok=True)
     if name == "split":
         shutil.copytree(CHECKPOINTS / "llama-llm-awq-v2-per-tensor" / "tiny-w4-g64-awq-v2", server.models / name)
@@ -29,7 +29,7 @@ def test_bare_weights_are_listed_as_needing_a_base_model_which_is_remembered(ser
     listed = server.client.models.retrieve(name)
     assert (listed.status, listed.precision) == ("needs_base_model", "AWQ 4-bit")
     assert "--base-model" in error_of(server.try_load(name))
-    server.load(name, base_model="llama-fp16")
+    server.load(name, base_model=str(zoo / "llama-fp16") if name == "split" else "llama-fp16")
     server.unload()
     assert_matches(server, AWQ, 0.015, model=name)
 

@@ -1,5 +1,7 @@
 """Quantized checkpoints, end to end, against the libraries that made them or against the same weights as floats."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -8,7 +10,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from tests.support import models, packing
 from tests.support.client import assert_matches, prompt_logprobs
-from tests.support.data import CHECKPOINTS, TINY_LLAMA, expected, mean_difference
+from tests.support.data import CHECKPOINTS, TINY_LLAMA, edit_json, expected, mean_difference
 
 PACKED = sorted(path.name for path in CHECKPOINTS.iterdir() if "fp16" not in path.name)
 DEVICES = ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)]
@@ -51,6 +53,25 @@ def test_per_layer_overrides_and_groups_that_no_kernel_takes(server):
     assert difference(server, twin) < 0.015
     assert "fits 1 of its packed layers" in server.load("mixed", loader="gptq")["notes"][0]
     assert difference(server, twin) < 0.03
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_shards_under_autogptqs_names_with_a_packed_head(server, tied):
+    folder = server.models / f"shards-{tied}"
+    twin = packing.packed_copy(TINY_LLAMA, folder, config={"quant_method": "gptq", "bits": 4, "lm_head": True})
+    floats, packed = load_file(twin / "model.safetensors"), load_file(folder / "model.safetensors")
+    head = packing.quantize(packed.pop("lm_head.weight"), bits=8)
+    packing.save(floats | {"lm_head.weight": head.weights}, twin / "model.safetensors")
+    packed |= {f"lm_head.{suffix}": values for suffix, values in packing.gptq(head).items()}
+    (folder / "model.safetensors").unlink()
+    files = {name: f"gptq_model-4bit-32g-0000{1 + at % 2}-of-00002.safetensors" for at, name in enumerate(packed)}
+    for file in set(files.values()):
+        packing.save({name: packed[name] for name in packed if files[name] == file}, folder / file)
+    (folder / "gptq_model-4bit-32g.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    edit_json(folder / "config.json", tie_word_embeddings=tied)
+    for loader, allowed in (("auto", 0.015), ("gptq", 0.03)):
+        assert server.load(folder.name, loader=loader)["notes"] == []
+        assert difference(server, twin) < allowed
 
 
 def test_another_architecture_goes_to_the_kernels_with_its_scaled_activations(server):

@@ -120,3 +120,9 @@ def test_only_a_layout_that_the_kernels_refuse_is_rewritten(shared):
     assert len(rewritten) == 14
     for name, words in rewritten.items():
         assert words.equal(by_autoawq[name.replace("standard", "qweight")])
+
+
+def test_a_models_own_code_is_not_passed_over_once_it_is_trusted(shared, tmp_path):
+    copy_model(tmp_path / "models" / "m", auto_map={"AutoModelForCausalLM": "own.Model"})
+    assert plan(shared, "m").runtime == "ggml"
+    assert "code of its own" in plan(shared, "m", settings=replace(shared.settings, trust_remote_code=True)).reason

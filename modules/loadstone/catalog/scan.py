@@ -86,9 +86,10 @@ class Catalog:
         raise NotFoundError(f"There is no model named '{name}' in the model folders. {cure}")
 
     def folder(self, name: str) -> Path | None:
-        """Any folder under the model folders, whether or not it holds a model."""
+        """Any folder under the model folders, by its name or its whole path, whether or not it holds a model."""
         visited = set[Path]()
-        return next((f.path for root in self.roots for f in _walk(root, "", visited) if f.name == name), None)
+        folders, wanted = (f for root in self.roots for f in _walk(root, "", visited)), name.rstrip("/")
+        return next((folder.path for folder in folders if wanted and wanted in (folder.name, str(folder.path))), None)
 
 
 def _walk(path: Path, name: str, visited: set[Path]) -> Iterator[_Folder]:

@@ -42,7 +42,7 @@ def read_lora(folder: Path) -> dict[str, LoraPair]:
     path = next((folder / name for name in _WEIGHT_NAMES if (folder / name).is_file()), None)
     if path is None:
         raise BadFileError(f"{folder.name} has no {_WEIGHT_NAMES[0]}. Download the adapter again.")
-    if str(config.get("peft_type", "LORA")).upper() != "LORA":
+    if str(config.get("peft_type") or "LORA").strip().upper() != "LORA":
         raise BadFileError(f"{folder.name} is a {config['peft_type']} adapter, not a LoRA.")
     tensors, factors = list_tensors([path]), dict[str, dict[str, str]]()
     merge = "which cannot be applied to a running model. Merge it into the model with PEFT's merge_and_unload."

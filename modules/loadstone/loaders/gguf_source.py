@@ -36,6 +36,8 @@ def gguf_source(job: Job) -> GgufSource:
 
 
 def _repacked(job: Job) -> GgufSource:
+    if job.settings.trust_remote_code and "AutoModelForCausalLM" in str(job.checkpoint.config.get("auto_map")):
+        raise UnmappableError("it has code of its own, which --trust-remote-code lets run")
     checkpoint, mapping = job.checkpoint, map_checkpoint(job.checkpoint)
     length, why = mapping.holds_up_to or (0, "")
     if 0 < length < wanted_context(job.entry, job.options.get("context_length")):

@@ -20,11 +20,13 @@ class Claim:
 
     @property
     def format(self) -> str:
-        return str(self._first("checkpoint_format", "format", "version") or "").lower()
+        return str(self._first("checkpoint_format", "format", "version") or "").strip().lower()
 
     @property
     def method(self) -> str:
-        return str(self._first("quant_method", "method") or ("awq" if self.format in _AWQ_LAYOUTS else "")).lower()
+        return (
+            str(self._first("quant_method", "method") or ("awq" if self.format in _AWQ_LAYOUTS else "")).strip().lower()
+        )
 
     @property
     def bits(self) -> int | None:
