@@ -48,7 +48,8 @@ class Server:
         self.log, self.models = home / "server.log", home / "models"
         self.http = httpx2.Client(base_url=self.url, timeout=240, trust_env=False)
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=240)
-        self._environment = {**os.environ, "PYTHONPATH": str(ROOT / "modules"), **(environment or {})}
+        path = os.pathsep.join(filter(None, (str(ROOT / "modules"), os.environ.get("PYTHONPATH"))))
+        self._environment = {**os.environ, "PYTHONPATH": path, **(environment or {})}
         for name in ("models", "softprompts"):
             (home / name).mkdir(parents=True, exist_ok=True)
 

@@ -42,6 +42,10 @@ class BusyError(LoadstoneError):
     code = "busy"
 
 
+class DivergedError(LoadstoneError):
+    code = "training_diverged"
+
+
 class WorkerError(LoadstoneError):
     status = 500
     code = "worker_failed"

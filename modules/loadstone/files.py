@@ -3,6 +3,7 @@
 import codecs
 import json
 import os
+import re
 import sys
 import time
 import uuid
@@ -11,7 +12,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from loadstone.errors import BadFileError
+from loadstone.errors import BadFileError, BusyError
+
+_WINDOWS_DEVICES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(?=\.|$)", re.IGNORECASE)
 
 
 def decode_text(data: bytes, name: str) -> str:
@@ -24,8 +27,12 @@ def decode_text(data: bytes, name: str) -> str:
 
 
 def read_text(path: Path) -> str:
+    return decode_text(read_bytes(path), path.name)
+
+
+def read_bytes(path: Path) -> bytes:
     try:
-        return decode_text(path.read_bytes(), path.name)
+        return path.read_bytes()
     except OSError as error:
         raise BadFileError(f"{path.name} cannot be read: {error.strerror}.") from None
 
@@ -51,6 +58,26 @@ def write_object(path: Path, value: dict[str, Any]) -> None:
         aside.write_text(json.dumps(value, indent=2), encoding="utf-8")
 
 
+def safe_file_name(name: str) -> str:
+    """As close to `name` as every system allows, and inside its folder."""
+    plain = "".join(letter if letter.isprintable() and letter not in '<>:"/\\|?*' else "-" for letter in name.strip())
+    plain = plain.encode()[:160].decode(errors="ignore").strip(" .-") or "unnamed"
+    return f"_{plain}" if _WINDOWS_DEVICES.match(plain) else plain
+
+
+def write_new(path: Path, data: bytes) -> bool:
+    """Write a whole file, unless there is one of that name. Returns whether it did."""
+    try:
+        with written_aside(path) as aside:
+            aside.write_bytes(data)
+            path.touch(exist_ok=False)  # claims the name, against other processes too
+    except FileExistsError:
+        if not os.path.lexists(path):
+            raise  # what exists is a file in the place of its folder
+        return False
+    return True
+
+
 @contextmanager
 def written_aside(path: Path) -> Iterator[Path]:
     """Yield a path to write to. It takes the place of `path` only if the block ends well."""
@@ -72,11 +99,13 @@ def writer_of(aside: Path) -> int | None:
 
 
 @contextmanager
-def locked(path: Path) -> Iterator[None]:
-    """Hold a lock among processes, waiting for it if need be. The system frees it if the holder dies."""
+def locked(path: Path, *, refusal: str | None = None) -> Iterator[None]:
+    """Hold a lock among processes. With no `refusal` to give, it waits. The system frees it if the holder dies."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a+b") as file:
         while not _try_lock(file.fileno()):
+            if refusal:
+                raise BusyError(refusal)
             time.sleep(0.2)
         yield
 

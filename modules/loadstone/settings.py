@@ -8,6 +8,7 @@ from loadstone.units import GIB, MIB
 
 OptionValue = int | float | str
 Options = Mapping[str, OptionValue]
+UPLOAD_PATH = "/ui/uploads"  # the one route that `upload_bytes` bounds, in the place of `request_bytes`
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,7 @@ class Limits:
     """Each can be changed with `--limit NAME=VALUE`."""
 
     request_bytes: int = 16 * MIB
+    upload_bytes: int = 256 * MIB
     archive_member_bytes: int = 256 * MIB
     json_depth: int = 64
     waiting_requests: int = 256

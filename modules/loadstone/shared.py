@@ -15,6 +15,8 @@ from loadstone.install.packages import GPTQMODEL, LLAMA_CPP, Package
 from loadstone.loaders.manager import ModelManager
 from loadstone.settings import Settings
 from loadstone.softprompts.library import SoftPromptLibrary
+from loadstone.studio.training import Training
+from loadstone.studio.workbench import Workbench
 from loadstone.tasks import Task
 
 log = logging.getLogger(__name__)
@@ -40,6 +42,8 @@ class SharedState:
         self.soft_prompts = SoftPromptLibrary(settings.softprompt_dir, settings.limits)
         self.prompter = Prompter(settings, self.soft_prompts)
         self.chats = Conversations(ChatStore(settings.data_dir / "chats.db"), self.models, self.prompter)
+        self.training = Training(settings, self.models, self.soft_prompts)
+        self.workbench = Workbench(self.models, self.soft_prompts, self.prompter, self.training.runs)
         self.installer.on_ready = self._package_ready
 
     def load_in_background(
@@ -70,6 +74,7 @@ class SharedState:
     def close(self) -> None:
         self.installer.close()
         self.downloads.close()
+        self.training.stop()
         self.chats.close()
         self.models.close()
         self.prompter.close()

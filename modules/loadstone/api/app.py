@@ -18,7 +18,7 @@ def create_app(shared: SharedState, access: Access) -> FastAPI:
     app = FastAPI(title="Loadstone", docs_url=None, redoc_url=None, openapi_url=None)
     if access.origins:
         app.add_middleware(CORSMiddleware, allow_origins=access.origins, allow_methods=["*"], allow_headers=["*"])
-    app.add_middleware(Guard, access=access, most_bytes=shared.settings.limits.request_bytes)
+    app.add_middleware(Guard, access=access, limits=shared.settings.limits)
 
     @app.exception_handler(LoadstoneError)
     async def refuse(_: Request, error: LoadstoneError) -> Response:

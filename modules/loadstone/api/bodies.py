@@ -3,13 +3,14 @@
 import json
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, ValidationError
 
 from loadstone.chat.templates import Turn
 from loadstone.engine.messages import SAMPLING_RANGES
 from loadstone.errors import LoadstoneError
 from loadstone.files import decode_text
 from loadstone.settings import Limits, limit_hint
+from loadstone.softprompts.mixing import Mix, Part
 
 # OpenAI fields that do not bear on the reply.
 _WITHOUT_EFFECT = {"user", "metadata", "store", "service_tier", "parallel_tool_calls", "safety_identifier",
@@ -27,6 +28,12 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
 }
 
 
+def _as_parts(value: object) -> list[object]:
+    """A name stands for an object with that name, and either for a list of one."""
+    items = value if isinstance(value, list) else [] if value in (None, "") else [value]
+    return [{"name": item} if isinstance(item, str) else item for item in items]
+
+
 class LoadBody(BaseModel):
     model_config = ConfigDict(extra="forbid", protected_namespaces=())
     model_name: str
@@ -42,10 +49,23 @@ class StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
+class SoftPromptPart(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+    name: str
+    strength: float = 1.0
+    blend_with: str | None = None
+    blend: float | None = None
+
+    def part(self) -> Part:
+        if self.blend is not None and not self.blend_with:
+            raise LoadstoneError("`blend` needs `blend_with`: the name of the other soft prompt.")
+        return Part(self.name, self.strength, self.blend_with or "", 0.5 if self.blend is None else self.blend)
+
+
 class GenerationBody(BaseModel):
     model_config = ConfigDict(extra="allow")
     model: str | None = None
-    soft_prompt: str | None = None
+    soft_prompt: Annotated[list[SoftPromptPart], BeforeValidator(_as_parts)] = []
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     n: Annotated[int, Field(ge=1, le=128)] | None = None
@@ -65,6 +85,9 @@ class GenerationBody(BaseModel):
         chosen = {name: getattr(self, name) for name in SAMPLING_RANGES}
         top_k = 0 if self.top_k == -1 else self.top_k  # vLLM's way to switch it off
         return chosen | {"top_k": top_k, "seed": self.seed, "logit_bias": tuple((self.logit_bias or {}).items())}
+
+    def mix(self) -> Mix:
+        return tuple(part.part() for part in self.soft_prompt)
 
     def stop_strings(self) -> tuple[str, ...]:
         return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())

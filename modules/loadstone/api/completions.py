@@ -20,6 +20,7 @@ from loadstone.engine.model import Model
 from loadstone.errors import BusyError, LoadstoneError
 from loadstone.settings import limit_hint
 from loadstone.shared import SharedState
+from loadstone.softprompts.mixing import names_in
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +76,9 @@ class CompletionRoutes:
         with ExitStack() as held:
             self._admit(prompts * (body.n or 1), held)
             prepare = partial(self._prepare, body, base, build, held)
-            model, choices = await anyio.to_thread.run_sync(prepare, limiter=self._threads)
+            model, choices, warnings = await anyio.to_thread.run_sync(prepare, limiter=self._threads)
+            if warnings:
+                headers["X-Loadstone-Warning"] = quote(" ".join(warnings)[:1000], " ,.", errors="replace")
             return GenerationResponse(model, body, shape, choices, held.pop_all().close, headers)
 
     def _admit(self, count: int, held: ExitStack) -> None:
@@ -93,15 +96,16 @@ class CompletionRoutes:
 
     def _prepare(
         self, body: GenerationBody, base: Request, build: Build, held: ExitStack
-    ) -> tuple[Model, list[Choice]]:
-        if body.soft_prompt:
-            self._shared.soft_prompts.get(body.soft_prompt)
+    ) -> tuple[Model, list[Choice], list[str]]:
+        for name in names_in(mix := body.mix()):
+            self._shared.soft_prompts.get(name)
         model = held.enter_context(self._shared.models.lease(body.model))
-        rows = self._shared.prompter.rows(model, body.soft_prompt)
+        rows = self._shared.prompter.rows(model, mix)
         choices = build(model, replace(base, sampling=model.sampling(**body.sampling()), rows=rows))
         for choice in choices:
             model.check(choice.request)
-        return model, [copy for choice in choices for copy in _copies(choice, body.n or 1)]
+        copies = [copy for choice in choices for copy in _copies(choice, body.n or 1)]
+        return model, copies, self._shared.prompter.warnings(model, mix)
 
 
 def _copies(choice: Choice, count: int) -> Iterator[Choice]:

@@ -6,7 +6,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from loadstone.api.access import Access, UnauthorizedError
 from loadstone.api.errors import error_response
 from loadstone.errors import LoadstoneError, TooLargeError
-from loadstone.settings import limit_hint
+from loadstone.settings import UPLOAD_PATH, Limits, limit_hint
 from loadstone.units import format_bytes
 
 # The browser itself then refuses to contact any other host. Gradio needs inline scripts and eval.
@@ -14,8 +14,8 @@ _CONTENT_POLICY = "default-src 'self' data: blob: 'unsafe-inline' 'unsafe-eval';
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, access: Access, most_bytes: int) -> None:
-        self._app, self._access, self._most_bytes = app, access, most_bytes
+    def __init__(self, app: ASGIApp, access: Access, limits: Limits) -> None:
+        self._app, self._access, self._limits = app, access, limits
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -31,7 +31,8 @@ class Guard:
             is_preflight = scope["method"] == "OPTIONS" and "access-control-request-method" in headers
             if scope["path"] != "/health" and not is_preflight:
                 self._access.check_credentials(headers.get("authorization", ""))
-            pending = [await self._whole_body(headers, receive)]
+            limit = "upload_bytes" if scope["path"] == UPLOAD_PATH else "request_bytes"
+            pending = [await self._whole_body(headers, receive, limit)]
         except LoadstoneError as error:
             challenge = {"WWW-Authenticate": 'Basic realm="Loadstone", charset="UTF-8"'}
             await error_response(error, challenge if isinstance(error, UnauthorizedError) else None)(
@@ -51,17 +52,15 @@ class Guard:
 
         await self._app(scope, replay, send_with_policy)
 
-    async def _whole_body(self, headers: Headers, receive: Receive) -> Message:
-        declared, body = headers.get("content-length", ""), bytearray()
-        too_large = declared.isdigit() and int(declared) > self._most_bytes
+    async def _whole_body(self, headers: Headers, receive: Receive, limit: str) -> Message:
+        declared, body, most_bytes = headers.get("content-length", ""), bytearray(), getattr(self._limits, limit)
+        too_large = declared.isdigit() and int(declared) > most_bytes
         while not too_large:
             message = await receive()
             if message["type"] != "http.request":
                 return message
             body += message.get("body", b"")
-            too_large = len(body) > self._most_bytes
+            too_large = len(body) > most_bytes
             if not too_large and not message.get("more_body"):
                 return {"type": "http.request", "body": bytes(body)}
-        raise TooLargeError(
-            f"The request is larger than the limit of {format_bytes(self._most_bytes)}. {limit_hint('request_bytes')}"
-        )
+        raise TooLargeError(f"The request is larger than the limit of {format_bytes(most_bytes)}. {limit_hint(limit)}")

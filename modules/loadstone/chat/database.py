@@ -33,6 +33,7 @@ _MIGRATIONS = (
     CREATE INDEX messages_by_chat ON messages (chat_id);
     CREATE INDEX messages_streaming ON messages (status) WHERE status = 'streaming';
     """,
+    "",  # a chat's settings may now hold strength, blend_with, blend and stacked, which version 1 could not read
 )
 
 

@@ -10,9 +10,10 @@ from loadstone.chat.templates import Turn, closing_token, plain_stops, render_ch
 from loadstone.engine.messages import Request
 from loadstone.engine.model import Model
 from loadstone.engine.runtime import Rows
-from loadstone.engine.vocabulary import LITERAL_MARK
+from loadstone.engine.vocabulary import LITERAL_MARK, VocabularyFacts
 from loadstone.settings import Settings
 from loadstone.softprompts.library import SoftPromptLibrary
+from loadstone.softprompts.mixing import Mix, mixed_rows, names_in
 
 log = logging.getLogger(__name__)
 
@@ -27,25 +28,27 @@ class Prompter:
     """`base` holds all of a request but its prompt."""
 
     def __init__(self, settings: Settings, soft_prompts: SoftPromptLibrary) -> None:
-        self._sandbox = TemplateSandbox(settings.limits)
+        self.sandbox = TemplateSandbox(settings.limits)
         self._soft_prompts, self._verbose = soft_prompts, settings.verbose
         self._ends: WeakKeyDictionary[Model, frozenset[int]] = WeakKeyDictionary()
 
-    def rows(self, model: Model, soft_prompt: str | None) -> Rows | None:
-        if not soft_prompt:
-            return None
-        found = self._soft_prompts.get(soft_prompt)
-        found.check_fits(model.name, model.runtime.width, model.runtime.context_length)
-        return found.rows
+    def rows(self, model: Model, mix: Mix) -> Rows | None:
+        prompts = {name: self._soft_prompts.get(name) for name in names_in(mix)}
+        for prompt in prompts.values():
+            prompt.check_fits(model.name, model.runtime.width)
+        return mixed_rows(mix, prompts, model.name, model.runtime.context_length)
+
+    def warnings(self, model: Model, mix: Mix) -> list[str]:
+        return [warning for name in names_in(mix) if (warning := self._soft_prompts.get(name).warning(model.name))]
 
     def chat(self, model: Model, turns: Sequence[Turn], base: Request) -> Request:
         vocabulary = model.vocabulary
         plain = vocabulary.chat_template is None
         return replace(
             base,
-            tokens=self._encode(model, render_chat(self._sandbox, vocabulary, turns)),
+            tokens=self._encode(model, render_chat(self.sandbox, vocabulary, turns)),
             stop=base.stop + (plain_stops(vocabulary) if plain else ()),
-            end_tokens=self._end_tokens(model) | _known(model, _STARTS_OF_TURN),
+            end_tokens=self._end_tokens(model) | _known(vocabulary, _STARTS_OF_TURN),
             starts_text=plain or vocabulary.adds_first_space,
         )
 
@@ -57,7 +60,7 @@ class Prompter:
         return replace(base, tokens=tokens, end_tokens=self._end_tokens(model))
 
     def close(self) -> None:
-        self._sandbox.close()
+        self.sandbox.close()
 
     def _encode(self, model: Model, text: str) -> tuple[int, ...]:
         if self._verbose:
@@ -66,11 +69,16 @@ class Prompter:
 
     def _end_tokens(self, model: Model) -> frozenset[int]:
         if model not in self._ends:
-            closing = closing_token(self._sandbox, model.vocabulary)
-            self._ends[model] = _known(model, _ENDS_OF_TURN) | (set() if closing is None else {closing})
+            self._ends[model] = end_tokens(self.sandbox, model.vocabulary)
         return self._ends[model]
 
 
-def _known(model: Model, spellings: Sequence[str]) -> frozenset[int]:
-    control = model.vocabulary.control_tokens
+def end_tokens(sandbox: TemplateSandbox, vocabulary: VocabularyFacts) -> frozenset[int]:
+    """Those that a model's configs may have forgotten."""
+    closing = closing_token(sandbox, vocabulary)
+    return _known(vocabulary, _ENDS_OF_TURN) | (set() if closing is None else {closing})
+
+
+def _known(vocabulary: VocabularyFacts, spellings: Sequence[str]) -> frozenset[int]:
+    control = vocabulary.control_tokens
     return frozenset(control[spelling] for spelling in spellings if spelling in control)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from loadstone.softprompts.mixing import Mix, Part
+
 Status = Literal["streaming", "done", "stopped", "failed", "interrupted"]
 
 
@@ -14,6 +16,18 @@ class ChatSettings:
     max_tokens: int | None = None
     seed: int | None = None
     stop: list[str] = field(default_factory=list)
+    # What is done with the soft prompt. Without one, these have no effect.
+    strength: float = 1.0
+    blend_with: str = ""
+    blend: float = 0.5
+    stacked: list[str] = field(default_factory=list)
+
+    @property
+    def mix(self) -> Mix:
+        if not self.soft_prompt:
+            return ()
+        first = Part(self.soft_prompt, self.strength, self.blend_with, self.blend)
+        return first, *(Part(name, self.strength) for name in self.stacked)
 
 
 @dataclass(frozen=True)

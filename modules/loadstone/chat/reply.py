@@ -22,11 +22,11 @@ log = logging.getLogger(__name__)
 
 _SAVE_SECONDS = 0.5
 # For a model whose config names no sampling. Its raw distribution makes for poor conversation.
-_CHAT_SAMPLING = {"temperature": 0.7, "min_p": 0.05}
+CHAT_SAMPLING: dict[str, Any] = {"temperature": 0.7, "min_p": 0.05}
 
 
 def chat_sampling(model: Model | None) -> dict[str, float]:
-    return dict(model.route.sampling_defaults) if model and model.route.sampling_defaults else dict(_CHAT_SAMPLING)
+    return dict(model.route.sampling_defaults) if model and model.route.sampling_defaults else dict(CHAT_SAMPLING)
 
 
 def base_request(model: Model, prompter: Prompter, settings: ChatSettings) -> Request:
@@ -34,7 +34,7 @@ def base_request(model: Model, prompter: Prompter, settings: ChatSettings) -> Re
         tokens=(),
         sampling=model.sampling(**chat_sampling(model) | settings.sampling, seed=settings.seed),
         max_tokens=settings.max_tokens,
-        rows=prompter.rows(model, settings.soft_prompt),
+        rows=prompter.rows(model, settings.mix),
         stop=tuple(settings.stop),
     )
 
@@ -84,7 +84,7 @@ class Reply:
             "model": model.name,
             "loader": model.route.loader,
             "runtime": model.route.runtime,
-            "soft_prompt": settings.soft_prompt,
+            "soft_prompt": " + ".join(map(str, settings.mix)),
             "sampling": asdict(request.sampling),
             "context_length": context,
             "dropped": dropped,

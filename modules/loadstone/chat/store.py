@@ -22,6 +22,9 @@ _MESSAGE = "SELECT id, chat_id, parent_id, role, content, status, details FROM m
 class ChatStore:
     def __init__(self, path: Path) -> None:
         self._database = Database(path)
+
+    def mark_interrupted(self) -> None:
+        """For the server's start. A command that only reads the chats may run beside replies in progress."""
         with self._database.transaction() as db:
             db.execute("UPDATE messages SET status = 'interrupted' WHERE status = 'streaming'")
 

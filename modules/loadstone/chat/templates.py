@@ -23,7 +23,7 @@ class Turn:
 
 def render_chat(sandbox: TemplateSandbox, vocabulary: VocabularyFacts, turns: Sequence[Turn]) -> str:
     """The prompt for the next reply. A template that refuses the turns, or drops system text, gets them reshaped."""
-    turns = _with_literal_control_tokens(vocabulary, turns)
+    turns = _with_literal_control_tokens(vocabulary, turns)  # so that no message can end its own turn
     if vocabulary.chat_template is None:
         return _plain_dialogue(turns, vocabulary.turn_gap)
     system_texts = [turn.content.strip() for turn in turns if turn.role == "system"]
@@ -103,8 +103,12 @@ def _plain_dialogue(turns: Sequence[Turn], gap: str) -> str:
     return (turns[0].content if has_system else _PLAIN_OPENING) + "\n\n" + gap.join([*lines, "Assistant:"])
 
 
+def as_plain_text(vocabulary: VocabularyFacts, text: str) -> str:
+    """Marked, so that a control token that it spells is read as text."""
+    return _with_literal_control_tokens(vocabulary, [Turn("user", text)])[0].content
+
+
 def _with_literal_control_tokens(vocabulary: VocabularyFacts, turns: Sequence[Turn]) -> list[Turn]:
-    """A message that spells a control token must not be able to end its own turn."""
     everything = "\n".join(turn.content for turn in turns)
     spelled = [s for s in vocabulary.control_tokens if len(s) > 1 and s in everything]
     if not spelled:

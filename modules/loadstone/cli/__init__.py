@@ -5,11 +5,11 @@ import sys
 from collections.abc import Sequence
 
 from loadstone import __version__
-from loadstone.cli import download, serve
+from loadstone.cli import download, serve, softprompt
 from loadstone.cli.common import add_common_flags, start_logging
 from loadstone.errors import LoadstoneError
 
-_COMMANDS = {"serve": serve, "download": download}
+_COMMANDS = {"serve": serve, "download": download, "softprompt": softprompt}
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -24,8 +24,8 @@ def build_parser() -> argparse.ArgumentParser:
             allow_abbrev=False,  # an abbreviation would break as soon as a later flag shared it
         )
         command.add_argument("--version", action="version", version=f"Loadstone {__version__}")
-        module.add_flags(command)
-        add_common_flags(command)
+        for innermost in module.add_flags(command):  # the command's own parser, or one for each of its actions
+            add_common_flags(innermost)
         command.set_defaults(run=module.run)
     return parser
 

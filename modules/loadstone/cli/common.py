@@ -4,12 +4,14 @@ import argparse
 import logging
 import re
 import sys
+from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
 
 import platformdirs
 
 from loadstone.errors import LoadstoneError
+from loadstone.loaders.options import Option
 from loadstone.settings import Limits, Settings, checkout_root
 from loadstone.tasks import Task
 from loadstone.units import GIB, MIB
@@ -32,6 +34,18 @@ def add_common_flags(parser: argparse.ArgumentParser) -> None:
         help="change a limit: " + ", ".join(field.name for field in fields(Limits)),
     )  # fmt: skip
     group.add_argument("--verbose", action="store_true", help="print prompts, and what the workers print")
+
+
+def add_option_flags(group: "argparse._ActionsContainer", options: Sequence[Option]) -> None:
+    for option in options:
+        group.add_argument(
+            "--" + option.name.replace("_", "-"),
+            *(["--gptq-bits"] if option.name == "wbits" else []),
+            type=float if option.fractional else int if option.bounds else str,
+            choices=option.choices or None,
+            metavar="N" if option.bounds else None if option.choices else "TEXT",
+            help=f"{option.label}. {option.help}",
+        )
 
 
 def common_settings(flags: argparse.Namespace) -> Settings:

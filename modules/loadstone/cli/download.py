@@ -7,9 +7,10 @@ from loadstone.cli.common import common_settings, follow
 USAGE = "download REPOSITORY [--file NAME.gguf] [options]"
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_flags(parser: argparse.ArgumentParser) -> list[argparse.ArgumentParser]:
     parser.add_argument("repository", help="such as Qwen/Qwen2.5-0.5B-Instruct")
     parser.add_argument("--file", metavar="NAME.gguf", help="which GGUF file, where there are several")
+    return [parser]
 
 
 def run(flags: argparse.Namespace) -> None:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from loadstone.api.access import Access, read_users
 from loadstone.cli.classic import add_classic_flags, review_classic_flags
-from loadstone.cli.common import common_settings, follow
+from loadstone.cli.common import add_option_flags, common_settings, follow
 from loadstone.errors import LoadstoneError
 from loadstone.imports import quick_imports
 from loadstone.loaders.options import ALL_OPTIONS, resolve_options
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 USAGE = "[serve] [--model NAME] [--loader NAME] [options]"
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_flags(parser: argparse.ArgumentParser) -> list[argparse.ArgumentParser]:
     model = parser.add_argument_group(
         "model", "With --model, these are for that model, and are remembered. Without it, they hold for this run."
     )
@@ -33,15 +33,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     for flag, loader in (("--bf16", "bf16"), ("--load-in-8bit", "8bit"), ("--load-in-4bit", "4bit")):
         model.add_argument(flag, dest="loader", action="store_const", const=loader, help=f"--loader {loader}")
-    for option in ALL_OPTIONS:
-        model.add_argument(
-            "--" + option.name.replace("_", "-"),
-            *(["--gptq-bits"] if option.name == "wbits" else []),
-            type=float if option.fractional else int if option.bounds else str,
-            choices=option.choices or None,
-            metavar="N" if option.bounds else None if option.choices else "TEXT",
-            help=f"{option.label}. {option.help}",
-        )
+    add_option_flags(model, ALL_OPTIONS)
     whole_run = parser.add_argument_group("this run")
     whole_run.add_argument("--cpu", action="store_true", help="never use a GPU")
     whole_run.add_argument("--trust-remote-code", action="store_true", help="let models run their own Python code")
@@ -57,6 +49,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     network.add_argument("--allow-host", action="append", default=[], metavar="NAME", help="accept this Host")
     network.add_argument("--allow-origin", action="append", default=[], metavar="URL", help="accept this Origin")
     add_classic_flags(parser)
+    return [parser]
 
 
 def run(flags: argparse.Namespace) -> None:
@@ -69,6 +62,7 @@ def run(flags: argparse.Namespace) -> None:
     with _bind(flags.listen, flags.listen_port) as listener:
         shared = SharedState(settings)
         try:
+            shared.chats.store.mark_interrupted()
             if not flags.no_install:
                 shared.installer.start()
             first = (

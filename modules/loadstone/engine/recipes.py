@@ -15,6 +15,21 @@ from loadstone.tasks import Report
 
 
 @dataclass(frozen=True)
+class VocabularySource:
+    """A model's tokenizer, without the model: its own files, the one inside a GGUF, or else RWKV's World."""
+
+    files: TokenizerFiles | None
+    gguf: Path | None
+
+    def open(self) -> Vocabulary:
+        if self.gguf is None:
+            return JsonVocabulary(self.files) if self.files else WorldVocabulary()
+        from loadstone.engine.runtimes.ggml_vocabulary import read_vocabulary
+
+        return read_vocabulary(self.gguf)
+
+
+@dataclass(frozen=True)
 class GgmlRecipe:
     path: Path
     tokenizer: TokenizerFiles | None  # None: the one inside the file
@@ -49,6 +64,7 @@ class TorchRecipe:
     bitsandbytes: Mapping[str, object] | None = None  # how to quantize float weights as they load
     kernels: bool = False  # keep packed layers packed
     rewritten: Path | None = None  # their codes in the kernels' layout
+    unpack_on_use: bool = False  # keep them packed in a way that has a backward pass
 
     def open(self, report: Report) -> tuple[Runtime, Vocabulary]:
         report("Starting PyTorch", None)

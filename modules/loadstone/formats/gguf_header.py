@@ -36,12 +36,14 @@ class SkippedArray:
 class GgufTensor:
     shape: tuple[int, ...]
     kind: str
+    offset: int  # from the start of the data
 
 
 @dataclass(frozen=True)
 class GgufHeader:
     metadata: dict[str, Any]
     tensors: dict[str, GgufTensor]
+    data_start: int
 
 
 def read_gguf_header(path: Path) -> GgufHeader:
@@ -74,9 +76,10 @@ class _Parser:
         alignment = metadata.get("general.alignment", 32)
         if not isinstance(alignment, int) or alignment <= 0:
             raise self._damaged("its alignment is not a positive number")
+        data_start = self._position + -self._position % alignment
         if tensors:
-            self._advance(-self._position % alignment + data_bytes)
-        return GgufHeader(metadata, tensors)
+            self._advance(data_start - self._position + data_bytes)
+        return GgufHeader(metadata, tensors, data_start)
 
     def _tensor(self) -> tuple[GgufTensor, int]:
         rank = self._number(_U32)
@@ -85,9 +88,10 @@ class _Parser:
         shape = tuple(reversed([self._number(_U64) for _ in range(rank)]))
         number, offset = self._number(_U32), self._number(_U64)
         if number not in GGML_QUANT_SIZES:  # llama.cpp may know types that the gguf package does not yet
-            return GgufTensor(shape, f"type {number}"), offset
+            return GgufTensor(shape, f"type {number}", offset), offset
         block, block_bytes = GGML_QUANT_SIZES[number]
-        return GgufTensor(shape, GGMLQuantizationType(number).name), offset + math.prod(shape) // block * block_bytes
+        end = offset + math.prod(shape) // block * block_bytes
+        return GgufTensor(shape, GGMLQuantizationType(number).name, offset), end
 
     def _value(self, kind: int) -> Any:
         if kind in _SCALARS:

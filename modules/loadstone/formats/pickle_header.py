@@ -34,16 +34,25 @@ def is_torch_file(start: bytes) -> bool:
 
 
 @dataclass(frozen=True)
-class _Storage:
+class Storage:
     dtype: str
+    key: str
 
 
-class _Lister(pickle.Unpickler):
+@dataclass(frozen=True)
+class StoredTensor:
+    storage: Storage
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+class TensorLister(pickle.Unpickler):
     """Knows only the names that a state dict needs, and answers each with an inert stand-in."""
 
-    def __init__(self, file: IO[bytes], path: Path) -> None:
+    def __init__(self, file: IO[bytes], name: str) -> None:
         super().__init__(file)
-        self._path = path
+        self._name = name
         self.storage_bytes: dict[str, int] = {}
 
     def find_class(self, module: str, name: str) -> Any:
@@ -52,18 +61,23 @@ class _Lister(pickle.Unpickler):
         if module == "torch" and name in _STORAGES:
             return _STORAGES[name]
         if (module, name) == ("torch._utils", "_rebuild_tensor_v2"):
-            return lambda storage, _offset, shape, *_: TensorInfo(storage.dtype, tuple(map(int, shape)), self._path)
+            return _stand_in
         if (module, name) == ("torch._utils", "_rebuild_parameter"):
             return lambda tensor, *_: tensor
         raise BadFileError(
-            f"{self._path.name} holds more than tensors ({module}.{name}), so opening it could run code. "
-            "Use a safetensors copy of the model."
+            f"{self._name} holds more than tensors ({module}.{name}), so opening it could run code. "
+            "Use a safetensors copy of it."
         )
 
-    def persistent_load(self, identity: Any) -> _Storage:
+    def persistent_load(self, identity: Any) -> Storage:
         _, (dtype, width), key, _, count = identity[:5]
         self.storage_bytes[key] = int(count) * width
-        return _Storage(dtype)
+        return Storage(dtype, key)
+
+
+def _stand_in(storage: Any, offset: int, shape: Any, strides: Any, *_: object) -> StoredTensor:
+    own = Storage(storage.dtype, storage.key)  # fails on anything but a storage
+    return StoredTensor(own, int(offset), tuple(map(int, shape)), tuple(map(int, strides)))
 
 
 def read_pickle_header(path: Path) -> dict[str, TensorInfo]:
@@ -79,13 +93,13 @@ def read_pickle_header(path: Path) -> dict[str, TensorInfo]:
     if isinstance(state, dict) and "_strategy" in state:
         raise BadFileError(f"{path.name} is an RWKV model already converted for one strategy. Use the original file.")
     if not isinstance(state, dict) or not all(
-        isinstance(name, str) and isinstance(value, TensorInfo) for name, value in state.items()
+        isinstance(name, str) and isinstance(value, StoredTensor) for name, value in state.items()
     ):
         raise BadFileError(
             f"{path.name} is not a plain set of named tensors. It may be a training checkpoint: "
             "save the model's `state_dict()` alone."
         )
-    return dict(state)
+    return {name: TensorInfo(tensor.storage.dtype, tensor.shape, path) for name, tensor in state.items()}
 
 
 def _list_zip(path: Path) -> object:
@@ -94,16 +108,16 @@ def _list_zip(path: Path) -> object:
         if not listings or listings[0].file_size > _LARGEST_LISTING:
             raise wrong_kind(path, "PyTorch")
         with archive.open(listings[0]) as file:
-            return _Lister(file, path).load()
+            return TensorLister(file, path.name).load()
 
 
 def _list_legacy(path: Path) -> object:
     with path.open("rb") as file:
         for _ in range(3):  # magic number, protocol version, system facts
-            _Lister(file, path).load()
-        lister = _Lister(file, path)
+            TensorLister(file, path.name).load()
+        lister = TensorLister(file, path.name)
         state = lister.load()
-        _Lister(file, path).load()  # the order of the storages; each follows, behind a 64-bit count
+        TensorLister(file, path.name).load()  # the order of the storages; each follows, behind a 64-bit count
         needed = file.tell() + sum(8 + size for size in lister.storage_bytes.values())
     if needed > path.stat().st_size:
         raise truncated(path, needed)

@@ -4,7 +4,6 @@ from functools import partial
 from pathlib import Path
 
 from loadstone.catalog.gguf_files import part_names
-from loadstone.engine.model import Route
 from loadstone.engine.recipes import GgmlRecipe
 from loadstone.engine.runtime import Adapter
 from loadstone.errors import LoadError, NotFoundError
@@ -24,14 +23,14 @@ def find_adapters(folder: Path) -> dict[str, Path]:
     return {path.relative_to(folder).as_posix(): path for path in sorted(found)}
 
 
-def plan_adapter(job: Job, route: Route) -> Adapter | None:
+def plan_adapter(job: Job, recipe: object) -> Adapter | None:
     if not (name := str(job.options.get("lora", ""))):
         return None
     known = find_adapters(job.settings.lora_dir)
     if name not in known:
         cure = f"Choose from {format_names([*known])}." if known else f"Put its folder in {job.settings.lora_dir}."
         raise NotFoundError(f"There is no LoRA named '{name}'. {cure}")
-    path, recipe = known[name], route.recipe
+    path = known[name]
     if isinstance(recipe, GgmlRecipe) and path.is_dir():
         parts = [recipe.path.with_name(part) for part in part_names(recipe.path.name)]
         sources = sorted(path.glob("adapter_*"))

@@ -9,7 +9,7 @@ from dataclasses import replace
 from loadstone.catalog.scan import Catalog
 from loadstone.engine.host import Lease, ModelHost
 from loadstone.engine.model import Model, Route
-from loadstone.errors import LoadError, NoModelError, NotFoundError
+from loadstone.errors import CancelledError, LoadError, NoModelError, NotFoundError
 from loadstone.install.installer import Installer
 from loadstone.loaders.adapters import ADAPTER_OPTIONS, plan_adapter
 from loadstone.loaders.base import Job, Loader
@@ -28,7 +28,7 @@ class ModelManager:
     def __init__(self, settings: Settings, catalog: Catalog, installer: Installer) -> None:
         self.remembered = Remembered(settings.data_dir / "models.json")
         self.planner = Planner(settings, catalog, installer, self.remembered)
-        self._catalog = catalog
+        self.catalog = catalog
         self._host = ModelHost()
         self._changing = threading.Lock()  # held for the whole of a load or an unload, planning included
         self._tasks: list[Task] = []
@@ -103,7 +103,7 @@ class ModelManager:
                 self._tasks = [task for task in self._tasks if task.running]
 
     def resident(self, name: str) -> Model:
-        model, entry = self.current, self._catalog.find(name)
+        model, entry = self.current, self.catalog.find(name)
         if model is None or model.name not in (name, entry and entry.name):
             raise NotFoundError(f"'{name}' is not loaded." + (f" The loaded model is {model.name}." if model else ""))
         return model
@@ -111,7 +111,7 @@ class ModelManager:
     def lease(self, name: str | None = None) -> Lease:
         """The named model, loaded on demand. For no name, or one that the catalog lacks, the current one."""
         if name and not ((model := self.current) and model.name == name):
-            entry = self._catalog.find(name)
+            entry = self.catalog.find(name)
             name = entry.name if entry else None
         if not name:
             self.wait_for_loads()
@@ -127,6 +127,29 @@ class ModelManager:
             if not ((model := self.current) and model.name == name):
                 self._load(task, name, None, {}, None, afresh=False)
             return self._host.lease()
+
+    def job_beside(self, name: str, options: Mapping[str, object], task: Task) -> tuple[Loader, Job]:
+        """For a second copy or another model, in the memory that the current one leaves."""
+        entry = self.catalog.get(name)
+        loader, remembered, _ = self.planner.choose(entry, None, {})
+        chosen = {**remembered, **{key: value for key, value in options.items() if isinstance(value, int | str)}}
+        return loader, self.planner.job(entry, loader, chosen, self.current, task, replacing=False)
+
+    @contextmanager
+    def borrow(self, name: str, task: Task) -> Iterator[Model]:
+        """The named model for a short job. If it is not the current one, it gets a worker of its own meanwhile."""
+        name = self.catalog.get(name).name
+        if (current := self.current) and current.name == name:
+            with self._host.lease() as model:
+                if model.name == name:
+                    yield model
+                    return
+        task.report(f"Starting {name}")
+        model = Model(_plan(*self.job_beside(name, {}, task)), task)
+        try:
+            yield model
+        finally:
+            model.close(CancelledError("The job has ended."))
 
     def wait_for_loads(self) -> None:
         for task in self._tasks:
@@ -153,7 +176,7 @@ class ModelManager:
             self._changing.release()
 
     def _job(self, task: Task, name: str, loader_name: str | None, given: Mapping[str, object]) -> tuple[Loader, Job]:
-        entry = self._catalog.get(name)
+        entry = self.catalog.get(name)
         loader, options, _ = self.planner.choose(entry, loader_name, given)
         return loader, self.planner.job(entry, loader, options, self.current, task)
 
@@ -166,7 +189,7 @@ class ModelManager:
         if model is None or afresh or not _is_running(model, job):
             model = self._start(loader, job, grace)
         elif model.route.options != job.options:
-            adapter = plan_adapter(job, model.route)
+            adapter = plan_adapter(job, model.route.recipe)
             self._host.adapt(replace(model.route, options=job.options, adapter=adapter), task)
         saved_loader = loader.name if loader_name else self.remembered.choice(model.name)[0]
         self.remembered.loaded(model.name, saved_loader, self.planner.choose(job.entry, loader_name, given)[2])
@@ -191,7 +214,7 @@ class ModelManager:
 
 def _plan(loader: Loader, job: Job) -> Route:
     route = loader.plan(job)
-    return replace(route, adapter=plan_adapter(job, route))
+    return replace(route, adapter=plan_adapter(job, route.recipe))
 
 
 def _is_running(model: Model, job: Job) -> bool:

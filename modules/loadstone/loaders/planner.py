@@ -62,7 +62,10 @@ class Planner:
         options = resolve_options(loader.name, loader.options, {**saved, **self._settings.default_options}, given)
         return loader, options, keep
 
-    def job(self, entry: ModelEntry, loader: Loader, options: Options, resident: Model | None, task: Task) -> Job:
+    def job(
+        self, entry: ModelEntry, loader: Loader, options: Options, resident: Model | None, task: Task, *,
+        replacing: bool = True,
+    ) -> Job:  # fmt: skip
         entry, unavailable = self._completed(entry, options, task), self.unavailable()
         if entry.problem or entry.needs_base:
             raise LoadError(f"{entry.name} cannot be loaded. {entry.problem or NEEDS_BASE}")
@@ -74,7 +77,7 @@ class Planner:
             options=options,
             tokenizer=self._tokenizer(entry, options, task),
             settings=self._settings,
-            hardware=_without(resident),
+            hardware=_without(resident if replacing else None),
             unavailable=unavailable,
             files_in_use=_files_of(resident),
             task=task,

@@ -15,7 +15,9 @@ from loadstone.ui.fragments import fragment
 from loadstone.ui.markdown import code_styles
 from loadstone.ui.models_tab import ModelsTab
 from loadstone.ui.status import Status
+from loadstone.ui.studio_tab import StudioTab
 from loadstone.ui.transcript import live_events
+from loadstone.ui.transfers import Uploads, add_transfer_routes
 from loadstone.ui.wiring import panel, signal
 
 _STATIC = Path(__file__).parent / "static"
@@ -23,11 +25,13 @@ _STATIC = Path(__file__).parent / "static"
 
 def mount_ui(app: FastAPI, shared: SharedState) -> None:
     os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
-    status = Status(shared)
+    status, uploads = Status(shared), Uploads(shared.settings.limits.upload_bytes)
+    add_transfer_routes(app, shared, uploads)
 
     @app.get("/ui/status")
-    def report(models_tab: bool = False) -> dict[str, Any]:
-        return status.report(models_tab)
+    def report(tab: str = "chat") -> dict[str, Any]:
+        uploads.prune()
+        return status.report(tab)
 
     @app.get("/ui/replies/{message_id}")
     async def follow(message_id: int) -> StreamingResponse:
@@ -41,9 +45,11 @@ def mount_ui(app: FastAPI, shared: SharedState) -> None:
                 chat = ChatTab(shared)
             with gr.Tab("Models", elem_id="models-tab", render_children=True):
                 models = ModelsTab(shared)
+            with gr.Tab("Soft prompts", elem_id="studio-tab", render_children=True):
+                studio = StudioTab(shared, uploads)
         changed = signal("changed")
-        chat.wire(changed)
-        models.wire(changed)
+        for tab in (chat, models, studio):
+            tab.wire(changed)
         page.load(None, js="() => Loadstone.start()")
 
     # In the head, because Gradio rewrites the selectors of the CSS that it is given.
@@ -60,7 +66,7 @@ def mount_ui(app: FastAPI, shared: SharedState) -> None:
         ssr_mode=False,
         mcp_server=False,
         enable_monitoring=False,
-        max_file_size=1,  # nothing is uploaded here
+        max_file_size=1,  # uploads take a route of our own, because Gradio would serve them
     )
     # Gradio looks at its empty queue a thousand times a second, which stalls the model's threads each time.
     # These are its own figures for Windows.

@@ -53,7 +53,8 @@ class ChatTab:
     def wire(self, changed: gr.HTML) -> None:
         chat, settings = self._chat, self._settings
         deleted, version, again, ended = (signal(name) for name in ("delete", "version", "regenerate", "ended"))
-        inputs = {chat, self._listed, self._draft, deleted, version, *settings.inputs}
+        use = signal("use")
+        inputs = {chat, self._listed, self._draft, deleted, version, use, *settings.inputs}
         outputs = {chat, self._list, self._history, self._live, self._notice, self._draft, *settings.outputs}
 
         def delete(values: Updates) -> Updates:
@@ -64,7 +65,16 @@ class ChatTab:
             self._chats.show_version(values[chat], int(values[version]))
             return {}
 
-        for source, action in ((chat, self._open), (deleted, delete), (version, show_version), (again, self._again)):
+        def use_soft_prompt(values: Updates) -> Updates:
+            """In a new chat, on the model that it was made for."""
+            shared, current = self._shared, self._shared.models.current
+            own = shared.workbench.own_model(shared.soft_prompts.get(values[use]))
+            if own and not (current and current.name == own):
+                shared.load_in_background(own)
+            return settings.show(ChatSettings(soft_prompt=values[use]), unsaved=True) | {chat: ""}
+
+        actions = {chat: self._open, deleted: delete, version: show_version, again: self._again, use: use_soft_prompt}
+        for source, action in actions.items():
             on_signal(source, self._then_show(action), inputs, outputs)
         for source in (ended, self._listed):
             on_signal(source, self._view, {chat, self._listed}, outputs)

@@ -5,7 +5,7 @@ from typing import Any
 
 import jinja2
 
-from loadstone.units import format_bytes, format_count
+from loadstone.units import format_bytes, format_count, format_seconds
 
 
 @cache
@@ -14,7 +14,12 @@ def _macros(file: str) -> Any:
     environment = jinja2.Environment(
         loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
-    environment.filters |= {"bytes": format_bytes, "short": format_count, "commas": "{:,}".format}
+    environment.filters |= {
+        "bytes": format_bytes,
+        "short": format_count,
+        "commas": "{:,}".format,
+        "seconds": format_seconds,
+    }
     return environment.get_template(f"{file}.html").module
 
 

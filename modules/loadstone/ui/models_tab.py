@@ -1,7 +1,5 @@
 """The Models tab: the catalog, a loader and its options, and what is loaded."""
 
-from typing import Any
-
 import gradio as gr
 
 from loadstone.catalog.entry import ModelEntry
@@ -20,6 +18,7 @@ from loadstone.loaders.options import (
 )
 from loadstone.loaders.registry import LOADERS, find_loader
 from loadstone.shared import SharedState
+from loadstone.ui.controls import option_control, option_value, or_none
 from loadstone.ui.download_panel import DownloadPanel
 from loadstone.ui.fragments import fragment
 from loadstone.ui.wiring import AT_ONCE, IN_ORDER, Updates, on_signal, panel, signal
@@ -28,16 +27,20 @@ from loadstone.ui.wiring import AT_ONCE, IN_ORDER, Updates, on_signal, panel, si
 class ModelsTab:
     def __init__(self, shared: SharedState) -> None:
         self._shared = shared
-        with gr.Row(elem_id="models-layout"):
+        with gr.Row(elem_id="models-layout", elem_classes="cards"):
             with gr.Column(scale=3, min_width=320):
                 panel("model-card-holder", '<section id="model-card" class="card"></section>')
                 self._catalog = panel("catalog")
                 with gr.Column(elem_classes="card", elem_id="load-form"):
                     self._loaders = panel("loaders")
-                    with gr.Row(elem_id="load-options"):
-                        self._options = {option: _control(option) for option in ALL_OPTIONS if option not in HINTS}
+                    with gr.Row(elem_id="load-options", elem_classes="fields"):
+                        self._options = {
+                            option: option_control(option, "option", named=option == LORA)
+                            for option in ALL_OPTIONS
+                            if option not in HINTS
+                        }
                     self._notice = panel("load-notice")
-                    self._load = gr.Button("Load", variant="primary", elem_id="load")
+                    self._load = gr.Button("Load", variant="primary", elem_id="load", elem_classes="action")
             with gr.Column(scale=2, min_width=300):
                 with gr.Column(elem_classes="card"):
                     self._downloads = DownloadPanel(shared)
@@ -78,7 +81,7 @@ class ModelsTab:
         loaders = [(loader, models.planner.why_not(loader, entry, unavailable)) for loader in LOADERS]
         controls = {control: gr.update(visible=_applies(o, chosen, entry)) for o, control in self._options.items()}
         adapters = find_adapters(self._shared.settings.lora_dir)
-        controls[self._options[LORA]]["choices"] = [("None", ""), *((name, name) for name in adapters)]
+        controls[self._options[LORA]]["choices"] = or_none([*adapters])
         return {
             self._catalog: fragment(
                 "models.catalog",
@@ -96,7 +99,7 @@ class ModelsTab:
         try:
             loader = find_loader(values[self._loader] or "auto")
             options = {
-                o.name: _value(o, values[control]) for o, control in self._options.items() if o in loader.options
+                o.name: option_value(o, values[control]) for o, control in self._options.items() if o in loader.options
             }
             self._shared.load_in_background(values[self._model], loader.name, options)
         except LoadstoneError as error:
@@ -131,24 +134,3 @@ def _applies(option: Option, loader: Loader, entry: ModelEntry | None) -> bool:
         LORA_SCALE: kind != "rwkv",
     }
     return option in loader.options and only_for.get(option, True)
-
-
-def _control(option: Option) -> Any:
-    common: dict[str, Any] = {"label": option.label, "info": option.help, "interactive": True, "elem_classes": "field"}
-    if option == LORA:
-        return gr.Dropdown([("None", "")], value="", allow_custom_value=True, elem_id="option-lora", **common)
-    if option.choices:
-        return gr.Dropdown(list(option.choices), filterable=False, elem_id=f"option-{option.name}", **common)
-    return gr.Textbox(placeholder="Default", max_lines=1, elem_id=f"option-{option.name}", **common)
-
-
-def _value(option: Option, typed: str | None) -> object:
-    text = (typed or "").strip()
-    if not text or text in option.choices[:1]:
-        return None
-    try:
-        if option.fractional:
-            return float(text.replace(",", "."))
-        return int(text.replace(",", "")) if option.bounds else text
-    except ValueError:
-        return text  # the option itself says what it wants

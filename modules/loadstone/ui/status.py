@@ -7,7 +7,10 @@ from typing import Any
 from loadstone.catalog.hardware import detect_gpus, process_memory, system_memory
 from loadstone.loaders.adapters import find_adapters
 from loadstone.shared import STARTER_MODEL, SharedState
+from loadstone.studio.runs import Run
+from loadstone.tasks import Task
 from loadstone.ui.fragments import fragment
+from loadstone.ui.loss_plot import loss_plot
 
 _DISK_SECONDS = 3
 
@@ -17,13 +20,16 @@ class Status:
         self._shared = shared
         self._disk: tuple[float, object] = (-_DISK_SECONDS, None)
 
-    def report(self, models_tab: bool) -> dict[str, Any]:
+    def report(self, tab: str) -> dict[str, Any]:
         """HTML by element id, and a revision that changes when Gradio's own controls are out of date."""
         shared = self._shared
         model, task, download = shared.models.current, shared.models.task, shared.downloads.task
         packages = [(package, shared.installer.status(package)) for package in shared.installer.packages]
         html = {"model-line": fragment("status.line", model=model, task=task, starter=STARTER_MODEL)}
-        if models_tab:
+        run, training = shared.training.latest or (None, None)
+        if tab == "studio":
+            html["runs"] = self._runs(run, training)
+        if tab == "models":
             total, free = system_memory()
             html["model-card"] = fragment(
                 "status.card",
@@ -38,13 +44,20 @@ class Status:
             html["package-list"] = fragment(
                 "status.packages", packages=packages, can_install=shared.installer.can_install
             )
-        tasks = [(id(one), one.state) for one in (task, download) if one]
+        tasks = [(id(one), one.state) for one in (task, download, training) if one]
         facts = (model and model.pid, tasks, [status.state for _, status in packages], self._on_disk())
         return {"html": html, "revision": hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]}
+
+    def _runs(self, run: Run | None, task: Task | None) -> str:
+        stored = self._shared.training.runs.all()
+        run = run or next(iter(stored), None)
+        others = [other for other in stored if run and other.id != run.id]
+        return fragment("training.runs", run=run, task=task, lines=run and loss_plot(run), others=others)
 
     def _on_disk(self) -> object:
         if time.monotonic() - self._disk[0] >= _DISK_SECONDS:
             entries = [(entry.name, entry.problem) for entry in self._shared.catalog.scan()]
             adapters = find_adapters(self._shared.settings.lora_dir)
-            self._disk = time.monotonic(), (entries, self._shared.soft_prompts.names(), [*adapters])
+            soft_prompts = [entry.stamp for entry in self._shared.soft_prompts.entries()]
+            self._disk = time.monotonic(), (entries, soft_prompts, [*adapters])
         return self._disk[1]

@@ -1,10 +1,21 @@
 """The tokenizer inside a GGUF file."""
 
 import ctypes
+import os
+from pathlib import Path
 
 import llama_cpp as llama
 
 from loadstone.engine.vocabulary import Vocabulary, VocabularyFacts
+from loadstone.errors import LoadError
+
+
+def read_vocabulary(path: Path) -> Vocabulary:
+    settings = llama.llama_model_default_params()
+    settings.vocab_only = True
+    if not (model := llama.llama_model_load_from_file(os.fsencode(path), settings)):
+        raise LoadError(f"llama.cpp cannot read the tokenizer in {path.name}. Load the model to see why.")
+    return GgmlVocabulary(model)
 
 
 class GgmlVocabulary(Vocabulary):

@@ -13,7 +13,7 @@ from loadstone.engine.rereading import Rereading
 from loadstone.engine.runtime import Adapter, Rows, RuntimeFacts, Span
 from loadstone.engine.runtimes.torch_loading import choose_device, load_model
 from loadstone.engine.runtimes.torch_lora import attach_lora
-from loadstone.errors import LoadError
+from loadstone.engine.runtimes.torch_modules import cache_argument
 from loadstone.tasks import Report
 
 if TYPE_CHECKING:
@@ -21,12 +21,6 @@ if TYPE_CHECKING:
 
 _SEQUENCES = 4
 _CPU_STEP, _GPU_STEP = 128, 1024
-_CACHE_ARGUMENTS = (
-    "cache",
-    "past_key_values",
-    "cache_params",
-    "state",
-)  # models with code of their own use older names
 
 
 def _is_recurrent(cache: object) -> bool:
@@ -42,10 +36,7 @@ class TorchRuntime:
         self._model, model_notes = load_model(recipe, self._device, self._dtype, report)
         self._hooks: list[Any] = []
         self._accepts = inspect.signature(self._model.forward).parameters
-        cache_argument = next((name for name in _CACHE_ARGUMENTS if name in self._accepts), None)
-        if cache_argument is None:
-            raise LoadError(f"{type(self._model).__name__} keeps no cache between tokens, so it cannot stream a reply.")
-        self._cache_argument = cache_argument
+        self._cache_argument = cache_argument(self._model)
         self._caches: dict[int, Any] = {}
         self._lengths: dict[int, int] = {}
         self._one_at_a_time = False

@@ -5,7 +5,7 @@ import logging
 import warnings
 from collections.abc import Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 import transformers.modeling_utils  # noqa: F401 (the slow part of transformers, which would otherwise come later)
@@ -29,7 +29,16 @@ _STANDARD_NAMES = (
 )
 
 
-def choose_device(recipe: "TorchRecipe") -> tuple[torch.device, str, tuple[str, ...]]:
+class DeviceWish(Protocol):
+    @property
+    def device(self) -> str: ...
+    @property
+    def expected_gpu(self) -> str | None: ...
+    @property
+    def cpu_dtype(self) -> str: ...
+
+
+def choose_device(recipe: DeviceWish) -> tuple[torch.device, str, tuple[str, ...]]:
     """The device, its name for people, and anything that they should know about the choice."""
     if recipe.device != "cpu":
         if torch.cuda.is_available():  # ROCm builds answer here too

@@ -1,7 +1,12 @@
-"""Finds a transformers model's modules by the paths that a checkpoint or an adapter has for them."""
+"""Finds the parts of a transformers model, whatever its class calls them."""
 
+import inspect
 from collections import defaultdict
 from typing import Any
+
+from loadstone.errors import LoadError
+
+_CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params", "state")  # a model's own code has older names
 
 
 class ModuleIndex:
@@ -15,6 +20,13 @@ class ModuleIndex:
     def find(self, path: str) -> str | None:
         parts = set(path.split("."))
         return min(self._paths[_end(path)], key=lambda own: len(parts ^ set(own.split("."))), default=None)
+
+
+def cache_argument(model: Any) -> str:
+    accepted = inspect.signature(model.forward).parameters
+    if (name := next((name for name in _CACHE_ARGUMENTS if name in accepted), None)) is None:
+        raise LoadError(f"{type(model).__name__} keeps no cache between tokens, so it cannot stream a reply.")
+    return name
 
 
 def linear_shape(module: Any) -> tuple[int, int] | None:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from loadstone.engine.runtimes.torch_modules import ModuleIndex, linear_shape
+from loadstone.engine.runtimes.torch_unpacking import Unpackers
 from loadstone.errors import LoadError
 from loadstone.formats.packed.reading import read_codes, read_grid
 from loadstone.formats.weights import WeightReader, list_tensors
@@ -33,7 +34,8 @@ def load_packed(
     reader = WeightReader({**checkpoint.tensors, **list_tensors([recipe.rewritten] if recipe.rewritten else [])})
     state = {name: _tensor(reader, name, dtype) for name in checkpoint.plain}
     divisors = {name: state.pop(name) for name in list(state) if name.endswith(".scales")}
-    kernels, swaps = None, {}
+    kernels: Any = Unpackers(reader, device) if recipe.unpack_on_use else None
+    swaps = {}
     if recipe.kernels:
         with quick_imports():
             from loadstone.engine.runtimes.torch_kernels import Kernels
@@ -72,7 +74,7 @@ def load_packed(
     if kernels:
         kernels.finish(model)
     unpacked = len(checkpoint.packed) - len(swaps)
-    note = f"No GPTQModel kernel fits {unpacked} of its packed layers, so they are unpacked to floats."
+    note = f"No kernel fits {unpacked} of its packed layers, so they are unpacked to floats."
     return model, unused, (note,) if kernels and unpacked else ()
 
 

@@ -72,16 +72,21 @@ window.Loadstone = (() => {
   const shown = {};
   let revision = null;
   let timer = null;
+  let showRun = false;
   async function poll() {
     let delay = 1000;
     try {
       if (!document.hidden) {
-        const modelsTab = Boolean(byId("models-tab")?.offsetParent);
-        const status = await (await fetch(new URL(`ui/status?models_tab=${modelsTab}`, location.origin))).json();
+        const tab = ["models", "studio"].find((name) => byId(`${name}-tab`)?.offsetParent) ?? "chat";
+        const status = await (await fetch(new URL(`ui/status?tab=${tab}`, location.origin))).json();
         for (const [id, html] of Object.entries(status.html)) {
           if (byId(id) && (shown[id] !== html || !byId(id).hasChildNodes())) patch(byId(id), (shown[id] = html));
         }
         if (status.revision !== revision) send("changed", (revision = status.revision));
+        if (showRun && byId("run")?.dataset.state === "running") {
+          byId("run").scrollIntoView({ behavior: "smooth", block: "start" });
+          showRun = false;
+        }
         if (document.querySelector("#model-line .task, #download-state progress")) delay = 400;
       }
     } catch {
@@ -130,13 +135,29 @@ window.Loadstone = (() => {
     else if (!wide.matches && event.target.isConnected && !found("#chat-settings")) root.dataset.open = "";
     if (found("[data-copy]")) copy(found("[data-copy]"));
     if (found("[data-theme]")) localStorage.setItem("theme", document.body.classList.toggle("dark") ? "dark" : "light");
-    if (found("[data-tab]")) byId(`${found("[data-tab]").dataset.tab.toLowerCase()}-tab-button`).click();
+    if (found("[data-tab]")) byId(`${found("[data-tab]").dataset.tab}-tab-button`).click();
     if (found("#load")) byId("model-card").scrollIntoView({ behavior: "smooth", block: "nearest" });
+    if (found("[data-signal=train-further]")) byId("train-form").scrollIntoView({ behavior: "smooth", block: "nearest" });
+    if (found("#train")) showRun = true;
     const source = found("[data-signal]")?.dataset;
     if (source && (!source.confirm || confirm(source.confirm))) send(source.signal, source.value);
     if (found("#send") || ["chat", "regenerate"].includes(source?.signal)) following = true;
     if (found("#new-chat")) draftBox().focus();
     if (found("button, [role=option]")) pollIn(250);
+  }
+
+  // The signal gets the upload's id, or "!" and why it failed.
+  async function upload({ target: input }) {
+    if (!input.dataset?.upload || !input.files.length) return;
+    const body = new FormData();
+    for (const file of input.files) body.append("file", file);
+    input.value = "";
+    try {
+      const answer = await (await fetch(new URL("ui/uploads", location.origin), { method: "POST", body })).json();
+      send(input.dataset.upload, answer.id ?? `!${answer.error.message}`);
+    } catch {
+      send(input.dataset.upload, "!The upload broke off. The file may be unreadable, or larger than upload_bytes allows.");
+    }
   }
 
   const draftBox = () => document.querySelector("#draft textarea");
@@ -160,6 +181,7 @@ window.Loadstone = (() => {
     draftBox().setAttribute("aria-label", "Message");
     draftBox().addEventListener("keydown", (event) => (following ||= event.key === "Enter"));
     document.addEventListener("click", onClick);
+    document.addEventListener("change", upload);
     followTranscript();
     started = true;
     send("chat", sessionStorage.getItem("chat") ?? "latest");

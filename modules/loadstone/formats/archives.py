@@ -1,0 +1,46 @@
+"""Zip files, read in memory and within a limit. Nothing is extracted to disk."""
+
+import io
+import lzma
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import PurePosixPath
+
+from loadstone.errors import BadFileError
+from loadstone.settings import limit_hint
+from loadstone.units import format_bytes
+
+# zipfile bounds what one read unpacks for deflate only. Small reads bound it for LZMA and bzip2.
+_READ_BYTES = 4096
+
+
+class Archive:
+    def __init__(self, data: bytes, name: str, member_limit: int) -> None:
+        self.name, self._limit = name, member_limit
+        with self._explained():
+            self._zip = zipfile.ZipFile(io.BytesIO(data))
+
+    def read(self, name: str) -> bytes | None:
+        """The one member of this name, in any folder and any letter case."""
+        members = self._zip.infolist()
+        found = [m for m in members if PurePosixPath(m.filename.replace("\\", "/")).name.lower() == name]
+        if len(found) > 1:
+            raise BadFileError(f"{self.name} holds {len(found)} files named {name}. Put each in a zip of its own.")
+        if not found:
+            return None
+        if found[0].file_size > self._limit:
+            raise BadFileError(
+                f"{name} in {self.name} unpacks to {format_bytes(found[0].file_size)}, past the limit of "
+                f"{format_bytes(self._limit)}. {limit_hint('archive_member_bytes')}"
+            )
+        with self._explained(), self._zip.open(found[0]) as member:  # it stops at the declared size
+            return b"".join(iter(lambda: member.read(_READ_BYTES), b""))
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (zipfile.BadZipFile, lzma.LZMAError, zlib.error, EOFError, OSError, RuntimeError, ValueError) as error:
+            raise BadFileError(f"{self.name} is not a readable zip file ({error}). Download it again.") from None

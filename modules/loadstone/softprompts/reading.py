@@ -1,0 +1,78 @@
+"""Reads a soft prompt in any format. The content tells which."""
+
+import base64
+from pathlib import Path
+
+from loadstone.errors import BadFileError
+from loadstone.files import decode_text, parse_object
+from loadstone.formats.archives import Archive
+from loadstone.formats.safetensors_header import is_safetensors
+from loadstone.formats.small_arrays import read_npy, read_pickled, read_safetensors
+from loadstone.settings import Limits, limit_hint
+from loadstone.softprompts import peft
+from loadstone.softprompts.kobold import read_kobold
+from loadstone.softprompts.soft_prompt import SoftPrompt, checked_rows
+from loadstone.units import format_bytes, format_names
+
+SUFFIXES = (".zip", ".json", ".npy", ".safetensors")  # of files that share a stem, the first takes it as its name
+
+
+class NotASoftPromptError(BadFileError):
+    """The file is not damaged: it is something else."""
+
+
+def read_path(name: str, path: Path, limits: Limits) -> SoftPrompt:
+    def read(file: Path) -> bytes | None:
+        try:
+            if (size := file.stat().st_size) > limits.upload_bytes:
+                raise BadFileError(
+                    f"{file.name} has {format_bytes(size)}, far more than a soft prompt, and past the limit of "
+                    f"{format_bytes(limits.upload_bytes)}. {limit_hint('upload_bytes')}"
+                )
+            return file.read_bytes()
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            raise BadFileError(f"{file.name} cannot be read: {error.strerror}.") from None
+
+    if path.is_dir():
+        return peft.read_peft(name, path.name, lambda file: read(path / file), limits.archive_member_bytes)
+    return read_bytes(name, path.name, read(path) or b"", limits)
+
+
+def read_bytes(name: str, file: str, data: bytes, limits: Limits) -> SoftPrompt:
+    suffix, most = Path(file).suffix.lower(), limits.archive_member_bytes
+    if not data:
+        raise BadFileError(f"{file} is empty. Download it again.")
+    if data.startswith(b"\x93NUMPY") or (suffix == ".npy" and not data.startswith(b"PK")):
+        return SoftPrompt(name, checked_rows(read_npy(data, file), file))
+    if is_safetensors(data[:16]) or suffix == ".safetensors":
+        tensors = read_safetensors(data, file)
+        if len(tensors) != 1:
+            found = f" ({format_names(sorted(tensors), 3)})" if tensors else ""
+            raise BadFileError(f"{file} holds {len(tensors)} tensors{found}. A soft prompt is one tensor.")
+        return SoftPrompt(name, checked_rows(next(iter(tensors.values())), file))
+    if data.startswith(b"PK") or suffix == ".zip":
+        archive = Archive(data, file, most)
+        if archive.read(peft.CONFIG) is None or archive.read("tensor.npy") is not None:
+            return read_kobold(name, archive)
+        return peft.read_peft(name, file, archive.read, most)
+    if suffix == ".json":
+        return _read_mkultra(name, file, data, most)
+    raise NotASoftPromptError(f"{file} is not a soft prompt. Give a {', '.join(SUFFIXES)} file, or a PEFT folder.")
+
+
+def _read_mkultra(name: str, file: str, data: bytes, member_limit: int) -> SoftPrompt:
+    stored = parse_object(decode_text(data, file), file)
+    if not isinstance(stored.get("tensor"), str):
+        raise NotASoftPromptError(f"{file} has no `tensor` text in it, so it is not an mkultra soft prompt.")
+    try:
+        pickled = base64.b64decode(stored["tensor"])
+    except ValueError as error:
+        raise BadFileError(f"The tensor in {file} is not base64 ({error}). Download it again.") from None
+    where = f"The tensor in {file}"
+    if (values := read_pickled(pickled, where, member_limit).get("")) is None:
+        raise BadFileError(f"{where} is a set of tensors. A soft prompt is one tensor.")
+    facts = stored["metadata"] if isinstance(stored.get("metadata"), dict) else {}
+    title, description = (str(facts.get(key) or "") for key in ("name", "description"))
+    return SoftPrompt(name, checked_rows(values, where), title, description=description)

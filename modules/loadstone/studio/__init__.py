@@ -1,0 +1,1 @@
+"""Private. Training soft prompts, and finding out what they do."""

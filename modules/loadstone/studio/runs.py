@@ -1,0 +1,152 @@
+"""Training runs on disk, each with its own copy of its examples, so that it can be resumed whatever has moved."""
+
+import json
+import logging
+import shutil
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import load_file, save
+
+from loadstone.errors import BadFileError, LoadstoneError, NotFoundError
+from loadstone.files import locked, read_object, write_object, written_aside
+from loadstone.softprompts.soft_prompt import Rows
+from loadstone.studio.examples import Example
+
+log = logging.getLogger(__name__)
+
+_VERSION, _FILE = 1, "run.safetensors"
+Part = Literal["trained", "held-out", "answered"]  # the last is the held-out examples, with any replies made for them
+
+
+@dataclass
+class Run:
+    """The thread that trains writes it. Others only read."""
+
+    name: str
+    model: str
+    options: dict[str, Any]  # those that were given, and the steps and vectors
+    source: str  # the data's name
+    method: Literal["examples", "text", "system prompt"]
+    system_prompt: str = ""
+    id: str = field(default_factory=lambda: f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}")
+    state: Literal["unfinished", "done", "failed"] = "unfinished"
+    error: str = ""
+    route: str = ""
+    notes: list[str] = field(default_factory=list)
+    learning_rate: float = 0
+    prompt_tokens: int = 0
+    loss_without: float | None = None
+    losses: list[float] = field(default_factory=list)  # of each step
+    checks: list[tuple[int, float]] = field(default_factory=list)  # step, held-out loss
+    questions: list[str] = field(default_factory=list)
+    replies_without: list[str] = field(default_factory=list)
+    replies: list[str] = field(default_factory=list)
+    seconds: float = 0
+    saved_as: str = ""
+
+    @property
+    def steps(self) -> int:
+        return int(self.options["steps"])
+
+    @property
+    def best(self) -> tuple[int, float] | None:
+        return min(self.checks, key=lambda check: check[1], default=None)
+
+    @property
+    def outcome(self) -> str:
+        if not (self.best and self.best[0] and self.loss_without):
+            return ""
+        (step, loss), without = self.best, self.loss_without
+        if loss >= without:
+            return f"It does no better than no soft prompt: held-out loss is {loss:.3g} with it, {without:.3g} without."
+        if self.system_prompt:
+            return (
+                f"At step {step}, {self.options['vectors']} vectors do {1 - loss / without:.0%} of what the system "
+                f"prompt's {self.prompt_tokens} tokens do: held-out KL fell from {without:.3g} to {loss:.3g}."
+            )
+        return f"At step {step}, held-out loss is {loss:.3g}, against {without:.3g} without a soft prompt."
+
+
+class RunStore:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._known: dict[Path, tuple[int, Run | None]] = {}
+
+    def all(self) -> list[Run]:
+        """Newest first."""
+        known = {}
+        for path in sorted(self._folder.glob(f"*/{_FILE}"), reverse=True):
+            with suppress(FileNotFoundError):
+                stamp, last = path.stat().st_mtime_ns, self._known.get(path)
+                known[path] = last if last and last[0] == stamp else (stamp, _read_or_warn(path))
+        self._known = known
+        return [run for _, run in known.values() if run]
+
+    def get(self, wanted: str) -> Run:
+        """By its id, or the newest of that name. The caller has a copy of its own."""
+        for run in self.all():
+            if wanted in (run.id, run.name, run.saved_as):
+                return _read(self._folder / run.id / _FILE)
+        raise NotFoundError(f"There is no training run named '{wanted}' in {self._folder}.")
+
+    def arrays(self, run: Run) -> dict[str, Rows]:
+        return dict(load_file(self._folder / run.id / _FILE))
+
+    def save(self, run: Run, arrays: dict[str, Rows]) -> None:
+        """One file, so that the history and the vectors are always of the same step."""
+        with self._writing(), written_aside(self._folder / run.id / _FILE) as aside:
+            aside.write_bytes(save(arrays, {"version": str(_VERSION), "run": json.dumps(asdict(run))}))
+
+    def examples(self, run: Run, part: Part) -> tuple[Example, ...]:
+        stored = read_object(self._folder / run.id / f"{part}.json")
+        return tuple(map(Example.from_stored, stored["examples"]))
+
+    def save_examples(self, run: Run, part: Part, examples: Sequence[Example]) -> None:
+        with self._writing():
+            write_object(self._folder / run.id / f"{part}.json", {"examples": [e.stored() for e in examples]})
+
+    def holding(self, run: Run) -> AbstractContextManager[None]:
+        return locked(self._folder / run.id / "lock", refusal=f"{run.name} is being trained. Stop it first.")
+
+    def forget(self, run: Run) -> None:
+        with self._writing():
+            with self.holding(run):
+                (self._folder / run.id / _FILE).unlink(missing_ok=True)
+            shutil.rmtree(self._folder / run.id)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise LoadstoneError(
+                f"{self._folder} cannot be written to: {error.strerror}. Free some space, or choose another --data-dir."
+            ) from None
+
+
+def _read(path: Path) -> Run:
+    try:
+        with safe_open(path, framework="numpy") as file:
+            stored = file.metadata()
+        if stored["version"] != str(_VERSION):
+            raise BadFileError(f"{path} was written by a newer Loadstone. Update this one.")
+        run = Run(**json.loads(stored["run"]) | {"id": path.parent.name})
+    except (SafetensorError, OSError, ValueError, TypeError, KeyError) as error:
+        raise BadFileError(f"{path} is damaged ({error}). Delete its folder.") from None
+    run.checks = [(step, loss) for step, loss in run.checks]
+    return run
+
+
+def _read_or_warn(path: Path) -> Run | None:
+    try:
+        return _read(path)
+    except BadFileError as error:
+        log.warning("A training run is left out. %s", error)
+        return None

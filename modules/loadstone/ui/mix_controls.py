@@ -1,0 +1,98 @@
+"""A chat's soft prompt, with its strength, blend and stack."""
+
+from dataclasses import replace
+from typing import Any
+
+import gradio as gr
+
+from loadstone.chat.records import ChatSettings
+from loadstone.errors import LoadstoneError
+from loadstone.shared import SharedState
+from loadstone.softprompts.mixing import STRONGEST, names_in
+from loadstone.ui.controls import name_list, or_none, slider
+from loadstone.ui.fragments import fragment
+from loadstone.ui.wiring import Updates, panel
+
+_NONE = ChatSettings()
+
+
+class MixControls:
+    def __init__(self, shared: SharedState) -> None:
+        self._shared = shared
+        chosen = name_list("Soft prompt", "soft-prompt", value="")
+        self._about = panel("soft-prompt-about")
+        with gr.Column(elem_id="soft-prompt-mix"):  # the styles show it while `_about` describes a soft prompt
+            strength = slider("Strength", 0, STRONGEST, 0.05, _NONE.strength, elem_id="strength")
+            with gr.Accordion("Blend and stack", open=False, elem_id="blend-and-stack"):
+                blend_with = name_list("Blend with", "blend-with", value="")
+                blend = slider("Its share", 0, 1, 0.05, _NONE.blend, elem_id="blend")
+                stacked = name_list("Stack after it", "stacked", value=[], multiselect=True)
+        self._lists = {"soft_prompt": chosen, "blend_with": blend_with, "stacked": stacked}
+        self._controls: dict[str, Any] = {**self._lists, "strength": strength, "blend": blend}
+        self.inputs, self.outputs = set(self._controls.values()), {*self._controls.values(), self._about}
+        self.events = [*(control.input for control in self._lists.values()), strength.release, blend.release]
+
+    def read(self, values: Updates) -> dict[str, Any]:
+        chosen = {name: values[control] for name, control in self._controls.items()}
+        if not all(isinstance(chosen[name], int | float) for name in ("strength", "blend")):
+            raise LoadstoneError("The soft prompt's strength and share each need a number.")
+        chosen |= {name: chosen[name] or getattr(_NONE, name) for name in self._lists}
+        replace(_NONE, **chosen).mix  # noqa: B018 (raises on a value out of range)
+        return chosen
+
+    def show(self, settings: ChatSettings) -> Updates:
+        updates = self._choices()
+        for name, control in self._controls.items():
+            updates[control] = updates.get(control, gr.update()) | {"value": getattr(settings, name)}
+        return updates | {self._about: self._described(settings)}
+
+    def refresh(self, values: Updates) -> Updates:
+        """For when the model or the folder of soft prompts has changed."""
+        if not values[self._lists["soft_prompt"]]:
+            return self._choices()
+        try:
+            return self._choices() | {self._about: self._described(replace(_NONE, **self.read(values)))}
+        except LoadstoneError:
+            return self._choices()
+
+    def checked(self, values: Updates) -> Updates:
+        """A name that cannot be used is refused as it is chosen: its control goes back, and the reason shows."""
+        updates: Updates = {}
+        problem = None
+        for name, control in self._lists.items():
+            chosen = values[control] or getattr(_NONE, name)
+            names = chosen if isinstance(chosen, list) else [chosen] * bool(chosen)
+            problems = {one: why for one in names if (why := self._problem(ChatSettings(soft_prompt=one)))}
+            if problems:
+                problem = problem or next(iter(problems.values()))
+                updates[control] = [one for one in names if one not in problems] if isinstance(chosen, list) else ""
+        try:
+            about = self._described(replace(_NONE, **self.read(values | updates)))
+        except LoadstoneError as error:
+            about = fragment("chat.soft_prompts", prompts=[], warnings=[], problem=error)
+        return updates | {self._about: about + (fragment("common.problem", text=problem) if problem else "")}
+
+    def _choices(self) -> Updates:
+        names = self._shared.soft_prompts.names()
+        return {
+            control: gr.update(choices=names if name == "stacked" else or_none(names))
+            for name, control in self._lists.items()
+        }
+
+    def _described(self, settings: ChatSettings) -> str:
+        if not settings.mix:
+            return ""
+        shared, problem = self._shared, self._problem(settings)
+        prompts = [] if problem else [shared.soft_prompts.get(name) for name in names_in(settings.mix)]
+        warnings = [prompt.warning(model.name) for prompt in prompts] if (model := shared.models.current) else []
+        return fragment("chat.soft_prompts", prompts=prompts, warnings=warnings, problem=problem)
+
+    def _problem(self, settings: ChatSettings) -> LoadstoneError | None:
+        try:
+            for name in names_in(settings.mix):
+                self._shared.soft_prompts.get(name)
+            if model := self._shared.models.current:
+                self._shared.prompter.rows(model, settings.mix)
+        except LoadstoneError as error:
+            return error
+        return None

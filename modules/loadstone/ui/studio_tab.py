@@ -1,0 +1,77 @@
+"""The Soft prompts tab: training on one side, and the library on the other."""
+
+import gradio as gr
+
+from loadstone.errors import LoadstoneError
+from loadstone.shared import SharedState
+from loadstone.ui.fragments import fragment
+from loadstone.ui.train_panel import TrainPanel
+from loadstone.ui.transfers import Uploads
+from loadstone.ui.wiring import Updates, on_signal, panel, signal
+from loadstone.ui.workbench_panel import WorkbenchPanel
+
+
+class StudioTab:
+    def __init__(self, shared: SharedState, uploads: Uploads) -> None:
+        self._shared, self._uploads = shared, uploads
+        with gr.Row(elem_id="studio-layout", elem_classes="cards"):
+            with gr.Column(min_width=320):
+                self._train = TrainPanel(shared, uploads)
+                panel("runs-holder", '<div id="runs"></div>')
+            with gr.Column(min_width=320):
+                with gr.Column(elem_classes="card"):
+                    self._library = panel("library")
+                    self._notice = panel("library-notice")
+                with gr.Column(elem_classes="card", elem_id="workbench"):
+                    self._details = panel("soft-prompt-details")
+                    self._workbench = WorkbenchPanel(shared, uploads)
+        self._chosen = signal("library-entry")
+
+    def wire(self, changed: gr.HTML) -> None:
+        chosen, upload, removal = self._chosen, signal("library-upload"), signal("library-remove")
+        outputs = {chosen, self._library, self._notice, self._details, *self._workbench.outputs}
+        on_signal(chosen, lambda name: self._select(name) | {self._notice: ""}, chosen, outputs)
+        on_signal(changed, self._refresh, chosen, outputs)
+        on_signal(upload, self._add, upload, outputs)
+        on_signal(removal, self._remove, removal, outputs)
+        self._train.wire(changed)
+        self._workbench.wire(chosen)
+
+    def _refresh(self, name: str) -> Updates:
+        usable = [entry.name for entry in self._shared.soft_prompts.entries() if entry.prompt]
+        if name in usable:
+            return self._view(name) | self._workbench.refresh()
+        return self._select(next(iter(usable), ""))
+
+    def _select(self, name: str) -> Updates:
+        shared = self._shared
+        prompt = next((entry.prompt for entry in shared.soft_prompts.entries() if entry.name == name), None)
+        current = shared.models.current
+        model = (prompt and shared.workbench.own_model(prompt)) or (current.name if current else None)
+        return self._view(name) | self._workbench.show(model) | {self._chosen: name}
+
+    def _view(self, name: str) -> Updates:
+        library, model = self._shared.soft_prompts, self._shared.models.current
+        entries = library.entries()
+        prompt = next((entry.prompt for entry in entries if entry.name == name), None)
+        return {
+            self._library: fragment("studio.library", entries=entries, chosen=name, model=model, folder=library.folder),
+            self._details: fragment("studio.details", prompt=prompt, model=model) if prompt else "",
+        }
+
+    def _add(self, upload: str) -> Updates:
+        try:
+            outcomes = self._shared.soft_prompts.add_files(self._uploads.get(upload, last_use=True))
+        except LoadstoneError as error:
+            return {self._notice: fragment("common.problem", text=error)}
+        added = [outcome for outcome in outcomes if isinstance(outcome, str)]
+        notice = fragment("common.remark", text=f"Added as {', '.join(added)}.") if added else ""
+        notice += "".join(fragment("common.problem", text=one) for one in outcomes if not isinstance(one, str))
+        return (self._select(added[0]) if added else {}) | {self._notice: notice}
+
+    def _remove(self, name: str) -> Updates:
+        try:
+            kept = self._shared.soft_prompts.remove(name)
+        except LoadstoneError as error:
+            return {self._notice: fragment("common.problem", text=error)}
+        return self._refresh("") | {self._notice: fragment("common.remark", text=f"{name} was moved to {kept}.")}

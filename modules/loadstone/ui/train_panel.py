@@ -1,0 +1,132 @@
+"""The Soft prompts tab's form for training, and the commands on a run."""
+
+import gradio as gr
+
+from loadstone.errors import LoadstoneError
+from loadstone.shared import SharedState
+from loadstone.studio.data_files import bundled_example, read_dataset
+from loadstone.studio.examples import Dataset
+from loadstone.studio.options import START_FROM, TRAINING_OPTIONS
+from loadstone.studio.saved_chats import read_chats
+from loadstone.ui.controls import name_list, option_control, option_value, or_none
+from loadstone.ui.fragments import fragment
+from loadstone.ui.transfers import Uploads
+from loadstone.ui.wiring import AT_ONCE, Updates, on_signal, panel, signal
+
+_FILE, _SYSTEM, _CHATS = "file", "system", "chats"
+_EXAMPLE = "example"  # in the place of an upload's id
+_LISTED_CHATS = 500
+
+
+class TrainPanel:
+    def __init__(self, shared: SharedState, uploads: Uploads) -> None:
+        self._shared, self._uploads = shared, uploads
+        with gr.Column(elem_classes="card", elem_id="train-form"):
+            self._sources = panel("train-sources", fragment("training.sources", chosen=_FILE))
+            self._system_prompt = gr.Textbox(
+                label="System prompt", lines=5, max_lines=14, placeholder="A long instruction, or a character",
+                visible=False, elem_id="train-system-prompt", elem_classes="field",
+            )  # fmt: skip
+            self._chats = name_list("Chats", "train-chats", value=[], multiselect=True, visible=False)
+            self._preview = panel("train-preview")
+            with gr.Row(elem_classes="fields"):
+                self._name = gr.Textbox(label="Name", max_lines=1, elem_id="train-name", elem_classes="field")
+                self._model = name_list("Model", "train-model")
+            with gr.Accordion("Options", open=False, elem_id="train-options"), gr.Row(elem_classes="fields"):
+                self._options = {o: option_control(o, "train", named=o == START_FROM) for o in TRAINING_OPTIONS}
+            self._notice = panel("train-notice")
+            self._train = gr.Button("Train", variant="primary", elem_id="train", elem_classes="action")
+        self._source, self._data, self._questions = (
+            signal(f"train-{name}") for name in ("source", "data", "questions")
+        )
+
+    def wire(self, changed: gr.HTML) -> None:
+        reading = {self._source, self._data, self._questions, self._chats, self._name}
+        shown = {self._sources, self._system_prompt, self._chats, self._preview, self._name, self._notice}
+        for source in (self._source, self._data, self._questions):
+            on_signal(source, self._view, reading, shown, **AT_ONCE)
+        self._chats.input(self._view, reading, shown, trigger_mode="always_last", **AT_ONCE)
+        lists = {self._model, self._options[START_FROM]}
+        on_signal(changed, self._refresh, {self._model}, lists)
+        further, command = signal("train-further"), signal("run")
+        on_signal(further, self._further, further, {*lists, self._notice})
+        on_signal(command, self._command, command, self._notice, **AT_ONCE)
+        inputs = {*reading, self._system_prompt, self._model, *self._options.values()}
+        self._train.click(self._start, inputs, self._notice, **AT_ONCE)
+
+    def _dataset(self, values: Updates) -> Dataset | None:
+        source = values[self._source] or _FILE
+        if source == _CHATS:
+            return read_chats(self._shared.chats.store, values[self._chats]) if values[self._chats] else None
+        upload = values[self._data if source == _FILE else self._questions]
+        if upload == _EXAMPLE:
+            return bundled_example()
+        return read_dataset(*self._uploads.one(upload), replies=source == _FILE) if upload else None
+
+    def _view(self, values: Updates) -> Updates:
+        source = values[self._source] or _FILE
+        chats = self._shared.chats.store.recent(_LISTED_CHATS) if source == _CHATS else []
+        listing = {"choices": [(chat.title, chat.id) for chat in chats]} if source == _CHATS else {}
+        updates: Updates = {
+            self._sources: fragment("training.sources", chosen=source),
+            self._system_prompt: gr.update(visible=source == _SYSTEM),
+            self._chats: gr.update(visible=source == _CHATS, **listing),
+            self._notice: "",
+        }
+        try:
+            data = self._dataset(values)
+        except LoadstoneError as error:
+            return updates | {self._preview: fragment("common.problem", text=error)}
+        if data and source == _FILE and not (values[self._name] or "").strip():
+            updates[self._name] = data.name.rpartition(".")[0] or data.name
+        return updates | {self._preview: fragment("training.preview", data=data) if data else ""}
+
+    def _refresh(self, values: Updates) -> Updates:
+        shared = self._shared
+        usable = [entry.name for entry in shared.catalog.scan() if not entry.problem]
+        model = gr.update(choices=usable)
+        if values[self._model] not in usable and (current := shared.models.current):
+            model["value"] = current.name
+        return {self._model: model, self._options[START_FROM]: gr.update(choices=or_none(shared.soft_prompts.names()))}
+
+    def _further(self, name: str) -> Updates:
+        try:
+            model = self._shared.workbench.own_model(self._shared.soft_prompts.get(name))
+        except LoadstoneError as error:
+            return {self._notice: fragment("common.problem", text=error)}
+        remark = f"Training will start from {name}. Choose what it should learn, and give the result a new name."
+        return {
+            self._options[START_FROM]: name,
+            self._model: model or gr.skip(),
+            self._notice: fragment("common.remark", text=remark),
+        }
+
+    def _start(self, values: Updates) -> str:
+        distilling = values[self._source] == _SYSTEM
+        options = {o.name: option_value(o, values[control]) for o, control in self._options.items()}
+        try:
+            system_prompt = (values[self._system_prompt] or "").strip() if distilling else ""
+            if distilling and not system_prompt:
+                raise LoadstoneError("Write the system prompt that is to be learnt.")
+            if not values[self._model]:
+                raise LoadstoneError("Choose a model. If there is none, add one in the Models tab.")
+            data = self._dataset(values)
+            self._shared.training.start(
+                values[self._name] or "", values[self._model], data, system_prompt, options, in_background=True
+            )
+        except LoadstoneError as error:
+            return fragment("common.problem", text=error)
+        return ""
+
+    def _command(self, command: str) -> str:
+        training, (verb, _, run) = self._shared.training, command.partition(" ")
+        try:
+            if verb == "stop":
+                training.stop()
+            elif verb == "resume":
+                training.resume(run, {}, in_background=True)
+            elif verb == "forget":
+                training.forget(run)
+        except LoadstoneError as error:
+            return fragment("common.problem", text=error)
+        return ""

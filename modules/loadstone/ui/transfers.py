@@ -1,0 +1,87 @@
+"""Files to and from the browser. An upload waits in memory for the handler that reads it, and is never served."""
+
+import threading
+import time
+import uuid
+from pathlib import PureWindowsPath
+from typing import Literal
+from urllib.parse import quote
+
+from fastapi import FastAPI, Request
+from starlette.datastructures import UploadFile
+from starlette.responses import Response
+
+from loadstone.errors import LoadstoneError
+from loadstone.files import safe_file_name
+from loadstone.settings import UPLOAD_PATH
+from loadstone.shared import SharedState
+from loadstone.softprompts.kobold import kobold_bytes
+from loadstone.softprompts.library import zipped
+from loadstone.softprompts.peft import peft_files
+from loadstone.studio.data_files import EXAMPLE_FILE, bundled
+
+_KEPT_SECONDS = 3600
+_FAILED = "!"  # how the page starts a signal that carries an error instead of an id
+
+Files = dict[str, bytes]
+
+
+class Uploads:
+    def __init__(self, most_bytes: int) -> None:
+        self._most_bytes = most_bytes
+        self._kept: dict[str, tuple[float, Files]] = {}  # oldest first
+        self._lock = threading.Lock()
+
+    def keep(self, files: Files) -> str:
+        with self._lock:
+            self._kept[key := uuid.uuid4().hex] = time.monotonic(), files
+        self.prune()
+        return key
+
+    def get(self, signal: str, *, last_use: bool = False) -> Files:
+        if signal.startswith(_FAILED):
+            raise LoadstoneError(signal.removeprefix(_FAILED))
+        with self._lock:
+            if signal not in self._kept:
+                raise LoadstoneError("That upload is no longer kept. Choose the file again.")
+            return (self._kept.pop(signal) if last_use else self._kept[signal])[1]
+
+    def one(self, signal: str) -> tuple[str, bytes]:
+        return next(iter(self.get(signal).items()))
+
+    def prune(self) -> None:
+        with self._lock:
+            total = 0
+            for key, (arrived, files) in reversed([*self._kept.items()]):
+                total += sum(map(len, files.values()))
+                if total > self._most_bytes or time.monotonic() - arrived > _KEPT_SECONDS:
+                    del self._kept[key]
+
+
+def add_transfer_routes(app: FastAPI, shared: SharedState, uploads: Uploads) -> None:
+    @app.post(UPLOAD_PATH)
+    async def upload(request: Request) -> dict[str, str]:
+        async with request.form() as form:
+            parts = [part for part in form.getlist("file") if isinstance(part, UploadFile)]
+            files = {PureWindowsPath(part.filename or "").name: await part.read() for part in parts}
+        if not files or len(files) < len(parts):
+            raise LoadstoneError("Choose one file or more, each with a name of its own.")
+        return {"id": uploads.keep(files)}
+
+    @app.get("/ui/soft-prompt")
+    def download(name: str, format: Literal["kobold", "peft"]) -> Response:
+        prompt, stem = shared.soft_prompts.get(name), safe_file_name(name)
+        if format == "kobold":
+            return _attachment(f"{stem}.zip", kobold_bytes(prompt))
+        return _attachment(
+            f"{stem}-peft.zip", zipped({f"{stem}/{file}": data for file, data in peft_files(prompt).items()})
+        )
+
+    @app.get("/ui/example")
+    def example() -> Response:
+        return _attachment(EXAMPLE_FILE, bundled(EXAMPLE_FILE))
+
+
+def _attachment(name: str, data: bytes) -> Response:
+    disposition = f"attachment; filename*=UTF-8''{quote(name, safe='')}"
+    return Response(data, headers={"Content-Disposition": disposition}, media_type="application/octet-stream")

@@ -1,0 +1,138 @@
+"""The Soft prompts tab's panel for the chosen soft prompt: inspect, compare and move."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import gradio as gr
+
+from loadstone.errors import LoadstoneError
+from loadstone.loaders.options import Option
+from loadstone.shared import SharedState
+from loadstone.softprompts.mixing import Part
+from loadstone.studio.data_files import read_dataset
+from loadstone.studio.workbench import Comparison
+from loadstone.tasks import Task
+from loadstone.ui.controls import name_list, option_value
+from loadstone.ui.fragments import fragment
+from loadstone.ui.transfers import Uploads
+from loadstone.ui.wiring import AT_ONCE, Updates, on_signal, panel, signal
+
+_SEED = Option("The seed", "Seed", "", (0, 2**32 - 1))
+_UPDATE_SECONDS = 0.25
+
+
+class WorkbenchPanel:
+    def __init__(self, shared: SharedState, uploads: Uploads) -> None:
+        self._shared, self._uploads = shared, uploads
+        self._running: dict[str, Task] = {}  # by the id that its Cancel button sends
+        self._model = name_list("On the model", "bench-model")
+        panel(
+            "inspect-heading",
+            fragment(
+                "studio.heading",
+                title="Inspect",
+                text="Each vector's norm, and the tokens that point most nearly its way.",
+            ),
+        )
+        self._inspect = gr.Button("Inspect", elem_id="inspect", elem_classes="action")
+        self._inspection = panel("inspection")
+        panel(
+            "compare-heading",
+            fragment("studio.heading", title="Compare", text="The same message and seed, without it and with it."),
+        )
+        with gr.Row(elem_id="compare-fields"):
+            self._message = gr.Textbox(
+                "What is the largest ocean?", label="Message to try", max_lines=4, scale=4, elem_id="compare-message",
+                elem_classes="field",
+            )  # fmt: skip
+            self._seed = gr.Textbox("0", label="Seed to use", max_lines=1, min_width=90, elem_classes="field")
+        self._measuring = panel("compare-data", fragment("studio.measuring", file=None))
+        self._compare = gr.Button("Compare", elem_id="compare", elem_classes="action")
+        self._comparison = panel("comparison")
+        panel(
+            "move-heading",
+            fragment(
+                "studio.heading",
+                title="Move to another model",
+                text="A copy, made through the tokens that both models know, to start a training from.",
+            ),
+        )
+        self._target = name_list("To the model", "move-target", value=None)
+        self._move = gr.Button("Move", elem_id="move", elem_classes="action")
+        self._moved = panel("moved")
+        self._data = signal("compare-data")
+        self.outputs = {self._model, self._target, self._inspection, self._comparison, self._moved}
+
+    def wire(self, chosen: gr.HTML) -> None:
+        cancel, inputs = signal("bench-cancel"), [chosen, self._model]
+        self._inspect.click(self._inspect_it, inputs, self._inspection, **AT_ONCE)
+        comparing = [*inputs, self._message, self._seed, self._data]
+        gr.on([self._compare.click, self._message.submit], self._compare_it, comparing, self._comparison, **AT_ONCE)
+        self._move.click(self._move_it, [*inputs, self._target], self._moved, **AT_ONCE)
+        on_signal(self._data, self._show_data, self._data, self._measuring, **AT_ONCE)
+        on_signal(cancel, self._cancel, cancel, None, **AT_ONCE)
+
+    def refresh(self) -> Updates:
+        usable = [entry.name for entry in self._shared.catalog.scan() if not entry.problem]
+        return {self._model: gr.update(choices=usable), self._target: gr.update(choices=usable)}
+
+    def show(self, model: str | None) -> Updates:
+        """For a newly chosen soft prompt."""
+        updates: Updates = self.refresh() | dict.fromkeys((self._inspection, self._comparison, self._moved), "")
+        updates[self._model]["value"] = model
+        return updates
+
+    def _inspect_it(self, name: str, model: str) -> Iterator[str]:
+        def work(task: Task) -> str:
+            found = self._shared.workbench.inspect(name, _chosen(model), task)
+            return fragment("studio.inspection", found=found, name=name)
+
+        yield from self._follow("Inspecting", work)
+
+    def _compare_it(self, name: str, model: str, message: str, seed: str, upload: str) -> Iterator[str]:
+        result = Comparison((message or "").strip(), 0)
+        show = partial(fragment, "studio.comparison", result=result, name=name)
+
+        def work(task: Task) -> str:
+            result.seed = int(_SEED.parse(option_value(_SEED, seed) or 0))
+            data = read_dataset(*self._uploads.one(upload)) if upload else None
+            self._shared.workbench.compare(Part(name), _chosen(model), data, result, task)
+            return show()
+
+        yield from self._follow("Comparing", work, show)
+
+    def _move_it(self, name: str, model: str, target: str) -> Iterator[str]:
+        def work(task: Task) -> str:
+            return fragment(
+                "studio.moved", move=self._shared.workbench.move(name, _chosen(model), _chosen(target), "", task)
+            )
+
+        yield from self._follow("Moving", work)
+
+    def _follow(self, title: str, work: Callable[[Task], str], meanwhile: Callable[[], str] = str) -> Iterator[str]:
+        results: list[str] = []
+        task = Task(title).start(lambda task: results.append(work(task)))
+        self._running[key := str(id(task))] = task
+        try:
+            while not task.ended.wait(_UPDATE_SECONDS):
+                yield fragment("common.progress", task=task, cancel=key, signal="bench-cancel") + meanwhile()
+        finally:
+            self._running.pop(key).cancel()  # also when the tab has gone
+        yield results[0] if results else fragment("common.problem", text=task.detail) if task.detail else ""
+
+    def _cancel(self, key: str) -> None:
+        if task := self._running.get(key):
+            task.cancel()
+
+    def _show_data(self, upload: str) -> str:
+        try:
+            data = read_dataset(*self._uploads.one(upload)) if upload else None
+        except LoadstoneError as error:
+            return fragment("studio.measuring", file="that file") + fragment("common.problem", text=error)
+        return fragment("studio.measuring", file=data and data.name)
+
+
+def _chosen(model: str | None) -> str:
+    if not model:
+        raise LoadstoneError("Choose a model first.")
+    return model
