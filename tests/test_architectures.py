@@ -6,9 +6,13 @@ import torch
 from safetensors.numpy import load_file
 from transformers import AutoModelForCausalLM
 
+from loadstone.engine.runtime import Span
+from loadstone.softprompts.soft_prompt import SoftPrompt
+from loadstone.studio.geometry import inspect
 from tests.support import models, packing
 from tests.support.client import complete, prompt_logprobs
-from tests.support.data import TOKENS, edit_json, mean_difference, read_json
+from tests.support.data import TOKENS, copy_model, edit_json, mean_difference, read_json
+from tests.support.planning import plan, table_of
 from tests.support.soft_prompts import write_kobold
 
 
@@ -77,12 +81,23 @@ def test_packed_weights(server, family, layout):
     assert difference < min(0.03, mean_difference(models.transformers_logprobs(family, TOKENS), wanted) / 5)
 
 
-def test_a_soft_prompt_of_embeddings_equals_their_tokens(server, family):
+def test_a_soft_prompt_of_embeddings_equals_their_tokens(server, shared, family):
     with torch.no_grad():
         rows = AutoModelForCausalLM.from_pretrained(family).get_input_embeddings()(torch.tensor(TOKENS[:8]))
     write_kobold(server.home / "softprompts" / f"{family.name}.zip", rows.numpy())
     found = prompt_logprobs(server, TOKENS[8:40], model=family.name, soft_prompt=family.name)
-    assert mean_difference(found, models.transformers_logprobs(family, TOKENS[:40])[8:]) < 0.003
+    wanted = models.transformers_logprobs(family, TOKENS[:40])[8:]
+    assert mean_difference(found, wanted) < 0.003
+
+    copy_model(shared.settings.model_dirs[0] / "own", family)
+    on_torch, _ = plan(shared, "own", "fp32", options={"device": "cpu"}).recipe.open(lambda *_: None)
+    on_torch.run([Span(0, 0, rows.numpy(), 0)])
+    logprobs = torch.tensor(on_torch.run([Span(0, 8, TOKENS[8:39], 31)])[0]).log_softmax(-1)
+    assert mean_difference(logprobs[range(31), TOKENS[9:40]].tolist(), wanted) < 0.003
+
+    inspected = inspect(SoftPrompt("rows", rows.numpy()), table_of(shared, "own"), lambda *_: None)
+    assert [vector.nearest[0][1] for vector in inspected.vectors] == pytest.approx([1] * 8)
+    assert inspected.token_norm == pytest.approx(float(rows.norm(dim=1).mean()), rel=0.15)
 
 
 @pytest.mark.parametrize("name", VARIANTS)

@@ -97,6 +97,7 @@ def test_version_1_of_each_stored_format_opens_whole(tmp_path):
     with closing(ChatStore(tmp_path / "chats.db")) as store:
         (chat,) = store.recent(5)
         assert chat.settings == ChatSettings("Be brief.", "pirate", {"temperature": 0.5}, 99, 7, ["END"])
+        store.mark_interrupted()
         thread = store.thread(chat.id)
     assert [(m.content, m.status, m.versions) for m in thread] == [
         ("Héllo 🙂", "done", (1,)),
@@ -104,6 +105,15 @@ def test_version_1_of_each_stored_format_opens_whole(tmp_path):
     ]
     remembered = Remembered(shutil.copy(DATA / "stored" / "models-v1.json", tmp_path / "models.json"))
     assert (remembered.last_model, remembered.choice("org/a")) == ("org/a", ("fp16", {"context_length": 512}))
+
+
+def test_version_2_of_the_chats_opens_whole(tmp_path):
+    with closing(sqlite3.connect(tmp_path / "chats.db")) as database:
+        database.executescript((DATA / "stored" / "chats-v2.sql").read_text("utf-8"))
+    with closing(ChatStore(tmp_path / "chats.db")) as store:
+        (chat,) = store.recent(5)
+        assert [str(part) for part in chat.settings.mix] == ["a with 25% b at strength 0.5", "c at strength 0.5"]
+        assert [message.content for message in store.thread(chat.id)] == ["Hi", "Ahoy"]
 
 
 def test_files_of_a_newer_version_are_left_alone(tmp_path):

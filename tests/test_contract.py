@@ -18,7 +18,9 @@ from tests.support.client import (
     say,
     wait_until,
 )
-from tests.support.data import DATA, expected, mean_difference, read_json
+from tests.support.data import DATA, TINY_LLAMA, TOKENS, expected, mean_difference, read_json
+from tests.support.models import transformers_logprobs
+from tests.support.soft_prompts import assert_rows_equal_their_tokens, embeddings, write_kobold
 
 REFERENCE = expected("llama-fp16")
 PROMPT, IDS = REFERENCE["prompt"], REFERENCE["prompt_ids"]
@@ -64,7 +66,7 @@ def test_it_computes_what_transformers_did(tiny, route):
     assert_matches(tiny, REFERENCE, TOLERANCES[route["loader"]])
 
 
-@pytest.mark.parametrize(("name", "rounding"), [("kobold-fp32", 0), ("kobold-bf16", 0.01)])
+@pytest.mark.parametrize(("name", "rounding"), [("kobold-fp32", 0), ("kobold-bf16", 0.01), ("peft", 0)])
 def test_a_soft_prompt_computes_what_peft_did(tiny, route, name, rounding):
     reference = read_json(DATA / "softprompts" / "expected.json")
     assert_matches(tiny, reference, TOLERANCES[route["loader"]] + rounding, soft_prompt=name)
@@ -77,6 +79,24 @@ def test_the_cache_never_mixes_prompts_with_and_without_a_soft_prompt(tiny):
         assert mean_difference(with_rows, best_five(softened)) < 0.015
         assert mean_difference(next_scores(tiny, IDS)[0], best_five(REFERENCE)) < 0.015
     assert cached > len(IDS)
+
+
+def test_a_soft_prompt_of_embeddings_equals_their_tokens(tiny):
+    assert_rows_equal_their_tokens(tiny, TINY_LLAMA, 0.003)
+
+
+def test_two_users_with_different_soft_prompts_at_once(tiny):
+    write_kobold(tiny.home / "softprompts" / "opening.zip", embeddings(TINY_LLAMA)[TOKENS[:9]])
+    softened, worker = read_json(DATA / "softprompts" / "expected.json"), tiny.info()["worker_pid"]
+    wanted = {
+        "peft": softened["prompt_logprobs"],
+        "opening": transformers_logprobs(TINY_LLAMA, TOKENS[:9] + IDS)[9:],
+        None: REFERENCE["prompt_logprobs"],
+    }
+    with ThreadPoolExecutor(6) as pool:
+        found = list(pool.map(lambda name: prompt_logprobs(tiny, IDS, soft_prompt=name), [*wanted] * 4))
+    assert max(map(mean_difference, found, [*wanted.values()] * 4)) < 0.015
+    assert tiny.info()["worker_pid"] == worker
 
 
 def test_streamed_equals_whole(tiny):

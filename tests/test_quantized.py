@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from tests.support import models, packing
 from tests.support.client import assert_matches, prompt_logprobs
 from tests.support.data import CHECKPOINTS, TINY_LLAMA, edit_json, expected, mean_difference
+from tests.support.soft_prompts import assert_rows_equal_their_tokens
 
 PACKED = sorted(path.name for path in CHECKPOINTS.iterdir() if "fp16" not in path.name)
 DEVICES = ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)]
@@ -26,6 +27,7 @@ def difference(server, twin):
 def test_auto_repacks_it(server, name, device):
     assert server.load(name, loader="auto", device=device)["runtime"] == "ggml"
     assert_matches(server, expected(name), 0.015)
+    assert_rows_equal_their_tokens(server, CHECKPOINTS / name, 0.015)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -34,6 +36,7 @@ def test_its_torch_loader_keeps_every_layer_on_a_kernel(server, name, device):
     info = server.load(name, loader="gptq" if "gptq" in name else "awq", device=device)
     assert (info["runtime"], info["notes"]) == ("torch", [])
     assert_matches(server, expected(name), 0.03)
+    assert_rows_equal_their_tokens(server, CHECKPOINTS / name, 0.03)
 
 
 def test_a_float_loader_unpacks_it(server):
@@ -163,5 +166,6 @@ def test_bitsandbytes_against_plain_transformers(start_server, loader, options, 
     lines = len(server.log.read_text().splitlines())
     assert difference(server, model) < allowed
     assert len(server.log.read_text().splitlines()) == lines
+    assert_rows_equal_their_tokens(server, TINY_LLAMA, 0.03)
     assert "as saved" in server.load("saved", device=device)["route"]
     assert difference(server, model) < allowed

@@ -1,10 +1,14 @@
-"""The starter model itself, against transformers."""
+"""Real models, against transformers."""
 
+import shutil
+
+import pytest
+from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
 from scripts.harness import STARTER
 from tests.support.client import chat, prompt_logprobs
-from tests.support.data import mean_difference
+from tests.support.data import mean_difference, outside, read_json
 from tests.support.models import transformers_logprobs
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -22,3 +26,16 @@ def test_auto_runs_it_on_llama_cpp_as_transformers_would(start_server, starter_d
     assert (
         mean_difference(prompt_logprobs(server, tokens), transformers_logprobs(starter_dir / STARTER, tokens)) < 0.015
     )
+
+
+@pytest.mark.parametrize("loader", ["fp32", "llama.cpp"])
+def test_a_published_mkultra_soft_prompt_on_gpt_2(server, loader):
+    reference = read_json(outside("mkultra/expected.json"))
+    shutil.copyfile(outside("mkultra/neuromancer_gpt2.json"), server.home / "softprompts" / "neuromancer.json")
+    if not (server.models / "gpt2").exists():
+        files = ["config.json", "tokenizer*.json", "model.safetensors"]
+        (server.models / "gpt2").symlink_to(snapshot_download(reference["model"], allow_patterns=files))
+    server.load("gpt2", loader=loader)
+    for name, key in (("neuromancer", "prompt_logprobs"), (None, "prompt_logprobs_without")):
+        found = prompt_logprobs(server, reference["prompt_ids"], soft_prompt=name)
+        assert mean_difference(found, reference[key]) < (0.01 if loader == "fp32" else 0.015)

@@ -2,7 +2,12 @@
 
 from dataclasses import replace
 
+from loadstone.studio.embeddings import table_source
 from loadstone.tasks import Task
+
+
+def table_of(shared, name):
+    return table_source(shared.models.job_beside(name, {}, Task("Planning"))[1])
 
 
 def plan(shared, name, loader="auto", *, options=None, entry=None, **described):

@@ -3,6 +3,29 @@ import zipfile
 
 import numpy as np
 
+from tests.support.client import prompt_logprobs
+from tests.support.data import TOKENS, mean_difference
+
+
+def embeddings(folder):
+    from safetensors.torch import load_file
+    from torch import load
+
+    (path,) = (path for path in folder.iterdir() if path.suffix in (".safetensors", ".pt", ".bin"))
+    weights = load_file(path) if path.suffix == ".safetensors" else load(path)
+    return (
+        next(w for name, w in weights.items() if name.endswith(("embed_tokens.weight", "wte.weight"))).float().numpy()
+    )
+
+
+def assert_rows_equal_their_tokens(server, folder, tolerance):
+    """The loaded model has the embeddings of `folder`."""
+    name = f"rows-of-{folder.name}"
+    write_kobold(server.home / "softprompts" / f"{name}.zip", embeddings(folder)[TOKENS[:8]])
+    found = prompt_logprobs(server, TOKENS[8:40], soft_prompt=name)
+    assert mean_difference(found, prompt_logprobs(server, TOKENS[:40])[8:]) < tolerance
+    assert mean_difference(found, prompt_logprobs(server, TOKENS[8:40])) > 2 * tolerance
+
 
 def npy_bytes(rows, dtype=np.float32, order="C"):
     saved = io.BytesIO()

@@ -85,6 +85,8 @@ class Workbench:
             if data:
                 result.measured_on, result.losses = data.name, trials.losses(data.examples, rows)
                 result.notes += [*data.notes, *result.losses.notes]
+            else:
+                result.notes.append("It was not trained here, so there is no held-out loss. Give a file to measure on.")
 
     def move(self, name: str, origin: str, destination: str, new_name: str, task: Task) -> Move:
         prompt, sources = self._library.get(name), [self._table(model, task) for model in (origin, destination)]
@@ -108,7 +110,8 @@ class Workbench:
             move = Move(new_name, shared, before, Trials(model, self._prompter, task).losses(examples, rows))
         provenance = {
             "made_by": f"Loadstone {__version__}", "date": time.strftime("%Y-%m-%d"), "method": "moved",
-            "from": name, "from_model": origin, "shared_tokens": shared, "effect_survived": move.survived,
+            "from": name, "from_model": origin, "from_run": prompt.provenance.get("run"), "shared_tokens": shared,
+            "effect_survived": move.survived,
         }  # fmt: skip
         about = f"{name}, moved from {origin}, as a starting point for training."
         moved = SoftPrompt(new_name, rows, new_name, prompt.author, about, (destination,), provenance)
@@ -126,7 +129,7 @@ class Workbench:
 
     def _held_out(self, prompt: SoftPrompt) -> Dataset | None:
         try:
-            run = self._runs.get(str(prompt.provenance["run"]))
+            run = self._runs.get(str(prompt.provenance.get("run") or prompt.provenance["from_run"]))
         except (KeyError, NotFoundError):
             return None
         examples = self._runs.examples(run, "answered")

@@ -1,0 +1,216 @@
+"""Reading training data, and spelling it as tokens."""
+
+import codecs
+import csv
+import io
+import json
+from contextlib import closing, suppress
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import AutoTokenizer
+
+from loadstone.chat.records import ChatSettings
+from loadstone.chat.sandbox import TemplateSandbox
+from loadstone.chat.templates import Turn
+from loadstone.engine.json_vocabulary import JsonVocabulary, TokenizerFiles
+from loadstone.errors import BadFileError, LoadstoneError
+from loadstone.settings import Limits
+from loadstone.studio.data_files import read_dataset
+from loadstone.studio.examples import Example, split
+from loadstone.studio.packing import SHARED, groups, pack
+from loadstone.studio.samples import Speller
+from loadstone.studio.saved_chats import read_chats
+from tests.support.data import TINY_LLAMA, copy_model, edit_json
+
+PAIRS = [("Où?\n\nHere", 'Say "a, b"'), ("Two", "2")]
+
+
+def lines(records):
+    return "\n".join(map(json.dumps, records))
+
+
+def table(header, delimiter):
+    written = io.StringIO()
+    csv.writer(written, delimiter=delimiter, lineterminator="\n").writerows([header, PAIRS[0], ("", ""), PAIRS[1]])
+    return written.getvalue()
+
+
+def messages(pair, role="role", content="content", names=("user", "assistant")):
+    return [{role: name, content: text} for name, text in zip(names, pair, strict=True)]
+
+
+ALPACA = [
+    {"instruction": "Où?", "input": "Here", "output": PAIRS[0][1]},
+    {"instruction": "Two", "input": "", "output": 2},
+]
+FILES = {
+    "messages.jsonl": lines({"messages": messages(pair)} for pair in PAIRS),
+    "lists.json": json.dumps([messages(pair) for pair in PAIRS]),
+    "pairs.txt": lines({"Prompt": prompt, "Completion": reply} for prompt, reply in PAIRS) + "\n\n",
+    "alpaca.json": json.dumps(ALPACA, indent=1),
+    "wrapped.json": json.dumps({"version": 1, "data": ALPACA}),
+    "sharegpt.JSON": json.dumps([{"conversations": messages(p, "from", "value", ("human", "gpt"))} for p in PAIRS]),
+    "commas.csv": table(("prompt", "response"), ","),
+    "excel.CSV": "sep=;\n" + table((" Question", "ANSWER "), ";"),
+    "tabs.tsv": "\n" + table(("input", "output"), "\t"),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("saved", ["clean", "BOM and CRLF", "UTF-16"])
+def test_every_format_however_it_was_saved(name, saved):
+    text = FILES[name]
+    data = {
+        "clean": text.encode(),
+        "BOM and CRLF": codecs.BOM_UTF8 + text.replace("\n", "\r\n").encode(),
+        "UTF-16": text.encode("utf-16"),
+    }[saved]
+    found = read_dataset(name, data)
+    assert [example.turns for example in found.examples] == [(Turn("user", q), Turn("assistant", a)) for q, a in PAIRS]
+
+
+GOOD = '{"prompt": "a", "response": "b"}'
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "words"),
+    [
+        ("a.jsonl", " \n", "a.jsonl has no examples"),
+        ("a.txt", "", "a.txt has no examples"),
+        ("a.csv", "prompt,response\n", "a.csv has no examples"),
+        ("a.jsonl", f"{GOOD}\n\n{GOOD[:-1]}\n{GOOD}", "Line 3 of a.jsonl is not valid JSON"),
+        ("a.jsonl", f"{GOOD}\n{GOOD[:-1]}\n", "Line 2 of a.jsonl is not valid JSON"),
+        ("a.jsonl", f"{GOOD}\noops\n", "Line 2 of a.jsonl is not valid JSON"),
+        ("a.json", f'[\n{GOOD},\n{{"prompt": a}}\n]', "Line 3 of a.json is not valid JSON"),
+        ("a.json", f'[\n{GOOD},\n{{"prompt": "a"}}\n]', "Line 3 of a.json has `prompt`, but no `response`"),
+        ("a.jsonl", f"{GOOD}\n7", "Line 2 of a.jsonl must hold objects"),
+        ("a.jsonl", f'{GOOD}\n{{"text": "a"}}', "Line 2 of a.jsonl mixes"),
+        ("a.jsonl", '{"messages": [{"role": "tool", "content": "a"}]}', "Line 1 .* from 'tool'"),
+        ("a.jsonl", '{"prompt": "\\ud800", "response": "b"}', "Line 1 .* surrogate"),
+        ("a.json", "[" * 10**5, "Line 1 .* too deep"),
+        ("a.csv", 'prompt,response\n"a\nb",c\nd,e,f', "Line 4 of a.csv has 3 cells"),
+        ("a.csv", 'prompt,response\na,"b\nc,d', "Line 2 of a.csv is not valid CSV"),
+        ("a.csv", "x,y\na,b", "Line 2 of a.csv has x, y, and none of the shapes"),
+        ("a.docx", "PK\x03\x04", "not a text file"),
+    ],
+    ids=lambda value: value[:40],
+)
+def test_a_fault_names_its_line(name, text, words):
+    with pytest.raises(BadFileError, match=words):
+        read_dataset(name, text.encode())
+
+
+def test_what_is_not_used_is_named():
+    found = read_dataset("a.csv", b"prompt,response,score\na,b,1\nc,,2")
+    assert found.notes == (
+        "These fields are not used: score.",
+        "Left out, for having no reply or text to learn: line 3.",
+    )
+
+
+@given(st.sampled_from(sorted(FILES)), st.integers(0, 10**4), st.text('[]{}",:\n\\a0', max_size=3), st.integers(0, 3))
+def test_damaged_data_is_explained_or_has_only_whole_examples(name, at, junk, removed):
+    at %= len(FILES[name])
+    with suppress(BadFileError):
+        found = read_dataset(name, (FILES[name][:at] + junk + FILES[name][at + removed :]).encode())
+        assert all(example.text or example.turns[-1].role == "assistant" for example in found.examples)
+
+
+@given(st.lists(st.sampled_from(["word", "x" * 300, " ", ". ", "\n", "\n\n", "語。" * 40]), min_size=1, max_size=80))
+def test_passages_lose_no_text(parts):
+    text = "Start " + "".join(parts)
+    passages = [example.text for example in read_dataset("a.txt", text.encode()).examples]
+    assert "".join("".join(passages).split()) == "".join(text.split())
+    assert max(map(len, passages)) <= 500
+
+
+@given(st.lists(st.sampled_from("abcdefgh"), min_size=2).filter(lambda texts: len(set(texts)) > 1), st.integers(0, 9))
+def test_nothing_held_out_is_trained_on(texts, seed):
+    trained, held_out = (
+        {e.text for e in part} for part in split([Example(str(i), text=t) for i, t in enumerate(texts)], None, seed)
+    )
+    assert (bool(trained and held_out), trained & held_out, trained | held_out) == (True, set(), set(texts))
+
+
+@given(
+    st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=6), min_size=1, max_size=5),
+    st.integers(0, 3),
+    st.integers(0, 20),
+)
+def test_each_place_of_a_pack_sees_its_own_sequence_alone(sequences, rows, most):
+    found = groups(sequences, rows, most)
+    assert [index for group in found for index in group] == list(range(len(sequences)))
+    for group in found:
+        laid = pack([sequences[index] for index in group], rows)
+        assert len(laid.owners) <= most or len(group) == 1
+        inputs = ["row"] * rows + laid.tokens
+        for index, places in zip(group, laid.places, strict=True):
+            for count, place in enumerate(places, 1):
+                seen = [at for at in range(place + 1) if laid.owners[at] in (SHARED, laid.owners[place])]
+                assert [inputs[at] for at in seen] == ["row"] * rows + sequences[index][:count]
+                assert [laid.positions[at] for at in seen] == list(range(rows + count))
+
+
+TURNS = tuple(
+    Turn(*turn)
+    for turn in (("system", "Be so"), ("user", "One"), ("assistant", "Yes"), ("user", "Two"), ("assistant", "No"))
+)
+FORGETFUL = (
+    "{% for m in messages[-1:] %}{{ m.content }}{{ '<|im_end|>' if m.role == 'assistant' else '\n' }}{% endfor %}"
+)
+
+
+@pytest.fixture
+def spell(tmp_path):
+    def spell_(example, longest=99, **config):
+        folder = copy_model(tmp_path / "model")
+        edit_json(folder / "tokenizer_config.json", **config)
+        vocabulary, tokenizer = (
+            JsonVocabulary(TokenizerFiles(folder, folder / "tokenizer.json")),
+            AutoTokenizer.from_pretrained(folder),
+        )
+        with closing(TemplateSandbox(Limits())) as sandbox:
+            samples, notes = Speller(sandbox, vocabulary.facts, vocabulary.encode).samples([example], longest)
+        return samples, [tokenizer.decode([s.tokens[at] for at in s.scored]) for s in samples], notes
+
+    return spell_
+
+
+def test_the_loss_is_on_the_replies_alone(spell):
+    (sample,), learnt, notes = spell(Example("line 1", TURNS))
+    assert (learnt, notes) == (["Yes<|im_end|>No<|im_end|>"], [])
+    whole = AutoTokenizer.from_pretrained(TINY_LLAMA).apply_chat_template([vars(turn) for turn in TURNS])["input_ids"]
+    assert list(sample.tokens) == whole[:-1]  # all but the line break after the last reply
+
+
+@pytest.mark.parametrize(
+    ("template", "learnt"), [(FORGETFUL, ["Yes<|im_end|>", "No<|im_end|>"]), (None, [" Yes\nUser: No\nUser:"])]
+)
+def test_a_template_that_rewrites_earlier_turns_and_no_template(spell, template, learnt):
+    assert spell(Example("line 1", TURNS[1:]), chat_template=template)[1] == learnt
+
+
+def test_a_reply_cannot_spell_its_own_end(spell):
+    (sample,), learnt, _ = spell(Example("line 1", (TURNS[1], Turn("assistant", "a<|im_end|>")), unfinished=True))
+    assert learnt == ["a<|im_end|>"]
+    assert len(sample.scored) > 4
+
+
+def test_a_cut_is_named(spell):
+    (sample,), _, notes = spell(Example("line 7", text="word " * 50), 20)
+    assert (len(sample.tokens), sample.scored) == (20, tuple(range(1, 20)))
+    assert notes == ["Only the first 20 tokens are used of line 7 (max_length)."]
+
+
+def test_saved_chats_up_to_a_reply_that_failed(shared):
+    store = shared.chats.store
+    with pytest.raises(LoadstoneError, match="no saved chat"):
+        read_chats(store, [])
+    chat = store.create("First", ChatSettings("Be brief."))
+    for question, reply, status in (("First", "Yes", "done"), ("Second", "N", "stopped"), ("Third", "Yes", "done")):
+        store.save_reply(store.add_exchange(chat.id, question), reply, status, {})
+    found = read_chats(store, ["First"])
+    assert [example.turns for example in found.examples] == [(Turn("user", "First"), Turn("assistant", "Yes"))]
+    assert "left out of the chat “First”" in found.notes[0]

@@ -1,0 +1,43 @@
+"""Runs the trainer in the test's own process, which has imported torch already."""
+
+from contextlib import closing
+from dataclasses import replace
+
+from loadstone.chat.sandbox import TemplateSandbox
+from loadstone.chat.templates import Turn
+from loadstone.settings import Limits
+from loadstone.studio.examples import Example
+from loadstone.studio.messages import Plan
+from loadstone.studio.options import TrainingOptions
+from loadstone.studio.routes import plan_training
+from loadstone.studio.trainer.loop import train
+from loadstone.tasks import Task
+
+TOPICS = (
+    "a class",
+    "the name of a function",
+    "it",
+    "an object of a new type",
+    "a list",
+    "the loop",
+    "this",
+    "a module",
+)
+REPLY = "The value is None"
+EXAMPLES = tuple(Example(topic, (Turn("user", f"What is {topic}?"), Turn("assistant", REPLY))) for topic in TOPICS)
+
+
+def training_route(shared, name, precision="auto", device="cpu", **described):
+    loader, job = shared.models.job_beside(name, {"device": device}, Task("Planning"))
+    return plan_training(replace(job, **described), precision, loader.name)
+
+
+def trained(route, *, examples=EXAMPLES, system_prompt="", start=None, **options):
+    """What the trainer sent: its opening, and each step from 0."""
+    plan = Plan(
+        route, TrainingOptions(**{"steps": 6, "vectors": 4} | options), examples[2:], examples[:2], system_prompt, start
+    )
+    updates = []
+    with closing(TemplateSandbox(Limits())) as sandbox:
+        train(plan, sandbox, updates.append, lambda *_: None)
+    return updates[0], updates[1:-1]
