@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, Self
 
@@ -39,6 +40,23 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
+def command(home: Path, *arguments: str) -> list[str]:
+    """`loadstone`, with its folders under `home`. They come first, so that the arguments can add model folders."""
+    folders = {"model": "models", "softprompt": "softprompts", "lora": "loras", "data": "data"}
+    words = [*takewhile(lambda word: not word.startswith("-"), arguments)]
+    flags = [f"--{flag}-dir={home / name}" for flag, name in folders.items()]
+    return [sys.executable, "-m", "loadstone", *words, *flags, *arguments[len(words) :]]
+
+
+def command_environment() -> dict[str, str]:
+    path = os.pathsep.join(filter(None, (str(ROOT / "modules"), os.environ.get("PYTHONPATH"))))
+    return {**os.environ, "PYTHONPATH": path}
+
+
+def run_command(home: Path, *arguments: str) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(command(home, *arguments), env=command_environment(), capture_output=True, text=True)
+
+
 class Server:
     """Keeps its folders under `home`, and its port from one start to the next."""
 
@@ -48,22 +66,14 @@ class Server:
         self.log, self.models = home / "server.log", home / "models"
         self.http = httpx2.Client(base_url=self.url, timeout=240, trust_env=False)
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=240)
-        path = os.pathsep.join(filter(None, (str(ROOT / "modules"), os.environ.get("PYTHONPATH"))))
-        self._environment = {**os.environ, "PYTHONPATH": path, **(environment or {})}
+        self._environment = {**command_environment(), **(environment or {})}
         for name in ("models", "softprompts"):
             (home / name).mkdir(parents=True, exist_ok=True)
 
     def start(self) -> Self:
-        folders = {
-            "--model-dir": "models",
-            "--softprompt-dir": "softprompts",
-            "--lora-dir": "loras",
-            "--data-dir": "data",
-        }
-        command = [sys.executable, "-m", "loadstone", "--no-install", f"--listen-port={self.port}"]
-        command += [f"{flag}={self.home / name}" for flag, name in folders.items()]
+        words = command(self.home, "--no-install", f"--listen-port={self.port}", *self.flags)
         with self.log.open("ab") as log:
-            self.process = subprocess.Popen([*command, *self.flags], stdout=log, stderr=log, env=self._environment)
+            self.process = subprocess.Popen(words, stdout=log, stderr=log, env=self._environment)
         deadline = time.monotonic() + 120
         while self.process.poll() is None and time.monotonic() < deadline:
             try:

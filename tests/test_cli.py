@@ -1,24 +1,13 @@
 """The command line."""
 
-import os
 import socket
-import subprocess
-import sys
 
 import pytest
 
 import loadstone
-from scripts.harness import ROOT
+from scripts.harness import run_command as run
 from tests.support.client import say
 from tests.support.data import TINY_LLAMA
-
-
-def run(home, *arguments):
-    folders = [f"--model-dir={home / 'models'}", f"--data-dir={home / 'data'}"]
-    return subprocess.run(
-        [sys.executable, "-m", "loadstone", *arguments, *folders],
-        env=os.environ | {"PYTHONPATH": str(ROOT / "modules")}, capture_output=True, text=True, timeout=60,
-    )  # fmt: skip
 
 
 def test_the_public_python_api(capsys):

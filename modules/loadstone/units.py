@@ -20,6 +20,10 @@ def format_count(count: int) -> str:
     return str(count)
 
 
+def format_number(count: int, unit: str) -> str:
+    return f"{count:,} {unit}{'' if count == 1 else 's'}"
+
+
 def format_seconds(seconds: float) -> str:
     if seconds < 90:
         return f"{seconds:.0f} s"

@@ -162,7 +162,7 @@ def test_a_soft_prompt_is_checked_when_chosen_and_then_used(chat_with, server):
     expect(app.page.locator("#soft-prompt-about")).to_contain_text(re.compile("64 wide.*128 wide"))
     expect(app.page.locator("#soft-prompt input")).to_have_value("None")
     app.choose("#soft-prompt", "kobold-fp32")
-    expect(app.page.locator("#soft-prompt-about")).to_contain_text("rows, 128 wide")
+    expect(app.page.locator("#soft-prompt-about")).to_contain_text("vectors, 128 wide")
     expect(app.ask("Hi").locator(".figures")).to_contain_text("soft prompt kobold-fp32")
 
 

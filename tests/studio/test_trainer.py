@@ -14,9 +14,11 @@ from loadstone.engine.messages import Sampling
 from loadstone.errors import DivergedError, LoadError, LoadstoneError
 from loadstone.studio.examples import Example
 from loadstone.studio.samples import Sample
+from loadstone.studio.trainer.fit import mean_loss
 from loadstone.studio.trainer.loading import open_route
-from loadstone.studio.trainer.loop import batch_indexes, mean_loss
+from loadstone.studio.trainer.loop import batch_indexes
 from loadstone.studio.trainer.network import Network
+from loadstone.studio.trainer.optimizer import whitened_step
 from loadstone.units import GIB
 from tests.support import models
 from tests.support.data import TINY_LLAMA, TOKENS
@@ -37,7 +39,7 @@ def logprobs_after(model, rows, tokens):
 
 
 def test_a_step_has_pefts_loss_and_gradient(shared):
-    _, steps = trained(training_route(shared, "llama-fp16"), start=START, steps=1, batch_size=6)
+    _, steps = trained(training_route(shared, "llama-fp16"), rows=START, steps=1, batch_size=6)
     model = get_peft_model(
         AutoModelForCausalLM.from_pretrained(TINY_LLAMA, dtype="float32"),
         PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4),
@@ -52,8 +54,17 @@ def test_a_step_has_pefts_loss_and_gradient(shared):
         )
     (loss := torch.stack(losses).mean()).backward()
     assert steps[1].loss == pytest.approx(loss.item(), abs=1e-4)
-    clipped = rows.grad / max(1, rows.grad.norm())
-    np.testing.assert_allclose(steps[1].state.moments[0] / 0.1, clipped, atol=1e-5)  # Adam's first moment
+    np.testing.assert_allclose(steps[1].state.memory[-4:], rows.grad / rows.grad.norm(dim=1)[:, None], atol=1e-4)
+
+
+def test_the_optimizer_whitens_its_momentum_against_the_gradients_so_far():
+    gradients, memory = torch.randn(3, 2, 5, generator=torch.Generator().manual_seed(0)), torch.zeros(2, 5)
+    for gradient in gradients:
+        direction, memory = whitened_step(gradient * 1e-9, memory)
+    units = gradients / gradients.norm(dim=2, keepdim=True)
+    seen = units.reshape(6, 5)
+    wanted = (0.64 * units[0] + 0.8 * units[1] + units[2]) @ torch.inverse(torch.eye(5) + seen.T @ seen)
+    np.testing.assert_allclose(direction, wanted / wanted.square().mean(1, keepdim=True).sqrt(), atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -148,8 +159,8 @@ def test_every_kind_of_checkpoint_learns(shared, name, precision, words, device)
 )
 def test_packed_layers_give_the_gradient_of_their_unpacked_weights(shared, name):
     routes = [training_route(shared, name, precision) for precision in ("packed", "fp32")]
-    packed, unpacked = (trained(route, steps=1)[1][1].state.moments[0] for route in routes)
-    np.testing.assert_allclose(packed, unpacked, atol=1e-6)
+    packed, unpacked = (trained(route, steps=1)[1][1].state.memory for route in routes)
+    np.testing.assert_allclose(packed, unpacked, atol=1e-4)
     small, large = (
         sum(t.nbytes for n, t in open_route(r, lambda *_: None)[0].state_dict().items() if ".mlp." in n) for r in routes
     )
@@ -207,7 +218,9 @@ def test_plain_text_is_learnt_and_a_start_text_gives_its_own_embeddings(shared):
 
 def test_the_seed_decides(shared):
     route = training_route(shared, "llama-fp16")
-    first, again, other = (trained(route, steps=2, seed=seed)[1][-1].state.rows.tolist() for seed in (1, 1, 2))
+    first, again, other = (
+        trained(route, steps=2, seed=seed, start="vocabulary")[1][-1].state.rows.tolist() for seed in (1, 1, 2)
+    )
     assert first == again != other
     assert sorted(index for step in range(5) for index in batch_indexes(10, 4, step, 0)) == sorted([*range(10)] * 2)
 
@@ -216,7 +229,7 @@ def test_the_seed_decides(shared):
     ("options", "error", "words"),
     [
         ({"learning_rate": 1e5}, DivergedError, "diverged at step 1.*learning_rate below 100000"),
-        ({"start": START[:, :64]}, LoadstoneError, "64 wide.*128 wide"),
+        ({"rows": START[:, :64]}, LoadstoneError, "64 wide.*128 wide"),
         ({"vectors": 2047}, LoadstoneError, "fill the model's context"),
         ({"max_length": 3}, LoadstoneError, "No reply starts within the first 3 tokens"),
     ],
@@ -244,7 +257,7 @@ def test_a_7b_model_is_held_in_the_best_way_that_fits(shared, name, gpu, memory,
         return training_route(shared, name, device="auto", hardware=hardware, entry=entry)
 
     assert words in plan(gpu, memory).summary
-    with pytest.raises(LoadError, match="is free on the Card. Unload the chat's model, or set device to cpu"):
+    with pytest.raises(LoadError, match=r"is free on the Card\. Unload the chat's model, or set device to cpu"):
         plan(3, memory)
 
 

@@ -32,10 +32,10 @@ def training_route(shared, name, precision="auto", device="cpu", **described):
     return plan_training(replace(job, **described), precision, loader.name)
 
 
-def trained(route, *, examples=EXAMPLES, system_prompt="", start=None, **options):
+def trained(route, *, examples=EXAMPLES, system_prompt="", rows=None, **options):
     """What the trainer sent: its opening, and each step from 0."""
     plan = Plan(
-        route, TrainingOptions(**{"steps": 6, "vectors": 4} | options), examples[2:], examples[:2], system_prompt, start
+        route, TrainingOptions(**{"steps": 6, "vectors": 4} | options), examples[2:], examples[:2], system_prompt, rows
     )
     updates = []
     with closing(TemplateSandbox(Limits())) as sandbox:

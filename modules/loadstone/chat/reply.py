@@ -22,11 +22,11 @@ log = logging.getLogger(__name__)
 
 _SAVE_SECONDS = 0.5
 # For a model whose config names no sampling. Its raw distribution makes for poor conversation.
-CHAT_SAMPLING: dict[str, Any] = {"temperature": 0.7, "min_p": 0.05}
+_CHAT_SAMPLING = {"temperature": 0.7, "min_p": 0.05}
 
 
 def chat_sampling(model: Model | None) -> dict[str, float]:
-    return dict(model.route.sampling_defaults) if model and model.route.sampling_defaults else dict(CHAT_SAMPLING)
+    return dict(model.route.sampling_defaults) if model and model.route.sampling_defaults else dict(_CHAT_SAMPLING)
 
 
 def base_request(model: Model, prompter: Prompter, settings: ChatSettings) -> Request:

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from loadstone.chat.templates import Turn
 from loadstone.errors import LoadstoneError
+from loadstone.units import format_number
 
 _MOST_HELD_OUT = 16  # by default. They are all read at every check
 
@@ -42,8 +43,8 @@ class Dataset:
 
     @property
     def summary(self) -> str:
-        count, unit = len(self.examples), "passage" if self.examples[0].text else "example"
-        return f"{self.name}: {count:,} {unit}{'s' * (count > 1)}, read as {self.kind}."
+        count = format_number(len(self.examples), "passage" if self.examples[0].text else "example")
+        return f"{self.name}: {count}, read as {self.kind}."
 
 
 def split(examples: Sequence[Example], held_out: int | None, seed: int) -> tuple[list[Example], list[Example]]:

@@ -15,7 +15,7 @@ class State:
 
     step: int
     rows: Rows
-    moments: Rows  # Adam's two, stacked
+    memory: Rows  # the optimizer's
 
 
 @dataclass(frozen=True)

@@ -11,14 +11,15 @@ PRECISION = Option(
     "precision", "The model's precision", "auto takes the best that fits.",
     choices=("auto", "fp32", "bf16", "fp16", "8bit", "4bit", "packed"),
 )  # fmt: skip
-START_FROM = Option("start_from", "Start from a soft prompt", "It is left as it is.")
+START_FROM = Option("start_from", "Or from a soft prompt", "It is left as it is.")
 
 TRAINING_OPTIONS = (
     Option("vectors", "Vectors", "Default: 16.", (1, 2047)),  # KoboldAI takes no more
     Option("steps", "Steps", "Default: 60, or 120 for a system prompt.", (1, 10**6)),
     Option("batch_size", "Examples in a step", "Default: 4.", (1, 4096)),
     Option("learning_rate", "Learning rate", "Default: to suit the embeddings.", (0, 10**6), fractional=True),
-    Option("start_text", "Start from a text", "Default: tokens of the vocabulary."),
+    Option("start", "Start from", "data: the first words of what is learnt.", choices=("data", "vocabulary")),
+    Option("start_text", "Or from a text", "Its tokens' embeddings."),
     START_FROM,
     Option("held_out", "Examples held out", "Default: a sixth, up to 16.", (1, 10**6)),
     Option("seed", "Seed", "Default: 0.", (0, 2**32 - 1)),
@@ -42,6 +43,7 @@ class TrainingOptions:
     vectors: int = 16
     batch_size: int = 4
     learning_rate: float | None = None
+    start: str = "data"
     start_text: str = ""
     start_from: str = ""
     held_out: int | None = None
@@ -60,8 +62,8 @@ class TrainingOptions:
 def parse_options(given: Mapping[str, object]) -> dict[str, Any]:
     known = {option.name: option for option in TRAINING_OPTIONS}
     chosen = {name: known[name].parse(value) for name, value in given.items() if value not in (None, "")}
-    if "start_text" in chosen and "start_from" in chosen:
-        raise LoadstoneError("Start from a text or from a soft prompt, not from both. Unset one.")
+    if len(starts := sorted(chosen.keys() & {"start", "start_text", "start_from"})) > 1:
+        raise LoadstoneError(f"A run starts from one thing, and {' and '.join(starts)} are set. Keep one.")
     if chosen.get("learning_rate") == 0:
         raise LoadstoneError("At a learning_rate of 0 nothing is learnt. Raise it, or leave it unset.")
     return chosen

@@ -101,7 +101,7 @@ class Training:
                 arrays = self.runs.arrays(run) if run.checks else {}
                 plan = replace(self._plan(run, start, task), in_background=in_background)
                 if arrays:
-                    state = State(len(run.losses), arrays["rows"], arrays["moments"])
+                    state = State(len(run.losses), arrays["rows"], arrays["memory"])
                     plan = replace(plan, start=state.rows, resumed=state, best_loss=(run.best or (0, math.inf))[1])
                 Session(run, arrays, self.runs, self._library).follow(plan, self._settings.limits, task)
         finally:

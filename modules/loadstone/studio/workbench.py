@@ -20,7 +20,9 @@ from loadstone.studio.geometry import Inspection, inspect, moved_rows
 from loadstone.studio.runs import RunStore
 from loadstone.studio.trials import Losses, Trials
 from loadstone.tasks import Task
+from loadstone.units import format_number
 
+_HELD_OUT_UNITS = {"examples": "example", "text": "passage", "system prompt": "sampled answer"}
 _COMPARED_TOKENS = 96
 _SAMPLED_REPLIES, _SAMPLED_TOKENS = 12, 32
 _LEAST_EFFECT = 0.02  # nats a token. A share of less would be noise
@@ -133,11 +135,5 @@ class Workbench:
         except (KeyError, NotFoundError):
             return None
         examples = self._runs.examples(run, "answered")
-        what = (
-            "replies under its system prompt"
-            if run.system_prompt
-            else "passages"
-            if run.method == "text"
-            else "examples"
-        )
-        return Dataset(f"{len(examples)} {what} that its training held out", run.method, examples)
+        name = f"{format_number(len(examples), _HELD_OUT_UNITS[run.method])} that its training held out"
+        return Dataset(name, run.method, examples)

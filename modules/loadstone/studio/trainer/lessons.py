@@ -6,9 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 
 from loadstone.chat.prompts import end_tokens
-from loadstone.chat.reply import CHAT_SAMPLING
 from loadstone.chat.sandbox import TemplateSandbox
-from loadstone.chat.templates import Turn, plain_stops
+from loadstone.chat.templates import Turn, as_plain_text, plain_stops
 from loadstone.engine.messages import Sampling
 from loadstone.engine.text_stream import TextStream
 from loadstone.errors import LoadstoneError
@@ -63,13 +62,18 @@ class Teacher:
         texts = (self._text(reply.tokens, chat=not self._plan.held_out[0].text) for reply in written)
         return tuple(text + ("" if ended else "…") for text, ended in texts)
 
-    def full_prompt(self, question: Example) -> tuple[int, ...]:
-        return self.speller.prompt([Turn("system", self._plan.system_prompt), *question.turns])
+    def own_words(self, count: int) -> Sequence[int]:
+        """What is to be learnt, spelt as a system prompt. It harms the model's knowledge less than a random start."""
+        plan, examples = self._plan, self._plan.trained[:count]
+        if examples[0].text:
+            return self.vocabulary.encode(as_plain_text(self.vocabulary.facts, " ".join(e.text for e in examples)))
+        text = plan.system_prompt or " ".join(example.turns[-1].content for example in examples)
+        return self.speller.prompt([Turn("system", text), Turn("user", "Hello")])
 
     def _distilled(self, report: Report) -> Lessons:
         plan, options = self._plan, self._plan.options
         questions = [*plan.held_out, *plan.trained[: options.steps * options.batch_size]]
-        prompts = [self.full_prompt(question) for question in questions]
+        prompts = [self.speller.prompt([Turn("system", plan.system_prompt), *question.turns]) for question in questions]
         plain = [self.speller.prompt(question.turns) for question in questions]
         for question, full, own in zip(questions, prompts, plain, strict=True):
             if (
@@ -79,7 +83,8 @@ class Teacher:
                     f"The system prompt, the question in {question.where} and a reply take {needed:,} tokens, and the "
                     f"model's context holds {plan.route.context_length:,}. Shorten them, or lower reply_length."
                 )
-        samplings = [Sampling(**CHAT_SAMPLING, seed=options.seed + index) for index in range(len(prompts))]
+        # From the model's own distribution: tamer replies are more alike, and teach less about new ones.
+        samplings = [Sampling(seed=options.seed + index) for index in range(len(prompts))]
         written = self._network.write(
             self._network.embed([]), prompts, samplings, options.reply_length, self._ends,
             lambda fraction: report("Asking the model, under the whole system prompt", fraction),

@@ -15,7 +15,8 @@ from loadstone.engine.sampler import Sampler
 from loadstone.studio.packing import SHARED, Tokens, groups, pack
 from loadstone.studio.samples import Sample
 
-_WRITING_PLACES = 2048
+_WRITING_PLACES = 3072
+_COMMON_TOKENS = slice(300, 5000)  # past the bytes and control tokens, and before the rare words
 _KEPT_CHOICES = 256
 _KEPT_WIDTHS = 24  # vectors of the model's width that a layer keeps for each place
 # Limits that models count in places of the input, where a pack needs them counted in positions.
@@ -37,7 +38,8 @@ class Network:
         self._accepts = inspect.signature(model.forward).parameters
         self._table = model.get_input_embeddings()
         self.device, self.dtype = self._table.weight.device, self._table.weight.dtype
-        self.vocabulary_size, self.width = self._table.weight.shape
+        size, self.width = self._table.weight.shape
+        self.common_tokens = range(size)[_COMMON_TOKENS] or range(size)
         self.pass_tokens = pass_tokens
         lists = [module for module in model.modules() if isinstance(module, torch.nn.ModuleList)]
         self._layers = max(lists, key=lambda layers: sum(1 for _ in layers.modules()))

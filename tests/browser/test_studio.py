@@ -1,0 +1,123 @@
+"""The Soft prompts tab."""
+
+import json
+import re
+import zipfile
+
+import numpy as np
+import pytest
+from playwright.sync_api import expect
+
+from tests.support.client import say
+from tests.support.data import DATA
+from tests.support.soft_prompts import npy_bytes, write_kobold
+from tests.support.training import REPLY, TOPICS
+
+pytestmark = pytest.mark.browser
+
+
+@pytest.fixture
+def studio(server, open_app):
+    server.load("llama-fp16")
+    app = open_app(server)
+    app.page.click("#studio-tab-button")
+    expect(app.page.locator("#train-model input")).to_have_value("llama-fp16")
+    return app
+
+
+def upload(page, signal, files):
+    payloads = [{"name": name, "mimeType": "application/octet-stream", "buffer": data} for name, data in files.items()]
+    page.locator(f"[data-upload={signal}]").set_input_files(payloads)
+
+
+def fill(page, field, text):
+    page.locator(f"{field} :is(input, textarea)").fill(text)
+
+
+def test_train_one_apply_it_and_chat(studio, server):
+    page, run = studio.page, studio.page.locator("#run")
+    upload(page, "train-data", {"bad.csv": b"prompt,response\na,b,c"})
+    expect(page.locator("#train-preview")).to_contain_text("Line 2 of bad.csv has 3 cells")
+    rows = "".join(f"What is {topic}?;{REPLY}\r\n" for topic in ("<b>this</b>", *TOPICS))
+    upload(page, "train-data", {"values.csv": f"prompt;response\r\n{rows}".encode()})
+    expect(page.locator("#train-preview")).to_contain_text("9 examples, read as prompt and response pairs")
+    expect(page.locator("#train-preview")).to_contain_text("What is <b>this</b>?")
+    page.click("#train-options button")
+    fill(page, "#train-steps", "400")
+    page.click("#train")
+
+    expect(run).to_contain_text(re.compile(r"Step \d+ of 400.*left"))
+    expect(run.locator("polyline.training")).to_have_attribute("points", re.compile(r"(\S+ ){16}"))
+    assert say(server, max_tokens=3)  # the chat's model answers meanwhile
+    run.get_by_role("button", name="Stop").click()
+    expect(run).to_contain_text(re.compile(r"Stopped after step \d+ of 400\.\s+Saved as values"))
+    run.get_by_role("button", name="Resume").click()
+    expect(run).to_have_attribute("data-state", "done", timeout=120_000)
+    expect(run.locator(".sample section").last).to_contain_text(REPLY)
+
+    page.click("#library tbody[data-value=values]")
+    expect(page.locator("#soft-prompt-details h2")).to_have_text("values")
+    page.click("#inspect")
+    expect(page.locator("#inspection .vectors > div")).to_have_count(16)
+    fill(page, "#compare-message", "What is a string?")
+    page.click("#compare")
+    expect(page.locator("#comparison .loss")).to_have_count(2)
+    without, with_it = map(float, page.locator("#comparison .loss strong").all_inner_texts())
+    assert with_it < without - 1
+
+    run.get_by_role("button", name="Chat with it").click()
+    expect(page.locator("#soft-prompt input")).to_have_value("values")
+    page.click("#parameters button")
+    page.get_by_label("number input for Temperature").fill("0")
+    expect(page.get_by_label("Use the model's defaults")).not_to_be_checked()
+    reply = studio.ask("What is a string?")
+    expect(reply.locator(".body")).to_have_text(REPLY)
+    expect(reply.locator(".figures")).to_contain_text("soft prompt values")
+
+
+def test_upload_download_and_remove(studio, server):
+    page, peft = studio.page, DATA / "softprompts" / "peft"
+    files = {path.name: path.read_bytes() for path in peft.iterdir()}
+    upload(page, "library-upload", files | {"nan.npy": npy_bytes([[np.nan]]), "<i>é&.npy": npy_bytes([[1.0] * 64])})
+    notice = page.locator("#library-notice")
+    expect(notice).to_contain_text("Added as i-é&, peft-adapter.")
+    expect(notice).to_contain_text("nan.npy has NaN")
+    expect(page.locator("#soft-prompt-details")).to_contain_text(re.compile("64 wide.*llama-fp16, is 128 wide"))
+    for label, name, member in (
+        ("KoboldAI", "i-é&.zip", "tensor.npy"),
+        ("PEFT", "i-é&-peft.zip", "i-é&/adapter_config.json"),
+    ):
+        with page.expect_download() as download:
+            page.get_by_role("link", name=f"Download for {label}").click()
+        assert download.value.suggested_filename == name
+        assert member in zipfile.ZipFile(download.value.path()).namelist()
+    page.once("dialog", lambda dialog: dialog.accept())
+    page.locator("#soft-prompt-details").get_by_role("button", name="Remove").click()
+    expect(page.locator("#library")).not_to_contain_text("i-é&")
+    assert [path.name for path in (server.home / "softprompts" / ".deleted").glob("*/*")] == ["i-é&.npy"]
+
+
+def test_a_chat_keeps_its_mix_and_is_warned_of_another_base_model(server, open_app):
+    meta = json.dumps({"name": "<b>Other</b>", "author": "Zoë", "supported": ["Generic 6B"]})
+    write_kobold(server.home / "softprompts" / "other.zip", np.ones((3, 128)), meta)
+    write_kobold(server.home / "softprompts" / "narrow.zip", [[1.0] * 64])
+    server.load("greeter")
+    app = open_app(server)
+    page, about = app.page, app.page.locator("#soft-prompt-about")
+    app.new_chat()
+    expect(page.locator("#strength")).to_be_hidden()
+    app.choose("#soft-prompt", "other")
+    expect(about).to_contain_text(re.compile(r"<b>Other</b> by Zoë.*made for Generic 6B\. With greeter", re.DOTALL))
+    page.get_by_label("number input for Strength").fill("0.5")
+    page.click("#blend-and-stack button")
+    app.choose("#blend-with", "narrow")
+    expect(about).to_contain_text("64 wide")
+    expect(page.locator("#blend-with input")).to_have_value("None")
+    app.choose("#blend-with", "peft")
+    app.choose("#stacked", "other")
+    mix = "soft prompt other with 50% peft at strength 0.5 + other at strength 0.5"
+    expect(app.ask("Hi").locator(".figures")).to_contain_text(mix)
+    page.reload()
+    app.wait_until_ready()
+    expect(page.get_by_label("number input for Strength")).to_have_value("0.5")
+    expect(app.ask("Again").locator(".figures")).to_contain_text(mix)
