@@ -47,7 +47,7 @@ def main() -> int:
         ("ruff format", "ruff", "format", "--check"),
         ("mypy", "mypy"),
         ("import-linter", "lint-imports"),
-        ("pytest", "pytest", "--numprocesses=2", "--dist=loadfile", *sys.argv[1:]),
+        ("pytest", "pytest", "--numprocesses=2", "--dist=loadfile", "--no-loadscope-reorder", *sys.argv[1:]),
     ):
         outcomes[title] = run(title, tools / program, *arguments)
     failed = [title for title, passed in outcomes.items() if not passed]

@@ -29,6 +29,11 @@ def pytest_configure():
         os.sched_setaffinity(0, cores[int(worker.removeprefix("gw")) % count :: count])
 
 
+def pytest_collection_modifyitems(items):
+    # This file takes as long as many others together, so it must not be the last to start.
+    items.sort(key=lambda item: item.path.name != "test_leaks.py")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not detect_gpus():
         pytest.skip("needs a GPU")

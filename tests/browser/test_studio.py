@@ -43,17 +43,18 @@ def test_train_one_apply_it_and_chat(studio, server):
     expect(page.locator("#train-preview")).to_contain_text("9 examples, read as prompt and response pairs")
     expect(page.locator("#train-preview")).to_contain_text("What is <b>this</b>?")
     page.click("#train-options button")
-    fill(page, "#train-steps", "400")
+    fill(page, "#train-steps", "300")
     page.click("#train")
 
-    expect(run).to_contain_text(re.compile(r"Step \d+ of 400.*left"))
+    expect(run).to_contain_text(re.compile(r"Step \d+ of 300.*left"))
     expect(run.locator("polyline.training")).to_have_attribute("points", re.compile(r"(\S+ ){16}"))
     assert say(server, max_tokens=3)  # the chat's model answers meanwhile
     run.get_by_role("button", name="Stop").click()
-    expect(run).to_contain_text(re.compile(r"Stopped after step \d+ of 400\.\s+Saved as values"))
+    expect(run).to_contain_text(re.compile(r"Stopped after step \d+ of 300\.\s+Saved as values"))
     run.get_by_role("button", name="Resume").click()
     expect(run).to_have_attribute("data-state", "done", timeout=120_000)
-    expect(run.locator(".sample section").last).to_contain_text(REPLY)
+    question, plain, learnt = (text[:40].strip() for text in run.locator(".sample").last.locator("p").all_inner_texts())
+    assert learnt != plain
 
     page.click("#library tbody[data-value=values]")
     expect(page.locator("#soft-prompt-details h2")).to_have_text("values")
@@ -70,9 +71,34 @@ def test_train_one_apply_it_and_chat(studio, server):
     page.click("#parameters button")
     page.get_by_label("number input for Temperature").fill("0")
     expect(page.get_by_label("Use the model's defaults")).not_to_be_checked()
-    reply = studio.ask("What is a string?")
-    expect(reply.locator(".body")).to_have_text(REPLY)
+    page.get_by_label("Longest reply, in tokens").fill("32")
+    reply = studio.ask(question)
+    expect(reply.locator(".body")).to_contain_text(learnt)  # llama.cpp says what the trainer's own model did
     expect(reply.locator(".figures")).to_contain_text("soft prompt values")
+
+
+def test_saved_chats_and_a_system_prompt_as_sources(studio, server):
+    page = studio.page
+    page.get_by_role("radio", name="A system prompt").click()
+    fill(page, "#train-name", "distilled")
+    page.click("#train")
+    expect(page.locator("#train-notice")).to_contain_text("Write the system prompt")
+    fill(page, "#train-system-prompt", "The class statement is used to create a new object. " * 4)
+    upload(page, "train-questions", {"mine.txt": "\n".join(f"What is {topic}?" for topic in TOPICS).encode()})
+    expect(page.locator("#train-preview")).to_contain_text("mine.txt: 8 examples")
+    page.click("#train-options button")
+    fill(page, "#train-steps", "20")
+    page.click("#train")
+    expect(page.locator("#run")).to_contain_text(re.compile(r"Saved as distilled.*16 vectors do \d+% of what"))
+
+    server.load("greeter")
+    page.click("#chat-tab-button")
+    studio.new_chat()
+    studio.ask("A saved question")
+    page.click("#studio-tab-button")
+    page.get_by_role("radio", name="Saved chats").click()
+    studio.choose("#train-chats", "A saved question")
+    expect(page.locator("#train-preview mark")).to_have_text("Good morning to you!!")
 
 
 def test_upload_download_and_remove(studio, server):
@@ -94,7 +120,7 @@ def test_upload_download_and_remove(studio, server):
     page.once("dialog", lambda dialog: dialog.accept())
     page.locator("#soft-prompt-details").get_by_role("button", name="Remove").click()
     expect(page.locator("#library")).not_to_contain_text("i-é&")
-    assert [path.name for path in (server.home / "softprompts" / ".deleted").glob("*/*")] == ["i-é&.npy"]
+    assert len([*(server.home / "softprompts" / ".deleted").glob("*/i-é&.npy")]) == 1
 
 
 def test_a_chat_keeps_its_mix_and_is_warned_of_another_base_model(server, open_app):

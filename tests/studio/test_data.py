@@ -103,10 +103,10 @@ def test_a_fault_names_its_line(name, text, words):
 
 
 def test_what_is_not_used_is_named():
-    found = read_dataset("a.csv", b"prompt,response,score\na,b,1\nc,,2")
+    found = read_dataset("a.csv", b"prompt,response,score\na,b,1\nc,,2\n,d,3")
     assert found.notes == (
         "These fields are not used: score.",
-        "Left out, for having no reply or text to learn: line 3.",
+        "Left out, for an empty question, reply or text: line 3, line 4.",
     )
 
 

@@ -1,6 +1,8 @@
 """Whole runs, in processes of their own: saving, stopping, resuming, and the command."""
 
 import json
+import os
+import re
 import shutil
 import signal
 import subprocess
@@ -68,7 +70,10 @@ def test_a_diverging_run_says_so_and_saves_nothing(shared):
 
 
 def test_a_run_that_cannot_start_leaves_nothing(shared):
-    _, task = ended(shared.training.start("a", "rwkv/v4.pth", DATASET, "", {}))
+    (killed := shared.settings.data_dir / "training" / "20260101-000000-abcdef").mkdir(parents=True)
+    os.utime(killed, (0, 0))
+    run, task = ended(shared.training.start("a", "rwkv/v4.pth", DATASET, "", {"steps": 1}))
+    assert run.notes == ["Its steps reach 4 of the 7 examples. Raise steps to use more."]
     assert "no backward pass" in task.detail
     assert list((shared.settings.data_dir / "training").iterdir()) == []
 
@@ -132,7 +137,7 @@ def test_the_command_from_a_file_to_an_export(tmp_path, zoo):
         process.send_signal(signal.SIGTERM)
         assert "To go on: loadstone softprompt resume mine" in process.communicate()[0]
     assert "mine: 3 vectors, 128 wide, for llama-fp16" in run("list")
-    assert len(run("inspect", "mine").splitlines()) == 4
+    assert re.findall(r"(?m)^ +(\d) #", run("inspect", "mine")) == ["1", "2", "3"]
     assert "Loss on 1 example that its training held out" in run("compare", "mine", "--message=Hi")
     assert "already" in run(*train, status=1)
     run("export", "mine", f"--peft={tmp_path / 'softprompts' / 'exported'}")

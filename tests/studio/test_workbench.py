@@ -14,6 +14,7 @@ from loadstone.tasks import Task
 from tests.support import models
 from tests.support.data import DATA, TINY_LLAMA, copy_model, edit_json, read_json
 from tests.support.soft_prompts import embeddings, write_kobold
+from tests.support.training import trained, training_route
 
 TABLE, VOCABULARY = embeddings(TINY_LLAMA), read_json(TINY_LLAMA / "tokenizer.json")["model"]["vocab"]
 
@@ -72,8 +73,7 @@ def widened(folder, order):
 def test_all_of_the_effect_survives_a_move_to_the_same_model_at_another_width(shared):
     order = np.random.default_rng(0).permutation(256)
     widened(shared.settings.model_dirs[0] / "wide", order)
-    rows = TABLE[[VOCABULARY[token] for token in ("Ġclass", "Ġobject", "Ġfunction", "Ġname") * 4]]
-    rows += np.random.default_rng(0).normal(0, TABLE.std(), rows.shape)
+    rows = trained(training_route(shared, "llama-fp16"), steps=40, vectors=32)[1][-1].state.rows
     write_kobold(shared.settings.softprompt_dir / "rows.zip", rows)
     move = shared.workbench.move("rows", "llama-fp16", "wide", "", Task("Moving"))
     moved = shared.soft_prompts.get("rows-wide")

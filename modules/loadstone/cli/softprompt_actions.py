@@ -3,6 +3,7 @@
 import argparse
 import shlex
 import signal
+import sys
 import textwrap
 from collections.abc import Callable
 from contextlib import suppress
@@ -74,7 +75,7 @@ def _list(shared: SharedState, _: Flags) -> None:
 
 
 def _inspect(shared: SharedState, flags: Flags) -> None:
-    found = _work(partial(shared.workbench.inspect, flags.name, _own_model(shared, flags)))
+    found = _work("Inspecting", partial(shared.workbench.inspect, flags.name, _own_model(shared, flags)))
     longest = max(vector.norm for vector in found.vectors) or 1
     _say(f"A token's norm is about {found.token_norm:.3g}. Each vector's norm, and its nearest tokens by cosine:")
     for number, vector in enumerate(found.vectors, 1):
@@ -85,7 +86,7 @@ def _inspect(shared: SharedState, flags: Flags) -> None:
 def _compare(shared: SharedState, flags: Flags) -> None:
     data = read_dataset(flags.data.name, read_bytes(flags.data)) if flags.data else None
     result, part = Comparison(flags.message, flags.seed), Part(flags.name, flags.strength)
-    _work(partial(shared.workbench.compare, part, _own_model(shared, flags), data, result))
+    _work("Comparing", partial(shared.workbench.compare, part, _own_model(shared, flags), data, result))
     if result.question:
         _say(f"Without: {result.replies[0]}\nWith:    {result.replies[1]}")
     if losses := result.losses:
@@ -95,7 +96,9 @@ def _compare(shared: SharedState, flags: Flags) -> None:
 
 
 def _move(shared: SharedState, flags: Flags) -> None:
-    move = _work(partial(shared.workbench.move, flags.name, _own_model(shared, flags), flags.to, flags.new_name))
+    move = _work(
+        "Moving", partial(shared.workbench.move, flags.name, _own_model(shared, flags), flags.to, flags.new_name)
+    )
     _say(f"Saved as {move.name}, by way of {move.shared_tokens:,} shared tokens.", move.outcome)
     _say(f"To train it further, add: --model {shlex.quote(flags.to)} --start-from {shlex.quote(move.name)}")
 
@@ -133,9 +136,9 @@ def _watch(shared: SharedState, run: Run, task: Task) -> None:
         raise SystemExit(130 if task.state == "cancelled" else 1)  # the task has logged why
 
 
-def _work(work: Callable[[Task], T]) -> T:
+def _work(title: str, work: Callable[[Task], T]) -> T:
     results: list[T] = []
-    task = Task("It").start(lambda task: results.append(work(task)))
+    task = Task(title).start(lambda task: results.append(work(task)))
     try:
         follow(task)
     finally:
@@ -173,7 +176,9 @@ def _last_model(shared: SharedState) -> str:
 def _say(*lines: str) -> None:
     """Text from files and models must not steer the terminal."""
     for line in filter(None, lines):
-        print("".join(x if x.isprintable() or x == "\n" else ascii(x)[1:-1] for x in line), flush=True)
+        text = "".join(x if x.isprintable() or x == "\n" else ascii(x)[1:-1] for x in line)
+        encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 ACTIONS: dict[str, Callable[[SharedState, Flags], None]] = {

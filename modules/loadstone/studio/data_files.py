@@ -122,7 +122,7 @@ def _table(name: str, text: str) -> Records:
             elif any(cell.strip() for cell in row[len(header) :]):
                 raise BadFileError(
                     f"Line {line} of {name} has {len(row)} cells, and its first row has {len(header)}. "
-                    f"Put quotes around text that has a {delimiter!r} in it."
+                    f"The first row must name the columns, and text with a {delimiter!r} in it needs quotes."
                 )
             else:
                 yield line, dict(zip(header, [*row, *[""] * len(header)], strict=False))

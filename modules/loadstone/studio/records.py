@@ -40,7 +40,7 @@ class RecordReader:
     def notes(self) -> tuple[str, ...]:
         notes = {
             "These fields are not used": [*self._unused],
-            "Left out, for having no reply or text to learn": self._unanswered,
+            "Left out, for an empty question, reply or text": self._unanswered,
         }
         return tuple(f"{words}: {format_names(names)}." for words, names in notes.items() if names)
 
@@ -64,7 +64,7 @@ class RecordReader:
         last = "assistant" if self._replies else "user"
         while turns and not (turns[-1].role == last and turns[-1].content):
             turns.pop()
-        if not turns and not text:
+        if not text and not any(turn.content for turn in turns[: -1 if self._replies else None]):
             self._unanswered.append(where)
             return None
         return Example(where, tuple(turns), text)

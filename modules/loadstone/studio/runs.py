@@ -22,6 +22,7 @@ from loadstone.studio.examples import Example
 log = logging.getLogger(__name__)
 
 _VERSION, _FILE = 1, "run.safetensors"
+_STARTING_SECONDS = 60  # after which a run that lives holds its lock
 Part = Literal["trained", "held-out", "answered"]  # the last is the held-out examples, with any replies made for them
 
 
@@ -117,9 +118,19 @@ class RunStore:
 
     def forget(self, run: Run) -> None:
         with self._writing():
-            with self.holding(run):
-                (self._folder / run.id / _FILE).unlink(missing_ok=True)
-            shutil.rmtree(self._folder / run.id)
+            self._remove(self._folder / run.id)
+
+    def clear_abandoned(self) -> None:
+        """A run that was killed before its first step leaves examples that nothing lists."""
+        for folder in self._folder.glob("[0-9]*-*-*/"):
+            with suppress(OSError, LoadstoneError):
+                if not (folder / _FILE).exists() and time.time() - folder.stat().st_mtime > _STARTING_SECONDS:
+                    self._remove(folder)
+
+    def _remove(self, folder: Path) -> None:
+        with locked(folder / "lock", refusal="That run is being trained. Stop it first."):
+            (folder / _FILE).unlink(missing_ok=True)
+        shutil.rmtree(folder)
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """Starts, stops and resumes training runs, one at a time. Whatever can be refused is refused before one starts."""
 
 import math
+import random
 import threading
 from collections.abc import Mapping
 from dataclasses import replace
@@ -55,8 +56,12 @@ class Training:
         run = Run(name.strip(), self._models.catalog.get(model).name, options, data.name, "examples", system_prompt)
         run.method = "system prompt" if system_prompt else "text" if trained[0].text else "examples"
         run.notes = list(data.notes)
+        if (seen := run.steps * options.get("batch_size", TrainingOptions.batch_size)) < len(trained):
+            run.notes.append(f"Its steps reach {seen:,} of the {len(trained):,} examples. Raise steps to use more.")
+            trained = random.Random(options.get("seed", 0)).sample(trained, seen)
         with self._starting:
             self._require_idle()
+            self.runs.clear_abandoned()
             self.runs.save_examples(run, "trained", trained)
             self.runs.save_examples(run, "held-out", held_out)
             return self._launch(run, start, in_background)

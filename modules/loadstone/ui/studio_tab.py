@@ -31,16 +31,16 @@ class StudioTab:
         chosen, upload, removal = self._chosen, signal("library-upload"), signal("library-remove")
         outputs = {chosen, self._library, self._notice, self._details, *self._workbench.outputs}
         on_signal(chosen, lambda name: self._select(name) | {self._notice: ""}, chosen, outputs)
-        on_signal(changed, self._refresh, chosen, outputs)
+        on_signal(changed, self._refresh, [chosen, self._workbench.model], outputs)
         on_signal(upload, self._add, upload, outputs)
         on_signal(removal, self._remove, removal, outputs)
         self._train.wire(changed)
         self._workbench.wire(chosen)
 
-    def _refresh(self, name: str) -> Updates:
+    def _refresh(self, name: str, model: str | None) -> Updates:
         usable = [entry.name for entry in self._shared.soft_prompts.entries() if entry.prompt]
         if name in usable:
-            return self._view(name) | self._workbench.refresh()
+            return self._view(name) | self._workbench.refresh() if model else self._select(name)
         return self._select(next(iter(usable), ""))
 
     def _select(self, name: str) -> Updates:
@@ -74,4 +74,4 @@ class StudioTab:
             kept = self._shared.soft_prompts.remove(name)
         except LoadstoneError as error:
             return {self._notice: fragment("common.problem", text=error)}
-        return self._refresh("") | {self._notice: fragment("common.remark", text=f"{name} was moved to {kept}.")}
+        return self._refresh("", None) | {self._notice: fragment("common.remark", text=f"{name} was moved to {kept}.")}

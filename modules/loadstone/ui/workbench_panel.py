@@ -25,7 +25,7 @@ class WorkbenchPanel:
     def __init__(self, shared: SharedState, uploads: Uploads) -> None:
         self._shared, self._uploads = shared, uploads
         self._running: dict[str, Task] = {}  # by the id that its Cancel button sends
-        self._model = name_list("On the model", "bench-model")
+        self.model = name_list("On the model", "bench-model")
         panel(
             "inspect-heading",
             fragment(
@@ -61,10 +61,10 @@ class WorkbenchPanel:
         self._move = gr.Button("Move", elem_id="move", elem_classes="action")
         self._moved = panel("moved")
         self._data = signal("compare-data")
-        self.outputs = {self._model, self._target, self._inspection, self._comparison, self._moved}
+        self.outputs = {self.model, self._target, self._inspection, self._comparison, self._moved}
 
     def wire(self, chosen: gr.HTML) -> None:
-        cancel, inputs = signal("bench-cancel"), [chosen, self._model]
+        cancel, inputs = signal("bench-cancel"), [chosen, self.model]
         self._inspect.click(self._inspect_it, inputs, self._inspection, **AT_ONCE)
         comparing = [*inputs, self._message, self._seed, self._data]
         gr.on([self._compare.click, self._message.submit], self._compare_it, comparing, self._comparison, **AT_ONCE)
@@ -74,12 +74,12 @@ class WorkbenchPanel:
 
     def refresh(self) -> Updates:
         usable = [entry.name for entry in self._shared.catalog.scan() if not entry.problem]
-        return {self._model: gr.update(choices=usable), self._target: gr.update(choices=usable)}
+        return {self.model: gr.update(choices=usable), self._target: gr.update(choices=usable)}
 
     def show(self, model: str | None) -> Updates:
         """For a newly chosen soft prompt."""
         updates: Updates = self.refresh() | dict.fromkeys((self._inspection, self._comparison, self._moved), "")
-        updates[self._model]["value"] = model
+        updates[self.model]["value"] = model
         return updates
 
     def _inspect_it(self, name: str, model: str) -> Iterator[str]:
@@ -118,7 +118,10 @@ class WorkbenchPanel:
                 yield fragment("common.progress", task=task, cancel=key, signal="bench-cancel") + meanwhile()
         finally:
             self._running.pop(key).cancel()  # also when the tab has gone
-        yield results[0] if results else fragment("common.problem", text=task.detail) if task.detail else ""
+        if task.state == "cancelled":
+            yield fragment("common.remark", text="It was cancelled, or its model was switched.")
+        else:
+            yield results[0] if results else fragment("common.problem", text=task.detail)
 
     def _cancel(self, key: str) -> None:
         if task := self._running.get(key):

@@ -31,16 +31,21 @@ class _UnpackingLinear(torch.nn.Module):  # type: ignore[misc]
         super().__init__()
         self.out_features, self.in_features = codes.shape
         self._two_in_a_byte = grid.bits <= 4 and self.out_features % 2 == 0
+        self._even_groups = grid.in_order and self.in_features == grid.group_size * grid.scales.shape[1]
         if self._two_in_a_byte:
             low, high = np.split(codes, 2)
             codes = low | high << 4
         for name, values in {"codes": codes, "scales": grid.scales, "zeros": grid.zeros, "groups": grid.groups}.items():
-            self.register_buffer(name, torch.tensor(values))
+            self.register_buffer(name, torch.tensor(values).contiguous())
         self.register_buffer("bias", bias)
 
     def unpacked(self, dtype: torch.dtype) -> torch.Tensor:
         codes = torch.cat([self.codes & 15, self.codes >> 4]) if self._two_in_a_byte else self.codes
-        return (codes - self.zeros[:, self.groups]).mul_(self.scales[:, self.groups]).to(dtype)
+        if not self._even_groups:
+            zeros, scales = (values.index_select(1, self.groups) for values in (self.zeros, self.scales))
+            return codes.float().sub_(zeros).mul_(scales).to(dtype)
+        grouped = codes.float().view(*self.scales.shape, -1)
+        return grouped.sub_(self.zeros[..., None]).mul_(self.scales[..., None]).flatten(1).to(dtype)
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         outputs = _Product.apply(inputs, self)

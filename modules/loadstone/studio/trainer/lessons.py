@@ -72,7 +72,7 @@ class Teacher:
 
     def _distilled(self, report: Report) -> Lessons:
         plan, options = self._plan, self._plan.options
-        questions = [*plan.held_out, *plan.trained[: options.steps * options.batch_size]]
+        questions = [*plan.held_out, *plan.trained]
         prompts = [self.speller.prompt([Turn("system", plan.system_prompt), *question.turns]) for question in questions]
         plain = [self.speller.prompt(question.turns) for question in questions]
         for question, full, own in zip(questions, prompts, plain, strict=True):
