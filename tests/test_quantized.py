@@ -18,6 +18,10 @@ DEVICES = ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)]
 IDS = expected("llama-fp16")["prompt_ids"]
 
 
+def float_source(name):
+    return CHECKPOINTS / f"{name.partition('-')[0]}-fp16"
+
+
 def difference(server, twin):
     return mean_difference(prompt_logprobs(server, IDS), models.transformers_logprobs(twin, IDS))
 
@@ -27,7 +31,7 @@ def difference(server, twin):
 def test_auto_repacks_it(server, name, device):
     assert server.load(name, loader="auto", device=device)["runtime"] == "ggml"
     assert_matches(server, expected(name), 0.015)
-    assert_rows_equal_their_tokens(server, CHECKPOINTS / name, 0.015)
+    assert_rows_equal_their_tokens(server, float_source(name), 0.015)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -36,7 +40,7 @@ def test_its_torch_loader_keeps_every_layer_on_a_kernel(server, name, device):
     info = server.load(name, loader="gptq" if "gptq" in name else "awq", device=device)
     assert (info["runtime"], info["notes"]) == ("torch", [])
     assert_matches(server, expected(name), 0.03)
-    assert_rows_equal_their_tokens(server, CHECKPOINTS / name, 0.03)
+    assert_rows_equal_their_tokens(server, float_source(name), 0.03)
 
 
 def test_a_float_loader_unpacks_it(server):

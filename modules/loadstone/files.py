@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from loadstone.errors import BadFileError, BusyError
+from loadstone.errors import BadFileError, BusyError, LoadstoneError
 
 _WINDOWS_DEVICES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(?=\.|$)", re.IGNORECASE)
 
@@ -63,6 +63,17 @@ def safe_file_name(name: str) -> str:
     plain = "".join(letter if letter.isprintable() and letter not in '<>:"/\\|?*' else "-" for letter in name.strip())
     plain = plain.encode()[:160].decode(errors="ignore").strip(" .-") or "unnamed"
     return f"_{plain}" if _WINDOWS_DEVICES.match(plain) else plain
+
+
+@contextmanager
+def writing_to(folder: Path, flag: str) -> Iterator[None]:
+    """Explains a full or read-only disk. `flag` is how the user chooses the folder."""
+    try:
+        yield
+    except OSError as error:
+        raise LoadstoneError(
+            f"{folder} cannot be written to: {error.strerror}. Free some space, or choose another {flag}."
+        ) from None
 
 
 def write_new(path: Path, data: bytes) -> bool:

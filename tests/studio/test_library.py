@@ -51,6 +51,12 @@ def test_nothing_is_written_over(library, tmp_path):
     assert library.names() == ["mine-2", "Mine-3"]
 
 
+def test_a_folder_that_cannot_be_written_to_is_named(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(LoadstoneError, match="choose another --softprompt-dir"):
+        SoftPromptLibrary(tmp_path / "file", Limits()).add(SoftPrompt("a", np.ones((1, 1), np.float32)))
+
+
 @given(st.text(st.characters(), max_size=300) | st.sampled_from(["../x", "a: b", "CON", "..", ".hidden", "C:\\x"]))
 def test_any_name_is_saved_inside_the_folder_under_its_title(tmp_path_factory, name):
     library = SoftPromptLibrary(tmp_path_factory.mktemp("library"), Limits())

@@ -2,20 +2,15 @@ import io
 import zipfile
 
 import numpy as np
+from safetensors.numpy import load_file
 
 from tests.support.client import prompt_logprobs
 from tests.support.data import TOKENS, mean_difference
 
 
 def embeddings(folder):
-    from safetensors.torch import load_file
-    from torch import load
-
-    (path,) = (path for path in folder.iterdir() if path.suffix in (".safetensors", ".pt", ".bin"))
-    weights = load_file(path) if path.suffix == ".safetensors" else load(path)
-    return (
-        next(w for name, w in weights.items() if name.endswith(("embed_tokens.weight", "wte.weight"))).float().numpy()
-    )
+    weights = load_file(folder / "model.safetensors")
+    return next(w for name, w in weights.items() if name.endswith(("embed_tokens.weight", "wte.weight"))).astype("f4")
 
 
 def assert_rows_equal_their_tokens(server, folder, tolerance):

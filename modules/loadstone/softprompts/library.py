@@ -3,14 +3,14 @@
 import io
 import time
 import zipfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
 from loadstone.errors import BadFileError, LoadstoneError, NotFoundError
-from loadstone.files import safe_file_name, write_new
+from loadstone.files import safe_file_name, write_new, writing_to
 from loadstone.settings import Limits
 from loadstone.softprompts import peft
 from loadstone.softprompts.kobold import kobold_bytes
@@ -93,15 +93,8 @@ class SoftPromptLibrary:
                     break
         return own
 
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise LoadstoneError(
-                f"{self.folder} cannot be written to: {error.strerror}. Free some space, or choose another "
-                "--softprompt-dir."
-            ) from None
+    def _writing(self) -> AbstractContextManager[None]:
+        return writing_to(self.folder, "--softprompt-dir")
 
     def _is_taken(self, name: str) -> bool:
         return name.casefold() in (other.casefold() for other in self._paths())

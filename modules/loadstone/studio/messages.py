@@ -1,6 +1,5 @@
 """What a training process is given, and what it sends back."""
 
-import math
 from dataclasses import dataclass
 
 from loadstone.softprompts.soft_prompt import Rows
@@ -27,7 +26,7 @@ class Plan:
     system_prompt: str = ""  # if given, the examples are questions, and the model's replies under it are learnt
     start: Rows | None = None
     resumed: State | None = None
-    best_loss: float = math.inf  # held out, before it was resumed
+    best: tuple[float, Rows] | None = None  # the lowest held-out loss before it was resumed, and that step's rows
     in_background: bool = False  # it leaves the CPU to whatever else wants it
 
 

@@ -5,8 +5,8 @@ import logging
 import shutil
 import time
 import uuid
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -15,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load_file, save
 
 from loadstone.errors import BadFileError, LoadstoneError, NotFoundError
-from loadstone.files import locked, read_object, write_object, written_aside
+from loadstone.files import locked, read_object, write_object, writing_to, written_aside
 from loadstone.softprompts.soft_prompt import Rows
 from loadstone.studio.examples import Example
 
@@ -132,14 +132,8 @@ class RunStore:
             (folder / _FILE).unlink(missing_ok=True)
         shutil.rmtree(folder)
 
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise LoadstoneError(
-                f"{self._folder} cannot be written to: {error.strerror}. Free some space, or choose another --data-dir."
-            ) from None
+    def _writing(self) -> AbstractContextManager[None]:
+        return writing_to(self._folder, "--data-dir")
 
 
 def _read(path: Path) -> Run:

@@ -1,6 +1,5 @@
 """Starts, stops and resumes training runs, one at a time. Whatever can be refused is refused before one starts."""
 
-import math
 import random
 import threading
 from collections.abc import Mapping
@@ -105,9 +104,9 @@ class Training:
             with self.runs.holding(run):
                 arrays = self.runs.arrays(run) if run.checks else {}
                 plan = replace(self._plan(run, start, task), in_background=in_background)
-                if arrays:
+                if run.best:
                     state = State(len(run.losses), arrays["rows"], arrays["memory"])
-                    plan = replace(plan, start=state.rows, resumed=state, best_loss=(run.best or (0, math.inf))[1])
+                    plan = replace(plan, start=state.rows, resumed=state, best=(run.best[1], arrays["best"]))
                 Session(run, arrays, self.runs, self._library).follow(plan, self._settings.limits, task)
         finally:
             if not run.checks:  # there is nothing to resume from

@@ -53,11 +53,12 @@ def _train(plan: Plan, sandbox: TemplateSandbox, send: Callable[[Update], None],
             teacher.questions, teacher.replies(none), prompt_tokens,
         )
     )  # fmt: skip
-    best = plan.best_loss
-    if plan.resumed is None:
-        best = mean_loss(network, fit.rows, lessons.held_out)
+    if plan.best:
+        best, best_rows = plan.best[0], torch.tensor(plan.best[1], device=network.device)
+    else:
+        best, best_rows = mean_loss(network, fit.rows, lessons.held_out), None
         send(Stepped(fit.state(), None, fit.checked(best), None))
-    interval, best_rows = min(math.ceil(options.steps / _CHECKS), _LONGEST_UNCHECKED), None
+    interval = min(math.ceil(options.steps / _CHECKS), _LONGEST_UNCHECKED)
     while fit.steps < options.steps:
         chosen = batch_indexes(len(lessons.trained), options.batch_size, fit.steps, options.seed)
         loss = fit.step([lessons.trained[index] for index in chosen], _schedule(fit.steps, options.steps))
