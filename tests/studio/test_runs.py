@@ -38,7 +38,7 @@ def test_a_stopped_run_keeps_its_best_step_and_resumes_as_if_it_had_not_stopped(
     run, task = training.start("a: b", "llama-fp16", DATASET, "", OPTIONS)
     with pytest.raises(BusyError):
         training.start("other", "llama-fp16", DATASET, "", OPTIONS)
-    wait_until(lambda: len(run.losses) > 20, 60)
+    wait_until(lambda: run.best and run.best[0], 60)  # only a step that was checked can be kept
     assert "left" in task.detail
     training.stop()
     assert (task.state, run.state, run.saved_as) == ("cancelled", "unfinished", "a- b")
