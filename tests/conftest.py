@@ -21,6 +21,10 @@ settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.support.client", "tests.support.page")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="load and unload ten times with every loader")
+
+
 def pytest_configure():
     # A core for each of xdist's processes, with all that it starts. Runtimes that share cores spin against each other.
     if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
@@ -30,8 +34,8 @@ def pytest_configure():
 
 
 def pytest_collection_modifyitems(items):
-    # This file takes as long as many others together, so it must not be the last to start.
-    items.sort(key=lambda item: item.path.name != "test_leaks.py")
+    # These take as long as many others together, so they must not be the last to start.
+    items.sort(key=lambda item: item.path.name not in ("test_leaks.py", "test_deepspeed.py"))
 
 
 def pytest_runtest_setup(item):

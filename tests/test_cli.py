@@ -18,7 +18,20 @@ def test_the_public_python_api(capsys):
 
 
 def test_flags_choose_the_model_and_old_ones_get_a_notice(start_server):
-    server = start_server("--model=greeter", "--loader=llama.cpp", "--context-length=256", "--threads=0", "--chat")
+    server = start_server(
+        "--model=greeter",
+        "--loader=llama.cpp",
+        "--context-length=256",
+        "--threads=0",
+        "--chat",
+        "--auto-devices",
+        "--gpu-memory",
+        "10",
+        "3500MiB",
+        "--cpu-memory=4",
+        "--pre_layer=1",
+        "--cpu",
+    )
     assert say(server) == "Good morning to you!!"
     assert (server.info()["loader"], server.info()["context_length"]) == ("llama.cpp", 256)
     server.stop()
@@ -32,10 +45,11 @@ def test_flags_choose_the_model_and_old_ones_get_a_notice(start_server):
     [
         (["--model=nothing"], "no model named 'nothing'"),
         (["--loader=fp8"], "Choose from auto"),
-        (["--loader=fp16", "--gpu-layers=3"], "no option gpu_layers"),
+        (["--loader=fp16", "--compress-weight"], "no option compress_weight"),
+        (["--deepspeed", "--load-in-8bit"], "cannot be combined"),
         (["--limit=speed=3"], "request_bytes=64MiB"),
         (["--api-key="], "not empty"),
-        (["--flexgen"], "does not support --flexgen"),
+        (["--share"], "does not support --share"),
     ],
 )
 def test_a_bad_flag_is_explained(tmp_path, flags, words):

@@ -24,10 +24,11 @@ from tests.support.soft_prompts import assert_rows_equal_their_tokens, embedding
 
 REFERENCE = expected("llama-fp16")
 PROMPT, IDS = REFERENCE["prompt"], REFERENCE["prompt_ids"]
-TOLERANCES = {"fp32": 0.01, "llama.cpp": 0.015}
+TOLERANCES = {"fp32": 0.01, "flexgen": 0.01, "llama.cpp": 0.015}
 ROUTES = [
     pytest.param(("fp32", "cpu"), id="torch"),
     pytest.param(("llama.cpp", "cpu"), id="ggml"),
+    pytest.param(("flexgen", "cpu", "0 30 0 0 0 0", "fp32"), id="flexgen"),
     pytest.param(("fp32", "gpu"), id="torch-gpu", marks=pytest.mark.gpu),
     pytest.param(("llama.cpp", "gpu"), id="ggml-gpu", marks=pytest.mark.gpu),
 ]
@@ -35,13 +36,13 @@ ROUTES = [
 
 @pytest.fixture(scope="module", params=ROUTES)
 def route(request):
-    return dict(zip(("loader", "device"), request.param, strict=True))
+    return dict(zip(("loader", "device", "percent", "dtype"), request.param, strict=False))
 
 
 @pytest.fixture
 def tiny(server, route):
     info = server.load("llama-fp16", **route)
-    assert (info["device"] == "CPU") == (route["device"] == "cpu")
+    assert info["device"].startswith("CPU") == (route["device"] == "cpu")
     return server
 
 
@@ -111,8 +112,7 @@ def test_streamed_equals_whole(tiny):
 
 @pytest.mark.parametrize("earlier", [IDS[:12], IDS, IDS + IDS, IDS[:12] + IDS[::-1] * 3])
 def test_cached_equals_cold(tiny, earlier):
-    for first in range(100, 108):  # pushes everything else out of the cache
-        complete(tiny, [first] * 5, max_tokens=1)
+    complete(tiny, [[first] * 5 for first in range(100, 170)], max_tokens=1)  # pushes all else out of the cache
     complete(tiny, earlier, max_tokens=1)
     scores, cached = next_scores(tiny, IDS)
     assert cached == (len(IDS) - 1 if earlier[: len(IDS)] == IDS else 12)

@@ -8,14 +8,26 @@ import pytest
 
 from loadstone.loaders.registry import LOADERS
 from loadstone.units import MIB
+from scripts.harness import Server
 from tests.support.client import chat, complete, is_running, pieces, wait_until
 
-MODELS = {"gptq": "llama-gptq-4bit-g32", "awq": "llama-awq-gemm", "rwkv": "rwkv/v4.pth"}
+MODELS = {"gptq": "llama-gptq-4bit-g32", "awq": "llama-awq-gemm", "rwkv": "rwkv/v4.pth", "remote": "remote/greeter"}
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, zoo):
+    with (
+        Server(tmp_path_factory.mktemp("other"), f"--model-dir={zoo}") as other,
+        Server(tmp_path_factory.mktemp("server"), f"--model-dir={zoo}", f"--remote={other.url}") as running,
+    ):
+        yield running
 
 
 @pytest.mark.parametrize("loader", [loader.name for loader in LOADERS])
-def test_ten_loads_and_unloads_leave_nothing_behind(server, loader):
+def test_loads_and_unloads_leave_nothing_behind(server, loader, request):
     process = psutil.Process(server.process.pid)
+    # Each start of PyTorch takes seconds, and its loaders share all that the server holds for a model.
+    count = 10 if loader in ("auto", "llama.cpp", "remote", "flexgen") or request.config.option.thorough else 2
 
     def cycle():
         server.load(MODELS.get(loader, "llama-fp16"), loader=loader)
@@ -25,7 +37,7 @@ def test_ten_loads_and_unloads_leave_nothing_behind(server, loader):
 
     children = cycle()
     memory, files, threads = process.memory_info().rss, process.num_fds(), process.num_threads()
-    assert [cycle() for _ in range(9)] == [children] * 9
+    assert [cycle() for _ in range(count - 1)] == [children] * (count - 1)
     assert not any(psutil.Process(pid).cmdline()[-1] == "model" for pid in children)
     assert process.memory_info().rss - memory < 8 * MIB
     wait_until(lambda: process.num_fds() <= files and process.num_threads() <= threads + 1)

@@ -21,6 +21,12 @@ class LoadError(LoadstoneError):
     code = "model_load_failed"
 
 
+class OutOfMemoryError(LoadError):
+    def __init__(self, message: str, on_gpu: bool = False) -> None:
+        super().__init__(message)
+        self.on_gpu = on_gpu
+
+
 class NoModelError(LoadstoneError):
     code = "no_model_loaded"
 
@@ -49,6 +55,11 @@ class DivergedError(LoadstoneError):
 class WorkerError(LoadstoneError):
     status = 500
     code = "worker_failed"
+
+
+class RemoteError(LoadstoneError):
+    status = 502
+    code = "remote_failed"
 
 
 class CancelledError(LoadstoneError):

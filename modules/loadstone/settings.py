@@ -23,10 +23,33 @@ class Limits:
     template_seconds: int = 2
     template_bytes: int = 16 * MIB
     repack_cache_bytes: int = 64 * GIB
+    remote_seconds: int = 300
+    rank_seconds: int = 20
 
 
 def limit_hint(name: str) -> str:
     return f"Start Loadstone with --limit {name}=VALUE to raise it."
+
+
+@dataclass(frozen=True)
+class Launch:
+    """This process's place among those that `deepspeed` or `torchrun` started."""
+
+    rank: int
+    ranks: int
+    local_rank: int
+    local_ranks: int
+    address: str  # rank 0's
+    port: int
+
+
+@dataclass(frozen=True)
+class Remote:
+    """An OpenAI-compatible server."""
+
+    name: str
+    url: str  # ends with /v1 or the like
+    api_key: str | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)
@@ -47,6 +70,17 @@ class Settings:
     # For any model that has none: a name, or an absolute path.
     tokenizer: str | None = None
     base_model: str | None = None
+    disk_cache_dir: Path | None = None
+    nvme_offload_dir: Path | None = None
+    launch: Launch | None = None
+    remotes: tuple[Remote, ...] = ()
+
+    def offload_home(self, loader: str) -> Path:
+        return (
+            (self.nvme_offload_dir if loader == "deepspeed" else None)
+            or self.disk_cache_dir
+            or self.cache_dir / "offload"
+        )
 
     @property
     def cache_dir(self) -> Path:

@@ -11,7 +11,7 @@ from loadstone.chat.store import ChatStore
 from loadstone.downloads import Downloads
 from loadstone.errors import LoadstoneError
 from loadstone.install.installer import Installer, managed_records
-from loadstone.install.packages import GPTQMODEL, LLAMA_CPP, Package
+from loadstone.install.packages import BACKENDS, LLAMA_CPP, Package
 from loadstone.loaders.manager import ModelManager
 from loadstone.settings import Settings
 from loadstone.softprompts.library import SoftPromptLibrary
@@ -36,7 +36,7 @@ class SharedState:
             ) from None
         self.settings = settings
         self.installer = installer or Installer(managed_records())
-        self.catalog = Catalog(settings.model_dirs)
+        self.catalog = Catalog(settings.model_dirs, settings.remotes)
         self.downloads = Downloads(self.catalog)
         self.models = ModelManager(settings, self.catalog, self.installer)
         self.soft_prompts = SoftPromptLibrary(settings.softprompt_dir, settings.limits)
@@ -54,10 +54,9 @@ class SharedState:
         chosen, _, _ = self.models.planner.choose(entry, loader, options or {})
 
         def work(task: Task) -> None:
-            if entry.kind == "gguf" or "ggml" in chosen.needs:
-                self.installer.wait_for(LLAMA_CPP, task)
-            if "gptqmodel" in chosen.needs:
-                self.installer.wait_for(GPTQMODEL, task)
+            for backend, package in BACKENDS.items():
+                if backend in chosen.needs or (entry.kind, backend) == ("gguf", "ggml"):
+                    self.installer.wait_for(package, task)
             self.models.load_within(task, entry.name, loader, options)
 
         return self.models.in_background(f"Loading {entry.name}", work)

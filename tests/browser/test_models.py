@@ -9,6 +9,7 @@ from playwright.sync_api import expect
 from tests.support.adapters import with_lora
 from tests.support.client import wait_until
 from tests.support.data import CHECKPOINTS, TINY_LLAMA
+from tests.support.described import write_described
 from tests.support.hub import TOKEN
 
 pytestmark = pytest.mark.browser
@@ -39,7 +40,9 @@ def test_load_with_options_see_the_route_and_unload(server, open_app):
     expect(card).to_contain_text("made for at most 2,048 tokens")
     context.fill("512")
     page.click("#load")
-    expect(card).to_contain_text(re.compile(r"repacked to F16.*512 tokens.*Model's memory\s*[\d.]+ MiB", re.S))
+    expect(card).to_contain_text(
+        re.compile(r"repacked to F16.*[\d.]+ MiB used of [\d.]+ MiB planned.*512 tokens", re.S)
+    )
     assert server.info()["loader"] == "llama.cpp"
 
     select(page, "llama.gguf")
@@ -52,6 +55,25 @@ def test_load_with_options_see_the_route_and_unload(server, open_app):
     wait_until(lambda: server.info()["worker_pid"] != pid)
     card.get_by_role("button", name="Unload").click()
     expect(card).to_contain_text("No model is loaded")
+
+
+def test_the_plan_follows_the_options(server, open_app):
+    write_described(server.models / "8B", "8B")
+    page = models_tab(open_app, server)
+    plan, cap = page.locator("#load-plan"), page.locator("#option-cpu_memory input")
+    expect(page.locator("#suggestions")).to_contain_text(re.compile(r"SmolLM2 360M\s*\d+ MiB, in"))
+    select(page, "8B")
+    page.get_by_role("radio", name="flexgen").click()
+    page.fill("#option-context_length input", "4096")
+    cap.fill("4")
+    expect(plan).to_contain_text(re.compile(r"RAM.*of 4 GiB.*Cache 512 MiB.*Disk.*in its own files", re.S))
+    ram, disk = (part.bounding_box()["width"] for part in plan.locator(".split span").all()[-2:])
+    assert 2 < disk / ram < 5
+    cap.fill("1")
+    expect(plan).to_contain_text("cpu_memory allows 1 GiB")
+    cap.fill("<b>lots")
+    expect(plan).to_contain_text("cpu_memory cannot be '<b>lots'")
+    shutil.rmtree(server.models / "8B")
 
 
 def test_bare_weights_with_a_base_model_and_then_a_lora(server, open_app):

@@ -14,4 +14,4 @@ def plan(shared, name, loader="auto", *, options=None, entry=None, **described):
     planner, found = shared.models.planner, shared.catalog.get(name)
     chosen, options, _ = planner.choose(found, loader, options or {})
     job = planner.job(found, chosen, options, None, Task("Planning"))
-    return chosen.plan(replace(job, entry=replace(found, **entry or {}), **described))
+    return chosen.plan(replace(job, entry=replace(job.entry, **entry or {}), **described))

@@ -1,6 +1,7 @@
 """`/v1/models`, and loading and unloading."""
 
 from contextlib import suppress
+from dataclasses import asdict
 from typing import Any
 
 import anyio
@@ -8,9 +9,12 @@ from fastapi import APIRouter, Request
 
 from loadstone.api.bodies import LoadBody, UnloadBody, parse_body
 from loadstone.catalog.entry import NEEDS_BASE, ModelEntry
-from loadstone.catalog.hardware import process_memory
-from loadstone.engine.model import Model
+from loadstone.catalog.hardware import detect_gpus, process_memory
+from loadstone.engine.model import Model, Route
+from loadstone.engine.placement import MemoryPlan, Place
 from loadstone.errors import LoadstoneError
+from loadstone.loaders.room import NoRoomError
+from loadstone.loaders.usage import measure_usage
 from loadstone.shared import SharedState
 
 _INFO_FIELDS = ("model_name", "loader", "runtime", "context_length", "worker_pid")
@@ -31,12 +35,22 @@ def model_routes(shared: SharedState) -> APIRouter:
 
     @router.post("/v1/internal/model/load")
     async def load(request: Request) -> dict[str, Any]:
-        body = parse_body(LoadBody, await request.body(), limits)
-        options = dict(body.args or {})
-        loader = options.pop("loader", None)
-        if not isinstance(loader, str | None):
-            raise LoadstoneError("`args.loader` must be a loader's name, such as auto.")
-        return _info(await anyio.to_thread.run_sync(models.load, body.model_name, loader, options, limiter=waiting))
+        choice = _choice(parse_body(LoadBody, await request.body(), limits))
+        return await anyio.to_thread.run_sync(lambda: _info(models.load(*choice)), limiter=waiting)
+
+    @router.post("/v1/internal/model/plan")
+    async def plan(request: Request) -> dict[str, Any]:
+        choice = _choice(parse_body(LoadBody, await request.body(), limits))
+        try:
+            route = await anyio.to_thread.run_sync(models.preview, *choice, limiter=waiting)
+        except NoRoomError as error:
+            return {"fits": False, "problem": str(error), "plan": _plan(error.plan, {})}
+        return {
+            "fits": True,
+            **_route(route),
+            "context_length": route.memory.context_length,
+            "plan": _plan(route.memory, {}),
+        }
 
     @router.post("/v1/internal/model/unload")
     async def unload(request: Request, model_name: str | None = None) -> dict[str, Any]:
@@ -48,15 +62,24 @@ def model_routes(shared: SharedState) -> APIRouter:
     async def info(model_name: str | None = None) -> dict[str, Any]:
         if models.current is None:
             await anyio.to_thread.run_sync(models.wait_for_loads, limiter=waiting)
-        return _info(await anyio.to_thread.run_sync(models.resident, model_name) if model_name else models.current)
+        return await anyio.to_thread.run_sync(
+            lambda: _info(models.resident(model_name) if model_name else models.current)
+        )
 
     return router
+
+
+def _choice(body: LoadBody) -> tuple[str, str | None, dict[str, Any]]:
+    options = dict(body.args or {})
+    if not isinstance(loader := options.pop("loader", None), str | None):
+        raise LoadstoneError("`args.loader` must be a loader's name, such as auto.")
+    return body.model_name, loader, options
 
 
 def _listed(entry: ModelEntry, current: Model | None) -> dict[str, Any]:
     created, usable = 0, "needs_base_model" if entry.needs_base else "ready"
     with suppress(OSError):
-        created = int(entry.path.stat().st_mtime)
+        created = 0 if entry.kind == "remote" else int(entry.path.stat().st_mtime)
     return {
         "id": entry.name,
         "object": "model",
@@ -77,16 +100,36 @@ def _listed(entry: ModelEntry, current: Model | None) -> dict[str, Any]:
 def _info(model: Model | None) -> dict[str, Any]:
     if model is None:
         return dict.fromkeys(_INFO_FIELDS)
-    return {
-        "model_name": model.name,
-        "loader": model.route.loader,
-        "runtime": model.route.runtime,
+    return _route(model.route) | {
         "context_length": model.runtime.context_length,
         "worker_pid": None if model.failure else model.pid,
         "device": model.runtime.device,
-        "options": dict(model.route.options),
-        "route": model.route.summary,
-        "reason": model.route.reason,
         "notes": list(model.notes),
-        "memory": 0 if model.failure else process_memory(model.pid),
+        "memory": sum(map(process_memory, model.pids)),
+        "plan": _plan(model.route.memory, measure_usage(model, detect_gpus())),
     }
+
+
+def _route(route: Route) -> dict[str, Any]:
+    return {
+        "model_name": route.model_name,
+        "loader": route.loader,
+        "runtime": route.runtime,
+        "options": dict(route.options),
+        "route": route.summary,
+        "reason": route.reason,
+        "notes": list(route.notes),
+    }
+
+
+def _plan(plan: MemoryPlan, used: dict[Place, int]) -> list[dict[str, Any]]:
+    return [
+        asdict(share)
+        | {
+            "place": f"gpu{share.place}" if isinstance(share.place, int) else share.place,
+            "total": share.total,
+            "program": plan.program if share.place == "cpu" else 0,
+            "used": used.get(share.place),
+        }
+        for share in plan.shares
+    ]

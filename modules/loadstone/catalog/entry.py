@@ -1,18 +1,37 @@
 """One model on disk, as its headers describe it."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from loadstone.formats.blocks import find_blocks
 from loadstone.formats.checkpoint import Checkpoint
+from loadstone.settings import Remote
 
-Format = Literal["safetensors", "pytorch", "gguf", "ggml", "rwkv"]
+Format = Literal["safetensors", "pytorch", "gguf", "ggml", "rwkv", "flexgen", "remote"]
 NEEDS_BASE = (
     "These weights have no config.json, so they need a base model. Set base_model (or --base-model) to the folder or "
     "repository that they were made from."
 )
+
+
+@dataclass(frozen=True)
+class Shape:
+    width: int = 0
+    inner: int = 0  # of the feed-forward part
+    vocabulary: int = 0
+
+
+@dataclass(frozen=True)
+class Served:
+    """A model on another server."""
+
+    remote: Remote
+    id: str
+    owner: str  # tells what kind of server it is
 
 
 @dataclass(frozen=True)
@@ -32,6 +51,9 @@ class ModelEntry:
     base: Path | None = None  # the folder that lends it a config
     layers: int = 0
     cache_values_per_token: int = 0  # keys and values, over all layers
+    shape: Shape = Shape()
+    gguf_sizes: Mapping[str, int] = field(default_factory=dict, repr=False)  # each tensor's bytes
+    served: Served | None = None
     has_tokenizer: bool = False
     sampling_defaults: Mapping[str, float] = field(default_factory=dict)
     end_tokens: frozenset[int] = frozenset()
@@ -40,11 +62,25 @@ class ModelEntry:
     repository: str | None = None  # where a download can resume from
 
     @property
+    def is_local_and_usable(self) -> bool:
+        return self.format != "remote" and not self.problem
+
+    @property
     def kind(self) -> str:
-        """What decides which loaders open it: gguf, rwkv, float, or a quantization method."""
-        if self.format in ("gguf", "ggml", "rwkv"):
-            return "rwkv" if self.format == "rwkv" else "gguf"
+        """What decides which loaders open it: gguf, rwkv, remote, float, or a quantization method."""
+        if self.format in ("gguf", "ggml", "rwkv", "remote"):
+            return "gguf" if self.format == "ggml" else self.format
         return (self.checkpoint and self.checkpoint.method) or "float"
+
+
+def shape_of(shapes: Mapping[str, tuple[int, ...]], width: int) -> Shape:
+    """From the tensors, as configs have many names for these."""
+    inside = {name for names in find_blocks({n: math.prod(s) for n, s in shapes.items()}).values() for name in names}
+    longest = [
+        max((max(shape) for name, shape in shapes.items() if shape[1:] and (name in inside) == wanted), default=0)
+        for wanted in (True, False)
+    ]
+    return Shape(width, *longest)
 
 
 def commonest(weighted: Iterable[tuple[str, int]]) -> str | None:

@@ -5,11 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from loadstone.catalog.entry import Format, ModelEntry, commonest, first_count, numbers_in
+from loadstone.catalog.entry import Format, ModelEntry, Shape, commonest, first_count, numbers_in, shape_of
 from loadstone.catalog.weight_files import expected_files, one_for_each_tensor
 from loadstone.errors import BadFileError
 from loadstone.files import read_object
 from loadstone.formats.checkpoint import Checkpoint, describe_checkpoint
+from loadstone.formats.flexgen_folder import flexgen_files, published_config
 from loadstone.formats.packed.claims import Claim
 from loadstone.formats.rwkv_header import is_rwkv, rwkv_version
 from loadstone.formats.tensors import FLOAT_TYPES, TensorInfo
@@ -31,7 +32,7 @@ def describe_weights(
 ) -> ModelEntry:
     """`base` is another folder to take the config from."""
     kind: Format = "pytorch" if chosen and ".safetensors" not in chosen[0].lower() else "safetensors"
-    home = base or folder
+    kind, home = "flexgen" if flexgen_files(chosen) else kind, base or folder
     entry = ModelEntry(name, folder, kind, chosen=tuple(chosen), base=base, has_tokenizer=has_tokenizer(folder))
     try:
         config = read_object(home / "config.json", optional=True)
@@ -41,9 +42,13 @@ def describe_weights(
         entry = replace(entry, files=present, size=sum(path.stat().st_size for path in present))
         if not expected or len(present) < len(expected):
             missing = [path.name for path in expected if path not in present] or ["the weights"]
+            if kind == "flexgen":
+                return replace(entry, problem=f"Missing or empty: {format_names(missing)}. Convert the model again.")
             problem = f"Missing or empty: {format_names(missing)}. Download the model again: whole files are kept."
             return replace(entry, problem=problem, incomplete=True)
         tensors = list_tensors(present)
+        if kind == "flexgen" and not config and (config := published_config(tensors)):
+            entry = _with_config(entry, config)
         if one_for_each_tensor(chosen):
             _check_named_for_their_tensors(present, tensors)
         if is_rwkv(tensors):
@@ -90,6 +95,7 @@ def _with_config(entry: ModelEntry, config: Mapping[str, Any]) -> ModelEntry:
         architecture=str(config.get("model_type", "unknown")),
         context_length=length or None,
         layers=layers,
+        shape=Shape(first_count(text, "hidden_size", "n_embd", "d_model")),
         cache_values_per_token=2 * layers * head_size * (first_count(text, "num_key_value_heads") or heads),
     )
 
@@ -99,7 +105,12 @@ def _with_checkpoint(entry: ModelEntry, checkpoint: Checkpoint) -> ModelEntry:
     precision = (
         f"{_METHOD_NAMES.get(method, method)} {checkpoint.bits}-bit" if method else _float_type(checkpoint.plain)
     )
-    return replace(entry, checkpoint=checkpoint, parameters=checkpoint.parameters, precision=precision)
+    shapes = {name: info.shape for name, info in checkpoint.plain.items()}
+    shapes |= {name: (layer.outputs, layer.inputs) for name, layer in checkpoint.packed.items()}
+    shape = shape_of(shapes, entry.shape.width)
+    if checkpoint.bitsandbytes == 4:  # its matrices are stored as one long column
+        shape = replace(shape, inner=2 * shape.inner // max(1, shape.width))
+    return replace(entry, checkpoint=checkpoint, parameters=checkpoint.parameters, precision=precision, shape=shape)
 
 
 def _as_rwkv(entry: ModelEntry, tensors: Mapping[str, TensorInfo]) -> ModelEntry:
@@ -112,6 +123,7 @@ def _as_rwkv(entry: ModelEntry, tensors: Mapping[str, TensorInfo]) -> ModelEntry
         precision=_float_type(tensors),
         context_length=None,
         cache_values_per_token=0,
+        shape=shape_of({name: info.shape for name, info in tensors.items()}, tensors["emb.weight"].shape[-1]),
         end_tokens=frozenset({0}),
     )
 

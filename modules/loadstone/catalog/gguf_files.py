@@ -7,7 +7,7 @@ from pathlib import Path
 
 from gguf import LlamaFileType
 
-from loadstone.catalog.entry import ModelEntry, commonest, first_count, numbers_in
+from loadstone.catalog.entry import ModelEntry, commonest, first_count, numbers_in, shape_of
 from loadstone.errors import BadFileError
 from loadstone.formats.gguf_header import GgufHeader, read_gguf_header
 from loadstone.formats.old_ggml import read_old_ggml
@@ -61,6 +61,8 @@ def _with_old_header(entry: ModelEntry) -> ModelEntry:
         parameters=sum(size for _, size in sizes),
         precision=commonest(sizes),
         layers=old.layers,
+        shape=shape_of({name: t.shape for name, t in old.tensors.items()}, old.tensors["token_embd.weight"].shape[-1]),
+        gguf_sizes={name: tensor.size for name, tensor in old.tensors.items()},
         cache_values_per_token=2 * sum(t.shape[0] for name, t in old.tensors.items() if ".attn_k." in name),
         has_tokenizer=True,
     )
@@ -68,7 +70,8 @@ def _with_old_header(entry: ModelEntry) -> ModelEntry:
 
 def _with_headers(entry: ModelEntry, headers: list[GgufHeader]) -> ModelEntry:
     metadata = headers[0].metadata
-    tensors = [tensor for header in headers for tensor in header.tensors.values()]
+    named = {name: tensor for header in headers for name, tensor in header.tensors.items()}
+    tensors = [*named.values()]
     architecture = str(metadata.get("general.architecture", "unknown"))
     own = {key.removeprefix(f"{architecture}."): value for key, value in metadata.items()}
     layers, heads = first_count(own, "block_count"), first_count(own, "attention.head_count")
@@ -104,6 +107,8 @@ def _with_headers(entry: ModelEntry, headers: list[GgufHeader]) -> ModelEntry:
         context_length=first_count(own, "context_length") or None,
         precision=precision,
         layers=layers,
+        shape=shape_of({name: tensor.shape for name, tensor in named.items()}, first_count(own, "embedding_length")),
+        gguf_sizes={name: tensor.size for name, tensor in named.items()},
         cache_values_per_token=2 * layers * head_size * (first_count(own, "attention.head_count_kv") or heads),
         has_tokenizer=metadata.get("tokenizer.ggml.model", "none") not in ("none", "no_vocab"),
         sampling_defaults=numbers_in(metadata, _SAMPLING_KEYS),

@@ -2,9 +2,11 @@
 
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -33,14 +35,16 @@ class Hardware:
     gpus: tuple[Gpu, ...] = ()
     fast_bf16: bool = False
     huge_pages: bool = False
+    free_disk: int = 2**50  # where offload files go
 
 
-def detect_hardware() -> Hardware:
+def detect_hardware(offload_folder: Path | None = None) -> Hardware:
     total, free = system_memory()
     flags = _read(Path("/proc/cpuinfo")).split()
     pages = _read(Path("/sys/kernel/mm/transparent_hugepage/enabled"))
     huge_pages = "[always]" in pages or "[madvise]" in pages
-    return Hardware(usable_cores(), total, free, detect_gpus(), "avx512_bf16" in flags, huge_pages)
+    disk = _free_disk(offload_folder or Path.cwd())
+    return Hardware(usable_cores(), total, free, detect_gpus(), "avx512_bf16" in flags, huge_pages, disk)
 
 
 def detect_gpus() -> tuple[Gpu, ...]:
@@ -64,18 +68,24 @@ def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     return min(counts)
 
 
-def system_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> tuple[int, int]:
+def system_memory(
+    cgroup: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
+) -> tuple[int, int]:
     """Total and free bytes, within the container's limit if there is one."""
     memory = psutil.virtual_memory()
-    for folder, limit_file, used_key in (
-        (cgroup, "memory.max", "anon"),
-        (cgroup / "memory", "memory.limit_in_bytes", "total_rss"),
+    total, free = memory.total, memory.available
+    own = dict(line.split(":", 2)[1:] for line in _read(membership).splitlines())
+    for root, group, limit_file, used_key in (
+        (cgroup, own.get("", ""), "memory.max", "anon"),
+        (cgroup / "memory", own.get("memory", ""), "memory.limit_in_bytes", "total_rss"),
     ):
-        limit = _read(folder / limit_file)
-        if limit.isdigit() and int(limit) < memory.total:
-            stats = dict(line.split(maxsplit=1) for line in _read(folder / "memory.stat").splitlines())
-            return int(limit), min(memory.available, max(0, int(limit) - int(stats.get(used_key, 0))))
-    return memory.total, memory.available
+        # systemd and Slurm limit a group below the root, and a limit holds for every group under it.
+        inner = Path(group.lstrip("/"))
+        for folder in (root / part for part in (inner, *inner.parents)):
+            if (limit := _read(folder / limit_file)).isdigit() and int(limit) < memory.total:
+                stats = dict(line.split(maxsplit=1) for line in _read(folder / "memory.stat").splitlines())
+                total, free = min(total, int(limit)), min(free, max(0, int(limit) - int(stats.get(used_key, 0))))
+    return total, free
 
 
 def process_memory(pid: int) -> int:
@@ -94,6 +104,19 @@ def private_memory(pid: int) -> int:
     return int(memory.rss - getattr(memory, "shared", 0))
 
 
+def peak_memory(pid: int) -> int:
+    """Where the system keeps it. Otherwise, the memory now."""
+    peak = re.search(r"VmHWM:\s*(\d+)", _read(Path(f"/proc/{pid}/status")))
+    return 1024 * int(peak[1]) if peak else process_memory(pid)
+
+
+def _free_disk(folder: Path) -> int:
+    for path in (folder, *folder.parents):  # it need not exist yet
+        with suppress(OSError):
+            return shutil.disk_usage(path).free
+    return 0
+
+
 def _nvidia_gpus() -> tuple[Gpu, ...]:
     listing = _output("nvidia-smi", "--query-gpu=uuid,name,memory.total,memory.free", "--format=csv,noheader,nounits")
     return parse_nvidia_listing(listing, os.environ.get("CUDA_VISIBLE_DEVICES"))
@@ -104,11 +127,14 @@ def parse_nvidia_listing(listing: str, visible: str | None) -> tuple[Gpu, ...]:
     gpus = []
     for index, line in enumerate(listing.strip().splitlines()):
         uuid, *name, total, free = (field.strip() for field in line.split(","))
-        if chosen is None or any(part == str(index) or uuid.startswith(part) or "MIG-" in part for part in chosen):
+        names = [str(index)] if chosen is None else chosen
+        if found := [
+            at for at, part in enumerate(names) if part == str(index) or uuid.startswith(part) or "MIG-" in part
+        ]:
             # Boards with unified memory report no figures of their own.
             sizes = (int(total) * MIB, int(free) * MIB) if total.isdigit() and free.isdigit() else system_memory()
-            gpus.append(Gpu("cuda", ", ".join(name), *sizes))
-    return tuple(gpus)
+            gpus.append((found[0], Gpu("cuda", ", ".join(name), *sizes)))
+    return tuple(gpu for _, gpu in sorted(gpus, key=lambda pair: pair[0]))  # in the order in which CUDA numbers them
 
 
 def amd_gpus(root: Path = Path("/")) -> tuple[Gpu, ...]:

@@ -14,10 +14,12 @@ from loadstone.catalog.entry import ModelEntry
 from loadstone.catalog.folders import describe_weights
 from loadstone.catalog.gguf_files import describe_gguf, part_names
 from loadstone.catalog.manifest import MANIFEST_NAME, Manifest, read_manifest
+from loadstone.catalog.remotes import RemoteCatalog
 from loadstone.catalog.weight_files import choose_weights, lone_files, one_for_each_tensor
 from loadstone.errors import NotFoundError
 from loadstone.formats.gguf_header import GGUF_MAGIC
 from loadstone.formats.signatures import first_bytes, is_old_ggml
+from loadstone.settings import Remote
 from loadstone.units import format_names
 
 log = logging.getLogger(__name__)
@@ -38,13 +40,13 @@ class _Folder:
 class Catalog:
     """Every call looks at the disk. Headers are read again only in folders that changed."""
 
-    def __init__(self, roots: Sequence[Path]) -> None:
-        self.roots = tuple(roots)
+    def __init__(self, roots: Sequence[Path], remotes: Sequence[Remote] = ()) -> None:
+        self.roots, self._remotes = tuple(roots), RemoteCatalog(remotes)
         self._known: dict[tuple[str, Path], tuple[Listing, list[ModelEntry]]] = {}
 
     def scan(self) -> list[ModelEntry]:
         known, visited = {}, set[Path]()
-        entries: dict[str, ModelEntry] = {}
+        entries = {entry.name: entry for entry in self._remotes.entries()}
         for root in self.roots:
             for folder in _walk(root, "", visited):
                 key = folder.name, folder.path
@@ -75,7 +77,8 @@ class Catalog:
             found = [entry for entry in entries if matches(entry)]
             if len(found) == 1:
                 return found[0]
-        return None
+        # A server that is down lists nothing, and no other model may answer in its place.
+        return next((e for e in entries if e.kind == "remote" and e.name == wanted.partition("/")[0]), None)
 
     def get(self, name: str) -> ModelEntry:
         if entry := self.find(name):
@@ -84,6 +87,12 @@ class Catalog:
         near = get_close_matches(name[:200], names) or names
         cure = f"Try {format_names(near)}." if near else "Download one in the Models tab."
         raise NotFoundError(f"There is no model named '{name}' in the model folders. {cure}")
+
+    def original_of(self, converted: ModelEntry) -> str | None:
+        """The folder that FlexGen's `name-np` was made from, if that still has its config."""
+        wanted, visited = converted.name.casefold().removesuffix("-np"), set[Path]()
+        folders = (folder for root in self.roots for folder in _walk(root, "", visited))
+        return next((f.name for f in folders if f.name.casefold() == wanted and "config.json" in f.files), None)
 
     def folder(self, name: str) -> Path | None:
         """Any folder under the model folders, by its name or its whole path, whether or not it holds a model."""

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from loadstone.errors import BadFileError
 from loadstone.files import read_object
+from loadstone.formats.flexgen_folder import flexgen_files
 
 _STANDARD = {".safetensors": "model", ".bin": "pytorch_model", ".pt": "model", ".pth": "model"}
 _NOT_WEIGHTS = ("adapter_", "training_args", "optimizer", "scheduler", "rng_state", "scaler", "ggml", "openvino", ".")
@@ -21,7 +22,7 @@ def one_for_each_tensor(names: Collection[str]) -> list[str]:
 
 def choose_weights(names: Collection[str]) -> list[str]:
     """The folder's one model: an index, or the files themselves. Nothing if several files each hold a model."""
-    if files := one_for_each_tensor(names):
+    if files := one_for_each_tensor(names) or flexgen_files(names):
         return files
     for suffix, stem in _STANDARD.items():
         for standard in (stem + suffix, stem + suffix + _INDEX):
@@ -41,6 +42,11 @@ def lone_files(names: Collection[str]) -> list[str]:
         return []
     standard = {stem + suffix for suffix, stem in _STANDARD.items()}
     return [n for suffix in _STANDARD for n in _ending(names, suffix) if n not in standard and not _SHARD.fullmatch(n)]
+
+
+def reads_in_place(entry_file: Path, config_folder: Path) -> bool:
+    """Whether transformers, given the folder, finds these weights as safetensors files."""
+    return entry_file in (config_folder / "model.safetensors", config_folder / f"model.safetensors{_INDEX}")
 
 
 def expected_files(folder: Path, chosen: list[str]) -> list[Path]:

@@ -83,7 +83,9 @@ class Conversations:
         if not self._models.loading:
             if (model := self._models.current) is None:
                 raise NoModelError("No model is loaded. Choose one at the top, or add one in the Models tab.")
-            base_request(model, self._prompter, settings)
+            base = base_request(model, self._prompter, settings)
+            if model.route.runtime == "remote":
+                model.check(base)
         return settings
 
     def _require_idle(self, chat_id: str) -> None:

@@ -8,7 +8,8 @@ from weakref import WeakKeyDictionary
 from loadstone.chat.sandbox import TemplateSandbox
 from loadstone.chat.templates import Turn, closing_token, plain_stops, render_chat
 from loadstone.engine.messages import Request
-from loadstone.engine.model import Model
+from loadstone.engine.model import Model, RemoteRecipe
+from loadstone.engine.remote.dialects import cannot
 from loadstone.engine.runtime import Rows
 from loadstone.engine.vocabulary import LITERAL_MARK, VocabularyFacts
 from loadstone.settings import Settings
@@ -33,6 +34,8 @@ class Prompter:
         self._ends: WeakKeyDictionary[Model, frozenset[int]] = WeakKeyDictionary()
 
     def rows(self, model: Model, mix: Mix) -> Rows | None:
+        if mix and isinstance(recipe := model.route.recipe, RemoteRecipe):
+            raise cannot(recipe.served, "soft prompts", "Choose none, or use a local model.")
         prompts = {name: self._soft_prompts.get(name) for name in names_in(mix)}
         for prompt in prompts.values():
             prompt.check_fits(model.name, model.runtime.width)
@@ -42,6 +45,8 @@ class Prompter:
         return [warning for name in names_in(mix) if (warning := self._soft_prompts.get(name).warning(model.name))]
 
     def chat(self, model: Model, turns: Sequence[Turn], base: Request) -> Request:
+        if isinstance(model.route.recipe, RemoteRecipe):
+            return replace(base, source=tuple((turn.role, turn.content) for turn in turns))
         vocabulary = model.vocabulary
         plain = vocabulary.chat_template is None
         return replace(
@@ -53,6 +58,8 @@ class Prompter:
         )
 
     def completion(self, model: Model, prompt: str | Sequence[int], base: Request) -> Request:
+        if isinstance(model.route.recipe, RemoteRecipe):
+            return replace(base, source=prompt) if isinstance(prompt, str) else replace(base, tokens=tuple(prompt))
         tokens = self._encode(model, prompt) if isinstance(prompt, str) else tuple(prompt)
         if prompt == "" and not tokens and base.rows is None:  # a document starts after the end of the last one
             named = model.vocabulary.named_tokens

@@ -26,7 +26,7 @@ _CHAT_SAMPLING = {"temperature": 0.7, "min_p": 0.05}
 
 
 def chat_sampling(model: Model | None) -> dict[str, float]:
-    return dict(model.route.sampling_defaults) if model and model.route.sampling_defaults else dict(_CHAT_SAMPLING)
+    return dict((model and (model.route.sampling_defaults or model.route.chat_sampling)) or _CHAT_SAMPLING)
 
 
 def base_request(model: Model, prompter: Prompter, settings: ChatSettings) -> Request:

@@ -32,6 +32,8 @@ def build_parser() -> argparse.ArgumentParser:
 
 def run(arguments: Sequence[str] | None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments)
+    # The deepspeed launcher puts this before the command. The rank is read from its variables.
+    words = words[1:] if words and words[0].startswith("--local_rank=") else words
     if not words or words[0].startswith("-"):
         words.insert(0, "serve")
     flags = build_parser().parse_args(words)

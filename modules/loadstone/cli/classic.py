@@ -16,11 +16,7 @@ _NOT_NEEDED = {
     "--gptq-model-type": "the architecture is read from the model's files",
 }
 # Carrying on without these would do something other than what was asked.
-_UNSUPPORTED = (
-    "--notebook", "--settings", "--extensions", "--auto-devices", "--gpu-memory", "--cpu-memory", "--disk",
-    "--disk-cache-dir", "--pre_layer", "--gptq-pre-layer", "--flexgen", "--percent", "--compress-weight",
-    "--pin-weight", "--deepspeed", "--nvme-offload-dir", "--local_rank", "--share",
-)  # fmt: skip
+_UNSUPPORTED = ("--notebook", "--extensions", "--share")
 
 
 def add_classic_flags(parser: argparse.ArgumentParser) -> None:

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
+from typing import Any
 
 import platformdirs
 
@@ -22,13 +23,14 @@ _UNITS = {"": 1, "kib": 1024, "mib": MIB, "gib": GIB}
 def add_common_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("folders and limits")
     group.add_argument(
-        "--model-dir", type=_path, action="extend", nargs="+", metavar="DIR",
+        "--model-dir", type=absolute_path, action="extend", nargs="+", metavar="DIR",
         help="where models are; several may be given, and downloads go to the first",
     )  # fmt: skip
-    group.add_argument("--softprompt-dir", type=_path, metavar="DIR", help="where soft prompts are")
-    group.add_argument("--lora-dir", type=_path, metavar="DIR", help="where LoRA adapters are")
-    group.add_argument("--extension-dir", type=_path, metavar="DIR", help="the folder set aside for extensions")
-    group.add_argument("--data-dir", type=_path, metavar="DIR", help="where chats, options and caches go")
+    group.add_argument("--softprompt-dir", type=absolute_path, metavar="DIR", help="where soft prompts are")
+    group.add_argument("--lora-dir", type=absolute_path, metavar="DIR", help="where LoRA adapters are")
+    group.add_argument("--extension-dir", type=absolute_path, metavar="DIR", help="the folder set aside for extensions")
+    group.add_argument("--data-dir", type=absolute_path, metavar="DIR", help="where chats, options and caches go")
+    group.add_argument("--disk-cache-dir", type=absolute_path, metavar="DIR", help="where offload files go")
     group.add_argument(
         "--limit", type=_limit, action="append", default=[], metavar="NAME=VALUE",
         help="change a limit: " + ", ".join(field.name for field in fields(Limits)),
@@ -38,14 +40,15 @@ def add_common_flags(parser: argparse.ArgumentParser) -> None:
 
 def add_option_flags(group: "argparse._ActionsContainer", options: Sequence[Option]) -> None:
     for option in options:
-        group.add_argument(
-            "--" + option.name.replace("_", "-"),
-            *(["--gptq-bits"] if option.name == "wbits" else []),
-            type=float if option.fractional else int if option.bounds else str,
-            choices=option.choices or None,
-            metavar="N" if option.bounds else None if option.choices else "TEXT",
-            help=f"{option.label}. {option.help}",
-        )
+        kind: dict[str, Any] = {
+            "type": float if option.fractional else int if option.bounds else str,
+            "choices": option.choices or None,
+            "metavar": "N" if option.bounds or option.check else None if option.choices else "TEXT",
+        }
+        kind |= {"nargs": "?", "const": "on", "type": _switch} if option.is_switch else {}
+        kind |= {"nargs": "+"} if option.check else {}
+        names = ["--" + option.name.replace("_", "-"), *(["--gptq-bits"] if option.name == "wbits" else [])]
+        group.add_argument(*names, **kind, help=f"{option.label}. {option.help}")
 
 
 def common_settings(flags: argparse.Namespace) -> Settings:
@@ -64,6 +67,7 @@ def common_settings(flags: argparse.Namespace) -> Settings:
         lora_dir=flags.lora_dir or home / "loras",
         limits=Limits(**dict(flags.limit)),
         verbose=flags.verbose,
+        disk_cache_dir=flags.disk_cache_dir,
     )
 
 
@@ -86,7 +90,12 @@ def follow(task: Task) -> None:
         print(" " * len(shown), end="\r", file=sys.stderr, flush=True)
 
 
-def _path(text: str) -> Path:
+def _switch(text: str) -> str:
+    word = text.lower()
+    return "on" if word in ("yes", "true", "t", "y", "1") else "off" if word in ("no", "false", "f", "n", "0") else word
+
+
+def absolute_path(text: str) -> Path:
     return Path(text).expanduser().absolute()
 
 

@@ -11,16 +11,23 @@ from dataclasses import replace
 from pathlib import Path
 
 from loadstone.api.access import Access, read_users
+from loadstone.catalog.hardware import detect_gpus
 from loadstone.cli.classic import add_classic_flags, review_classic_flags
-from loadstone.cli.common import add_option_flags, common_settings, follow
+from loadstone.cli.common import absolute_path, add_option_flags, common_settings, follow
+from loadstone.cli.remotes import read_remotes
 from loadstone.errors import LoadstoneError
 from loadstone.imports import quick_imports
-from loadstone.loaders.options import ALL_OPTIONS, resolve_options
+from loadstone.loaders.options import ALL_OPTIONS, DTYPE, resolve_options
 from loadstone.settings import Options, Settings
 
 log = logging.getLogger(__name__)
 
 USAGE = "[serve] [--model NAME] [--loader NAME] [options]"
+_LOADER_FLAGS = {
+    "--bf16": "bf16", "--load-in-8bit": "8bit", "--load-in-4bit": "4bit", "--flexgen": "flexgen",
+    "--deepspeed": "deepspeed",
+}  # fmt: skip
+_OFFLOADERS = ("flexgen", "deepspeed")
 
 
 def add_flags(parser: argparse.ArgumentParser) -> list[argparse.ArgumentParser]:
@@ -29,11 +36,13 @@ def add_flags(parser: argparse.ArgumentParser) -> list[argparse.ArgumentParser]:
     )
     model.add_argument("--model", metavar="NAME", help="load this at start; default: the last one used")
     model.add_argument(
-        "--loader", metavar="NAME", help="auto, llama.cpp, fp16, bf16, fp32, 8bit, 4bit, gptq, awq or rwkv"
-    )
-    for flag, loader in (("--bf16", "bf16"), ("--load-in-8bit", "8bit"), ("--load-in-4bit", "4bit")):
-        model.add_argument(flag, dest="loader", action="store_const", const=loader, help=f"--loader {loader}")
+        "--loader", metavar="NAME", action="append", default=[],
+        help="auto, llama.cpp, fp16, bf16, fp32, 8bit, 4bit, gptq, awq, rwkv, flexgen, deepspeed or remote",
+    )  # fmt: skip
+    for flag, loader in _LOADER_FLAGS.items():
+        model.add_argument(flag, dest="loader", action="append_const", const=loader, help=f"--loader {loader}")
     add_option_flags(model, ALL_OPTIONS)
+    model.add_argument("--pre_layer", "--gptq-pre-layer", type=int, metavar="N", help="put only N layers on the GPU")
     whole_run = parser.add_argument_group("this run")
     whole_run.add_argument("--cpu", action="store_true", help="never use a GPU")
     whole_run.add_argument("--trust-remote-code", action="store_true", help="let models run their own Python code")
@@ -41,6 +50,16 @@ def add_flags(parser: argparse.ArgumentParser) -> list[argparse.ArgumentParser]:
     whole_run.add_argument("--no-starter", action="store_true", help="download no model when there is none")
     whole_run.add_argument("--no-install", action="store_true", help="install no packages in the background")
     whole_run.add_argument("--auto-launch", action="store_true", help="open the app in a browser")
+    whole_run.add_argument(
+        "--nvme-offload-dir", type=absolute_path, metavar="DIR", help="offload to here, for deepspeed"
+    )
+    whole_run.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)  # launchers add it
+    whole_run.add_argument(
+        "--remote", action="append", default=[], metavar="[NAME=]URL", help="offer an OpenAI-compatible server's models"
+    )
+    whole_run.add_argument(
+        "--settings", type=absolute_path, metavar="FILE", help="default: settings.json in the data folder"
+    )
     network = parser.add_argument_group("network")
     network.add_argument("--listen", action="store_true", help="accept other machines, with a password")
     network.add_argument("--listen-port", type=int, default=7860, metavar="PORT", help="default: 7860")
@@ -57,8 +76,14 @@ def run(flags: argparse.Namespace) -> None:
         from loadstone.shared import SharedState
 
     review_classic_flags(flags)
-    access = _access(flags)
+    _settle_loader(flags)
     settings, options = _settings(flags)
+    if settings.launch and settings.launch.rank:
+        from loadstone.cli.rank import Rank
+
+        Rank(settings, {**settings.default_options, **options}).serve()
+        return
+    access = _access(flags)
     with _bind(flags.listen, flags.listen_port) as listener:
         shared = SharedState(settings)
         try:
@@ -79,11 +104,29 @@ def run(flags: argparse.Namespace) -> None:
             shared.close()
 
 
+def _settle_loader(flags: argparse.Namespace) -> None:
+    """The last one given stands. Beside a loader that takes a float type, such as --deepspeed, --bf16 is that type."""
+    names = [name.strip().lower() for name in flags.loader]
+    flags.loader = next((name for name in names if name in _OFFLOADERS), names[-1] if names else None)
+    for other in set(names) - {flags.loader} if flags.loader in _OFFLOADERS else ():
+        if other not in DTYPE.choices:
+            raise LoadstoneError(f"The {flags.loader} loader cannot be combined with {other}. Choose one.")
+        flags.dtype = flags.dtype or other
+    if flags.nvme_offload_dir and flags.loader != "deepspeed":
+        log.warning("--nvme-offload-dir has an effect only on models that are loaded with the deepspeed loader.")
+
+
 def _settings(flags: argparse.Namespace) -> tuple[Settings, Options]:
+    from loadstone.cli.rank import find_launch
     from loadstone.loaders.registry import find_loader
 
+    settings = common_settings(flags)
+    file = flags.settings or settings.data_dir / "settings.json"
     settings = replace(
-        common_settings(flags),
+        settings,
+        nvme_offload_dir=flags.nvme_offload_dir,
+        launch=find_launch() if flags.loader == "deepspeed" else None,
+        remotes=read_remotes(flags.remote, file, must_exist=bool(flags.settings)),
         trust_remote_code=flags.trust_remote_code,
         force_cpu=flags.cpu,
         rwkv_cuda_kernel=flags.rwkv_cuda_on,
@@ -91,6 +134,10 @@ def _settings(flags: argparse.Namespace) -> tuple[Settings, Options]:
     given = {option.name: getattr(flags, option.name) for option in ALL_OPTIONS}
     for name in ("threads", "wbits"):  # the classic flags' 0 means "not set"
         given[name] = given[name] or None
+    if flags.pre_layer and (flags.cpu or not detect_gpus()):
+        log.warning("--pre_layer has no effect, as no GPU is used.")
+    elif flags.pre_layer:
+        given["gpu_layers"] = flags.pre_layer
     lent = {name: _folder_or_name(given.pop(name), settings) for name in ("tokenizer", "base_model")}
     settings = replace(settings, tokenizer=lent["tokenizer"], base_model=lent["base_model"])
     given |= lent if flags.model else {}

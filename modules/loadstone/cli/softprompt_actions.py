@@ -166,7 +166,7 @@ def _own_model(shared: SharedState, flags: Flags) -> str:
 
 
 def _last_model(shared: SharedState) -> str:
-    usable = [entry.name for entry in shared.catalog.scan() if not entry.problem]
+    usable = [entry.name for entry in shared.catalog.scan() if entry.is_local_and_usable]
     last = shared.models.remembered.last_model
     if last not in usable and len(usable) != 1:
         raise LoadstoneError("Choose a model with --model NAME. `loadstone download` fetches one.")

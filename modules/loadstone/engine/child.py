@@ -4,11 +4,13 @@ import faulthandler
 import os
 import pickle
 import queue
+import shutil
 import signal
 import sys
 import threading
 import traceback
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NoReturn
 
 from loadstone.engine.channel import Channel
@@ -25,13 +27,17 @@ class Parent:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._inbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self._leftovers: Path | None = None
         threading.Thread(target=self._listen, daemon=True).start()
+
+    def remove_when_orphaned(self, folder: Path | None) -> None:
+        self._leftovers = folder
 
     def send(self, message: object) -> None:
         try:
             self._channel.send(message)
         except OSError:
-            _die()
+            _die(self._leftovers)
 
     def report(self, detail: str, fraction: float | None = None) -> None:
         self.send(Progress(detail, fraction))
@@ -45,11 +51,13 @@ class Parent:
             while True:
                 self._inbox.put(self._channel.receive_bytes())
         except (EOFError, OSError):
-            _die()
+            _die(self._leftovers)
 
 
-def _die() -> NoReturn:
+def _die(leftovers: Path | None) -> NoReturn:
     """End at once, with any programs that this process started."""
+    if leftovers:
+        shutil.rmtree(leftovers, ignore_errors=True)
     if sys.platform == "win32":
         import psutil
 

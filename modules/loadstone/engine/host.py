@@ -1,14 +1,23 @@
 """Keeps the resident model: leases on it, and switches that can be undone."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from loadstone.engine.model import Model, Route
+from loadstone.engine.local import LocalModel
+from loadstone.engine.model import Model, RemoteRecipe, Route
+from loadstone.engine.remote.model import RemoteModel
 from loadstone.errors import CancelledError, LoadError, LoadstoneError, NoModelError, WorkerError
 from loadstone.tasks import Task
 
 _HUNG_SECONDS = 60
+
+
+Fallback = Callable[[Route, LoadError], Route | None]  # what to try after that route has failed so
+
+
+def start_model(route: Route, task: Task | None = None) -> Model:
+    return RemoteModel(route) if isinstance(route.recipe, RemoteRecipe) else LocalModel(route, task)
 
 
 class Lease:
@@ -44,7 +53,7 @@ class ModelHost:
         with self._change():
             if self.current is lease.model and not self._closed:
                 self._stop(WorkerError("The model process stopped answering, and was started again."))
-                self.current = Model(lease.model.route)
+                self.current = start_model(lease.model.route)
         return self._take()
 
     def release(self, lease: Lease) -> None:
@@ -52,7 +61,7 @@ class ModelHost:
             self._leases.discard(lease)
             self._changed.notify_all()
 
-    def switch(self, route: Route, task: Task, grace: float | None) -> Model:
+    def switch(self, route: Route, task: Task, grace: float | None, fallback: Fallback = lambda *_: None) -> Model:
         """Replies get `grace` seconds to finish, or as long as they need if it is None."""
         with self._change():
             old = self.current
@@ -60,9 +69,9 @@ class ModelHost:
             self._stop(CancelledError(f"The reply was cut short to load {route.model_name}."))
             task.report("Starting the model")
             try:
-                self.current = Model(route, task)
+                self.current = self._start(route, task, fallback)
             except LoadstoneError as error:
-                if old is None or self._closed:
+                if old is None or old.exhaustion or self._closed:
                     raise
                 task.report(f"Bringing back {old.name}")
                 outcome = self._restore(old.route)
@@ -87,6 +96,14 @@ class ModelHost:
         self._closed = True
         if model := self.current:
             model.close(CancelledError("The reply was cut short because Loadstone was shut down."))
+
+    def _start(self, route: Route, task: Task, fallback: Fallback) -> Model:
+        try:
+            return start_model(route, task)
+        except LoadError as error:
+            if self._closed or (other := fallback(route, error)) is None:
+                raise
+        return self._start(other, task, fallback)
 
     def _take(self) -> Lease:
         with self._changed:
@@ -128,7 +145,7 @@ class ModelHost:
 
     def _restore(self, route: Route) -> str:
         try:
-            self.current = Model(route)
+            self.current = start_model(route)
         except LoadstoneError as error:
             return f"{route.model_name} could not be brought back either: {error}"
         return f"{route.model_name} is loaded again."

@@ -59,6 +59,7 @@ class Request:
     logprobs: int | None = None  # how many alternatives to report with each token; None reports nothing
     echo: bool = False
     starts_text: bool = False  # the reply opens a text, so a first space belongs to the tokenizer or the format
+    source: str | tuple[tuple[str, str], ...] | None = None  # text, or roles and texts, for a server that tokenizes
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None and self.max_tokens < 0:
@@ -72,6 +73,9 @@ class Request:
 
     @property
     def length(self) -> int:
+        if self.source is not None:  # a guess on the high side
+            texts = [self.source] if isinstance(self.source, str) else [text for _, text in self.source]
+            return sum(8 + len(text.encode(errors="replace")) // 3 for text in texts)
         return len(self.tokens) + (0 if self.rows is None else len(self.rows))
 
 

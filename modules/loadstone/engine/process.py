@@ -3,6 +3,7 @@
 import logging
 import os
 import queue
+import re
 import signal
 import subprocess
 import sys
@@ -20,7 +21,8 @@ import psutil
 import loadstone
 from loadstone.engine.channel import Channel
 from loadstone.engine.child import Parent, Progress
-from loadstone.errors import LoadstoneError, WorkerError
+from loadstone.engine.exhaustion import kills_for_memory
+from loadstone.errors import LoadstoneError, OutOfMemoryError, WorkerError
 from loadstone.tasks import Report, Task
 
 log = logging.getLogger(__name__)
@@ -33,7 +35,10 @@ _START = """import sys
 if sys.argv[1] not in sys.path: sys.path.insert(0, sys.argv[1])
 from loadstone.engine.child import main
 main()"""
+# Tracebacks' frames, which are indented, and torch's warnings. Neither says what happened.
+_NOISE = re.compile(r" |Traceback|Stack \(|Extension modules|W\d{4} \d\d:")
 _ENVIRONMENT = {
+    "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # as nvidia-smi, and so every plan, numbers the cards
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "OPENBLAS_NUM_THREADS": "1",  # NumPy's idle threads would spin against the runtime's
@@ -54,7 +59,7 @@ class Child:
         online: bool = False,
         environment: Mapping[str, str] | None = None,
     ) -> None:
-        self._role = role
+        self._role, self._kills_before = role, kills_for_memory()
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-c", _START, str(Path(loadstone.__file__).parents[1]), role],
             stdin=subprocess.PIPE,
@@ -77,6 +82,10 @@ class Child:
         self._drainer.start()
         threading.Thread(target=self._listen, daemon=True).start()
         self.send(function)
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
 
     def send(self, message: object) -> None:
         with suppress(OSError, ValueError):  # a dead child is reported by its last message
@@ -101,7 +110,7 @@ class Child:
         raise TimeoutError
 
     def route_to(self, deliver: Callable[[Any], None]) -> None:
-        """From now on, call `deliver` with each message. The last one is a `WorkerError`."""
+        """From now on, call `deliver` with each message. The last one is an error."""
         with self._routing:
             while not self._inbox.empty():
                 deliver(self._inbox.get())
@@ -130,23 +139,28 @@ class Child:
             self._stdin.close()
         self._drainer.join(timeout=1)
         with self._routing:
-            self._deliver(WorkerError(self._obituary(status)))
+            self._deliver(self._obituary(status))
 
     def _drain(self) -> None:
         with self._stderr:
             for raw in self._stderr:
-                line = raw.decode(errors="replace").rstrip()
+                line = re.sub(r"^\[rank\d+\]: ?", "", raw.decode(errors="replace").rstrip())
                 log.debug("%s: %s", self._role, line)
-                # Tracebacks' frames are indented. The lines that say what happened are not.
-                if line and not line.startswith((" ", "Traceback", "Stack (", "Extension modules")):
+                if line and not _NOISE.match(line):
                     self._last_lines.append(line[:600])
 
-    def _obituary(self, status: int) -> str:
+    def _obituary(self, status: int) -> LoadstoneError:
         if status == -9:
-            return f"The {self._role} process was killed, most likely because the system ran out of memory."
+            if self._kills_before is not None and kills_for_memory() == self._kills_before:
+                return WorkerError(f"The {self._role} process was killed by another program.")
+            why = "most likely because the system ran out of memory"
+            return OutOfMemoryError(f"The {self._role} process was killed, {why}.")
         how = f"crashed ({signal.strsignal(-status)})" if status < 0 else f"failed (status {status})"
         words = "\n".join(list(self._last_lines)[-4:])
-        return f"The {self._role} process {how}." + (f" It said: {words}" if words else "")
+        message = f"The {self._role} process {how}." + (f" It said: {words}" if words else "")
+        # llama.cpp aborts when a GPU's memory runs out in the middle of a step.
+        aborted = any("error: out of memory" in line for line in self._last_lines)
+        return OutOfMemoryError(message, on_gpu=True) if aborted else WorkerError(message)
 
 
 def run_job(function: Callable[[Report], T], role: str, task: Task, *, online: bool = False) -> T:

@@ -3,8 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar, Literal
 
+from loadstone.engine.child import Parent
+from loadstone.engine.exhaustion import explaining_exhaustion
+from loadstone.engine.heap import freeing_at_once
 from loadstone.engine.json_vocabulary import JsonVocabulary, TokenizerFiles
+from loadstone.engine.placement import Placement, Policy
 from loadstone.engine.runtime import Runtime
 from loadstone.engine.vocabulary import Vocabulary
 from loadstone.engine.world_vocabulary import WorldVocabulary
@@ -38,6 +43,8 @@ class GgmlRecipe:
     gpu_layers: int  # -1: all
     device: str
     copy_weights: bool  # into the worker's own memory, rather than map the file
+    gpu_split: tuple[int, ...] = ()  # how many of the layers each card takes
+    from_disk: bool = False  # the file is larger than the memory for it
 
     def open(self, report: Report) -> tuple[Runtime, Vocabulary]:
         from loadstone.engine.runtimes.ggml import GgmlRuntime
@@ -45,6 +52,18 @@ class GgmlRecipe:
 
         runtime = GgmlRuntime(self, report)
         return runtime, _fitting(self.tokenizer, runtime) if self.tokenizer else GgmlVocabulary(runtime.model)
+
+
+@dataclass(frozen=True)
+class Zero:
+    """One rank's part in DeepSpeed's ZeRO-3."""
+
+    BUFFERS: ClassVar[int] = 4  # for reading from NVMe. Each holds this rank's part of the largest tensor
+
+    offload: Literal["none", "cpu", "nvme"]
+    ranks: int
+    rank: int
+    meeting: Path | tuple[str, int]  # where the ranks find each other: a file, or rank 0's address
 
 
 @dataclass(frozen=True)
@@ -65,14 +84,36 @@ class TorchRecipe:
     kernels: bool = False  # keep packed layers packed
     rewritten: Path | None = None  # their codes in the kernels' layout
     unpack_on_use: bool = False  # keep them packed in a way that has a backward pass
+    placement: Placement = Placement("cpu")  # noqa: RUF009 (it is frozen)
+    beside: str = ""  # the places other than the main device, for people
+    scratch: Path | None = None
+    policy: Policy | None = None
+    zero: Zero | None = None
 
     def open(self, report: Report) -> tuple[Runtime, Vocabulary]:
         report("Starting PyTorch", None)
         with quick_imports():
             from loadstone.engine.runtimes.pytorch import TorchRuntime
 
-        runtime = TorchRuntime(self, report)
+            kind = TorchRuntime
+            if self.policy:
+                from loadstone.engine.runtimes.flexgen import FlexgenRuntime as kind
+            elif self.zero:
+                from loadstone.engine.runtimes.zero import ZeroRuntime as kind
+
+        runtime = kind(self, report)
         return runtime, _fitting(self.tokenizer, runtime)
+
+    def follow(self, parent: Parent) -> None:
+        """The whole life of a rank other than the first."""
+        with quick_imports():
+            from loadstone.engine.runtimes.zero import ZeroRuntime
+
+        parent.remove_when_orphaned(self.scratch)
+        with explaining_exhaustion():
+            with freeing_at_once():
+                runtime = ZeroRuntime(self, parent.report)
+            runtime.follow()
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from loadstone.engine.vocabulary import Vocabulary
 from loadstone.tasks import Report
 
 Rows = NDArray[np.float32]
+CPU_STEP, GPU_STEP = 128, 1024  # tokens
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,18 @@
 """The inside of a model's process: opens the model, then serves its parent's commands."""
 
-import ctypes
 import os
 import queue
-import sys
 import threading
 import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 from loadstone.engine.child import Parent
+from loadstone.engine.exhaustion import explaining_exhaustion
+from loadstone.engine.heap import freeing_at_once
 from loadstone.engine.messages import Delta, Event, Request
 from loadstone.engine.outbox import Outbox
 from loadstone.engine.rewinding import Rewinding
@@ -39,11 +40,13 @@ class Adapt:
 Command = tuple[int, Request | Adapt | None]
 
 
-def serve(recipe: Recipe, adapter: Adapter | None, parent: Parent) -> None:
-    runtime, vocabulary = recipe.open(parent.report)
+@explaining_exhaustion()
+def serve(recipe: Recipe, adapter: Adapter | None, scratch: Path | None, parent: Parent) -> None:
+    parent.remove_when_orphaned(scratch)
+    with freeing_at_once():
+        runtime, vocabulary = recipe.open(parent.report)
     runtime = Rewinding(runtime) if runtime.facts.recurrent else runtime
     runtime.set_adapter(adapter)
-    _give_back_freed_memory()
     scheduler, sequences, outbox = Scheduler(runtime), dict[int, Sequence](), Outbox(parent.send)
     commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
     threading.Thread(target=_sort_commands, args=(parent, vocabulary, commands.put), daemon=True).start()
@@ -75,12 +78,6 @@ def serve(recipe: Recipe, adapter: Adapter | None, parent: Parent) -> None:
             scheduler.add(sequences[number])
         elif number in sequences:
             scheduler.cancel(sequences[number])
-
-
-def _give_back_freed_memory() -> None:
-    """glibc keeps what a load has freed between the weights, which can be more than the weights themselves."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
 
 
 def _sort_commands(parent: Parent, vocabulary: Vocabulary, for_the_loop: Callable[[Command], None]) -> None:

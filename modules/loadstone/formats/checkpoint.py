@@ -22,6 +22,8 @@ class Checkpoint:
     tensors: Mapping[str, TensorInfo]  # all that is stored
     packed: Mapping[str, PackedLayer] = field(default_factory=dict)  # by the name of the weight that each stands for
     bitsandbytes: int = 0  # its bits, if that library saved the weights
+    symmetric: bool = False  # these two are only what the config says, for estimates
+    act_order: bool = False
 
     @property
     def plain(self) -> dict[str, TensorInfo]:
@@ -78,7 +80,8 @@ def describe_checkpoint(
             f"Use the {claims[0].file} that came with these weights, or remove what it says of quantization."
         )
     own = {key: value for key, value in config.items() if key not in ("quantization_config", "compression_config")}
-    return Checkpoint(own, tensors, {f"{path}.weight": layer for path, layer in layers.items()})
+    packed = {f"{path}.weight": layer for path, layer in layers.items()}
+    return Checkpoint(own, tensors, packed, 0, any(c.symmetric for c in claims), any(c.act_order for c in claims))
 
 
 def _bitsandbytes_bits(tensors: Mapping[str, TensorInfo], claims: list[Claim]) -> int:

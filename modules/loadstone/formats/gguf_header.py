@@ -37,6 +37,7 @@ class GgufTensor:
     shape: tuple[int, ...]
     kind: str
     offset: int  # from the start of the data
+    size: int
 
 
 @dataclass(frozen=True)
@@ -88,10 +89,10 @@ class _Parser:
         shape = tuple(reversed([self._number(_U64) for _ in range(rank)]))
         number, offset = self._number(_U32), self._number(_U64)
         if number not in GGML_QUANT_SIZES:  # llama.cpp may know types that the gguf package does not yet
-            return GgufTensor(shape, f"type {number}", offset), offset
+            return GgufTensor(shape, f"type {number}", offset, math.prod(shape) // 2), offset
         block, block_bytes = GGML_QUANT_SIZES[number]
         end = offset + math.prod(shape) // block * block_bytes
-        return GgufTensor(shape, GGMLQuantizationType(number).name, offset), end
+        return GgufTensor(shape, GGMLQuantizationType(number).name, offset, end - offset), end
 
     def _value(self, kind: int) -> Any:
         if kind in _SCALARS:

@@ -85,7 +85,7 @@ def read_pickle_header(path: Path) -> dict[str, TensorInfo]:
     if not is_torch_file(start):
         raise wrong_kind(path, "PyTorch")
     try:
-        state = _list_zip(path) if start.startswith(_ZIP) else _list_legacy(path)
+        state = list_zip(path) if start.startswith(_ZIP) else _list_legacy(path)
     except BadFileError:
         raise
     except Exception as error:  # a damaged pickle can raise nearly anything
@@ -102,7 +102,7 @@ def read_pickle_header(path: Path) -> dict[str, TensorInfo]:
     return {name: TensorInfo(tensor.storage.dtype, tensor.shape, path) for name, tensor in state.items()}
 
 
-def _list_zip(path: Path) -> object:
+def list_zip(path: Path) -> Any:
     with zipfile.ZipFile(path) as archive:
         listings = [member for member in archive.infolist() if member.filename.endswith("data.pkl")]
         if not listings or listings[0].file_size > _LARGEST_LISTING:

@@ -43,17 +43,12 @@ class Repack:
     mapping: GgufMapping
     prefer_bf16: bool
     small_tables: bool  # store the embeddings and the output head as Q8_0
+    bits: int = 0  # round the blocks' float matrices to Q8_0 or Q4_0
 
     @property
-    def size(self) -> int:
-        """At most this, unless a packed layer has to be rounded again."""
-        packed = self.checkpoint.packed
-        return sum(
-            _bytes(rule, (Kind.Q8_0 if packed[rule.source].bits == 8 else Kind.Q4_1))
-            if rule.source in packed
-            else _bytes(rule, self._float_kind(rule, Kind.F16))
-            for rule in self.mapping.rules
-        )
+    def sizes(self) -> dict[str, int]:
+        """Each tensor's bytes, as far as the headers tell."""
+        return {rule.target: _bytes(rule, self._likely_kind(rule)) for rule in self.mapping.rules}
 
     def write(self, target: Path, report: Report) -> None:
         reader = WeightReader(self.checkpoint.tensors)
@@ -65,11 +60,20 @@ class Repack:
         except _OutsideF16Error:
             self._write(reader, target, Kind.BF16, report)
 
+    def _likely_kind(self, rule: TensorRule) -> Kind:
+        if (layer := self.checkpoint.packed.get(rule.source)) is None:
+            return self._float_kind(rule, Kind.F16)
+        if layer.bits == 8 or self.checkpoint.act_order or layer.group_size % BLOCK:
+            return Kind.Q8_0
+        return Kind.Q4_0 if self.checkpoint.symmetric or layer.bits < 4 else Kind.Q4_1
+
     def _float_kind(self, rule: TensorRule, for_bf16: Kind) -> Kind:
         if len(rule.shape) == 1:  # ggml adds and multiplies vectors in F32 only
             return Kind.F32
         if self.small_tables and rule.target in _TABLES and rule.shape[1] % BLOCK == 0:
             return Kind.Q8_0
+        if self.bits and rule.target.startswith("blk.") and rule.shape[1] % BLOCK == 0:
+            return Kind.Q8_0 if self.bits == 8 else Kind.Q4_0
         return {"float32": Kind.F32, "float16": Kind.F16, "bfloat16": for_bf16}[
             self.checkpoint.tensors[rule.source].dtype
         ]
@@ -109,7 +113,7 @@ class Repack:
             codes, grid = read_codes(layer, reader), read_grid(layer, reader)
             return _by_rows(rule, kind, lambda rows: to_blocks(codes[rows], grid.rows(rows), kind, keeps_codes))
         values = reader.read(rule.source).T if rule.transposed else reader.read(rule.source)
-        if kind == Kind.Q8_0:
+        if kind in (Kind.Q8_0, Kind.Q4_0):
             return _by_rows(rule, kind, lambda rows: gguf.quantize(values[rows].astype(np.float32), kind))
         if kind == Kind.F16 and values.dtype != np.float16:
             _check_f16_holds(values)
@@ -120,7 +124,9 @@ class Repack:
     def _summary(self, kinds: dict[TensorRule, tuple[Kind, bool]]) -> str:
         layers = {found for rule, found in kinds.items() if len(rule.shape) == 2 and rule.target.startswith("blk.")}
         names = " and ".join(sorted({kind.name for kind, _ in layers}))
-        if not all(kept for _, kept in layers):
+        if self.bits:
+            how = "and rounded"
+        elif not all(kept for _, kept in layers):
             how = "and rounded again, as its groups or zero points fit no GGUF block"
         elif any(kind == Kind.Q4_1 for kind, _ in layers):
             how = "with the same codes (offsets rounded to fp16)"

@@ -5,6 +5,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 FLOAT_TYPES = ("float16", "bfloat16", "float32")
+TYPE_BYTES = {
+    "float64": 8, "float32": 4, "float16": 2, "bfloat16": 2, "int64": 8, "int32": 4, "int16": 2, "int8": 1, "uint8": 1,
+    "bool": 1,
+}  # fmt: skip
 
 
 class TensorInfo(NamedTuple):
@@ -15,3 +19,7 @@ class TensorInfo(NamedTuple):
     @property
     def elements(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def size(self) -> int:
+        return self.elements * TYPE_BYTES.get(self.dtype, 1)

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import safe_open
 
+from loadstone.formats.flexgen_folder import is_npy, read_npy_header, tensor_name
 from loadstone.formats.pickle_header import is_torch_file, read_pickle_header
 from loadstone.formats.safetensors_header import is_safetensors, read_safetensors_header
 from loadstone.formats.signatures import first_bytes
@@ -24,6 +25,9 @@ def list_tensors(paths: Iterable[Path]) -> dict[str, TensorInfo]:
     tensors: dict[str, TensorInfo] = {}
     for path in paths:
         start = first_bytes(path)
+        if is_npy(start) or path.suffix in (".weight", ".bias"):
+            tensors[tensor_name(path.name)] = read_npy_header(path)[0]
+            continue
         # The suffix only chooses the wording of the error for a file that is neither.
         safetensors = is_safetensors(start) or (path.suffix.lower() == ".safetensors" and not is_torch_file(start))
         tensors |= read_safetensors_header(path) if safetensors else read_pickle_header(path)
@@ -38,6 +42,8 @@ def load_torch_file(path: Path) -> dict[str, Any]:
     start = first_bytes(path)
     if is_safetensors(start):
         return dict(load_file(path))
+    if is_npy(start):
+        return {tensor_name(path.name): torch.from_numpy(np.load(path, allow_pickle=False)).contiguous()}
     state: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True, mmap=start.startswith(b"PK"))
     return state
 
@@ -68,7 +74,8 @@ class WeightReader:
         path = self.tensors[name].path
         if path != self._path or self._budget <= 0:
             self.close()
-            start = first_bytes(path)
+            if is_npy(start := first_bytes(path)):
+                return np.asarray(np.load(path, allow_pickle=False))
             self._fetch = safe_open(path, framework="numpy").get_tensor if is_safetensors(start) else _unpickled(path)
             # The format of before torch 1.6 cannot be mapped. It is read whole, once.
             self._path = path

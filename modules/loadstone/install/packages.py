@@ -31,11 +31,9 @@ class Package:
 
 LLAMA_CPP = Package("llama-cpp-python", "0.3.38", "llama_cpp", "GGUF files, and the fastest replies", _COMPILER)
 GPTQMODEL = Package("gptqmodel", "7.7.0", "gptqmodel", "The gptq and awq loaders", _COMPILER, ("optimum==2.3.0",))
-PACKAGES = (
-    LLAMA_CPP,
-    GPTQMODEL,
-    Package("deepspeed", "0.20.3", "deepspeed", "ZeRO-3 offload", _COMPILER, platforms=("linux",)),
-)
+DEEPSPEED = Package("deepspeed", "0.20.3", "deepspeed", "The deepspeed loader", _COMPILER, platforms=("linux",))
+PACKAGES = (LLAMA_CPP, GPTQMODEL, DEEPSPEED)
+BACKENDS = {"ggml": LLAMA_CPP, "gptqmodel": GPTQMODEL, "deepspeed": DEEPSPEED}
 
 
 @dataclass(frozen=True)

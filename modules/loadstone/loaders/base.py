@@ -1,13 +1,15 @@
 """What a loader is: a name, its options, and a function from a model to a route."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from loadstone.catalog.entry import ModelEntry
 from loadstone.catalog.hardware import Hardware
 from loadstone.engine.json_vocabulary import TokenizerFiles
-from loadstone.engine.model import Route
+from loadstone.engine.model import RemoteRecipe, Route
+from loadstone.engine.placement import MemoryPlan, Place
+from loadstone.engine.ranks.cluster import Cluster
 from loadstone.engine.runtime import Recipe
 from loadstone.errors import LoadError
 from loadstone.formats.checkpoint import Checkpoint
@@ -35,6 +37,19 @@ class Job:
     unavailable: Mapping[str, str]  # backend -> why it cannot be used now
     files_in_use: frozenset[Path]
     task: Task
+    ggml_reaches_gpu: bool = False
+    cluster: Cluster | None = None  # the ranks that a launcher has started
+    preview: bool = False  # only say what would happen: write nothing, fetch nothing and start nothing
+    strict: bool = False  # a plan that is short of room is refused, not run with a warning
+    tighter: Mapping[Place, int] = field(default_factory=dict)  # caps for a second try, after memory ran out
+
+    @property
+    def gpu_layers(self) -> int | None:
+        return int(self.options["gpu_layers"]) if "gpu_layers" in self.options else None
+
+    @property
+    def offload_home(self) -> Path:
+        return self.settings.offload_home(self.loader)
 
     @property
     def device(self) -> str:
@@ -54,11 +69,13 @@ class Job:
             if backend in self.unavailable:
                 raise UnsuitableError(self.unavailable[backend])
 
-    def route(self, runtime: str, summary: str, recipe: Recipe, notes: list[str]) -> Route:
+    def route(
+        self, runtime: str, summary: str, recipe: Recipe | RemoteRecipe, notes: list[str], memory: MemoryPlan
+    ) -> Route:
         entry = self.entry
         return Route(
             entry.name, self.loader, self.options, runtime, summary, recipe, (*notes, *self._unheeded_hints()),
-            entry.sampling_defaults, entry.end_tokens, self.hardware.gpus,
+            entry.sampling_defaults, entry.end_tokens, self.hardware.gpus, memory=memory,
         )  # fmt: skip
 
     def _unheeded_hints(self) -> list[str]:

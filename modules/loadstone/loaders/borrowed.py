@@ -14,7 +14,7 @@ from loadstone.tasks import Report, Task
 _WHOLE = ".complete"
 
 
-def borrowed_folder(name: str, trusted: bool, catalog: Catalog, settings: Settings, task: Task) -> Path:
+def borrowed_folder(name: str, trusted: bool, catalog: Catalog, settings: Settings, task: Task | None) -> Path:
     """A folder under the model folders, or a repository's small files. Only a `trusted` name may be a path."""
     if trusted and Path(name).is_absolute():
         if not Path(name).is_dir():
@@ -25,6 +25,8 @@ def borrowed_folder(name: str, trusted: bool, catalog: Catalog, settings: Settin
     try:
         folder = settings.data_dir / "borrowed" / repository_name(name)
         if not (folder / _WHOLE).is_file():
+            if task is None:
+                raise LoadError(f"The config of {name} is fetched at the first load. Until then there is no estimate.")
             task.report(f"Fetching the config and tokenizer of {name}")
             run_job(partial(_fetch, name, folder), "download", task, online=True)
     except DownloadError as error:

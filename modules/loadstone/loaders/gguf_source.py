@@ -1,5 +1,6 @@
 """The GGUF file that llama.cpp runs for a model: its own, a converted one, or a repacked one."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,42 +12,46 @@ from loadstone.formats.mapping.rules import Metadata, UnmappableError
 from loadstone.formats.old_ggml import convert_old_ggml
 from loadstone.formats.repack import REPACK_VERSION, SUMMARY_KEY, Repack
 from loadstone.loaders.base import Job, UnsuitableError
-from loadstone.loaders.memory import wanted_context
 from loadstone.loaders.repack_cache import cached, source_identity
+from loadstone.planning.context import wanted_context
 
 
 @dataclass(frozen=True)
 class GgufSource:
     path: Path
-    size: int
+    sizes: Mapping[str, int]  # of each tensor
     summary: str
     notes: tuple[str, ...] = ()
 
 
-def gguf_source(job: Job) -> GgufSource:
+def gguf_source(job: Job, bits: int = 0) -> GgufSource:
+    """Float weights are rounded to `bits`, if that is given."""
     entry = job.entry
     if entry.format == "gguf":
-        return GgufSource(entry.path, entry.size, str(entry.precision))
+        return GgufSource(entry.path, entry.gguf_sizes, str(entry.precision))
     if entry.format == "ggml":
         return _converted(job)
     try:
-        return _repacked(job)
+        return _repacked(job, bits)
     except UnmappableError as why:
         raise UnsuitableError(f"It cannot be repacked for llama.cpp, because {why}.") from None
 
 
-def _repacked(job: Job) -> GgufSource:
+def _repacked(job: Job, bits: int) -> GgufSource:
     if job.settings.trust_remote_code and "AutoModelForCausalLM" in str(job.checkpoint.config.get("auto_map")):
         raise UnmappableError("it has code of its own, which --trust-remote-code lets run")
     checkpoint, mapping = job.checkpoint, map_checkpoint(job.checkpoint)
     length, why = mapping.holds_up_to or (0, "")
     if 0 < length < wanted_context(job.entry, job.options.get("context_length")):
         raise UnsuitableError(f"Past {length:,} tokens, {why}. With a context_length of {length:,}, it can be used.")
-    small_tables = 0 < checkpoint.bits <= 4 and job.options.get("embeddings") != "keep"
-    repack = Repack(checkpoint, mapping, job.hardware.fast_bf16, small_tables)
+    small_tables = bool(bits or 0 < checkpoint.bits <= 4) and job.options.get("embeddings") != "keep"
+    repack = Repack(checkpoint, mapping, job.hardware.fast_bf16, small_tables, bits)
     choices = checkpoint.config, checkpoint.packed, repack.prefer_bf16, small_tables, REPACK_VERSION
-    path = cached(job, f"{source_identity(list(job.entry.files), *choices)}.gguf", repack.size, repack.write)
-    return GgufSource(path, path.stat().st_size, read_gguf_header(path).metadata[SUMMARY_KEY])
+    name = f"{source_identity(list(job.entry.files), *choices)}{f'-{bits}' if bits else ''}.gguf"
+    if not (path := cached(job, name, sum(repack.sizes.values()), repack.write)).is_file():
+        return GgufSource(path, repack.sizes, f"repacked and rounded to {bits} bits" if bits else "repacked")
+    header = read_gguf_header(path)
+    return GgufSource(path, {name: one.size for name, one in header.tensors.items()}, header.metadata[SUMMARY_KEY])
 
 
 def _converted(job: Job) -> GgufSource:
@@ -61,5 +66,5 @@ def _converted(job: Job) -> GgufSource:
     path = cached(job, name, entry.size, partial(convert_old_ggml, entry.path, unstated))
     note = "The file states no norm epsilon or rope base, so the first LLaMA's are used. base_model can give others."
     return GgufSource(
-        path, entry.size, f"{entry.precision}, converted to GGUF with the same weights", () if config else (note,)
+        path, entry.gguf_sizes, f"{entry.precision}, converted to GGUF with the same weights", () if config else (note,)
     )

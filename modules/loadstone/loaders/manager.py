@@ -7,14 +7,18 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from loadstone.catalog.scan import Catalog
-from loadstone.engine.host import Lease, ModelHost
+from loadstone.engine.host import Fallback, Lease, ModelHost, start_model
 from loadstone.engine.model import Model, Route
-from loadstone.errors import CancelledError, LoadError, NoModelError, NotFoundError
+from loadstone.engine.ranks.cluster import Cluster
+from loadstone.engine.scratch import check_writable, clear_abandoned
+from loadstone.errors import CancelledError, LoadError, NoModelError, NotFoundError, OutOfMemoryError
 from loadstone.install.installer import Installer
 from loadstone.loaders.adapters import ADAPTER_OPTIONS, plan_adapter
+from loadstone.loaders.auto import AUTO
 from loadstone.loaders.base import Job, Loader
 from loadstone.loaders.planner import Planner
 from loadstone.loaders.remembered import Remembered
+from loadstone.loaders.retry import as_second_try, tightened
 from loadstone.settings import Settings
 from loadstone.tasks import Task
 
@@ -27,7 +31,12 @@ _GRACE_SECONDS = 3.0
 class ModelManager:
     def __init__(self, settings: Settings, catalog: Catalog, installer: Installer) -> None:
         self.remembered = Remembered(settings.data_dir / "models.json")
-        self.planner = Planner(settings, catalog, installer, self.remembered)
+        launch = settings.launch
+        self._cluster = Cluster(launch, settings.limits.rank_seconds) if launch and launch.ranks > 1 else None
+        self.planner = Planner(settings, catalog, installer, self.remembered, self._cluster)
+        for home in {settings.cache_dir / "offload", settings.disk_cache_dir, settings.nvme_offload_dir}:
+            if home:
+                clear_abandoned(home)
         self.catalog = catalog
         self._host = ModelHost()
         self._changing = threading.Lock()  # held for the whole of a load or an unload, planning included
@@ -69,6 +78,12 @@ class ModelManager:
     ) -> Model:
         with self._turn(task):
             return self._load(task, name, loader, options or {}, _GRACE_SECONDS, afresh)
+
+    def preview(self, name: str, loader_name: str | None, given: Mapping[str, object]) -> Route:
+        """What a load would do now. Nothing is written, fetched or started."""
+        entry = self.catalog.get(name)
+        loader, options, _ = self.planner.choose(entry, loader_name, given)
+        return loader.plan(self.planner.job(entry, loader, options, self.current, Task("Planning"), preview=True))
 
     def reload(self, task: Task) -> Model:
         """Start the current model again, from its files as they are now."""
@@ -113,6 +128,8 @@ class ModelManager:
         if name and not ((model := self.current) and model.name == name):
             entry = self.catalog.find(name)
             name = entry.name if entry else None
+        if (model := self.current) and model.exhaustion and name in (None, "", model.name):
+            self._shrink(model)
         if not name:
             self.wait_for_loads()
             return self._host.lease()
@@ -132,6 +149,10 @@ class ModelManager:
         """For a second copy or another model, in the memory that the current one leaves."""
         entry = self.catalog.get(name)
         loader, remembered, _ = self.planner.choose(entry, None, {})
+        if entry.kind == "remote":
+            raise LoadError(f"{entry.name} is on another server, which takes no soft prompts. Choose a local model.")
+        if loader.name == "deepspeed":  # its ranks are the current model's
+            loader, remembered, _ = self.planner.choose(entry, AUTO.name, {})
         chosen = {**remembered, **{key: value for key, value in options.items() if isinstance(value, int | str)}}
         return loader, self.planner.job(entry, loader, chosen, self.current, task, replacing=False)
 
@@ -145,7 +166,7 @@ class ModelManager:
                     yield model
                     return
         task.report(f"Starting {name}")
-        model = Model(_plan(*self.job_beside(name, {}, task)), task)
+        model = start_model(_plan(*self.job_beside(name, {}, task)), task)
         try:
             yield model
         finally:
@@ -159,6 +180,8 @@ class ModelManager:
         for task in self._tasks:
             task.cancel()
         self._host.close()
+        if self._cluster:
+            self._cluster.dismiss()
 
     def _new_task(self, title: str) -> Task:
         task = Task(title)
@@ -196,17 +219,30 @@ class ModelManager:
         return model
 
     def _start(self, loader: Loader, job: Job, grace: float | None) -> Model:
-        route = _plan(loader, job)
-        try:
-            return self._switch(route, job.task, grace)
-        except LoadError as error:
-            if not (loader.name == "auto" and route.runtime == "ggml" and job.entry.kind != "gguf"):
-                raise
-            failed = {**job.unavailable, "ggml": f"llama.cpp could not start it: {error.__cause__ or error}"}
-            return self._switch(_plan(loader, replace(job, unavailable=failed)), job.task, grace)
+        def fallback(route: Route, error: LoadError) -> Route | None:
+            if isinstance(error, OutOfMemoryError):
+                return _smaller(loader, job, route, error)
+            if loader.name == "auto" and route.runtime == "ggml" and job.entry.kind != "gguf":
+                failed = {**job.unavailable, "ggml": f"llama.cpp could not start it: {error}"}
+                return _plan(loader, replace(job, unavailable=failed))
+            return None
 
-    def _switch(self, route: Route, task: Task, grace: float | None) -> Model:
-        model = self._host.switch(route, task, grace)
+        return self._switch(_plan(loader, job), job.task, grace, fallback)
+
+    def _shrink(self, model: Model) -> None:
+        """For a model that ran out of memory during a reply. With no smaller plan, it starts again as it was."""
+        task = self._new_task(f"Loading {model.name}")
+        with task.recording(), self._turn(task):
+            if self.current is model and model.exhaustion and not model.route.second_try:
+                loader, job = self._job(task, model.name, model.route.loader, {})
+                try:
+                    route = _smaller(loader, job, model.route, model.exhaustion)
+                except OutOfMemoryError:
+                    return
+                self._switch(route, task, 0)
+
+    def _switch(self, route: Route, task: Task, grace: float | None, fallback: Fallback = lambda *_: None) -> Model:
+        model = self._host.switch(route, task, grace, fallback)
         facts = f"{route.summary}, on {model.runtime.device}, {model.runtime.context_length:,} tokens of context."
         log.info("Loaded %s: %s", model.name, " ".join(filter(None, (facts, route.reason, *model.notes))))
         return model
@@ -214,7 +250,23 @@ class ModelManager:
 
 def _plan(loader: Loader, job: Job) -> Route:
     route = loader.plan(job)
-    return replace(route, adapter=plan_adapter(job, route.recipe))
+    if route.scratch:
+        check_writable(route.scratch.parent)
+    return replace(route, adapter=plan_adapter(job, route.recipe) if route.runtime != "remote" else None)
+
+
+def _smaller(loader: Loader, job: Job, failed: Route, error: OutOfMemoryError) -> Route:
+    cure = "Close other programs, or choose a smaller model or context_length."
+    if failed.second_try:
+        raise OutOfMemoryError(f"{error} That was with a second, smaller plan. {cure}")
+    job.task.report("Memory ran out. Planning a smaller load")
+    try:
+        route = _plan(loader, tightened(job, failed, error))
+    except LoadError:
+        route = None
+    if route is None or route.memory.overdrawn:
+        raise OutOfMemoryError(f"{error} The {loader.name} loader has no smaller plan with these options. {cure}")
+    return as_second_try(route, failed)
 
 
 def _is_running(model: Model, job: Job) -> bool:

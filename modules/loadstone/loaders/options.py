@@ -1,10 +1,13 @@
 """Loader options, declared once for the UI, the API and the command line. One left unset is chosen for you."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import cast
 
 from loadstone.errors import LoadstoneError
+from loadstone.planning.budget import parse_sizes
+from loadstone.planning.streaming import parse_percent
 from loadstone.settings import OptionValue
 
 
@@ -16,10 +19,18 @@ class Option:
     bounds: tuple[int, int] | None = None  # for a number
     choices: tuple[str, ...] = ()
     fractional: bool = False
+    check: Callable[[str], object] | None = None  # for a list of values, which is kept as text. It raises if it is bad
+
+    @property
+    def is_switch(self) -> bool:
+        return {*self.choices} == {"off", "on"}
 
     def parse(self, value: object) -> OptionValue:
-        if self.choices == ("off", "on") and isinstance(value, bool):
-            return self.choices[value]
+        if self.is_switch and isinstance(value, bool):
+            return "on" if value else "off"
+        if self.check:
+            self.check(text := " ".join(map(str, value)) if isinstance(value, list) else str(value))
+            return text
         if self.bounds is None:
             if not isinstance(value, str) or (self.choices and value not in self.choices):
                 wanted = f"one of {', '.join(self.choices)}" if self.choices else "text"
@@ -32,6 +43,11 @@ class Option:
             wanted = "number" if self.fractional else "whole number"
             raise LoadstoneError(f"{self.name} must be a {wanted} from {lowest} to {highest:,}, not {value!r}.")
         return float(number) if self.fractional else int(number)
+
+
+def _one_size(text: str) -> None:
+    if len(parse_sizes("cpu_memory", text)) > 1:
+        raise LoadstoneError(f"cpu_memory takes one size, not '{text[:60]}'.")
 
 
 CONTEXT_LENGTH = Option(
@@ -53,14 +69,31 @@ EMBEDDINGS = Option(
 QUANT_TYPE = Option("quant_type", "4-bit type", "NF4 suits most weights.", choices=("nf4", "fp4"))
 DOUBLE_QUANT = Option("double_quant", "Double quantization", "Saves 0.4 bits a weight.", choices=("off", "on"))
 RWKV_STRATEGY = Option("rwkv_strategy", "RWKV strategy", "Such as cpu fp32, or cuda fp16i8.")
+PRECISION = Option(
+    "precision", "Precision", "auto rounds the weights only to make them fit.", choices=("auto", "keep", "8bit", "4bit")
+)
+AUTO_DEVICES = Option("auto_devices", "Spread over devices", "What one GPU cannot hold goes on.", choices=("off", "on"))
+GPU_MEMORY = Option(
+    "gpu_memory", "GPU memory", "A cap for each card, such as 10 3500MiB.", check=partial(parse_sizes, "gpu_memory")
+)
+CPU_MEMORY = Option("cpu_memory", "RAM", "A cap, such as 16 or 900MiB.", check=_one_size)
+DISK = Option("disk", "Overflow to disk", "For what does not fit in memory.", choices=("off", "on"))
+PLACEMENT = (GPU_LAYERS, AUTO_DEVICES, GPU_MEMORY, CPU_MEMORY, DISK)
+DTYPE = Option("dtype", "Float type", "Default: as it is stored.", choices=("auto", "fp16", "bf16", "fp32"))
+PERCENT = Option("percent", "Percent", "GPU and RAM shares of weights, cache and activations.", check=parse_percent)
+COMPRESS_WEIGHT = Option("compress_weight", "Compress weights", "To 4 bits, in groups of 64.", choices=("off", "on"))
+PIN_WEIGHT = Option("pin_weight", "Pin weights", "Locked in RAM, they reach a GPU faster.", choices=("on", "off"))
+RANKS = Option("ranks", "Ranks", "Default: one for each GPU.", (1, 64))
+OFFLOAD = Option("offload", "Offload", "Default: only as far as needed.", choices=("auto", "none", "cpu", "nvme"))
 HINTS = (
     Option("wbits", "GPTQ bits", "Only a hint: the tensors decide.", (1, 16)),
     Option("groupsize", "GPTQ group size", "Only a hint: the tensors decide.", (-1, 2**20)),
 )
 ALL_OPTIONS = (
-    CONTEXT_LENGTH, THREADS, GPU_LAYERS, DEVICE, QUANT_TYPE, DOUBLE_QUANT, EMBEDDINGS, RWKV_STRATEGY, BASE_MODEL,
-    TOKENIZER, LORA, LORA_SCALE, *HINTS,
+    CONTEXT_LENGTH, THREADS, DEVICE, PRECISION, *PLACEMENT, PERCENT, COMPRESS_WEIGHT, PIN_WEIGHT, RANKS, OFFLOAD, DTYPE,
+    QUANT_TYPE, DOUBLE_QUANT, EMBEDDINGS, RWKV_STRATEGY, BASE_MODEL, TOKENIZER, LORA, LORA_SCALE, *HINTS,
 )  # fmt: skip
+_ONLY_AT_START = {"trust_remote_code", "disk_cache_dir", "nvme_offload_dir", "url", "remote"}
 
 
 def resolve_options(
@@ -69,7 +102,7 @@ def resolve_options(
     """`given` over `inherited`. A given None goes back to the default; inherited ones of other loaders drop out."""
     known = {option.name: option for option in declared}
     if unknown := sorted(given.keys() - known.keys()):
-        hint = " It can be given only on the command line." if "trust_remote_code" in unknown else ""
+        hint = " It can be given only on the command line." if _ONLY_AT_START & {*unknown} else ""
         raise LoadstoneError(
             f"The {loader} loader has no option {', '.join(unknown)}.{hint} Its options are {', '.join(known)}."
         )

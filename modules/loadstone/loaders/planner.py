@@ -7,37 +7,49 @@ from pathlib import Path
 
 from loadstone.catalog.entry import NEEDS_BASE, ModelEntry, first_count
 from loadstone.catalog.folders import describe_weights, has_tokenizer
-from loadstone.catalog.hardware import Hardware, detect_hardware, private_memory
 from loadstone.catalog.scan import Catalog
 from loadstone.engine.json_vocabulary import TokenizerFiles
 from loadstone.engine.model import Model
+from loadstone.engine.process import run_job
+from loadstone.engine.ranks.cluster import Cluster
 from loadstone.engine.recipes import GgmlRecipe, TorchRecipe
 from loadstone.errors import LoadError
 from loadstone.files import read_object
+from loadstone.formats.flexgen_folder import TOKENIZER_REPOSITORY
 from loadstone.formats.rwkv_header import PILE_ROWS, WORLD_ROWS
 from loadstone.install.installer import Installer
-from loadstone.install.packages import GPTQMODEL, LLAMA_CPP
+from loadstone.install.packages import BACKENDS, LLAMA_CPP
 from loadstone.loaders.base import Job, Loader
 from loadstone.loaders.borrowed import borrowed_folder
+from loadstone.loaders.ggml import reaches_a_gpu
 from loadstone.loaders.options import resolve_options
 from loadstone.loaders.registry import LOADERS, find_loader
 from loadstone.loaders.remembered import Remembered
 from loadstone.loaders.tokenizer import tokenizer_files
+from loadstone.loaders.usage import hardware_without
 from loadstone.settings import Options, OptionValue, Settings
 from loadstone.tasks import Task
 
 _PILE_FILE, _PILE_REPOSITORY = "20B_tokenizer.json", "EleutherAI/gpt-neox-20b"
-_KIND_NAMES = {"gguf": "GGUF files", "rwkv": "RWKV's own files", "float": "float weights"}
+_KIND_NAMES = {"gguf": "GGUF files", "rwkv": "RWKV's own files", "float": "float weights", "remote": "remote models"}
 
 
 class Planner:
-    def __init__(self, settings: Settings, catalog: Catalog, installer: Installer, remembered: Remembered) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        catalog: Catalog,
+        installer: Installer,
+        remembered: Remembered,
+        cluster: Cluster | None = None,
+    ) -> None:
+        self._cluster, self._gpu_builds = cluster, dict[object, bool]()
         self._settings, self._catalog, self._installer, self._remembered = settings, catalog, installer, remembered
 
     def unavailable(self) -> dict[str, str]:
         """Each backend that cannot be used now, with the reason and the cure."""
         reasons = {}
-        for backend, package in (("ggml", LLAMA_CPP), ("gptqmodel", GPTQMODEL)):
+        for backend, package in BACKENDS.items():
             if (status := self._installer.status(package)).state != "ready":
                 reasons[backend] = status.explain(package.name)
         for name in ("torch", "bitsandbytes", "rwkv"):
@@ -64,28 +76,42 @@ class Planner:
 
     def job(
         self, entry: ModelEntry, loader: Loader, options: Options, resident: Model | None, task: Task, *,
-        replacing: bool = True,
+        replacing: bool = True, preview: bool = False,
     ) -> Job:  # fmt: skip
-        entry, unavailable = self._completed(entry, options, task), self.unavailable()
+        entry, unavailable = self._completed(entry, options, None if preview else task), self.unavailable()
         if entry.problem or entry.needs_base:
             raise LoadError(f"{entry.name} cannot be loaded. {entry.problem or NEEDS_BASE}")
         if why := self.why_not(loader, entry, unavailable):
             raise LoadError(why)
+        hardware = hardware_without(resident if replacing else None, self._settings.offload_home(loader.name))
+        may_use_gpu = hardware.gpus or options.get("device") == "gpu" or options.get("gpu_layers")
+        asks_ggml = may_use_gpu and "ggml" not in unavailable and loader.name in ("auto", "llama.cpp")
+        unread = TokenizerFiles(entry.path, entry.path / "tokenizer.json")
         return Job(
             entry=entry,
             loader=loader.name,
             options=options,
-            tokenizer=self._tokenizer(entry, options, task),
+            tokenizer=unread if preview or entry.kind == "remote" else self._tokenizer(entry, options, task),
             settings=self._settings,
-            hardware=_without(resident if replacing else None),
+            hardware=hardware,
             unavailable=unavailable,
             files_in_use=_files_of(resident),
             task=task,
+            ggml_reaches_gpu=bool(asks_ggml) and self._ggml_reaches_gpu(task),
+            cluster=self._cluster,
+            preview=preview,
         )
 
-    def _completed(self, entry: ModelEntry, options: Options, task: Task) -> ModelEntry:
-        """The entry as it is with its base model and hints."""
+    def _ggml_reaches_gpu(self, task: Task) -> bool:
+        if (build := self._installer.status(LLAMA_CPP)) not in self._gpu_builds:
+            self._gpu_builds[build] = run_job(reaches_a_gpu, "llama.cpp", task)
+        return self._gpu_builds[build]
+
+    def _completed(self, entry: ModelEntry, options: Options, task: Task | None) -> ModelEntry:
+        """The entry as it is with its base model and hints. With no task, nothing is fetched."""
         name = options.get("base_model") or (self._settings.base_model if entry.needs_base else None)
+        if entry.format == "flexgen" and not name and not (entry.path / "config.json").is_file():
+            name = self._catalog.original_of(entry)
         hint = int(options.get("groupsize", 0))
         if not name and hint <= 0:
             return entry
@@ -113,8 +139,8 @@ class Planner:
             return None
         elif rows in PILE_ROWS:
             return self._pile_tokenizer(entry, task)
-        elif not entry.has_tokenizer and self._settings.tokenizer:
-            folder = self._folder(entry, "tokenizer", self._settings.tokenizer, task)
+        elif not entry.has_tokenizer and (self._settings.tokenizer or entry.format == "flexgen"):
+            folder = self._folder(entry, "tokenizer", self._settings.tokenizer or TOKENIZER_REPOSITORY, task)
         return tokenizer_files(folder, self._settings, task)
 
     def _pile_tokenizer(self, entry: ModelEntry, task: Task) -> TokenizerFiles:
@@ -128,7 +154,7 @@ class Planner:
             raise LoadError(f"{entry.name} needs {_PILE_FILE} beside it, which could not be fetched. {error}") from None
         return tokenizer_files(folder, self._settings, task)
 
-    def _folder(self, entry: ModelEntry, option: str, name: str, task: Task) -> Path:
+    def _folder(self, entry: ModelEntry, option: str, name: str, task: Task | None) -> Path:
         # A path is honoured only if it came from the command line, in this run or an earlier one.
         trusted = name in (getattr(self._settings, option), self._remembered.choice(entry.name)[1].get(option))
         return borrowed_folder(name, trusted, self._catalog, self._settings, task)
@@ -143,14 +169,3 @@ def _files_of(resident: Model | None) -> frozenset[Path]:
         recipe.path if isinstance(recipe, GgmlRecipe) else recipe.rewritten if isinstance(recipe, TorchRecipe) else None
     )
     return frozenset(filter(None, (own, adapter.path if adapter else None)))
-
-
-def _without(resident: Model | None) -> Hardware:
-    hardware = detect_hardware()
-    if resident is None:
-        return hardware
-    free = min(hardware.total_memory, hardware.free_memory + private_memory(resident.pid))
-    # A process's share of a GPU is hard to ask for. What was free before it started stands in for that.
-    earlier = resident.route.gpus_before
-    gpus = earlier if resident.runtime.device != "CPU" and len(earlier) == len(hardware.gpus) else hardware.gpus
-    return replace(hardware, free_memory=free, gpus=gpus)

@@ -1,89 +1,133 @@
 """Plans for the torch runtime, and the `fp16`, `bf16` and `fp32` loaders."""
 
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from loadstone.catalog.weight_files import one_for_each_tensor
+from loadstone.catalog.weight_files import one_for_each_tensor, reads_in_place
 from loadstone.engine.model import Route
+from loadstone.engine.placement import MemoryPlan, Placement
 from loadstone.engine.recipes import TorchRecipe
+from loadstone.engine.scratch import new_scratch
 from loadstone.errors import LoadError
-from loadstone.loaders.base import PACKED, Job, Loader, UnsuitableError, opening
-from loadstone.loaders.memory import WORKING_MEMORY, fit_context, usable_gpu_memory
-from loadstone.loaders.options import BASE_MODEL, CONTEXT_LENGTH, DEVICE, HINTS, LORA, LORA_SCALE, THREADS, TOKENIZER
-from loadstone.units import format_bytes
+from loadstone.loaders.base import PACKED, Job, Loader, opening
+from loadstone.loaders.options import (
+    BASE_MODEL,
+    CONTEXT_LENGTH,
+    DEVICE,
+    HINTS,
+    LORA,
+    LORA_SCALE,
+    PLACEMENT,
+    THREADS,
+    TOKENIZER,
+)
+from loadstone.loaders.room import budget_of, check_room
+from loadstone.loaders.torch_ways import TorchWay, float_weights, footprint_of
+from loadstone.planning.budget import Budget
+from loadstone.planning.context import fit_context
+from loadstone.planning.footprint import TORCH_PROGRAM, has_experts
+from loadstone.planning.layers import Spread, place_torch
 
-VALUE_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4}
 TORCH_OPTIONS = (CONTEXT_LENGTH, THREADS, DEVICE, TOKENIZER, BASE_MODEL, LORA, LORA_SCALE)
+PLACED_OPTIONS = (*TORCH_OPTIONS, *PLACEMENT)
 
 
-@dataclass(frozen=True)
-class TorchWay:
-    """The float types to compute in. Weights that stay quantized also have a label, and a size of their own."""
-
-    gpu_dtype: str
-    cpu_dtype: str
-    label: str = ""
-    size: int = 0
-
-
-def weight_bytes(job: Job, dtype: str) -> int:
-    return (job.entry.parameters or 0) * VALUE_BYTES[dtype]
-
-
-def gpu_memory(job: Job) -> int:
-    """torch uses one card: the one with the most room."""
-    return max((usable_gpu_memory([gpu]) for gpu in job.hardware.gpus), default=0)
-
-
-def plan_torch(job: Job, way: TorchWay, device: str | None = None, **quantization: Any) -> Route:
+def plan_torch(job: Job, way: TorchWay, **quantization: Any) -> Route:
     job.require("torch")
-    entry, device = job.entry, device or job.device
-    assert job.tokenizer is not None
-    gpu = job.hardware.gpus[0] if job.hardware.gpus and device != "cpu" else None
-    used = way.gpu_dtype if gpu else way.cpu_dtype
-    needed = way.size or weight_bytes(job, used)
-    free = gpu_memory(job) if gpu else job.hardware.free_memory - WORKING_MEMORY
-    needs = f"{entry.name} needs {format_bytes(needed)}" + ("" if way.size else f" in {used}")
-    if gpu and needed > free:
-        raise UnsuitableError(
-            f"{needs}, and the {gpu.name} has {format_bytes(free)} to spare. "
-            "Use the llama.cpp loader, which can split it, or set device to cpu."
-        )
-    if not gpu and needed > job.hardware.total_memory:
-        raise LoadError(
-            f"{needs}, and this machine has {format_bytes(job.hardware.total_memory)}. "
-            "Use a smaller model, or a quantized GGUF of this one."
-        )
-    context, notes = fit_context(entry, job.options.get("context_length"), VALUE_BYTES[used], free - needed)
+    budget, notes = budget_of(job, TORCH_PROGRAM, use_gpus=job.device != "cpu" and job.gpu_layers != 0)
+    if job.gpu_layers and not budget.gpus:
+        notes.append("gpu_layers has no effect, as no GPU is used.")
+    used = way.gpu_dtype if budget.gpus else way.cpu_dtype
+    spread, footprint = _spread(job, way, budget, used), footprint_of(job, way, used)
+    place = partial(place_torch, footprint, budget, spread)
+    plan, placement, fitted = fit_context(job.entry, job.options.get("context_length"), place)
+    as_stored = reads_in_place(job.entry.path / job.entry.chosen[0], job.entry.base or job.entry.path)
+    plan = replace(plan, written=0 if as_stored and not has_experts(job.checkpoint) else plan.at("disk").weights)
+    notes += check_room(job, plan, budget, _cure(job, spread, budget)) + fitted + _describe(placement, spread, way)
     summary = f"PyTorch, {used}"
     if way.label:
         summary = f"PyTorch, {way.label}, computing in {used}"
     elif job.checkpoint.packed:
-        summary = f"PyTorch, {entry.precision} unpacked to {used}"
-    elif used != "float32" and entry.precision not in (used, None):
-        notes.append(f"The weights are stored as {entry.precision}, and are rounded to {used}.")
+        summary = f"PyTorch, {job.entry.precision} unpacked to {used}"
+    return torch_route(job, way, summary, plan, placement, notes, scratch="disk" in placement.blocks, **quantization)
+
+
+def torch_route(
+    job: Job, way: TorchWay, summary: str, plan: MemoryPlan, placement: Placement, notes: list[str], *, scratch: bool,
+    **more: Any,
+) -> Route:  # fmt: skip
+    entry, main = job.entry, placement.main
+    assert job.tokenizer is not None
+    used = way.cpu_dtype if main == "cpu" else way.gpu_dtype
+    if entry.kind == "float" and not way.label and used != "float32" and entry.precision not in (used, None):
+        notes = [*notes, f"The weights are stored as {entry.precision}, and are rounded to {used}."]
+    others = [share.name for share in plan.shares if share.weights and share.place != main]
     recipe = TorchRecipe(
         folder=entry.base or entry.path,
         entry_file=entry.path / entry.chosen[0],
         checkpoint=job.checkpoint,
         strict=bool(entry.base or one_for_each_tensor(entry.chosen)),
         tokenizer=job.tokenizer,
-        context_length=context,
+        context_length=plan.context_length,
         threads=job.threads,
         dtype=way.gpu_dtype,
         cpu_dtype=way.cpu_dtype,
-        device=device,
-        expected_gpu=gpu.name if gpu else None,
+        device="cpu" if main == "cpu" and job.hardware.gpus else job.device,
+        expected_gpu=job.hardware.gpus[main].name if isinstance(main, int) else None,
         trust_remote_code=job.settings.trust_remote_code,
-        **quantization,
+        placement=placement,
+        beside="".join(f" and {'disk' if name == 'Disk' else name}" for name in others),
+        scratch=new_scratch(job.offload_home) if scratch else None,
+        **more,
     )
-    return job.route("torch", summary, recipe, notes)
+    return replace(job.route("torch", summary, recipe, notes, plan), scratch=recipe.scratch)
+
+
+def _spread(job: Job, way: TorchWay, budget: Budget, dtype: str) -> Spread:
+    options, packed = job.options, bool(job.checkpoint.packed)
+    disk = options.get("disk") == "on"
+    asked = disk or options.get("auto_devices") == "on" or options.keys() & {"gpu_memory", "cpu_memory", "gpu_layers"}
+    layers = None if job.gpu_layers == -1 else job.gpu_layers
+    # Quantized weights are bound to their kernels, and accelerate can stream only floats.
+    floats_elsewhere = not job.checkpoint.method and (bool(budget.gpus) or not way.label)
+    if job.checkpoint.bitsandbytes and layers and layers < job.entry.layers and budget.gpus:
+        raise LoadError(f"{job.entry.name} was saved quantized, so none of it can go to RAM. Unset gpu_layers.")
+    if job.checkpoint.bitsandbytes:
+        layers = len(float_weights(job.checkpoint, dtype).blocks)
+    offloaded = float_weights(job.checkpoint, dtype) if way.label and not packed else None
+    devices = job.gpu_layers != -1 or len(budget.gpus) > 1
+    return Spread(bool(asked or job.strict) and devices, disk and floats_elsewhere, layers, offloaded, in_place=packed)
+
+
+def _cure(job: Job, spread: Spread, budget: Budget) -> str:
+    if spread.disk:
+        return "That is the least with which one block can run. Allow more, or lower context_length."
+    if budget.gpus and not spread.devices:
+        return "Switch on auto_devices to spread it, use the auto loader, or set device to cpu."
+    if job.checkpoint.method:
+        return "Quantized weights cannot go to disk on this loader. llama.cpp reads what does not fit from disk."
+    if job.options.get("disk") == "on":
+        return "Quantized weights cannot go to disk on this loader. Use flexgen, with compress_weight."
+    return "Switch on disk, use the auto loader, or choose a smaller model."
+
+
+def _describe(placement: Placement, spread: Spread, way: TorchWay) -> list[str]:
+    blocks, notes = placement.blocks, []
+    if placement.main != "cpu" and (in_ram := blocks.count("cpu")):
+        how = "and compute on the CPU" if spread.in_place else "and are copied to the GPU for each step"
+        form = f"as {way.gpu_dtype}, " if spread.offloaded else ""
+        notes.append(f"{in_ram} of its {len(blocks)} layers are in RAM, {form}{how}.")
+    if on_disk := blocks.count("disk"):
+        notes.append(
+            f"{on_disk} of its {len(blocks)} layers are read from disk for each step. flexgen does that faster."
+        )
+    return notes
 
 
 def _loader(name: str, dtype: str, description: str) -> Loader:
     plan = partial(plan_torch, way=TorchWay(dtype, dtype))
-    return Loader(name, description, (*TORCH_OPTIONS, *HINTS), plan, opening("float", *PACKED), ("torch",))
+    return Loader(name, description, (*PLACED_OPTIONS, *HINTS), plan, opening("float", *PACKED), ("torch",))
 
 
 FP16 = _loader("fp16", "float16", "PyTorch in float16. The usual choice on a GPU.")

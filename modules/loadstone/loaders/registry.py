@@ -3,12 +3,15 @@
 from loadstone.errors import LoadstoneError
 from loadstone.loaders.auto import AUTO
 from loadstone.loaders.base import Loader
+from loadstone.loaders.deepspeed import DEEPSPEED
+from loadstone.loaders.flexgen import FLEXGEN
 from loadstone.loaders.ggml import LLAMA_CPP
 from loadstone.loaders.pytorch import BF16, FP16, FP32
 from loadstone.loaders.quantized import AWQ, EIGHT_BIT, FOUR_BIT, GPTQ
+from loadstone.loaders.remote import REMOTE
 from loadstone.loaders.rwkv import RWKV
 
-LOADERS = (AUTO, LLAMA_CPP, FP16, BF16, FP32, EIGHT_BIT, FOUR_BIT, GPTQ, AWQ, RWKV)
+LOADERS = (AUTO, LLAMA_CPP, FP16, BF16, FP32, EIGHT_BIT, FOUR_BIT, GPTQ, AWQ, RWKV, FLEXGEN, DEEPSPEED, REMOTE)
 
 
 def find_loader(name: str) -> Loader:

@@ -12,12 +12,13 @@ import psutil
 
 from loadstone.engine.process import run_job
 from loadstone.files import writer_of, written_aside
+from loadstone.formats.checkpoint import Checkpoint
 from loadstone.loaders.base import Job, UnsuitableError
+from loadstone.planning.budget import DISK_HEADROOM
 from loadstone.settings import limit_hint
 from loadstone.tasks import Report
-from loadstone.units import MIB, format_bytes
+from loadstone.units import format_bytes
 
-_DISK_RESERVE = 256 * MIB  # so that chats can still be saved
 Write = Callable[[Path, Report], None]
 
 
@@ -26,10 +27,24 @@ def source_identity(paths: list[Path], *extra: object) -> str:
     return hashlib.sha256(repr((facts, extra)).encode()).hexdigest()[:32]
 
 
+def shape_identity(checkpoint: Checkpoint) -> str:
+    """The same for copies of a model on two machines."""
+    shapes = sorted((name, info.dtype, info.shape) for name, info in checkpoint.tensors.items())
+    return hashlib.sha256(repr(shapes).encode()).hexdigest()[:32]
+
+
 def cached(job: Job, name: str, size: int, write: Write, keep: Path | None = None) -> Path:
     """The file from the cache, or made now by `write` in a process of its own. `keep` is not dropped to make room."""
     folder = job.settings.cache_dir / "repacked"
-    if (target := folder / name).is_file():
+    cap, target = job.settings.limits.repack_cache_bytes, folder / name
+    if size > cap and not target.is_file():
+        raise UnsuitableError(
+            f"Its repacked copy would take {format_bytes(size)}, and the cache is limited to {format_bytes(cap)}. "
+            + limit_hint("repack_cache_bytes")
+        )
+    if job.preview:
+        return target
+    if target.is_file():
         with suppress(OSError):
             target.touch()  # marks it as recently used
         return target
@@ -59,18 +74,13 @@ def _cannot_write(folder: Path, error: OSError) -> UnsuitableError:
 
 def _make_room(job: Job, folder: Path, needed: int, keep: Path | None) -> None:
     cap = job.settings.limits.repack_cache_bytes
-    if needed > cap:
-        raise UnsuitableError(
-            f"Its repacked copy would take {format_bytes(needed)}, and the cache is limited to {format_bytes(cap)}. "
-            + limit_hint("repack_cache_bytes")
-        )
     folder.mkdir(parents=True, exist_ok=True)
     for path in folder.iterdir():
         if (writer := writer_of(path)) and not psutil.pid_exists(writer):
             path.unlink()
     sizes = {path: path.stat().st_size for path in sorted(folder.glob("[!.]*"), key=lambda p: p.stat().st_mtime)}
     removable = [path for path in sizes if path not in job.files_in_use and path != keep]
-    free = shutil.disk_usage(folder).free - _DISK_RESERVE
+    free = shutil.disk_usage(folder).free - DISK_HEADROOM
     if needed > free + sum(sizes[path] for path in removable):
         raise UnsuitableError(
             f"Its repacked copy needs {format_bytes(needed)} of disk space, and {folder} has "

@@ -4,23 +4,31 @@ import re
 from dataclasses import replace
 
 from loadstone.engine.model import Route
+from loadstone.engine.placement import MemoryPlan, Place
 from loadstone.engine.recipes import RwkvRecipe
 from loadstone.errors import LoadError
 from loadstone.formats.rwkv_header import rwkv_version
+from loadstone.formats.tensors import TYPE_BYTES
 from loadstone.loaders.base import Job, Loader, opening
-from loadstone.loaders.memory import DEFAULT_CONTEXT_CAP
 from loadstone.loaders.options import CONTEXT_LENGTH, DEVICE, RWKV_STRATEGY, THREADS, TOKENIZER
-from loadstone.loaders.pytorch import gpu_memory, weight_bytes
+from loadstone.loaders.room import budget_of
+from loadstone.loaders.torch_ways import DTYPES, float_weights
+from loadstone.planning.budget import Budget
+from loadstone.planning.context import DEFAULT_CONTEXT_CAP
+from loadstone.planning.footprint import TORCH_PROGRAM, torch_footprint
+from loadstone.planning.ledger import Ledger
 
 _PLAIN = r"(cuda(:\d+)?|cpu|mps) (fp16|fp32|bf16)"
 _PART = rf"{_PLAIN}(i8)?( \*\d+\+?)?"
+_PARTS = r"(cuda|cpu|mps):?(\d*) (fp16|fp32|bf16)(i8)?(?: \*(\d+)(\+)?)?"
 
 
 def plan_rwkv(job: Job) -> Route:
     job.require("torch", "rwkv")
     version, notes = rwkv_version(job.checkpoint.tensors), list[str]()
     strategy = " ".join(str(job.options.get("rwkv_strategy", "")).lower().replace("->", " -> ").split())
-    strategy = strategy or _default_strategy(job, notes)
+    budget, _ = budget_of(replace(job, options={}), TORCH_PROGRAM, use_gpus=True)
+    strategy = strategy or _default_strategy(job, budget, notes)
     if not re.fullmatch(_PLAIN if version == 7 else rf"{_PART}( -> {_PART})*", strategy):
         examples = "'cpu fp32' or 'cuda fp16'" + ("" if version == 7 else " or 'cuda fp16i8 *10 -> cpu fp32'")
         raise LoadError(f"RWKV {version} cannot take the rwkv_strategy '{strategy}'. Write it like {examples}.")
@@ -38,16 +46,46 @@ def plan_rwkv(job: Job) -> Route:
         "RWKV_CUDA_ON": str(int(job.settings.rwkv_cuda_kernel and "cuda" in strategy)),
         "TORCH_FORCE_WEIGHTS_ONLY_LOAD": "1",  # the package calls torch.load itself
     }
-    return replace(job.route("rwkv", f"RWKV {version}, {strategy}", recipe, notes), environment=environment)
+    plan = _memory(job, budget, strategy, context)
+    return replace(job.route("rwkv", f"RWKV {version}, {strategy}", recipe, notes, plan), environment=environment)
 
 
-def _default_strategy(job: Job, notes: list[str]) -> str:
-    if job.hardware.gpus and job.device != "cpu":
-        gpu = job.hardware.gpus[0]
-        if weight_bytes(job, "float16") <= gpu_memory(job):
-            return "mps fp16" if gpu.kind == "metal" else "cuda fp16"
-        notes.append(f"It runs on the CPU, because it does not fit the {gpu.name}. rwkv_strategy can split it.")
-    return "cpu fp32" if 1.5 * weight_bytes(job, "float32") <= job.hardware.free_memory else "cpu bf16"
+def _default_strategy(job: Job, budget: Budget, notes: list[str]) -> str:
+    def fits(strategy: str) -> bool:
+        return not _memory(job, budget, strategy, DEFAULT_CONTEXT_CAP).overdrawn
+
+    if budget.gpus and job.device != "cpu":
+        on_gpu = "mps fp16" if budget.unified else f"cuda:{budget.main} fp16" if budget.main else "cuda fp16"
+        if fits(on_gpu):
+            return on_gpu
+        name = budget.names[budget.main]
+        notes.append(f"It runs on the CPU, because it does not fit the {name}. rwkv_strategy can split it.")
+    return "cpu fp32" if fits("cpu fp32") else "cpu bf16"
+
+
+def _memory(job: Job, budget: Budget, strategy: str, context: int) -> MemoryPlan:
+    """The package counts the head as a layer. Parts with no count of their own share the layers that are left."""
+    ledger, weights = Ledger(budget, context), float_weights(job.checkpoint, "float16")
+    sizes, parts = [*weights.blocks, weights.outer - weights.table], re.findall(_PARTS, strategy)
+    spare = max(0, len(sizes) - sum(int(count or 0) for *_, count, _ in parts))
+    uncounted, layer = sum(not count for *_, count, _ in parts), 0
+    for at, (device, index, dtype, eight_bit, count, streams) in enumerate(parts):
+        place: Place = int(index or 0) if device != "cpu" and int(index or 0) in budget.rooms else "cpu"
+        width = TYPE_BYTES[DTYPES[dtype]]
+        ledger.add(place, working=torch_footprint(job.entry, weights, width).working(128, False))
+        if at == 0:
+            ledger.add("cpu", weights.table * width // 2, holds="embeddings")
+        own = int(count) if count else spare // uncounted
+        end = len(sizes) if at == len(parts) - 1 or streams else min(len(sizes), layer + own)
+        for number in range(layer, end):
+            home = "cpu" if streams and number >= layer + own else place
+            ledger.add(
+                home, sizes[number] * (1 if eight_bit else width) // 2, holds=number if sizes[number + 1 :] else "head"
+            )
+        layer = end
+    # It reads the whole file before it converts or moves anything.
+    ledger.make_room_to_load(max(weights.table, job.entry.size - ledger.plan().at("cpu").weights))
+    return ledger.plan()
 
 
 RWKV = Loader(

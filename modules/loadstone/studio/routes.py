@@ -1,6 +1,6 @@
 """Chooses how a model is held for training. llama.cpp and most packed kernels have no backward pass."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -9,16 +9,18 @@ from loadstone.engine.process import run_job
 from loadstone.engine.recipes import GgmlRecipe, TorchRecipe, VocabularySource
 from loadstone.engine.runtime import Adapter, Rows, Span
 from loadstone.errors import LoadError
+from loadstone.formats.tensors import TYPE_BYTES
 from loadstone.loaders.adapters import plan_adapter
 from loadstone.loaders.base import PACKED, Job
 from loadstone.loaders.gguf_source import gguf_source
-from loadstone.loaders.memory import WORKING_MEMORY
-from loadstone.loaders.pytorch import TorchWay, gpu_memory, plan_torch, weight_bytes
+from loadstone.loaders.options import PLACEMENT
+from loadstone.loaders.pytorch import plan_torch
 from loadstone.loaders.quantized import plan_bitsandbytes
+from loadstone.loaders.torch_ways import DTYPES, TorchWay
+from loadstone.planning.budget import make_budget
 from loadstone.tasks import Report
 from loadstone.units import format_bytes
 
-_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _PROBE = "The old bridge crosses the river just below the mill, and on market days it is crowded with carts."
 
 
@@ -74,7 +76,10 @@ def check_trainable(job: Job, precision: str) -> None:
 def plan_training(job: Job, precision: str, chat_loader: str) -> TrainingRoute:
     check_trainable(job, precision)
     entry, gpu = job.entry, job.hardware.gpus[0] if job.hardware.gpus and job.device != "cpu" else None
-    free = gpu_memory(job) if gpu else job.hardware.free_memory - WORKING_MEMORY
+    budget = make_budget(job.hardware, {}, 0, use_gpus=gpu is not None)
+    free = budget.rooms[budget.main]
+    # A backward pass needs all of the model on one device, wherever the chat has it.
+    job = replace(job, options={k: v for k, v in job.options.items() if all(k != one.name for one in PLACEMENT)})
     ways = [precision] if precision != "auto" else _best_first(job, gpu is not None, chat_loader)
     # A quarter more than the weights is left for the backward pass, unless nothing smaller remains.
     way = next((way for way in ways if _size(job, way) * 5 // 4 <= free), ways[-1])
@@ -86,8 +91,8 @@ def plan_training(job: Job, precision: str, chat_loader: str) -> TrainingRoute:
         )
     notes = (f"The model is held as {way}, because {ways[0]} does not fit in memory.",) if way != ways[0] else ()
     if entry.kind == "gguf":
-        recipe: TorchRecipe | GgufWeights = _gguf_weights(job, _DTYPES[way], gpu.name if gpu else None)
-        summary = f"PyTorch, {entry.precision} unpacked to {_DTYPES[way]} by transformers' GGUF reader"
+        recipe: TorchRecipe | GgufWeights = _gguf_weights(job, DTYPES[way], gpu.name if gpu else None)
+        summary = f"PyTorch, {entry.precision} unpacked to {DTYPES[way]} by transformers' GGUF reader"
     else:
         route = _torch_route(job, way)
         assert isinstance(route.recipe, TorchRecipe)
@@ -102,7 +107,7 @@ def _possible(job: Job) -> tuple[str, ...]:
     kind = job.entry.kind
     if kind in ("8bit", "4bit"):
         return (kind,)
-    return *_DTYPES, *(("packed",) if kind in PACKED else ("8bit", "4bit") if kind == "float" else ())
+    return "fp32", "bf16", "fp16", *(("packed",) if kind in PACKED else ("8bit", "4bit") if kind == "float" else ())
 
 
 def _best_first(job: Job, on_gpu: bool, chat_loader: str) -> list[str]:
@@ -123,8 +128,8 @@ def _half(job: Job) -> str:
 
 
 def _size(job: Job, way: str) -> int:
-    if way in _DTYPES:
-        return weight_bytes(job, _DTYPES[way])
+    if way in DTYPES:
+        return (job.entry.parameters or 0) * TYPE_BYTES[DTYPES[way]]
     if way == "packed":  # two codes in a byte, or one, with scales and zero points
         return (job.entry.parameters or 0) * (5 if job.checkpoint.bits <= 4 else 9) // 8 + _table_bytes(job)
     return (job.entry.parameters or 0) * int(way[0]) // 8 + _table_bytes(job)
@@ -136,11 +141,15 @@ def _table_bytes(job: Job) -> int:
 
 
 def _torch_route(job: Job, way: str) -> Route:
-    if way in _DTYPES:
-        return plan_torch(job, TorchWay(_DTYPES[way], _DTYPES[way]))
+    if way in DTYPES:
+        return plan_torch(job, TorchWay(DTYPES[way], DTYPES[way]))
     if way == "packed":
         label = f"{job.entry.precision} unpacked a layer at a time"
-        return plan_torch(job, TorchWay(_DTYPES[_half(job)], "float32", label, _size(job, way)), unpack_on_use=True)
+        return plan_torch(
+            job,
+            TorchWay(DTYPES[_half(job)], "float32", label, 5 if job.checkpoint.bits <= 4 else 9),
+            unpack_on_use=True,
+        )
     return plan_bitsandbytes(job, int(way[0]))
 
 

@@ -121,7 +121,7 @@ class Workbench:
 
     def own_model(self, prompt: SoftPrompt) -> str | None:
         """A model in the catalog that it was made for: the current one if it is, else the very one that it names."""
-        names = [entry.name for entry in self._models.catalog.scan() if not entry.problem]
+        names = [entry.name for entry in self._models.catalog.scan() if entry.is_local_and_usable]
         alike = [name for name in names if prompt.base_models and not prompt.warning(name)]
         current = model.name if (model := self._models.current) else None
         return min(alike, key=lambda name: (name != current, name not in prompt.base_models), default=None)

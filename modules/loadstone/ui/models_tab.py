@@ -1,5 +1,7 @@
 """The Models tab: the catalog, a loader and its options, and what is loaded."""
 
+from functools import partial
+
 import gradio as gr
 
 from loadstone.catalog.entry import ModelEntry
@@ -8,15 +10,21 @@ from loadstone.loaders.adapters import find_adapters
 from loadstone.loaders.base import PACKED, Loader
 from loadstone.loaders.options import (
     ALL_OPTIONS,
+    AUTO_DEVICES,
     BASE_MODEL,
+    CONTEXT_LENGTH,
+    DISK,
     EMBEDDINGS,
     HINTS,
     LORA,
     LORA_SCALE,
+    PLACEMENT,
+    PRECISION,
     RWKV_STRATEGY,
     Option,
 )
 from loadstone.loaders.registry import LOADERS, find_loader
+from loadstone.loaders.room import NoRoomError
 from loadstone.shared import SharedState
 from loadstone.ui.controls import option_control, option_value, or_none
 from loadstone.ui.download_panel import DownloadPanel
@@ -39,6 +47,7 @@ class ModelsTab:
                             for option in ALL_OPTIONS
                             if option not in HINTS
                         }
+                    self._plan = panel("load-plan")
                     self._notice = panel("load-notice")
                     self._load = gr.Button("Load", variant="primary", elem_id="load", elem_classes="action")
             with gr.Column(scale=2, min_width=300):
@@ -50,12 +59,18 @@ class ModelsTab:
     def wire(self, changed: gr.HTML) -> None:
         model, loader, controls, command = self._model, self._loader, set(self._options.values()), signal("command")
         outputs = {model, loader, self._catalog, self._loaders, self._notice, self._load, *controls}
-        on_signal(model, self._select, {model}, outputs)
-        on_signal(loader, self._view, {model, loader}, outputs)
-        on_signal(changed, self._refresh, {model, loader}, outputs)
+        shown = [
+            on_signal(model, self._select, {model}, outputs),
+            on_signal(loader, self._view, {model, loader}, outputs),
+            on_signal(changed, self._refresh, {model, loader}, outputs),
+        ]
+        # A queue of its own, as a plan can take a moment: it asks the GPUs what is free.
+        planning = IN_ORDER | {"concurrency_id": "plan", "trigger_mode": "always_last"}
+        for event in (*(one.then for one in shown), partial(gr.on, [control.change for control in controls])):
+            event(self._preview, {model, loader, *controls}, self._plan, **planning)
         on_signal(command, self._command, command, self._notice, **AT_ONCE)
         self._load.click(self._start, {model, loader, *controls}, self._notice, **IN_ORDER)
-        self._downloads.wire()
+        self._downloads.wire(changed)
 
     def _refresh(self, values: Updates) -> Updates:
         if self._shared.catalog.find(values[self._model]):
@@ -95,13 +110,26 @@ class ModelsTab:
             **controls,
         }
 
+    def _choice(self, values: Updates) -> tuple[str, str, dict[str, object]]:
+        loader, entry = find_loader(values[self._loader] or "auto"), self._shared.catalog.get(values[self._model])
+        options = {
+            option.name: option_value(option, values[control]) if option not in _hidden(loader, entry) else None
+            for option, control in self._options.items()
+            if option in loader.options
+        }
+        return entry.name, loader.name, options
+
+    def _preview(self, values: Updates) -> str:
+        if not (entry := self._shared.catalog.find(values[self._model])) or entry.problem:
+            return ""
+        try:
+            return fragment("plan.preview", route=self._shared.models.preview(*self._choice(values)))
+        except LoadstoneError as error:
+            return fragment("plan.refusal", text=error, plan=error.plan if isinstance(error, NoRoomError) else None)
+
     def _start(self, values: Updates) -> str:
         try:
-            loader = find_loader(values[self._loader] or "auto")
-            options = {
-                o.name: option_value(o, values[control]) for o, control in self._options.items() if o in loader.options
-            }
-            self._shared.load_in_background(values[self._model], loader.name, options)
+            self._shared.load_in_background(*self._choice(values))
         except LoadstoneError as error:
             return fragment("common.problem", text=error)
         return ""
@@ -133,4 +161,14 @@ def _applies(option: Option, loader: Loader, entry: ModelEntry | None) -> bool:
         LORA: kind != "rwkv",
         LORA_SCALE: kind != "rwkv",
     }
-    return option in loader.options and only_for.get(option, True)
+    return option in loader.options and only_for.get(option, True) and option not in _hidden(loader, entry)
+
+
+def _hidden(loader: Loader, entry: ModelEntry | None) -> set[Option]:
+    """What cannot apply, and so must not be sent with a value left from another choice."""
+    kind = entry.kind if entry else "float"
+    if kind == "remote":
+        return {*ALL_OPTIONS} - {CONTEXT_LENGTH}
+    hidden = {*PLACEMENT} if kind == "rwkv" else set()
+    hidden |= {PRECISION, DISK} if kind != "float" else {DISK} if loader.name == "llama.cpp" else set()
+    return hidden | ({AUTO_DEVICES} if loader.name in ("auto", "llama.cpp") else set())

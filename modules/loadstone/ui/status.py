@@ -4,8 +4,9 @@ import hashlib
 import time
 from typing import Any
 
-from loadstone.catalog.hardware import detect_gpus, process_memory, system_memory
+from loadstone.catalog.hardware import detect_gpus, system_memory
 from loadstone.loaders.adapters import find_adapters
+from loadstone.loaders.usage import measure_usage
 from loadstone.shared import STARTER_MODEL, SharedState
 from loadstone.studio.runs import Run
 from loadstone.tasks import Task
@@ -30,22 +31,22 @@ class Status:
         if tab == "studio":
             html["runs"] = self._runs(run, training)
         if tab == "models":
-            total, free = system_memory()
+            (total, free), gpus = system_memory(), detect_gpus()
             html["model-card"] = fragment(
                 "status.card",
                 model=model,
                 task=task,
-                memory=process_memory(model.pid) if model and not model.failure else 0,
+                used=measure_usage(model, gpus) if model else {},
                 total=total,
                 free=free,
-                gpus=detect_gpus(),
+                gpus=gpus,
             )
             html["download-state"] = fragment("status.download", task=download, name=shared.downloads.model_name)
             html["package-list"] = fragment(
                 "status.packages", packages=packages, can_install=shared.installer.can_install
             )
         tasks = [(id(one), one.state) for one in (task, download, training) if one]
-        facts = (model and model.pid, tasks, [status.state for _, status in packages], self._on_disk())
+        facts = (model and (model.name, model.pid), tasks, [status.state for _, status in packages], self._on_disk())
         return {"html": html, "revision": hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]}
 
     def _runs(self, run: Run | None, task: Task | None) -> str:

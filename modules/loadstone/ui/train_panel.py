@@ -83,7 +83,7 @@ class TrainPanel:
 
     def _refresh(self, values: Updates) -> Updates:
         shared = self._shared
-        usable = [entry.name for entry in shared.catalog.scan() if not entry.problem]
+        usable = [entry.name for entry in shared.catalog.scan() if entry.is_local_and_usable]
         model = gr.update(choices=usable)
         if values[self._model] not in usable and (current := shared.models.current):
             model["value"] = current.name

@@ -73,7 +73,7 @@ class WorkbenchPanel:
         on_signal(cancel, self._cancel, cancel, None, **AT_ONCE)
 
     def refresh(self) -> Updates:
-        usable = [entry.name for entry in self._shared.catalog.scan() if not entry.problem]
+        usable = [entry.name for entry in self._shared.catalog.scan() if entry.is_local_and_usable]
         return {self.model: gr.update(choices=usable), self._target: gr.update(choices=usable)}
 
     def show(self, model: str | None) -> Updates:

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -9,17 +10,17 @@ from typing import TYPE_CHECKING
 import llama_cpp as llama
 import numpy as np
 
-from loadstone.engine.runtime import Adapter, Rows, RuntimeFacts, Span
-from loadstone.errors import LoadError
+from loadstone.engine.runtime import CPU_STEP, GPU_STEP, Adapter, Rows, RuntimeFacts, Span
+from loadstone.errors import LoadError, OutOfMemoryError
 from loadstone.tasks import Report
 
 if TYPE_CHECKING:
     from loadstone.engine.recipes import GgmlRecipe
 
 _SEQUENCES = 4
-_CPU_STEP, _GPU_STEP = 128, 1024
 # Rows come as transformers' embedding layer gives them, scaled already. For these, llama.cpp would scale again.
 _SCALING_ROWS = (b"gemma", b"gemma2")
+_NO_MEMORY = "(failed|unable) to allocate|out of memory|insufficient memory|Cannot allocate memory|bad_alloc"
 _WARNING, _ERROR = 3, 4  # ggml.h's levels; the binding's own table is out of date
 
 
@@ -36,7 +37,7 @@ class GgmlRuntime:
         llama.llama_log_set(self._log, ctypes.c_void_p(0))
         llama.llama_backend_init()
         on_gpu = recipe.gpu_layers != 0
-        step = _GPU_STEP if on_gpu else _CPU_STEP
+        step = GPU_STEP if on_gpu else CPU_STEP
         self.model = self._load(recipe, report)
 
         settings = llama.llama_context_default_params()
@@ -50,7 +51,7 @@ class GgmlRuntime:
         settings.offload_kqv = settings.op_offload = on_gpu
         context = llama.llama_init_from_model(self.model, settings)
         if not context:
-            raise LoadError(
+            raise self._failure(
                 f"llama.cpp could not set up a context of {recipe.context_length:,} tokens: {self._said()} "
                 "Lower context_length or gpu_layers."
             )
@@ -144,14 +145,24 @@ class GgmlRuntime:
 
         settings = llama.llama_model_default_params()
         settings.n_gpu_layers = recipe.gpu_layers
+        if recipe.gpu_split:
+            self._split = (ctypes.c_float * llama.llama_max_devices())(*recipe.gpu_split)
+            settings.tensor_split = self._split
+        if recipe.from_disk:
+            settings.use_extra_bufts = False  # those are rearranged copies, which cannot be read again from the file
         if recipe.copy_weights:
             settings.load_mode = llama.LLAMA_LOAD_MODE_NONE
         settings.progress_callback = progress = llama.llama_progress_callback(on_progress)
         self._progress = progress
         model = llama.llama_model_load_from_file(os.fsencode(recipe.path), settings)
         if not model:
-            raise LoadError(f"llama.cpp cannot load {recipe.path.name}: {self._said()}")
+            raise self._failure(f"llama.cpp cannot load {recipe.path.name}: {self._said()}")
         return model
+
+    def _failure(self, message: str) -> LoadError:
+        if failed := next((line for line in self._errors if re.search(_NO_MEMORY, line)), None):
+            return OutOfMemoryError(message, on_gpu=bool(re.search("cuda|rocm|hip|metal|vulkan", failed.lower())))
+        return LoadError(message)
 
     def _on_log(self, level: int, text: bytes, _: object) -> None:
         line = text.decode(errors="replace").strip()

@@ -10,17 +10,15 @@ import torch
 from transformers.cache_utils import Cache, LinearAttentionCacheLayerMixin
 
 from loadstone.engine.rereading import Rereading
-from loadstone.engine.runtime import Adapter, Rows, RuntimeFacts, Span
+from loadstone.engine.runtime import CPU_STEP, GPU_STEP, Adapter, Rows, RuntimeFacts, Span
 from loadstone.engine.runtimes.torch_loading import choose_device, load_model
 from loadstone.engine.runtimes.torch_lora import attach_lora
 from loadstone.engine.runtimes.torch_modules import cache_argument
+from loadstone.engine.runtimes.torch_widening import widen_products
 from loadstone.tasks import Report
 
 if TYPE_CHECKING:
     from loadstone.engine.recipes import TorchRecipe
-
-_SEQUENCES = 4
-_CPU_STEP, _GPU_STEP = 128, 1024
 
 
 def _is_recurrent(cache: object) -> bool:
@@ -28,12 +26,17 @@ def _is_recurrent(cache: object) -> bool:
 
 
 class TorchRuntime:
+    _sequences = 4
+    _mode = torch.inference_mode
+
     def __init__(self, recipe: "TorchRecipe", report: Report) -> None:
         torch.set_num_threads(recipe.threads)
-        self._device, device_name, device_notes = choose_device(recipe)
+        self._device, device_name, device_notes = choose_device(recipe, recipe.placement.main)
         report("Reading the weights", None)
         self._dtype = getattr(torch, recipe.cpu_dtype if self._device.type == "cpu" else recipe.dtype)
-        self._model, model_notes = load_model(recipe, self._device, self._dtype, report)
+        self._model, model_notes = self._load(recipe, report)
+        if self._device.type == "cpu":
+            widen_products(self._model, self._dtype)
         self._hooks: list[Any] = []
         self._accepts = inspect.signature(self._model.forward).parameters
         self._cache_argument = cache_argument(self._model)
@@ -49,26 +52,26 @@ class TorchRuntime:
         self.cut(0, 0)
         self._one_at_a_time = self._recurrent and self._forgets_before_a_span()
         self.facts = RuntimeFacts(
-            device=device_name,
+            device=device_name + recipe.beside,
             context_length=recipe.context_length,
-            sequences=_SEQUENCES * (2 if self._recurrent else 1),
+            sequences=self._sequences * (2 if self._recurrent else 1),
             recurrent=self._recurrent,
-            step_tokens=_CPU_STEP if self._device.type == "cpu" else _GPU_STEP,
+            step_tokens=CPU_STEP if self._device.type == "cpu" else GPU_STEP,
             vocabulary_size=logits.shape[1],
-            width=self._model.get_input_embeddings().weight.shape[1],
+            width=getattr(table := self._model.get_input_embeddings(), "embedding_dim", 0) or table.weight.shape[1],
             notes=device_notes + model_notes,
         )
 
-    @torch.inference_mode()
     def run(self, spans: Sequence[Span]) -> list[Rows]:
-        return [self._run(span) for span in spans]
+        with self._mode():
+            return [self._run(span) for span in spans]
 
-    @torch.inference_mode()
     def cut(self, sequence: int, length: int) -> int:
         same_rope = not (length and self._rereading) or self._rereading.can_cut(self._lengths[sequence], length)
         if length and same_rope and not self._recurrent:
             try:
-                self._caches[sequence].crop(length - self._lengths[sequence])
+                with self._mode():
+                    self._caches[sequence].crop(length - self._lengths[sequence])
             except (AttributeError, RuntimeError):  # a sliding window has already dropped what is needed
                 pass
             else:
@@ -77,9 +80,9 @@ class TorchRuntime:
         self._caches.pop(sequence, None)
         return 0
 
-    @torch.inference_mode()
     def copy(self, source: int, target: int) -> None:
-        self._caches[target], self._lengths[target] = copy.deepcopy(self._caches[source]), self._lengths[source]
+        with self._mode():
+            self._caches[target], self._lengths[target] = self._copy_cache(source, target), self._lengths[source]
         if self._rereading:
             self._rereading.copy(source, target)
 
@@ -88,6 +91,15 @@ class TorchRuntime:
         for hook in self._hooks:
             hook.remove()
         self._hooks = hooks
+
+    def _load(self, recipe: "TorchRecipe", report: Report) -> tuple[Any, tuple[str, ...]]:
+        return load_model(recipe, self._device, self._dtype, report)
+
+    def _forward(self, **inputs: Any) -> Any:
+        return self._model(**inputs)
+
+    def _copy_cache(self, source: int, target: int) -> Any:
+        return copy.deepcopy(self._caches[source])
 
     def _forgets_before_a_span(self) -> bool:
         """Some recurrent models, such as Mamba, carry their state on only when given a single token."""
@@ -126,7 +138,7 @@ class TorchRuntime:
             extras["logits_to_keep"] = max(1, span.logits)  # 0 would mean all
         if "position_ids" in self._accepts:
             extras["position_ids"] = torch.arange(start, span.position + count, device=self._device)[None]
-        output = self._model(**inputs, **extras, return_dict=True)
+        output = self._forward(**inputs, **extras, return_dict=True)
         self._caches[span.sequence] = output[self._cache_argument]
         self._lengths[span.sequence] = span.position + count
         logits: Rows = output.logits[0, output.logits.shape[1] - span.logits :].float().cpu().numpy()

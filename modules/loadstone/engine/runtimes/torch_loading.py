@@ -3,7 +3,7 @@
 import copy
 import logging
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -12,21 +12,19 @@ import transformers.modeling_utils  # noqa: F401 (the slow part of transformers,
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, BitsAndBytesConfig, GenerationConfig
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
+from loadstone.catalog.weight_files import reads_in_place
+from loadstone.engine.placement import Place
+from loadstone.engine.runtimes.torch_files import Deferred, read_tensor
+from loadstone.engine.runtimes.torch_modules import device_map, parameter_blocks
 from loadstone.engine.runtimes.torch_packed import load_packed
 from loadstone.errors import LoadError
+from loadstone.formats.extents import Extent, locate
 from loadstone.formats.weights import load_torch_file
 from loadstone.tasks import Report
 from loadstone.units import format_names
 
 if TYPE_CHECKING:
     from loadstone.engine.recipes import TorchRecipe
-
-_STANDARD_NAMES = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
 
 
 class DeviceWish(Protocol):
@@ -38,11 +36,13 @@ class DeviceWish(Protocol):
     def cpu_dtype(self) -> str: ...
 
 
-def choose_device(recipe: DeviceWish) -> tuple[torch.device, str, tuple[str, ...]]:
+def choose_device(recipe: DeviceWish, planned: Place = "cpu") -> tuple[torch.device, str, tuple[str, ...]]:
     """The device, its name for people, and anything that they should know about the choice."""
     if recipe.device != "cpu":
         if torch.cuda.is_available():  # ROCm builds answer here too
-            index = max(range(torch.cuda.device_count()), key=lambda index: torch.cuda.mem_get_info(index)[0])
+            index = planned
+            if not isinstance(index, int) or index >= torch.cuda.device_count():
+                index = max(range(torch.cuda.device_count()), key=lambda index: torch.cuda.mem_get_info(index)[0])
             name = f"{torch.cuda.get_device_name(index)} ({'ROCm' if torch.version.hip else 'CUDA'})"
             return torch.device("cuda", index), name, ()
         if torch.backends.mps.is_available():
@@ -62,30 +62,87 @@ def choose_device(recipe: DeviceWish) -> tuple[torch.device, str, tuple[str, ...
 def load_model(
     recipe: "TorchRecipe", device: torch.device, dtype: torch.dtype, report: Report
 ) -> tuple[Any, tuple[str, ...]]:
-    # bitsandbytes says the same thing at every matrix product: that it casts the input.
-    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
-    warnings.filterwarnings("ignore", module="bitsandbytes")
-    model_class, config = _class_and_config(recipe)
-    build = partial(_from_pretrained, recipe, model_class, config, dtype)
-    notes: tuple[str, ...] = ()
-    try:
-        if recipe.checkpoint.packed:
-            with torch.device("meta"):
-                skeleton = model_class(copy.deepcopy(config))
-            model, unused, notes = load_packed(recipe, skeleton, partial(build, "cpu"), device, dtype, report)
-        else:
-            model, unused = build(device, _state_unless_standard(recipe))
-    except torch.OutOfMemoryError:
-        raise LoadError(
-            "The model does not fit in the GPU's memory. Use the llama.cpp loader, which can split it, "
-            "or set device to cpu."
-        ) from None
-    if unused:
+    builder, notes = Builder(recipe, dtype), tuple[str, ...]()
+    places = _places(recipe, builder, device)
+    if recipe.checkpoint.packed:
+        build = partial(builder.build, "cpu")
+        model, unused, notes = load_packed(recipe, builder.skeleton(), build, device, places, dtype, report)
+    elif places:
+        # Given the folder, accelerate reads blocks on disk from the model's own files. Otherwise it copies them.
+        state = (
+            None if "disk" in places.values() and reads_in_place(recipe.entry_file, recipe.folder) else builder.state()
+        )
+        model, unused = builder.build(device_map(builder.skeleton(), places, device), state)
+    else:
+        model, unused = builder.build(device, builder.state())
+    return model.eval(), notes + builder.notes_on(unused)
+
+
+def _places(recipe: "TorchRecipe", builder: "Builder", device: torch.device) -> dict[str, Place]:
+    """Each block's, by its path. Empty if all is on one device."""
+    if not (planned := recipe.placement.blocks):
+        return {}
+    if device.type == "cpu":  # as planned, or because the GPU turned out to be unusable
+        planned = tuple(place if place == "disk" else "cpu" for place in planned)
+    # The files may hold blocks that the model does not use, such as those for drafting tokens.
+    return {path: planned[min(at, len(planned) - 1)] for at, path in enumerate(parameter_blocks(builder.skeleton()))}
+
+
+class Builder:
+    def __init__(self, recipe: "TorchRecipe", dtype: torch.dtype) -> None:
+        # bitsandbytes says the same thing at every matrix product: that it casts the input.
+        logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
+        warnings.filterwarnings("ignore", module="bitsandbytes")
+        self._recipe, self._dtype = recipe, dtype
+        self._class, self._config = _class_and_config(recipe)
+
+    def skeleton(self) -> Any:
+        with torch.device("meta"):
+            return self._class(copy.deepcopy(self._config))
+
+    def state(self, defer: Callable[[Extent], Deferred] | None = None) -> dict[str, Any]:
+        """Each tensor is read when its turn comes. A mapped file would stay in memory beside what is made of it."""
+        tensors = self._recipe.checkpoint.tensors
+        extents, defer = locate(tensors), defer or (lambda extent: Deferred(partial(read_tensor, extent)))
+        others = dict.fromkeys(info.path for name, info in tensors.items() if name not in extents)
+        state = {name: tensor for path in others for name, tensor in load_torch_file(path).items()}
+        return state | {name: defer(extent) for name, extent in extents.items()}
+
+    def build(self, where: object, state: object) -> tuple[Any, set[str]]:
+        """On a device or a device map. Also returns the names that the model had no place for."""
+        recipe = self._recipe
+        options: dict[str, Any] = {} if state is None else {"state_dict": state}
+        if recipe.bitsandbytes:
+            options["quantization_config"] = BitsAndBytesConfig(
+                **recipe.bitsandbytes, bnb_4bit_compute_dtype=self._dtype,
+                llm_int8_enable_fp32_cpu_offload=isinstance(where, dict),  # blocks off the GPU stay floats
+            )  # fmt: skip
+        model, outcome = self._class.from_pretrained(
+            recipe.folder if state is None else None,
+            config=self._config,
+            dtype=self._dtype,
+            device_map=where if isinstance(where, dict) else {"": where},
+            offload_folder=recipe.scratch,
+            generation_config=GenerationConfig(),  # sampling is ours
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # reported below, with names
+            **options,
+        )
+        # transformers fills such gaps with random numbers and carries on.
+        if missing := sorted(outcome["missing_keys"]):
+            raise LoadError(f"{recipe.checkpoint.lacks(missing)} Download the model again.")
+        if mismatched := sorted(key for key, *_ in outcome["mismatched_keys"]):
+            raise LoadError(
+                f"config.json calls for other shapes than {recipe.entry_file.name} has "
+                f"({format_names(mismatched, 3)}). Use the config.json that came with these weights."
+            )
+        return model, set(outcome["unexpected_keys"])
+
+    def notes_on(self, unused: set[str]) -> tuple[str, ...]:
         surplus = f"config.json has no place for these tensors: {format_names(sorted(unused), 3)}."
-        if recipe.strict:
+        if unused and self._recipe.strict:
             raise LoadError(f"{surplus} Use the config.json, or the base model, that goes with these weights.")
-        notes += (surplus,)
-    return model.eval(), notes
+        return (surplus,) if unused else ()
 
 
 def _class_and_config(recipe: "TorchRecipe") -> tuple[Any, Any]:
@@ -111,41 +168,6 @@ def _class_and_config(recipe: "TorchRecipe") -> tuple[Any, Any]:
     # Some models with vision are run by a class for their text part alone.
     is_text_part = model_class.config_class is config.sub_configs.get("text_config")
     return model_class, config.get_text_config() if is_text_part else config
-
-
-def _state_unless_standard(recipe: "TorchRecipe") -> dict[str, torch.Tensor] | None:
-    """None if transformers will find the same files by itself."""
-    if recipe.entry_file.parent == recipe.folder and recipe.entry_file.name in _STANDARD_NAMES:
-        return None
-    files = dict.fromkeys(info.path for info in recipe.checkpoint.tensors.values())
-    return {name: tensor for path in files for name, tensor in load_torch_file(path).items()}
-
-
-def _from_pretrained(
-    recipe: "TorchRecipe", model_class: Any, config: Any, dtype: torch.dtype, device: object, state: object
-) -> tuple[Any, set[str]]:
-    options: dict[str, Any] = {} if state is None else {"state_dict": state}
-    if recipe.bitsandbytes:
-        options["quantization_config"] = BitsAndBytesConfig(**recipe.bitsandbytes, bnb_4bit_compute_dtype=dtype)
-    model, outcome = model_class.from_pretrained(
-        recipe.folder if state is None else None,
-        config=config,
-        dtype=dtype,
-        device_map={"": device},
-        generation_config=GenerationConfig(),  # sampling is ours
-        output_loading_info=True,
-        ignore_mismatched_sizes=True,  # reported below, with names
-        **options,
-    )
-    # transformers fills such gaps with random numbers and carries on.
-    if missing := sorted(outcome["missing_keys"]):
-        raise LoadError(f"{recipe.checkpoint.lacks(missing)} Download the model again.")
-    if mismatched := sorted(key for key, *_ in outcome["mismatched_keys"]):
-        raise LoadError(
-            f"config.json calls for other shapes than {recipe.entry_file.name} has ({format_names(mismatched, 3)}). "
-            "Use the config.json that came with these weights."
-        )
-    return model, set(outcome["unexpected_keys"])
 
 
 def _without_code_choices(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -25,4 +25,4 @@ def attach_lora(model: Any, adapter: Adapter, device: torch.device, dtype: torch
 
 
 def _add_product(down: torch.Tensor, up: torch.Tensor, _: object, inputs: Any, output: torch.Tensor) -> torch.Tensor:
-    return output + (inputs[0].to(down.dtype) @ down @ up).to(output.dtype)
+    return output + (inputs[0].to(down.device, down.dtype) @ down @ up).to(output.device, output.dtype)

@@ -2,9 +2,11 @@
 
 import inspect
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 from loadstone.errors import LoadError
+from loadstone.formats.blocks import find_blocks
 
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params", "state")  # a model's own code has older names
 
@@ -20,6 +22,33 @@ class ModuleIndex:
     def find(self, path: str) -> str | None:
         parts = set(path.split("."))
         return min(self._paths[_end(path)], key=lambda own: len(parts ^ set(own.split("."))), default=None)
+
+
+def parameter_blocks(model: Any) -> dict[str, list[str]]:
+    return find_blocks({name: parameter.numel() for name, parameter in model.named_parameters()})
+
+
+def device_map(model: Any, blocks: Mapping[str, object], main: Any) -> dict[str, object]:
+    """For accelerate, whose entries may not overlap: the blocks, and the largest parts that hold none of them."""
+    found, own = dict(blocks), main.index if main.type == "cuda" else main.type
+
+    def add(module: Any, prefix: str) -> None:
+        for name, _ in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+            found[prefix + name] = own
+        for name, child in module.named_children():
+            if any(path.startswith(f"{prefix}{name}.") for path in blocks):
+                add(child, f"{prefix}{name}.")
+            else:
+                found.setdefault(prefix + name, own)
+
+    add(model, "")
+    return found
+
+
+def compute_elsewhere(module: Any, there: tuple[Any, ...], here: tuple[Any, ...]) -> None:
+    """For a module with one input. `there` and `here` are a device, and perhaps a type."""
+    module.register_forward_pre_hook(lambda _, inputs: inputs[0].to(*there))
+    module.register_forward_hook(lambda _, __, output: output.to(*here))
 
 
 def cache_argument(model: Any) -> str:

@@ -4,14 +4,15 @@ transformers' own GPTQ and AWQ loading takes one layout, with one width for all 
 or stand-ins for them that take no memory, and the kernels are swapped in afterwards.
 """
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Mapping
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
-from loadstone.engine.runtimes.torch_modules import ModuleIndex, linear_shape
+from loadstone.engine.placement import Place
+from loadstone.engine.runtimes.torch_modules import ModuleIndex, compute_elsewhere, linear_shape
 from loadstone.engine.runtimes.torch_unpacking import Unpackers
 from loadstone.errors import LoadError
 from loadstone.formats.packed.reading import read_codes, read_grid
@@ -27,32 +28,43 @@ Build = Callable[[dict[str, torch.Tensor]], tuple[Any, set[str]]]
 
 
 def load_packed(
-    recipe: "TorchRecipe", skeleton: Any, build: Build, device: torch.device, dtype: torch.dtype, report: Report
-) -> tuple[Any, set[str], tuple[str, ...]]:
-    """The model, the tensors that it did not use, and notes."""
+    recipe: "TorchRecipe", skeleton: Any, build: Build, device: torch.device, places: Mapping[str, Place],
+    dtype: torch.dtype, report: Report,
+) -> tuple[Any, set[str], tuple[str, ...]]:  # fmt: skip
+    """The model, the tensors that it did not use, and notes. A block's packed layers compute where `places` says."""
     checkpoint, index = recipe.checkpoint, ModuleIndex(skeleton)
     reader = WeightReader({**checkpoint.tensors, **list_tensors([recipe.rewritten] if recipe.rewritten else [])})
     state = {name: _tensor(reader, name, dtype) for name in checkpoint.plain}
     divisors = {name: state.pop(name) for name in list(state) if name.endswith(".scales")}
-    kernels: Any = Unpackers(reader, device) if recipe.unpack_on_use else None
-    swaps = {}
-    if recipe.kernels:
+    swaps, homes = {}, {}
+
+    @cache
+    def kernels_on(home: torch.device) -> Any:
+        if not recipe.kernels:
+            return Unpackers(reader, home) if recipe.unpack_on_use else None
         with quick_imports():
             from loadstone.engine.runtimes.torch_kernels import Kernels
-        kernels = Kernels(reader, device, dtype)
+        return Kernels(reader, home, dtype_on(home))
+
+    def dtype_on(home: torch.device) -> torch.dtype:
+        return dtype if home.type == device.type else getattr(torch, recipe.cpu_dtype)
 
     for done, (name, layer) in enumerate(checkpoint.packed.items()):
         report("Reading the weights", done / len(checkpoint.packed))
         grid, path = read_grid(layer, reader), index.find(layer.path)
         # Experts that transformers fuses have no module of their own to swap.
         fits = path and linear_shape(skeleton.get_submodule(path)) == (layer.outputs, layer.inputs)
-        if kernels and fits and (kernel := kernels.choose(layer, grid)):
+        home = next((torch.device(at) for block, at in places.items() if f"{path}".startswith(f"{block}.")), device)
+        if fits:
+            homes[path] = home
+        if fits and (kernels := kernels_on(home)) and (kernel := kernels.choose(layer, grid)):
             swaps[path] = kernels.build(kernel, layer, grid, state.get(f"{layer.path}.bias"))
             weight = torch.zeros(1, dtype=dtype).expand(layer.outputs, layer.inputs)
         else:
             weight = torch.from_numpy(grid.weights(read_codes(layer, reader))).to(dtype)
         state[name] = weight.T if checkpoint.stores_linears_transposed and layer.path != "lm_head" else weight
     reader.close()
+    unpacked = len(checkpoint.packed) - len(swaps)
 
     biases = {layer.path: state.get(f"{layer.path}.bias") for layer in checkpoint.packed.values()}
     model, unused = build(state)
@@ -62,8 +74,11 @@ def load_packed(
             if bias.any() and model.get_submodule(path).bias is None:
                 model.get_submodule(path).bias = torch.nn.Parameter(bias, requires_grad=False)
             unused -= {f"{stored_path}.bias", f"{path}.bias"}
+    elsewhere = {path: home for path, home in homes.items() if home != device}
+    for path in elsewhere.keys() - swaps.keys():
+        swaps[path] = model.get_submodule(path).to(homes[path], dtype_on(homes[path]))
     for path, module in swaps.items():
-        model.set_submodule(path, module)
+        model.set_submodule(path, torch.nn.Identity() if path in elsewhere else module)
     for name, divisor in divisors.items():
         if (path := index.find(name.removesuffix(".scales"))) is None:
             raise LoadError(
@@ -71,9 +86,11 @@ def load_packed(
             )
         model.get_submodule(path).register_forward_hook(partial(_divide, divisor.to(device)))
     model.to(device)
-    if kernels:
+    for path, home in elsewhere.items():
+        model.set_submodule(path, swaps[path])
+        compute_elsewhere(swaps[path], (home, dtype_on(home)), (device, dtype))
+    if kernels := kernels_on(device):
         kernels.finish(model)
-    unpacked = len(checkpoint.packed) - len(swaps)
     note = f"No kernel fits {unpacked} of its packed layers, so they are unpacked to floats."
     return model, unused, (note,) if kernels and unpacked else ()
 

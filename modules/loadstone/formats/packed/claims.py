@@ -37,6 +37,17 @@ class Claim:
         return _whole(self._uniform().get("group_size", self._first("group_size", "q_group_size")))
 
     @property
+    def symmetric(self) -> bool:
+        return self._uniform().get("symmetric", self.values.get("sym")) is True
+
+    @property
+    def act_order(self) -> bool:
+        shuffled = (
+            self.values.get("desc_act") is True and not self.values.get("static_groups") and self.group_size != -1
+        )
+        return shuffled or self._uniform().get("actorder") in ("group", True)
+
+    @property
     def by_gptqmodel(self) -> bool:
         meta = self.values.get("meta")
         return isinstance(meta, dict) and "gptqmodel" in str(meta.get("quantizer")).lower()

@@ -1,0 +1,109 @@
+"""What a launched rank other than the first does in the place of serving: it runs its part of rank 0's models."""
+
+import logging
+import os
+import socket
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
+from dataclasses import replace
+
+from loadstone import __version__
+from loadstone.catalog.hardware import detect_hardware
+from loadstone.catalog.scan import Catalog
+from loadstone.engine.model import Route
+from loadstone.engine.ranks.link import Link, Message, control_port
+from loadstone.engine.ranks.local import LocalRanks
+from loadstone.engine.recipes import TorchRecipe
+from loadstone.engine.scratch import Scratch, check_writable
+from loadstone.errors import LoadError, LoadstoneError
+from loadstone.install.installer import Installer, managed_records
+from loadstone.loaders.deepspeed import DEEPSPEED, plan_deepspeed
+from loadstone.loaders.options import resolve_options
+from loadstone.loaders.planner import Planner
+from loadstone.loaders.remembered import Remembered
+from loadstone.loaders.repack_cache import shape_identity
+from loadstone.settings import Launch, Options, Settings
+from loadstone.tasks import Task
+
+log = logging.getLogger(__name__)
+
+_WAITING_SECONDS = 1800  # for rank 0, which may be installing
+
+
+class Rank:
+    def __init__(self, settings: Settings, options: Options) -> None:
+        """`options` are from its own command line. Those of rank 0's orders outrank them."""
+        assert settings.launch is not None
+        self._settings, self._launch, self._options = settings, settings.launch, options
+        self._catalog = Catalog(settings.model_dirs)
+        remembered = Remembered(settings.data_dir / "models.json")
+        self._planner = Planner(settings, self._catalog, Installer(managed_records()), remembered)
+        self._empty = detect_hardware(settings.offload_home(DEEPSPEED.name))  # as it is with no model
+
+    def serve(self) -> None:
+        with closing(_connect(self._launch, self._settings.limits.rank_seconds)) as link, ExitStack() as running:
+            link.send(rank=self._launch.rank, ranks=self._launch.ranks, version=__version__)
+            log.info("This is rank %d. Rank 0 serves the app.", self._launch.rank)
+            while (order := link.receive()) and order.get("do") != "leave":
+                try:
+                    self._obey(order, link, running)
+                    link.send(number=order["number"])
+                except LoadstoneError as error:
+                    link.send(
+                        number=order["number"], **{"failure" if order["do"] == "start" else "problem": str(error)}
+                    )
+        if order is None or "problem" in order:
+            raise LoadstoneError(order["problem"] if order else "Rank 0 has stopped, or cannot be reached.")
+
+    def _obey(self, order: Message, link: Link, running: ExitStack) -> None:
+        if order["do"] == "check":
+            self._plan(order)
+            return
+        running.close()
+        if order["do"] == "start":
+            route = self._plan(order)
+            assert isinstance(route.recipe, TorchRecipe)
+            assert route.scratch is not None
+            running.enter_context(closing(Scratch(route.scratch)))
+            ranks = LocalRanks([route.recipe], route.environment, lambda error: link.send(failure=str(error)))
+            running.enter_context(closing(ranks))
+
+    def _plan(self, order: Message) -> Route:
+        entry = self._catalog.get(str(order["model"]))
+        options = resolve_options(DEEPSPEED.name, DEEPSPEED.options, self._options, order["options"])
+        job = self._planner.job(entry, DEEPSPEED, options, None, Task("Planning"))
+        if shape_identity(job.checkpoint) != order["shapes"]:
+            raise LoadError(f"Its {entry.name} has other tensors than rank 0's. Copy the same files to every machine.")
+        check_writable(job.offload_home)
+        return plan_deepspeed(replace(job, hardware=self._empty), (str(order["address"]), int(order["port"])))
+
+
+def _connect(launch: Launch, patience: int) -> Link:
+    address = "127.0.0.1" if launch.ranks == launch.local_ranks else launch.address, control_port(launch)
+    deadline = time.monotonic() + _WAITING_SECONDS
+    while True:
+        try:
+            return Link(socket.create_connection(address, patience), patience)
+        except OSError as error:
+            if time.monotonic() > deadline:
+                raise LoadstoneError(
+                    f"Rank 0 does not answer at {address[0]}, port {address[1]} ({error}). Start it there, and let "
+                    "this machine reach that port."
+                ) from None
+            time.sleep(0.3)
+
+
+def find_launch(environment: Mapping[str, str] = os.environ) -> Launch | None:
+    """From the variables that `deepspeed` and `torchrun` set."""
+    if not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= environment.keys():
+        return None
+    try:
+        rank, ranks, port = (int(environment.get(name, 29500)) for name in ("RANK", "WORLD_SIZE", "MASTER_PORT"))
+        local_rank = int(environment.get("LOCAL_RANK", 0))
+        local_ranks = int(environment.get("LOCAL_WORLD_SIZE") or environment.get("LOCAL_SIZE") or local_rank + 1)
+        if not (0 <= rank < ranks and 0 <= local_rank < local_ranks <= ranks):
+            raise ValueError(f"rank {rank} of {ranks}")
+    except ValueError as error:
+        raise LoadstoneError(f"The launcher's RANK, WORLD_SIZE and other variables make no sense ({error}).") from None
+    return Launch(rank, ranks, local_rank, local_ranks, environment["MASTER_ADDR"], port)

@@ -1,0 +1,160 @@
+"""A model in a worker process of this machine."""
+
+import itertools
+import queue
+import re
+import threading
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from loadstone.engine.messages import Delta, Event, Failure, Request
+from loadstone.engine.model import Model, RemoteRecipe, Route
+from loadstone.engine.process import Child
+from loadstone.engine.scratch import Scratch
+from loadstone.engine.worker import Adapt, Ready, serve
+from loadstone.errors import ContextOverflowError, LoadError, LoadstoneError, OutOfMemoryError, WorkerError
+from loadstone.tasks import Task
+
+_LOST_PEER = re.compile("Connection (closed|reset)|Broken pipe|NCCL error")
+
+
+class LocalModel(Model):
+    """Owns the worker, its crew and its offload files. When one process ends, all of them go."""
+
+    def __init__(self, route: Route, task: Task | None = None) -> None:
+        assert not isinstance(route.recipe, RemoteRecipe)
+        self.route = route
+        self._numbers = itertools.count()
+        self._listeners: dict[int, Callable[[Any], None]] = {}
+        self._cause: LoadstoneError | None = None
+        self._lock = threading.Lock()  # guards `failure` and `_listeners`
+        self._held, self._clearing = ExitStack(), threading.Lock()
+        try:
+            if route.scratch:
+                self._held.enter_context(closing(Scratch(route.scratch)))
+            work = partial(serve, route.recipe, route.adapter, route.scratch)
+            self._child = Child(work, "model", environment=route.environment)
+            self._held.callback(self._child.close)
+            self._crew = self._held.enter_context(closing(route.crew(self._rank_failed))) if route.crew else None
+            ready: Ready = self._child.wait(task)
+        except BaseException as error:
+            if isinstance(error, WorkerError):
+                self._wait_for_cause(error)
+            cause = self._cause or error
+            self._clear_up()
+            raise (LoadError(str(cause)) if isinstance(cause, WorkerError) else cause) from None
+        self.pid, self.runtime, self.vocabulary = ready.pid, ready.runtime, ready.vocabulary
+        self._child.route_to(self._deliver)
+
+    @property
+    def pids(self) -> list[int]:
+        return [] if self.failure or not self.pid else [self.pid, *(self._crew.pids if self._crew else ())]
+
+    def encode(self, text: str, timeout: float | None = None) -> tuple[int, ...]:
+        return self._await(text, timeout)
+
+    def adapt(self, route: Route) -> None:
+        self._await(Adapt(route.adapter), None)
+        self.route = route
+
+    def _await(self, payload: str | Adapt, timeout: float | None) -> tuple[int, ...]:
+        answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._ask(payload, answers.put)
+        answer = answers.get(timeout=timeout)
+        if isinstance(answer, list):
+            return tuple(answer)
+        raise answer.error if isinstance(answer, Failure) else answer
+
+    def responds(self, timeout: float) -> bool:
+        try:
+            self.encode("", timeout)
+        except (queue.Empty, LoadstoneError):
+            return False
+        return True
+
+    def check(self, request: Request) -> None:
+        facts = self.runtime
+        if request.length == 0:
+            raise LoadstoneError("The prompt is empty. Give at least one token.")
+        if request.length + (request.max_tokens != 0) > facts.context_length:
+            raise ContextOverflowError(
+                f"The prompt has {request.length} tokens, and the context of {self.name} holds "
+                f"{facts.context_length}, reply included. Shorten it, or load the model with a larger context_length."
+            )
+        for token in (*request.tokens, *(token for token, _ in request.sampling.logit_bias)):
+            if not 0 <= token < facts.vocabulary_size:
+                raise LoadstoneError(f"{self.name} has no token {token}: its ids are 0 to {facts.vocabulary_size - 1}.")
+
+    def generate(self, request: Request, listener: Callable[[Event], None]) -> Callable[[], None]:
+        self.check(request)
+        # Control tokens leave no text, so a stop string that spells one has to match the token itself.
+        spelled = {self.vocabulary.control_tokens[s] for s in request.stop if s in self.vocabulary.control_tokens}
+        ends = request.end_tokens | self.route.end_tokens | self.vocabulary.end_tokens | spelled
+        number = self._ask(replace(request, end_tokens=ends), listener)
+        return partial(self._child.send, (number, None))
+
+    def close(self, reason: LoadstoneError) -> None:
+        with self._lock:
+            self.failure = self.failure or reason
+        self._clear_up()
+
+    def _clear_up(self) -> None:
+        with self._clearing:
+            self._held.close()
+
+    def _note(self, error: LoadstoneError) -> LoadstoneError:
+        """The first cause stands."""
+        with self._lock:
+            if self.failure is None:
+                self._cause, self.exhaustion = error, error if isinstance(error, OutOfMemoryError) else None
+                smaller = (
+                    ", with a smaller plan if there is one" if self.exhaustion and not self.route.second_try else ""
+                )
+                self.failure = WorkerError(f"{error} The next message starts it again{smaller}.")
+            return self.failure
+
+    def _rank_failed(self, error: LoadstoneError) -> None:
+        """The other ranks would wait for it for ever."""
+
+        def end() -> None:
+            self._wait_for_cause(error)
+            self._note(error)
+            self._child.close()
+
+        threading.Thread(target=end, daemon=True).start()
+
+    def _wait_for_cause(self, error: LoadstoneError) -> None:
+        """A rank that has only lost its peer should not be blamed."""
+        deadline = time.monotonic() + 2
+        while _LOST_PEER.search(str(error)) and self.failure is None and time.monotonic() < deadline:
+            time.sleep(0.05)
+
+    def _ask(self, payload: str | Request | Adapt, listener: Callable[[Any], None]) -> int:
+        with self._lock:
+            number, failure = next(self._numbers), self.failure
+            if failure is None:
+                self._listeners[number] = listener
+        if failure is None:
+            self._child.send((number, payload))
+        else:
+            listener(Failure(failure))
+        return number
+
+    def _deliver(self, message: list[tuple[int, object]] | LoadstoneError) -> None:
+        if isinstance(message, LoadstoneError):
+            self._wait_for_cause(message)
+            failure = self._note(message)
+            with self._lock:
+                listeners, self._listeners = self._listeners, {}
+            for listener in listeners.values():
+                listener(Failure(failure))
+            self._clear_up()
+            return
+        for number, answer in message:
+            with self._lock:
+                listener = self._listeners[number] if isinstance(answer, Delta) else self._listeners.pop(number)
+            listener(answer)

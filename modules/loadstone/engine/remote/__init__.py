@@ -1,0 +1,1 @@
+"""Private. Models that another server runs."""
