@@ -8,13 +8,15 @@ import sys
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import numpy as np
 import openai
 import psutil
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from scripts.harness import Server, command, command_environment, free_port
 from tests.support.client import assert_matches, complete, error_of, is_idle, is_running, pieces, wait_until
-from tests.support.data import DATA, expected, read_json
+from tests.support.data import DATA, copy_model, expected, read_json
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="DeepSpeed runs on Linux")
 
@@ -27,24 +29,31 @@ def assert_computes_rightly(server):
     assert_matches(server, SOFTENED, 0.01, soft_prompt="peft")
 
 
-def ranks_under(*pids):
-    children = [child for pid in pids for child in psutil.Process(pid).children(recursive=True)]
-    return {
-        one.cmdline()[-1]: one
-        for one in children
-        if is_running(one.pid) and one.cmdline()[-1].startswith(("model", "rank"))
-    }
+def ranks_under(pid):
+    found = {}
+    for child in psutil.Process(pid).children(recursive=True):
+        with suppress(psutil.Error, IndexError):  # it has just ended
+            if (role := child.cmdline()[-1]).startswith(("model", "rank")):
+                found[role] = child
+    return found
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 def test_one_rank_in_ram_and_on_nvme(start_server, tmp_path, device):
+    # DeepSpeed swaps no tensor under 1 MiB. More feed-forward units, all zero, leave the model's results as they are.
+    file = copy_model(tmp_path / "models" / "wide", intermediate_size=8192) / "model.safetensors"
+    weights = load_file(file)
+    for name in (name for name in weights if ".mlp." in name):
+        (rows, columns), shape = weights[name].shape, (128, 8192) if "down" in name else (8192, 128)
+        weights[name] = np.pad(weights[name], ((0, shape[0] - rows), (0, shape[1] - columns)))
+    save_file(weights, file)
     server = start_server(
-        "--model=llama-fp16", "--deepspeed", f"--device={device}", f"--nvme-offload-dir={tmp_path / 'nvme'}"
+        "--model=wide", "--deepspeed", f"--device={device}", f"--nvme-offload-dir={tmp_path / 'nvme'}"
     )
     assert_computes_rightly(server)
     assert server.info()["route"].endswith("1 rank, offloaded to NVMe")
-    assert sum(path.stat().st_size for path in (tmp_path / "nvme").rglob("*.swp")) > 800_000  # of its 853,248 bytes
-    server.load("llama-fp16", offload="cpu")
+    assert sum(path.stat().st_size for path in (tmp_path / "nvme").rglob("*.swp")) == 6 * 8192 * 128 * 2
+    server.load("llama-fp16", loader="deepspeed", device=device, offload="cpu")
     assert_computes_rightly(server)
     server.unload()
     assert not [*(tmp_path / "nvme").iterdir()]

@@ -7,6 +7,9 @@ from loadstone.engine.recipes import Zero
 from loadstone.planning.budget import Budget
 from loadstone.planning.footprint import Footprint
 from loadstone.planning.ledger import Ledger
+from loadstone.units import MIB
+
+_SMALLEST_SWAPPED = MIB  # DeepSpeed keeps a smaller part of a tensor in RAM
 
 
 def place_zero(
@@ -16,14 +19,18 @@ def place_zero(
     ledger, weights = Ledger(budget, context), footprint.weights
     offloaded: Place = "disk" if zero.offload == "nvme" else "cpu"
     homes = [device if zero.offload == "none" else offloaded for device in devices]
+    small = sum(size for sizes in weights.tensors for size in sizes if size < _SMALLEST_SWAPPED * zero.ranks)
+    unswapped = small if zero.offload == "nvme" else 0
     for device, home in zip(devices, homes, strict=True):
-        ledger.add(home, weights.total // zero.ranks)
+        ledger.add(home, (weights.total - unswapped) // zero.ranks)
+        ledger.add("cpu", unswapped // zero.ranks)
         # A weight is gathered whole to compute. On a GPU the next one is fetched meanwhile.
         gathered = weights.largest * (3 if device != "cpu" else 2 if zero.ranks > 1 else 1)
         ledger.add(
             device, cache=footprint.cache(context), working=footprint.working(context, device != "cpu") + gathered
         )
-        ledger.add("cpu", working=zero.BUFFERS * weights.largest // zero.ranks if zero.offload == "nvme" else 0)
+        if zero.offload == "nvme":
+            ledger.add("cpu", working=zero.BUFFERS * weights.largest // zero.ranks + 48 * MIB)
         ledger.add("disk", working=converted)
     for home in dict.fromkeys(homes):
         whole = homes.count(home) == zero.ranks
