@@ -21,7 +21,7 @@ from benchmarks.report import print_machine, spread, verdict
 from loadstone.units import MIB, format_bytes
 from scripts.harness import Server
 
-ROUNDS, TOKENS, STREAMS, CONTEXT, TARGET = 3, 5, 8, 512, 1.5
+ROUNDS, TOKENS, STREAMS, CONTEXT, TARGET = 3, 8, 8, 512, 1.5
 CONTENDERS = {"accelerate": {"loader": "fp16", "disk": "on"}, "flexgen": {"loader": "flexgen"}}
 
 

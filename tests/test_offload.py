@@ -13,7 +13,7 @@ import torch
 from safetensors.numpy import load_file
 
 from loadstone.engine.runtime import Span
-from loadstone.engine.runtimes import flexgen_weights
+from loadstone.engine.runtimes import flexgen_reading
 from loadstone.engine.runtimes.torch_compression import compress, expand, padded_count
 from loadstone.errors import LoadError
 from loadstone.shared import SharedState
@@ -112,23 +112,22 @@ def test_flexgen_streams_any_decoder(shared, kind, settings):
     )
 
 
-def test_one_pass_over_the_weights_serves_every_request(shared, monkeypatch):
-    runtime, fetched, fetch = opened(shared, "llama-fp16", percent=ALL_ON_DISK), [], flexgen_weights.fetch_tensor
-    monkeypatch.setattr(flexgen_weights, "fetch_tensor", lambda extent: fetched.append(extent) or fetch(extent))
+@pytest.mark.parametrize("cached", [True, False])
+def test_one_pass_over_the_weights_serves_every_request(shared, monkeypatch, cached):
+    runtime, asked = opened(shared, "llama-fp16", percent=ALL_ON_DISK), []
+    monkeypatch.setattr(flexgen_reading, "_is_cached", lambda extents: asked.append(len(extents)) or cached)
+    assert mean_difference(scores(runtime, PLAIN["prompt_ids"]), PLAIN["prompt_logprobs"]) < 0.01
+    assert bool(runtime._weights._reader._buffers) == (not cached and sys.platform == "linux")
 
-    def fetches(spans):
-        runtime._weights._ahead[1].result()
-        fetched.clear()
-        results = runtime.run(spans)
-        runtime._weights._ahead[1].result()
-        return results, len(fetched)
-
-    spans = [Span(number, 0, TOKENS[number : 2 * number + 5], 1) for number in range(12)]
-    together, count = fetches(spans)
-    assert count == 18  # the tensors of two blocks
+    spans = [Span(number, 0, TOKENS[number : 2 * number + 5], 1) for number in range(1, 13)]
+    runtime._weights._ahead[1].result()
+    asked.clear()
+    together = runtime.run(spans)
+    runtime._weights._ahead[1].result()
+    assert asked == [9, 9]  # the tensors of two blocks
     for span, logits in zip(spans, together, strict=True):
         runtime.cut(span.sequence, 0)
-        assert fetches([span])[0][0].tolist() == logits.tolist()
+        assert runtime.run([span])[0].tolist() == logits.tolist()
 
 
 @pytest.mark.parametrize("shape", [(64, 6), (200, 34), (3, 70, 8), (1024, 1030)])
@@ -186,7 +185,7 @@ def test_weights_rounded_for_llama_cpp(server, precision, kind, tolerance):
 
 
 def test_offload_files_go_however_the_model_ends(start_server, tmp_path):
-    flags = "--flexgen", "--percent", *ALL_ON_DISK.split(), "--pin-weight", "No", "--bf16", "--cpu"
+    flags = "--flexgen", "--percent", *ALL_ON_DISK.split(), "--pin-weight", "No", "--bf16", "--cpu", "--disk"
     server = start_server("--model=greeter", *flags)
     assert (say(server), server.info()["route"]) == (
         "Good morning to you!!",

@@ -112,6 +112,10 @@ def _settle_loader(flags: argparse.Namespace) -> None:
         if other not in DTYPE.choices:
             raise LoadstoneError(f"The {flags.loader} loader cannot be combined with {other}. Choose one.")
         flags.dtype = flags.dtype or other
+    for name in ("auto_devices", "disk") if flags.loader in _OFFLOADERS else ():
+        if getattr(flags, name) == "on":
+            log.warning("--%s is not needed: the %s loader does that itself.", name.replace("_", "-"), flags.loader)
+            setattr(flags, name, None)
     if flags.nvme_offload_dir and flags.loader != "deepspeed":
         log.warning("--nvme-offload-dir has an effect only on models that are loaded with the deepspeed loader.")
 

@@ -111,7 +111,7 @@ class TorchRecipe:
 
         parent.remove_when_orphaned(self.scratch)
         with explaining_exhaustion():
-            with freeing_at_once():
+            with freeing_at_once(for_good=True):
                 runtime = ZeroRuntime(self, parent.report)
             runtime.follow()
 

@@ -43,7 +43,7 @@ Command = tuple[int, Request | Adapt | None]
 @explaining_exhaustion()
 def serve(recipe: Recipe, adapter: Adapter | None, scratch: Path | None, parent: Parent) -> None:
     parent.remove_when_orphaned(scratch)
-    with freeing_at_once():
+    with freeing_at_once(for_good=scratch is not None):
         runtime, vocabulary = recipe.open(parent.report)
     runtime = Rewinding(runtime) if runtime.facts.recurrent else runtime
     runtime.set_adapter(adapter)

@@ -24,6 +24,8 @@ _OWNERS = {"embeddings": ("ggml",), "rwkv_strategy": ("rwkv",)} | dict.fromkeys(
 
 
 def plan_auto(job: Job) -> Route:
+    if job.entry.kind == "remote":
+        return plan_remote(job)
     route = _fastest(job)
     idle = [name for name, runtimes in _OWNERS.items() if name in job.options and route.runtime not in runtimes]
     return replace(route, notes=(*route.notes, *(f"{name} has no effect on this route." for name in idle)))
@@ -34,8 +36,6 @@ def _fastest(job: Job) -> Route:
         return _because(plan_ggml(job), "GGUF is llama.cpp's own format.")
     if job.entry.kind == "rwkv":
         return _because(plan_rwkv(job), "Only the rwkv package reads this format.")
-    if job.entry.kind == "remote":
-        return plan_remote(job)
     # First in memory alone. Room to work counts too, or a plan that fits would swap at the first long chat.
     in_memory = replace(job, strict=True, options={**job.options, "disk": "off"})
     first, *lower = _precisions(job)

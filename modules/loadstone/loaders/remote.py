@@ -5,7 +5,7 @@ from dataclasses import replace
 from loadstone.catalog.remotes import list_models
 from loadstone.engine.model import RemoteRecipe, Route
 from loadstone.engine.placement import MemoryPlan
-from loadstone.engine.remote.dialects import takes
+from loadstone.engine.remote.dialects import cannot, takes
 from loadstone.errors import LoadError, RemoteError
 from loadstone.loaders.base import Job, Loader, opening
 from loadstone.loaders.options import CONTEXT_LENGTH
@@ -23,7 +23,10 @@ def plan_remote(job: Job) -> Route:
         raise LoadError(str(error)) from None
     if (entry := next((one for one in listed if one.served and one.served.id == served.id), None)) is None:
         raise LoadError(f"The server {served.remote.name} no longer has {served.id}. Choose another of its models.")
-    notes, asked = [], job.options.get("context_length")
+    if "lora" in job.options:
+        raise cannot(served, "a LoRA")
+    notes = [f"{name} has no effect on another server." for name in job.options if name != CONTEXT_LENGTH.name]
+    asked = job.options.get("context_length")
     context = wanted_context(entry, asked or entry.context_length or _UNSTATED_CONTEXT)
     if not (asked or entry.context_length):
         notes.append(

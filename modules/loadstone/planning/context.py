@@ -35,5 +35,5 @@ def fit_context(
     placed = [place(length) for length in lengths]
     fitting = [one for one in placed if not one[0].overdrawn] or placed[-1:]
     plan, result = next((one for one in fitting if not one[0].at("disk").total), fitting[0])
-    note = f"The context is {plan.context_length:,} tokens, not {wanted:,}, so that its cache fits in memory."
-    return plan, result, [note] if plan.context_length < wanted and not plan.overdrawn else []
+    note = f"The context is {plan.context_length:,} tokens, not {wanted:,}, to save memory."
+    return plan, result, [note] if plan.context_length < wanted else []

@@ -71,6 +71,7 @@ def cost(model: Streamed, budget: Budget, policy: Policy, context: int) -> Memor
     expanded = max(footprint.weights.blocks, default=0) if policy.compressed else 0
     visiting_cache = cache if any(places[tier] != main for tier in cache_tiers) else 0
     ledger.add(main, working=2 * fetched + expanded + visiting_cache)  # this block, and the next
+    ledger.add("cpu", working=fetched if main != "cpu" and stored["disk"] else 0)  # on its way to the GPU
     ledger.make_room_to_load(footprint.loading)
     written = cache * cache_tiers.count("disk") + (stored["disk"] if policy.compressed or model.converted else 0)
     # While it loads, the disk holds every converted block.

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from loadstone.engine.placement import Policy, Tier, is_compressible
+from loadstone.engine.runtimes.flexgen_reading import BlockReader
 from loadstone.engine.runtimes.torch_compression import compress, expand, padded_count
-from loadstone.engine.runtimes.torch_files import fetch_tensor, map_tensor, read_tensor, write_tensor
+from loadstone.engine.runtimes.torch_files import map_tensor, read_tensor, write_tensor
 from loadstone.engine.runtimes.torch_hollow import Hollow
 from loadstone.errors import LoadError
 from loadstone.formats.extents import Extent
@@ -37,7 +38,9 @@ class StreamedWeights:
             report(f"{'Compressing' if policy.compressed else 'Reading'} the weights", len(self._blocks) / len(tiers))
             placed = zip(map(hollow.model.get_parameter, block), block.values(), own_tiers, strict=True)
             self._blocks.append([weight for parts in placed if (weight := self._settle(*parts))])
-        if not self._reads(hollow.converted):
+        on_disk = [[one.home for one in block if isinstance(one.home, Extent)] for block in self._blocks]
+        self._reader = BlockReader(on_disk, 2 if device.type == "cpu" else 1)  # a GPU computes from its own copy
+        if all(extent.info.path != hollow.converted for block in on_disk for extent in block):
             hollow.converted.unlink(missing_ok=True)
         self._room = torch.empty(max(map(_expanded_bytes, self._blocks)), dtype=torch.uint8, device=device)
         self._current: int | None = None
@@ -92,15 +95,16 @@ class StreamedWeights:
                 home = _pinned(home)
         return _Weight(parameter, parameter.data, home, compressed)
 
-    def _reads(self, path: Path) -> bool:
-        return any(isinstance(w.home, Extent) and w.home.info.path == path for block in self._blocks for w in block)
-
     def _fetch_aside(self, block: int) -> Future[_Fetched]:
-        return self._fetcher.submit(self._fetch, block)
+        if self._device.type != "cpu" or (mapped := self._reader.map_if_cached(block)) is None:
+            return self._fetcher.submit(lambda: self._send(block, self._reader.read(block)))
+        # There is nothing to wait for, and another busy thread would stall those that compute.
+        fetched: Future[_Fetched] = Future()
+        fetched.set_result(self._send(block, mapped))
+        return fetched
 
-    def _fetch(self, block: int) -> _Fetched:
-        homes = (weight.home for weight in self._blocks[block])
-        on_cpu = (fetch_tensor(home) if isinstance(home, Extent) else home for home in homes)
+    def _send(self, block: int, from_disk: list[torch.Tensor]) -> _Fetched:
+        on_cpu = [from_disk.pop(0) if isinstance(one.home, Extent) else one.home for one in self._blocks[block]]
         if self._stream is None:
             return [tensor.to(self._device) for tensor in on_cpu], None
         with torch.cuda.stream(self._stream):

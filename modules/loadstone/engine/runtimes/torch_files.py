@@ -8,7 +8,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from loadstone.engine.scratch import cannot_write
@@ -30,13 +29,16 @@ class Deferred:
 
 
 def read_tensor(extent: Extent) -> torch.Tensor:
+    return read_into(torch.empty(extent.info.size, dtype=torch.uint8), extent)
+
+
+def read_into(data: torch.Tensor, extent: Extent) -> torch.Tensor:
     info = extent.info
-    data = torch.empty(info.size, dtype=torch.uint8)
-    with _open(extent) as file:
+    with open_extent(extent) as file:
         file.seek(extent.offset)
         if file.readinto(data.numpy()) < info.size:
             raise _changed(info.path)
-    return _typed(data, info)
+    return typed(data, info)
 
 
 def map_tensor(extent: Extent, *, writable: bool = False) -> torch.Tensor:
@@ -48,29 +50,18 @@ def map_file(path: Path, like: torch.Tensor) -> torch.Tensor:
     return map_tensor(Extent(_info(like, path), 0))
 
 
-def fetch_tensor(extent: Extent) -> torch.Tensor:
-    """Mapped, and read in now. Nothing is copied, and other threads run meanwhile."""
-    if sys.platform == "linux":
-        return view_of(map_extent(extent, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE, prot=mmap.PROT_READ), extent)
-    mapping = map_extent(extent, mmap.ACCESS_READ)
-    np.frombuffer(mapping, np.uint8)[:: mmap.PAGESIZE].sum()
-    return view_of(mapping, extent)
-
-
-def map_extent(extent: Extent, access: int = mmap.ACCESS_DEFAULT, **options: Any) -> mmap.mmap:
+def map_extent(extent: Extent, access: int) -> mmap.mmap:
     lead = extent.offset % mmap.ALLOCATIONGRANULARITY
-    with _open(extent) as file:
+    with open_extent(extent) as file:
         try:
-            return mmap.mmap(
-                file.fileno(), lead + extent.info.size, access=access, offset=extent.offset - lead, **options
-            )
+            return mmap.mmap(file.fileno(), lead + extent.info.size, access=access, offset=extent.offset - lead)
         except ValueError:
             raise _changed(extent.info.path) from None
 
 
 def view_of(mapping: mmap.mmap, extent: Extent) -> torch.Tensor:
     lead = extent.offset % mmap.ALLOCATIONGRANULARITY
-    return _typed(torch.frombuffer(mapping, dtype=torch.uint8, offset=lead), extent.info)
+    return typed(torch.frombuffer(mapping, dtype=torch.uint8, offset=lead), extent.info)
 
 
 def write_tensor(tensor: torch.Tensor, path: Path, offset: int | None = None) -> Extent:
@@ -100,11 +91,11 @@ def _info(tensor: torch.Tensor, path: Path) -> TensorInfo:
     return TensorInfo(str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), path)
 
 
-def _typed(data: torch.Tensor, info: TensorInfo) -> torch.Tensor:
+def typed(data: torch.Tensor, info: TensorInfo) -> torch.Tensor:
     return data.view(getattr(torch, info.dtype)).view(info.shape)
 
 
-def _open(extent: Extent) -> Any:
+def open_extent(extent: Extent) -> Any:
     try:
         return extent.info.path.open("rb")
     except FileNotFoundError:

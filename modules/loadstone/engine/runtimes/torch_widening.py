@@ -15,10 +15,11 @@ class _WideningLinear(torch.nn.Linear):  # type: ignore[misc]
             return super().forward(inputs)
         count, rows = max(1, _VALUES_AT_ONCE // weight.shape[1]), rows.float()
         result = inputs.new_empty(len(rows), len(weight))
+        wide = rows.new_empty(min(count, len(weight)), weight.shape[1])
         for start in range(0, len(weight), count):
             part = slice(start, start + count)
             bias = None if self.bias is None else self.bias[part].float()
-            result[:, part] = torch.nn.functional.linear(rows, weight[part].float(), bias)
+            result[:, part] = torch.nn.functional.linear(rows, wide[: len(weight) - start].copy_(weight[part]), bias)
         return result.view(*inputs.shape[:-1], -1)
 
 
