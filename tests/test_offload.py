@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
+import openai
 import psutil
 import pytest
 import torch
@@ -55,7 +56,7 @@ def offload_files(home):
 def test_disk_offload_computes_what_transformers_did(server, shared):
     cap = least(shared, "llama-fp16", "fp16", device="cpu")
     info = server.load("llama-fp16", loader="fp16", device="cpu", context_length=512, cpu_memory=cap, disk=True)
-    assert (info["device"], info["plan"][-1]["holds"]) == ("CPU and disk", "layers 1 to 2")
+    assert (info["device"], info["plan"][-1]["holds"]) == ("CPU and disk", "layer 2")
     assert_matches(server, PLAIN, 0.01)
     assert_matches(server, SOFTENED, 0.01, soft_prompt="peft")
 
@@ -232,6 +233,13 @@ def test_running_out_of_memory_brings_one_smaller_plan(start_server):
     problem = error_of(server.try_load("wide", context_length=8192))
     assert "no smaller plan" in problem
     assert "llama.gguf is loaded again" in problem
+
+    worker = psutil.Process(server.load("wide", loader="fp32")["worker_pid"])
+    worker.rlimit(psutil.RLIMIT_DATA, (worker.memory_info().data + 60 * MIB, psutil.RLIM_INFINITY))
+    with pytest.raises(openai.APIError, match=r"ran out of memory.*with a smaller plan"):
+        complete(server, [5] * 2000)
+    assert complete(server, "Hi", max_tokens=1).usage.completion_tokens == 1
+    assert (server.info()["context_length"], server.info()["notes"][0][:14]) == (4096, "Memory ran out")
 
 
 @pytest.mark.gpu

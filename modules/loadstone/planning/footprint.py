@@ -13,7 +13,7 @@ from loadstone.formats.checkpoint import Checkpoint
 from loadstone.units import MIB
 
 # An idle worker, with its libraries.
-GGML_PROGRAM, TORCH_PROGRAM, DEEPSPEED_PROGRAM = 100 * MIB, 700 * MIB, 900 * MIB
+GGML_PROGRAM, TORCH_PROGRAM, DEEPSPEED_PROGRAM = 100 * MIB, 750 * MIB, 800 * MIB
 _EXPERT = re.compile(r"(?<=\.experts)\.\d+\..*")
 _INPUT_TABLE = re.compile(r"(token_embd|embed_tokens|wte|embed_in|word_embeddings|emb|embeddings)\.weight$")
 

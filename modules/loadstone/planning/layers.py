@@ -37,8 +37,10 @@ def _torch_ledger(
 ) -> tuple[Ledger, list[Place]]:
     ledger, main, places = Ledger(budget, context), budget.main, list[Place]()
     cache, working = footprint.block_cache(context), footprint.working(context, main != "cpu")
-    rest = (spread.offloaded or footprint.weights).blocks[on_gpus:] if budget.gpus else footprint.weights.blocks
-    visiting = max(rest, default=0)
+    offloaded = (spread.offloaded if budget.gpus else None) or footprint.weights
+    rest = offloaded.blocks[on_gpus:]
+    # accelerate fetches a block one module at a time.
+    visiting = max((min(sum(sizes), 2 * max(sizes)) for sizes in offloaded.tensors[on_gpus:]), default=0)
     ledger.add(main, footprint.weights.outer, cache * len(rest), working, holds="embeddings and head")
     ledger.add(main, working=visiting if budget.gpus and not spread.in_place else 0)
     cards = budget.gpus if spread.devices else budget.gpus[:1]

@@ -11,7 +11,6 @@ from loadstone.planning.layers import place_ggml
 
 _CONTEXT = 4096
 _Q4_K_M = 4.9  # bits for each weight, over a whole file
-_MOST_SHOWN = 4
 
 
 @dataclass(frozen=True)
@@ -42,11 +41,12 @@ _KNOWN = (
 
 
 def suggest(hardware: Hardware) -> list[tuple[Known, str]]:
-    """Each with where it would run: the smallest, and the largest that fit. At most one is split with RAM."""
+    """Each with where it would run: the smallest, a middling one and the two largest that fit."""
     fitting = [(known, where) for known in _KNOWN if (where := _where(known, hardware))]
     split = [one for one in fitting if one[1] == "GPU and RAM"]
-    fitting = [one for one in fitting if one not in split[1:]]
-    return fitting[:1] + fitting[1:][1 - _MOST_SHOWN :]
+    fitting = [one for one in fitting if one not in split[1:]]  # each further one would be slower still
+    shown = {0, len(fitting) // 2 - 1, len(fitting) - 2, len(fitting) - 1}
+    return [one for at, one in enumerate(fitting) if at in shown]
 
 
 def _where(known: Known, hardware: Hardware) -> str | None:

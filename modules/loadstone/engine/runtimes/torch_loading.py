@@ -73,6 +73,9 @@ def load_model(
             None if "disk" in places.values() and reads_in_place(recipe.entry_file, recipe.folder) else builder.state()
         )
         model, unused = builder.build(device_map(builder.skeleton(), places, device), state)
+        for parameter in model.parameters() if state is None else ():
+            if parameter.is_cpu:  # it is only mapped so far
+                parameter.data.flatten()[::1024].sum()
     else:
         model, unused = builder.build(device, builder.state())
     return model.eval(), notes + builder.notes_on(unused)
