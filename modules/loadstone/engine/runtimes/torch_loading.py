@@ -127,6 +127,7 @@ class Builder:
             device_map=where if isinstance(where, dict) else {"": where},
             offload_folder=recipe.scratch,
             generation_config=GenerationConfig(),  # sampling is ours
+            use_kernels=False,  # on a GPU it would otherwise look for code to fetch from the hub
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # reported below, with names
             **options,

@@ -3,7 +3,6 @@
 import json
 import os
 import socket
-import sysconfig
 from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
@@ -13,15 +12,13 @@ import deepspeed
 import numpy as np
 import torch
 import torch.distributed as distributed
-from deepspeed.ops.op_builder import AsyncIOBuilder
-from torch.utils.cpp_extension import get_default_build_root
 
 from loadstone.engine.runtime import Rows, Span
 from loadstone.engine.runtimes.pytorch import TorchRuntime
 from loadstone.engine.runtimes.torch_files import map_tensor
 from loadstone.engine.runtimes.torch_hollow import load_hollow
 from loadstone.engine.runtimes.torch_loading import Builder
-from loadstone.files import locked
+from loadstone.engine.runtimes.zero_building import build_nvme_reader
 from loadstone.tasks import Report
 
 if TYPE_CHECKING:
@@ -78,8 +75,8 @@ class ZeroRuntime(TorchRuntime):
         zero, folder = self._zero, recipe.scratch / f"rank-{self._zero.rank}"
         folder.mkdir()
         if zero.offload == "nvme":
-            report("Building DeepSpeed's NVMe reader, which takes a minute or two the first time", None)
-            _build_reader()
+            report("Building DeepSpeed's NVMe reader, which takes up to a minute the first time", None)
+            build_nvme_reader()
         hollow = load_hollow(Builder(recipe, self._dtype), folder, report)
         report("Waiting for the other ranks", None)
         self._join(zero)
@@ -152,13 +149,3 @@ def _config(zero: "Zero", dtype: torch.dtype, folder: Path, on_gpu: bool, sizes:
             "stage3_param_persistence_threshold": 0,
         },
     }
-
-
-def _build_reader() -> None:
-    os.environ["PATH"] += os.pathsep + sysconfig.get_path("scripts")  # ninja is there
-    root = Path(os.environ.get("TORCH_EXTENSIONS_DIR") or get_default_build_root())
-    with locked(root / "loadstone.lock"):
-        # torch marks a build with a file, and would wait for ever on one that a killed build has left.
-        for mark in root.glob(f"**/{AsyncIOBuilder.NAME}/lock"):
-            mark.unlink()
-        AsyncIOBuilder().load(verbose=False)

@@ -40,7 +40,7 @@ def _read_gguf(weights: GgufWeights, device: torch.device, dtype: torch.dtype) -
     try:
         model = AutoModelForCausalLM.from_pretrained(
             path.parent, gguf_file=str(path), dtype=dtype, device_map={"": device},
-            quantization_config=GgufConfig(dequantize=True), trust_remote_code=False,
+            quantization_config=GgufConfig(dequantize=True), trust_remote_code=False, use_kernels=False,
         ).eval()  # fmt: skip
         own = model(torch.tensor([weights.probe_tokens], device=device)).logits[0].float().cpu().log_softmax(-1)
         theirs = torch.tensor(weights.probe_logits).log_softmax(-1)
