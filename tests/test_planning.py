@@ -126,7 +126,7 @@ def test_llama_cpp_is_told_each_cards_layers(on):
 def test_a_file_larger_than_memory_stays_mapped(on):
     route = on("no GPU", "70B", "llama.cpp")
     assert (route.recipe.from_disk, route.recipe.copy_weights, places(route)) == (True, False, ["cpu", "disk"])
-    assert "read from disk" in route.notes[0]
+    assert "read from disk" in route.notes[-1]
 
 
 def test_torch_spreads_only_when_asked_and_in_whole_blocks(on):

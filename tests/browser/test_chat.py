@@ -28,6 +28,7 @@ def chat_with(server, open_app):
 def test_chat_stop_switch_restart_and_find_the_history(start_server, starter_dir, open_app):
     server = start_server(f"--model-dir={starter_dir}", f"--model={STARTER}")
     app = open_app(server)
+    expect(app.page.locator("#model-switcher input")).to_have_value(STARTER)  # its defaults come with that
     app.page.get_by_text("Parameters").click()
     app.page.get_by_label("number input for Temperature").fill("0")
     first = app.ask("What is the capital of France?")

@@ -35,7 +35,7 @@ def read_remotes(flags: Sequence[str], file: Path, *, must_exist: bool) -> tuple
 
 def _from_file(path: Path, must_exist: bool) -> list[Remote]:
     stored = _lowered(read_object(path, optional=not must_exist))
-    if stored.pop("version", _VERSION) != _VERSION:
+    if str(stored.pop("version", _VERSION)) != str(_VERSION):
         raise BadFileError(f"{path} is for another version of Loadstone. This one reads version {_VERSION}.")
     listed = stored.pop("remotes", None) or {}
     if not isinstance(listed, dict) or not all(isinstance(one, str | dict) for one in listed.values()):

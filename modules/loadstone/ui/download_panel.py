@@ -4,8 +4,6 @@ import gradio as gr
 
 from loadstone.catalog.hub import look_up
 from loadstone.errors import LoadstoneError
-from loadstone.loaders.usage import hardware_without
-from loadstone.planning.suggestions import suggest
 from loadstone.shared import SharedState
 from loadstone.ui.fragments import fragment
 from loadstone.ui.wiring import AT_ONCE, Updates, on_signal, panel, signal
@@ -14,7 +12,7 @@ from loadstone.ui.wiring import AT_ONCE, Updates, on_signal, panel, signal
 class DownloadPanel:
     def __init__(self, shared: SharedState) -> None:
         self._shared = shared
-        self._suggestions = panel("suggestions", fragment("models.suggestions", suggestions=()))
+        panel("suggestions-holder", '<h2>Download a model</h2><div id="suggestions"></div>')
         self._repository = gr.Textbox(
             label="Hugging Face repository", placeholder="org/name", max_lines=1, elem_id="repository"
         )
@@ -26,17 +24,12 @@ class DownloadPanel:
         self._answer = panel("download-choices")
         panel("download-state-holder", '<div id="download-state" role="status"></div>')
 
-    def wire(self, changed: gr.HTML) -> None:
-        on_signal(changed, self._suggest, None, self._suggestions)
+    def wire(self) -> None:
         named, variant = signal("repository"), signal("variant")
         inputs, outputs = [self._repository, self._token], {self._repository, self._answer}
         gr.on([self._button.click, self._repository.submit], self._look_up, inputs, outputs, **AT_ONCE)
         on_signal(named, self._look_up, [named, self._token], outputs, **AT_ONCE)
         on_signal(variant, self._start, [variant, self._token], self._answer, **AT_ONCE)
-
-    def _suggest(self) -> str:
-        hardware = hardware_without(self._shared.models.current, self._shared.settings.model_dirs[0])
-        return fragment("models.suggestions", suggestions=suggest(hardware))
 
     def _look_up(self, name: str, token: str) -> Updates:
         """Downloads at once, unless there is a choice to make."""

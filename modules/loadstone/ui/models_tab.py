@@ -1,5 +1,6 @@
 """The Models tab: the catalog, a loader and its options, and what is loaded."""
 
+from collections.abc import Callable
 from functools import partial
 
 import gradio as gr
@@ -59,18 +60,20 @@ class ModelsTab:
     def wire(self, changed: gr.HTML) -> None:
         model, loader, controls, command = self._model, self._loader, set(self._options.values()), signal("command")
         outputs = {model, loader, self._catalog, self._loaders, self._notice, self._load, *controls}
-        shown = [
-            on_signal(model, self._select, {model}, outputs),
-            on_signal(loader, self._view, {model, loader}, outputs),
-            on_signal(changed, self._refresh, {model, loader}, outputs),
-        ]
-        # A queue of its own, as a plan can take a moment: it asks the GPUs what is free.
-        planning = IN_ORDER | {"concurrency_id": "plan", "trigger_mode": "always_last"}
-        for event in (*(one.then for one in shown), partial(gr.on, [control.change for control in controls])):
-            event(self._preview, {model, loader, *controls}, self._plan, **planning)
+        form, outputs = {model, loader, *controls}, outputs | {self._plan}
+        for source, handler in ((model, self._select), (loader, self._view), (changed, self._refresh)):
+            on_signal(source, partial(self._with_plan, handler), form, outputs)
+        typed = [control.change for control in controls]
+        gr.on(typed, self._preview, form, self._plan, trigger_mode="always_last", **IN_ORDER)
         on_signal(command, self._command, command, self._notice, **AT_ONCE)
         self._load.click(self._start, {model, loader, *controls}, self._notice, **IN_ORDER)
-        self._downloads.wire(changed)
+        self._downloads.wire()
+
+    def _with_plan(self, handler: Callable[[Updates], Updates], values: Updates) -> Updates:
+        updates = handler(values)
+        chosen = {one: updates[one] for one in (self._model, self._loader) if one in updates}
+        filled = {one: updates[one]["value"] for one in self._options.values() if "value" in updates[one]}
+        return updates | {self._plan: self._preview(values | chosen | filled)}
 
     def _refresh(self, values: Updates) -> Updates:
         if self._shared.catalog.find(values[self._model]):

@@ -6,7 +6,8 @@ from typing import Any
 
 from loadstone.catalog.hardware import detect_gpus, system_memory
 from loadstone.loaders.adapters import find_adapters
-from loadstone.loaders.usage import measure_usage
+from loadstone.loaders.usage import hardware_without, measure_usage
+from loadstone.planning.suggestions import suggest
 from loadstone.shared import STARTER_MODEL, SharedState
 from loadstone.studio.runs import Run
 from loadstone.tasks import Task
@@ -41,6 +42,8 @@ class Status:
                 free=free,
                 gpus=gpus,
             )
+            hardware = hardware_without(model, shared.settings.model_dirs[0])
+            html["suggestions"] = fragment("models.suggestions", suggestions=suggest(hardware))
             html["download-state"] = fragment("status.download", task=download, name=shared.downloads.model_name)
             html["package-list"] = fragment(
                 "status.packages", packages=packages, can_install=shared.installer.can_install

@@ -21,11 +21,14 @@ warnings.filterwarnings("ignore", "The given buffer is not writable")
 class Deferred:
     """Stands for a tensor in a state dict. transformers indexes it when its turn comes, as it would a file's slice."""
 
-    def __init__(self, make: Callable[[], torch.Tensor]) -> None:
-        self._make = make
+    def __init__(self, make: Callable[[Extent], torch.Tensor], extent: Extent) -> None:
+        self._make, self._extent = make, extent
+
+    def is_floating_point(self) -> bool:
+        return "float" in self._extent.info.dtype
 
     def __getitem__(self, index: Any) -> torch.Tensor:
-        return self._make()[index]
+        return self._make(self._extent)[index]
 
 
 def read_tensor(extent: Extent) -> torch.Tensor:

@@ -4,7 +4,6 @@ import mmap
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
@@ -13,7 +12,6 @@ import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from loadstone.engine.runtimes.torch_files import (
-    Deferred,
     allow_many_mappings,
     map_extent,
     read_tensor,
@@ -44,7 +42,7 @@ def load_hollow(builder: Builder, scratch: Path, report: Report) -> Hollow:
     kinds, converted = {_kind(skeleton, name) for name in names}, scratch / "converted"
     emptier = _Emptier(kinds, converted, lambda done: report("Finding the weights", done / len(names)))
     with register_module_parameter_registration_hook(emptier.take):
-        model, unused = builder.build("cpu", builder.state(lambda extent: Deferred(partial(emptier.map, extent))))
+        model, unused = builder.build("cpu", builder.state(emptier.map))
     found = {
         path: {name: extent for name in own if (extent := emptier.release(model.get_parameter(name)))}
         for path, own in blocks.items()

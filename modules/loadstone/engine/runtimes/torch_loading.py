@@ -103,13 +103,13 @@ class Builder:
         with torch.device("meta"):
             return self._class(copy.deepcopy(self._config))
 
-    def state(self, defer: Callable[[Extent], Deferred] | None = None) -> dict[str, Any]:
+    def state(self, read: Callable[[Extent], torch.Tensor] = read_tensor) -> dict[str, Any]:
         """Each tensor is read when its turn comes. A mapped file would stay in memory beside what is made of it."""
         tensors = self._recipe.checkpoint.tensors
-        extents, defer = locate(tensors), defer or (lambda extent: Deferred(partial(read_tensor, extent)))
+        extents = locate(tensors)
         others = dict.fromkeys(info.path for name, info in tensors.items() if name not in extents)
         state = {name: tensor for path in others for name, tensor in load_torch_file(path).items()}
-        return state | {name: defer(extent) for name, extent in extents.items()}
+        return state | {name: Deferred(read, extent) for name, extent in extents.items()}
 
     def build(self, where: object, state: object) -> tuple[Any, set[str]]:
         """On a device or a device map. Also returns the names that the model had no place for."""
