@@ -1,6 +1,7 @@
 """Random-weight models of about 1.1B parameters, and the peak memory of the workers that run them."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 from typing import Any
@@ -78,6 +79,12 @@ def make_rwkv(path: Path, layers: int, width: int) -> None:
         for part in ("weight", "bias")
     }
     torch.save(state, path)
+
+
+def drop_from_page_cache(path: Path) -> None:
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def write(server: Server, prompt_tokens: int, reply_tokens: int, prompts: int = 1) -> None:

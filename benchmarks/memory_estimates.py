@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from benchmarks.large_models import TINY, make_model, make_rwkv, workers_peak, write
+from benchmarks.large_models import TINY, drop_from_page_cache, make_model, make_rwkv, workers_peak, write
 from benchmarks.report import print_machine, verdict
 from loadstone.loaders.options import ALL_OPTIONS
 from loadstone.loaders.registry import find_loader
@@ -27,6 +27,7 @@ CASES: dict[str, tuple[str, str, dict[str, Any]]] = {
     "rwkv": ("rwkv.pth", "rwkv", {}),
     "disk": ("fp16", "fp16", {"cpu_memory": "700MiB", "disk": "on"}),
     "flexgen": ("fp16", "flexgen", {"cpu_memory": "700MiB"}),
+    "flexgen-cold": ("fp16", "flexgen", {"cpu_memory": "700MiB"}),
     "flexgen-compressed": ("fp16", "flexgen", {"cpu_memory": "700MiB", "compress_weight": "on"}),
     "deepspeed": ("fp16", "deepspeed", {}),
     "deepspeed-nvme": ("fp16", "deepspeed", {"offload": "nvme"}),
@@ -58,6 +59,8 @@ def main(home: Path, chosen: list[str]) -> int:
             # Asked for before any repack, so that it comes from the headers alone.
             plan = server.http.post("/v1/internal/model/plan", json={"model_name": model, "args": args}).json()["plan"]
             estimate = next(share["total"] for share in plan if share["place"] == "cpu")
+            if name.endswith("-cold"):
+                drop_from_page_cache(server.models / model / "model.safetensors")
             server.load(model, **args)
             loaded = workers_peak(server) - idle
             write(server, CONTEXT - 2, 2)
