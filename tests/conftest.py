@@ -21,10 +21,6 @@ settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.support.client", "tests.support.page")
 
 
-def pytest_addoption(parser):
-    parser.addoption("--thorough", action="store_true", help="load and unload ten times with every loader")
-
-
 def pytest_configure():
     # A core for each of xdist's processes, with all that it starts. Runtimes that share cores spin against each other.
     if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):

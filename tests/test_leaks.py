@@ -24,10 +24,8 @@ def server(tmp_path_factory, zoo):
 
 
 @pytest.mark.parametrize("loader", [loader.name for loader in LOADERS])
-def test_loads_and_unloads_leave_nothing_behind(server, loader, request):
+def test_ten_loads_and_unloads_leave_nothing_behind(server, loader):
     process = psutil.Process(server.process.pid)
-    # Each start of PyTorch takes seconds, and its loaders share all that the server holds for a model.
-    count = 10 if loader in ("auto", "llama.cpp", "remote", "flexgen") or request.config.option.thorough else 2
 
     def cycle():
         server.load(MODELS.get(loader, "llama-fp16"), loader=loader)
@@ -37,7 +35,7 @@ def test_loads_and_unloads_leave_nothing_behind(server, loader, request):
 
     children = cycle()
     memory, files, threads = process.memory_info().rss, process.num_fds(), process.num_threads()
-    assert [cycle() for _ in range(count - 1)] == [children] * (count - 1)
+    assert [cycle() for _ in range(9)] == [children] * 9
     assert not any(psutil.Process(pid).cmdline()[-1] == "model" for pid in children)
     assert process.memory_info().rss - memory < 8 * MIB
     wait_until(lambda: process.num_fds() <= files and process.num_threads() <= threads + 1)
