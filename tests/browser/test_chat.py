@@ -73,6 +73,15 @@ def test_an_old_tab_adds_to_its_chat_after_a_restart(start_server, open_app):
     expect(app.page.locator(".chat-title")).to_have_count(1)
 
 
+def test_chatting_does_not_depend_on_gradios_event_stream(chat_with):
+    app = chat_with("greeter")
+    app.page.route("**/queue/data*", lambda route: None)  # never answered, as when the client has lost track of it
+    app.switch_to("llama-fp16")
+    app.switch_to("greeter")
+    expect(app.ask("Hi").locator(".body")).to_have_text(GREETING)
+    app.page.unroute_all(behavior="ignoreErrors")
+
+
 def test_a_killed_worker_keeps_the_partial_text_and_the_next_message_works(chat_with, server):
     app = chat_with("endless")
     app.send("Go")

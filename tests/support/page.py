@@ -38,7 +38,7 @@ class App:
 
     def choose(self, dropdown, option):
         self.page.click(f"{dropdown} input")
-        self.page.get_by_role("option", name=option, exact=True).click()
+        self.page.locator(dropdown).get_by_role("option", name=option, exact=True).click()
 
     def switch_to(self, name):
         self.choose("#model-switcher", name)

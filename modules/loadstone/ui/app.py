@@ -18,7 +18,7 @@ from loadstone.ui.status import Status
 from loadstone.ui.studio_tab import StudioTab
 from loadstone.ui.transcript import live_events
 from loadstone.ui.transfers import Uploads, add_transfer_routes
-from loadstone.ui.wiring import panel, signal
+from loadstone.ui.wiring import Page, panel, signal
 
 _STATIC = Path(__file__).parent / "static"
 
@@ -38,7 +38,7 @@ def mount_ui(app: FastAPI, shared: SharedState) -> None:
         events = live_events(shared.chats, min(abs(message_id), 2**62))
         return StreamingResponse(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
 
-    with gr.Blocks(title="Loadstone", analytics_enabled=False, fill_width=True) as page:
+    with Page(title="Loadstone", analytics_enabled=False, fill_width=True) as page:
         panel("masthead", fragment("common.masthead"))
         with gr.Tabs(elem_id="tabs"):
             with gr.Tab("Chat", elem_id="chat-tab", render_children=True):

@@ -80,7 +80,7 @@ class ChatTab:
             on_signal(source, self._view, {chat, self._listed}, outputs)
         gr.on([self._draft.submit, self._send.click], self._then_show(self._submit), inputs, outputs, **IN_ORDER)
         self._draft.change(None, self._draft, js="(text) => Loadstone.keepDraft(text)", **AT_ONCE)
-        self._stop.click(self._chats.stop, chat, queue=False, **AT_ONCE)
+        self._stop.click(self._chats.stop, chat, **AT_ONCE)
         gr.on([self._model.select], self._switch, self._model, self._notice, **IN_ORDER)
         on_signal(changed, self._refresh, {chat, *settings.inputs}, {self._model, *settings.outputs})
         settings.wire(chat, self._notice)

@@ -1,21 +1,32 @@
 """Connects the page's own HTML to Gradio's events."""
 
+import asyncio
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import gradio as gr
 
-# Handlers are quick, and one queue keeps their answers in the order in which they were asked for.
-IN_ORDER: dict[str, Any] = {
-    "concurrency_id": "page",
-    "concurrency_limit": 1,
-    "show_progress": "hidden",
-    "api_visibility": "undocumented",
-}
-# For what must not wait behind anything, or may itself take long.
-AT_ONCE: dict[str, Any] = {"concurrency_limit": None, "show_progress": "hidden", "api_visibility": "undocumented"}
+# Gradio's queue answers over one stream, which its client loses track of when events overlap or the server restarts.
+# Every later event then waits for ever. So an event is a plain request, unless its handler yields.
+AT_ONCE: dict[str, Any] = {"queue": False, "show_progress": "hidden", "api_visibility": "undocumented"}
+# For quick handlers, whose answers must come in the order in which they were asked for.
+IN_ORDER = AT_ONCE | {"concurrency_id": "page"}
+YIELDING = AT_ONCE | {"queue": True, "concurrency_limit": None}
 
 Updates = dict[Any, Any]
+
+
+class Page(gr.Blocks):
+    """Gives IN_ORDER its meaning."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._turn = asyncio.Lock()
+
+    async def process_api(self, block_fn: Any, *arguments: Any, **options: Any) -> dict[str, Any]:
+        async with self._turn if block_fn.concurrency_id == IN_ORDER["concurrency_id"] else nullcontext():
+            return await super().process_api(block_fn, *arguments, **options)
 
 
 def panel(element_id: str, value: str = "") -> gr.HTML:

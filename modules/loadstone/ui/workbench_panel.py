@@ -15,7 +15,7 @@ from loadstone.tasks import Task
 from loadstone.ui.controls import name_list, option_value
 from loadstone.ui.fragments import fragment
 from loadstone.ui.transfers import Uploads
-from loadstone.ui.wiring import AT_ONCE, Updates, on_signal, panel, signal
+from loadstone.ui.wiring import AT_ONCE, YIELDING, Updates, on_signal, panel, signal
 
 _SEED = Option("The seed", "Seed", "", (0, 2**32 - 1))
 _UPDATE_SECONDS = 0.25
@@ -65,10 +65,10 @@ class WorkbenchPanel:
 
     def wire(self, chosen: gr.HTML) -> None:
         cancel, inputs = signal("bench-cancel"), [chosen, self.model]
-        self._inspect.click(self._inspect_it, inputs, self._inspection, **AT_ONCE)
+        self._inspect.click(self._inspect_it, inputs, self._inspection, **YIELDING)
         comparing = [*inputs, self._message, self._seed, self._data]
-        gr.on([self._compare.click, self._message.submit], self._compare_it, comparing, self._comparison, **AT_ONCE)
-        self._move.click(self._move_it, [*inputs, self._target], self._moved, **AT_ONCE)
+        gr.on([self._compare.click, self._message.submit], self._compare_it, comparing, self._comparison, **YIELDING)
+        self._move.click(self._move_it, [*inputs, self._target], self._moved, **YIELDING)
         on_signal(self._data, self._show_data, self._data, self._measuring, **AT_ONCE)
         on_signal(cancel, self._cancel, cancel, None, **AT_ONCE)
 
