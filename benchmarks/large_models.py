@@ -11,7 +11,7 @@ import psutil
 from safetensors.numpy import save_file
 
 from loadstone.catalog.hardware import peak_memory
-from scripts.harness import ROOT, Server
+from scripts.harness import ROOT, Server, role_of
 
 TINY = ROOT / "tests/data/checkpoints"
 VOCABULARY, WIDTH, INNER, KV_WIDTH, GROUP, LAYERS = 32000, 2048, 5632, 256, 128, 22
@@ -97,5 +97,5 @@ def write(server: Server, prompt_tokens: int, reply_tokens: int, prompts: int = 
 
 def workers_peak(server: Server) -> int:
     """Resident memory, mapped files and the load included. Linux keeps the peak, so none can be missed."""
-    children = psutil.Process(server.process.pid).children()
-    return sum(peak_memory(child.pid) for child in children if child.cmdline()[-1].startswith(("model", "rank")))
+    children = psutil.Process(server.process.pid).children(recursive=True)
+    return sum(peak_memory(child.pid) for child in children if role_of(child).startswith(("model", "rank")))

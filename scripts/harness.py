@@ -14,6 +14,7 @@ from typing import Any, Self
 
 import httpx2
 import openai
+import psutil
 from huggingface_hub import snapshot_download
 from playwright.sync_api import Browser, sync_playwright
 
@@ -32,6 +33,11 @@ def _link_or_copy(source: str, target: str) -> None:
         os.link(os.path.realpath(source), target)
     except OSError:
         shutil.copy(source, target)
+
+
+def role_of(process: psutil.Process) -> str:
+    """Such as "model". Only Linux has forks, whose command line is the spare worker's."""
+    return str(process.name().removeprefix("lds ") if sys.platform == "linux" else process.cmdline()[-1])
 
 
 def free_port() -> int:

@@ -3,6 +3,7 @@ import shutil
 from contextlib import ExitStack
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 from loadstone.catalog.hardware import detect_gpus
@@ -27,6 +28,7 @@ def pytest_configure():
         cores = sorted(os.sched_getaffinity(0))
         count = min(int(os.environ["PYTEST_XDIST_WORKER_COUNT"]), len(cores))
         os.sched_setaffinity(0, cores[int(worker.removeprefix("gw")) % count :: count])
+        torch.set_num_threads(len(os.sched_getaffinity(0)))  # it counted the cores when it was imported
 
 
 def pytest_collection_modifyitems(items):

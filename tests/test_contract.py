@@ -6,6 +6,7 @@ import openai
 import psutil
 import pytest
 
+from scripts.harness import Server
 from tests.support.client import (
     HELLO,
     assert_matches,
@@ -50,6 +51,13 @@ def tiny(server, route):
 def endless(server, route):
     server.load("endless", **route)
     return server
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory, zoo):
+    """A server with room for one model."""
+    with Server(tmp_path_factory.mktemp("alone"), f"--model-dir={zoo}", "--limit=loaded_models=1") as running:
+        yield running
 
 
 def next_scores(server, prompt, **options):
@@ -173,7 +181,9 @@ def test_a_killed_worker_costs_one_reply(endless):
     assert endless.info()["worker_pid"] not in (pid, None)
 
 
-def test_a_switch_mid_stream_ends_the_reply_with_its_reason(endless):
+def test_a_switch_mid_stream_ends_the_reply_with_its_reason(route, alone):
+    endless = alone
+    endless.load("endless", **route)
     stream, pid = pieces(chat(endless, stream=True)), endless.info()["worker_pid"]
     next(stream)
     with ThreadPoolExecutor() as pool:

@@ -14,7 +14,7 @@ import psutil
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from scripts.harness import Server, command, command_environment, free_port
+from scripts.harness import Server, command, command_environment, free_port, role_of
 from tests.support.client import assert_matches, complete, error_of, is_idle, is_running, pieces, wait_until
 from tests.support.data import DATA, copy_model, expected, read_json
 
@@ -33,7 +33,7 @@ def ranks_under(pid):
     found = {}
     for child in psutil.Process(pid).children(recursive=True):
         with suppress(psutil.Error, IndexError):  # it has just ended
-            if (role := child.cmdline()[-1]).startswith(("model", "rank")):
+            if (role := role_of(child)).startswith(("model", "rank")):
                 found[role] = child
     return found
 

@@ -8,7 +8,7 @@ import pytest
 
 from loadstone.loaders.registry import LOADERS
 from loadstone.units import MIB
-from scripts.harness import Server
+from scripts.harness import Server, role_of
 from tests.support.client import chat, complete, is_running, pieces, wait_until
 
 MODELS = {"gptq": "llama-gptq-4bit-g32", "awq": "llama-awq-gemm", "rwkv": "rwkv/v4.pth", "remote": "remote/greeter"}
@@ -36,7 +36,7 @@ def test_ten_loads_and_unloads_leave_nothing_behind(server, loader):
     children = cycle()
     memory, files, threads = process.memory_info().rss, process.num_fds(), process.num_threads()
     assert [cycle() for _ in range(9)] == [children] * 9
-    assert not any(psutil.Process(pid).cmdline()[-1] == "model" for pid in children)
+    assert not any(role_of(psutil.Process(pid)) == "model" for pid in children)
     assert process.memory_info().rss - memory < 8 * MIB
     wait_until(lambda: process.num_fds() <= files and process.num_threads() <= threads + 1)
 

@@ -63,7 +63,8 @@ def test_only_other_options_replace_the_worker(server):
     assert not is_running(first)
 
 
-def test_a_switch_that_fails_in_the_worker_brings_the_old_model_back(server):
+def test_a_switch_that_fails_in_the_worker_brings_the_old_model_back(start_server):
+    server = start_server("--limit=loaded_models=1")
     weights = copy_model(server.models / "holed") / "model.safetensors"
     save_file({k: v for k, v in load_file(weights).items() if k != "model.norm.weight"}, weights, {"format": "pt"})
     pid = server.load("greeter")["worker_pid"]
@@ -75,7 +76,8 @@ def test_a_switch_that_fails_in_the_worker_brings_the_old_model_back(server):
     assert say(server) == GREETING
 
 
-def test_a_switch_on_demand_lets_a_reply_finish(server):
+def test_a_switch_on_demand_lets_a_reply_finish(start_server):
+    server = start_server("--limit=loaded_models=1")
     stream = pieces(chat(server, model="endless", stream=True, max_tokens=200))
     first = next(stream)
     with ThreadPoolExecutor() as pool:

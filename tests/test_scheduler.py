@@ -1,17 +1,21 @@
 """The loop and the prefix cache, over a runtime whose next token is a hash of all that a sequence holds."""
 
 import zlib
+from types import SimpleNamespace
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from loadstone.engine.messages import Delta, End, Request, Sampling
+from loadstone.engine.messages import Delta, End, Request, Sampling, Waiting
 from loadstone.engine.outbox import Outbox
+from loadstone.engine.prefix_cache import shared_length
 from loadstone.engine.rewinding import Rewinding
 from loadstone.engine.runtime import RuntimeFacts
 from loadstone.engine.scheduler import Scheduler
 from loadstone.engine.sequence import Sequence
+from loadstone.engine.speculation.guesser import Guesser
 from loadstone.engine.vocabulary import Vocabulary, VocabularyFacts
 
 CONTEXT = 160
@@ -32,8 +36,8 @@ class Letters(Vocabulary):
 
 
 class HashingRuntime:
-    def __init__(self, sequences):
-        self.facts = RuntimeFacts("CPU", CONTEXT, sequences, step_tokens=16, vocabulary_size=4, width=1)
+    def __init__(self, sequences, **abilities):
+        self.facts = RuntimeFacts("CPU", CONTEXT, sequences, step_tokens=16, vocabulary_size=4, width=1, **abilities)
         self.held = {number: [] for number in range(sequences)}
 
     def run(self, spans):
@@ -56,6 +60,26 @@ class HashingRuntime:
         assert not self.held[target]
         self.held[target] = list(self.held[source])
 
+    def snapshot_bytes(self, sequence):
+        return len(self.held[sequence])
+
+    def snapshot(self, sequence):
+        return SimpleNamespace(held=list(self.held[sequence]), nbytes=len(self.held[sequence]))
+
+    def restore(self, sequence, snapshot):
+        assert not self.held[sequence]
+        self.held[sequence] = list(snapshot.held)
+        assert sum(map(len, self.held.values())) <= CONTEXT
+        return True
+
+
+class HalfRightGuesser:
+    def guess(self, keys, most, costs):
+        guess = []
+        while len(guess) < min(most, len(keys) % 9):
+            guess.append(following(keys + guess) if (len(keys) + len(guess)) % 5 else 0)
+        return guess
+
 
 def alone(request):
     history, text = ([] if request.rows is None else request.rows.tolist()) + list(request.tokens), ""
@@ -72,7 +96,7 @@ REQUESTS = st.builds(
         most,
         None if rows is None else np.full((20, 1), rows, np.float32),
     ),
-    st.sampled_from([0, 10, 70]),
+    st.sampled_from([0, 10, 70, 110]),
     st.lists(st.integers(0, 3), min_size=1, max_size=8),
     st.sampled_from([0, 1, 9, 90, 500]),
     st.sampled_from([None, None, 0.5, 1.5]),
@@ -82,8 +106,8 @@ REQUESTS = st.builds(
 @settings(max_examples=150)
 @given(st.lists(st.tuples(REQUESTS, st.integers(0, 30), st.none() | st.integers(1, 60)), max_size=8), st.booleans())
 def test_whatever_else_comes_and_goes_each_request_gets_its_own_reply(plan, goes_back):
-    runtime = HashingRuntime(3) if goes_back else Rewinding(HashingRuntime(6))
-    scheduler, events = Scheduler(runtime), [[] for _ in plan]
+    runtime = HashingRuntime(3, checks_guesses=True, parks=True) if goes_back else Rewinding(HashingRuntime(6))
+    scheduler, events = Scheduler(runtime, HalfRightGuesser(), parking_bytes=400), [[] for _ in plan]
     sequences = [
         Sequence(request, Letters(), CONTEXT, own.append) for (request, *_), own in zip(plan, events, strict=True)
     ]
@@ -95,11 +119,75 @@ def test_whatever_else_comes_and_goes_each_request_gets_its_own_reply(plan, goes
                 scheduler.cancel(sequence)
         if scheduler.busy:
             scheduler.step()
-    for (request, *_), (*deltas, end) in zip(plan, events, strict=True):
+    for (request, *_), own in zip(plan, events, strict=True):
+        *deltas, end = (event for event in own if not isinstance(event, Waiting))
         assert isinstance(end, End)
         assert all(isinstance(delta, Delta) for delta in deltas)
         text, wanted = "".join(delta.text for delta in deltas), alone(request)
         assert text == (wanted[: len(text)] if end.reason == "cancelled" else wanted)
+
+
+@given(st.lists(st.integers(0, 1)), st.lists(st.integers(0, 1)), st.integers(0, 700))
+def test_shared_length(first, second, opening):
+    first, second = [5] * opening + first, [5] * opening + second
+    same = [a == b for a, b in zip(first, second, strict=False)]
+    assert shared_length(first, second) == [*same, False].index(False)
+
+
+def finish(scheduler, request, context=CONTEXT):
+    events = []
+    scheduler.add(Sequence(request, Letters(), context, events.append))
+    while scheduler.busy:
+        scheduler.step()
+    return events[-1]
+
+
+def test_parking_keeps_to_its_limit_and_drops_the_oldest():
+    scheduler = Scheduler(HashingRuntime(3, parks=True), parking_bytes=250)
+    chats = [Request((letter,) * 100, max_tokens=1) for letter in range(4)]
+    assert [finish(scheduler, chat).cached_tokens for chat in chats] == [0] * 4
+    assert [finish(scheduler, chats[at]).cached_tokens for at in (3, 2, 1, 0)] == [99, 99, 99, 0]
+
+
+class TimedRuntime:
+    """Writes `text` from the start of the context, on a clock of its own."""
+
+    def __init__(self, text, seconds):
+        self.facts = RuntimeFacts("CPU", len(text), 4, 128, 4, 1, checks_guesses=True)
+        self.text, self.seconds, self.now, self.steps = text, seconds, 0.0, []
+
+    def run(self, spans):
+        self.steps.append((len(spans), self.seconds(sum(len(span.content) for span in spans))))
+        self.now += self.steps[-1][1]
+        ends = [span.position + len(span.content) + 1 for span in spans]
+        return [np.eye(4)[self.text[end - span.logits : end]] for span, end in zip(spans, ends, strict=True)]
+
+    def cut(self, sequence, length):
+        return length
+
+
+@pytest.mark.parametrize(
+    ("repeats", "extra_token", "lowest", "highest"),
+    [(True, 0.1, 4, 7), (True, 0.35, 2, 3), (True, 2, 0.85, 1), (False, 0.1, 0.97, 1.05), (False, 0.35, 0.97, 1)],
+)
+def test_speculation_gains_on_a_quotation_and_backs_off_where_it_does_not_pay(repeats, extra_token, lowest, highest):
+    random = np.random.default_rng(0)
+    prompt = random.integers(0, 4, 800).tolist()
+    text = prompt + (prompt if repeats else random.integers(0, 4, 800).tolist())
+    runtime = TimedRuntime(text, lambda tokens: 1 + extra_token * (tokens - 1) if tokens <= 16 else 0)
+    scheduler = Scheduler(runtime, Guesser(), clock=lambda: runtime.now)
+    end = finish(scheduler, Request(tuple(prompt), Sampling(temperature=0), 800), len(text))
+    assert lowest <= (end.reply_tokens - 1) / runtime.now <= highest
+
+
+def test_a_long_prompt_holds_a_reply_up_for_a_quarter_of_a_second_at_a_time():
+    runtime = TimedRuntime([0] * 4000, lambda tokens: 0.02 + 0.004 * tokens)
+    scheduler = Scheduler(runtime, clock=lambda: runtime.now)
+    scheduler.add(Sequence(Request((0,), max_tokens=500), Letters(), 4000, lambda event: None))
+    scheduler.step()
+    finish(scheduler, Request((1,) * 2000, max_tokens=1), 4000)
+    together = [seconds for spans, seconds in runtime.steps if spans == 2]
+    assert (max(together) <= 0.26, len(together) < 50) == (True, True)
 
 
 @given(st.sampled_from([0.001, 0.02, 0.05, 2.0]), st.integers(1, 80))

@@ -23,6 +23,8 @@ class Limits:
     template_seconds: int = 2
     template_bytes: int = 16 * MIB
     repack_cache_bytes: int = 64 * GIB
+    prefix_cache_bytes: int = 2 * GIB
+    loaded_models: int = 3
     remote_seconds: int = 300
     rank_seconds: int = 20
 
@@ -74,6 +76,8 @@ class Settings:
     nvme_offload_dir: Path | None = None
     launch: Launch | None = None
     remotes: tuple[Remote, ...] = ()
+    spare_worker: bool = True
+    idle_seconds: float | None = None
 
     def offload_home(self, loader: str) -> Path:
         return (

@@ -91,5 +91,6 @@ class SharedState:
         log.info("This is a small starter model. Larger ones are a click away, in the Models tab.")
 
     def _package_ready(self, package: Package) -> None:
+        self.models.spare.dismiss()  # transformers has noted which packages there are
         if package == LLAMA_CPP:
             self.models.reconsider()

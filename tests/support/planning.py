@@ -13,5 +13,5 @@ def table_of(shared, name):
 def plan(shared, name, loader="auto", *, options=None, entry=None, **described):
     planner, found = shared.models.planner, shared.catalog.get(name)
     chosen, options, _ = planner.choose(found, loader, options or {})
-    job = planner.job(found, chosen, options, None, Task("Planning"))
+    job = planner.job(found, chosen, options, (), Task("Planning"))
     return chosen.plan(replace(job, entry=replace(job.entry, **entry or {}), **described))

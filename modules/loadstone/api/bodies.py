@@ -43,6 +43,7 @@ class LoadBody(BaseModel):
 class UnloadBody(BaseModel):
     model_config = ConfigDict(extra="forbid", protected_namespaces=())
     model_name: str | None = None
+    all: bool = False
 
 
 class StreamOptions(BaseModel):
@@ -71,6 +72,7 @@ class GenerationBody(BaseModel):
     n: Annotated[int, Field(ge=1, le=128)] | None = None
     stop: str | list[str] | None = None
     seed: int | None = None
+    speculation: bool | None = None
     logit_bias: dict[int, float] | None = None
     temperature: float | None = None
     top_k: Annotated[int, Field(ge=-1)] | None = None

@@ -67,7 +67,7 @@ class CompletionRoutes:
 
     async def _respond(self, body: GenerationBody, shape: Shape, base: Request, prompts: int, build: Build) -> Response:
         # What can be refused without a model is refused before one is loaded for it.
-        base = replace(base, stop=body.stop_strings())
+        base = replace(base, stop=body.stop_strings(), speculation=body.speculation is not False)
         Sampling(**{name: value for name, value in body.sampling().items() if value is not None})
         headers = {}
         if unknown := body.unknown_fields():

@@ -15,9 +15,11 @@ from starlette.types import Receive, Scope, Send
 from loadstone.api.bodies import GenerationBody
 from loadstone.api.errors import error_body, error_response
 from loadstone.api.shapes import Json, Shape, usage
-from loadstone.engine.messages import Delta, End, Event, Failure, Request, TokenScore
+from loadstone.engine.messages import Delta, End, Event, Failure, Request, TokenScore, Waiting
 from loadstone.engine.model import Model
 from loadstone.errors import LoadstoneError
+
+_MOST_LINES = 64
 
 
 @dataclass
@@ -79,7 +81,7 @@ class GenerationResponse(Response):
                     cancel()
             self._release()
 
-    async def _progress(self) -> AsyncIterator[tuple[int, Delta | End]]:
+    async def _progress(self) -> AsyncIterator[tuple[int, Waiting | Delta | End]]:
         for _ in self._choices:
             while True:
                 index, event = await self._events.get()
@@ -88,7 +90,7 @@ class GenerationResponse(Response):
                 if isinstance(event, End):
                     self._choices[index].end = event
                     break
-                yield index, self._choices[index].placed(event)
+                yield index, self._choices[index].placed(event) if isinstance(event, Delta) else event
             if all(choice.end for choice in self._choices):
                 self._release()  # a slow reader must not hold up a switch
             yield index, event
@@ -114,29 +116,41 @@ class GenerationResponse(Response):
         raw = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
         await send({"type": "http.response.start", "status": 200, "headers": raw})
 
-        async def write(data: Json) -> None:
-            await send(
-                {"type": "http.response.body", "body": f"data: {json.dumps(data)}\n\n".encode(), "more_body": True}
-            )
+        lines: list[str] = []
+
+        async def write(line: str) -> None:
+            """Events arrive in bundles, and leave so: each write wakes the client, which may share these cores."""
+            lines.append(f"{line}\n\n")
+            if self._events.empty() or len(lines) >= _MOST_LINES:
+                body = "".join(lines).encode()
+                lines.clear()
+                await send({"type": "http.response.body", "body": body, "more_body": True})
 
         common, started = self._common | {"object": self._shape.chunk_object}, set[int]()
         try:
             async for index, event in self._progress():
+                if isinstance(event, Waiting):  # a comment, which every client of server-sent events passes over
+                    await write(f": queue_position {event.place}" if event.place else f": prompt_read {event.read:.2f}")
+                    continue
                 part = "next" if index in started else "first"
                 started.add(index)
                 if isinstance(event, Delta):
                     choice = self._shape.choice(index, event.text, event.scores, None, part)
                 else:
                     choice = self._shape.choice(index, "", (), event.reason, part)
-                await write(common | {"choices": [choice]})
+                await write(_data(common | {"choices": [choice]}))
             if self._body.stream_options and self._body.stream_options.include_usage:
-                await write(common | {"choices": [], "usage": self._usage()})
+                await write(_data(common | {"choices": [], "usage": self._usage()}))
         except LoadstoneError as error:
-            await write(error_body(error))
-        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+            await write(_data(error_body(error)))
+        await send({"type": "http.response.body", "body": "".join([*lines, "data: [DONE]\n\n"]).encode()})
 
     def _usage(self) -> Json:
         return usage([choice.end for choice in self._choices if choice.end], self._body.n or 1)
+
+
+def _data(data: Json) -> str:
+    return f"data: {json.dumps(data)}"
 
 
 async def _disconnection(receive: Receive) -> None:

@@ -1,7 +1,9 @@
 """`/v1/models`, and loading and unloading."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import anyio
@@ -27,16 +29,16 @@ def model_routes(shared: SharedState) -> APIRouter:
 
     @router.get("/v1/models")
     def list_models() -> dict[str, Any]:
-        return {"object": "list", "data": [_listed(entry, models.current) for entry in shared.catalog.scan()]}
+        return {"object": "list", "data": [_listed(entry, models.residents) for entry in shared.catalog.scan()]}
 
     @router.get("/v1/models/{name:path}")
     def one_model(name: str) -> dict[str, Any]:
-        return _listed(shared.catalog.get(name), models.current)
+        return _listed(shared.catalog.get(name), models.residents)
 
     @router.post("/v1/internal/model/load")
     async def load(request: Request) -> dict[str, Any]:
         choice = _choice(parse_body(LoadBody, await request.body(), limits))
-        return await anyio.to_thread.run_sync(lambda: _info(models.load(*choice)), limiter=waiting)
+        return await anyio.to_thread.run_sync(lambda: _info(models.load(*choice), models.residents), limiter=waiting)
 
     @router.post("/v1/internal/model/plan")
     async def plan(request: Request) -> dict[str, Any]:
@@ -55,15 +57,16 @@ def model_routes(shared: SharedState) -> APIRouter:
     @router.post("/v1/internal/model/unload")
     async def unload(request: Request, model_name: str | None = None) -> dict[str, Any]:
         body = parse_body(UnloadBody, await request.body(), limits)
-        await anyio.to_thread.run_sync(models.unload, body.model_name or model_name, limiter=waiting)
-        return _info(None)
+        work = partial(models.unload, body.model_name or model_name, everything=body.all)
+        await anyio.to_thread.run_sync(work, limiter=waiting)
+        return _info(None, ())
 
     @router.get("/v1/internal/model/info")
     async def info(model_name: str | None = None) -> dict[str, Any]:
         if models.current is None:
             await anyio.to_thread.run_sync(models.wait_for_loads, limiter=waiting)
         return await anyio.to_thread.run_sync(
-            lambda: _info(models.resident(model_name) if model_name else models.current)
+            lambda: _info(models.resident(model_name) if model_name else models.current, models.residents)
         )
 
     return router
@@ -76,7 +79,7 @@ def _choice(body: LoadBody) -> tuple[str, str | None, dict[str, Any]]:
     return body.model_name, loader, options
 
 
-def _listed(entry: ModelEntry, current: Model | None) -> dict[str, Any]:
+def _listed(entry: ModelEntry, residents: Sequence[Model]) -> dict[str, Any]:
     created, usable = 0, "needs_base_model" if entry.needs_base else "ready"
     with suppress(OSError):
         created = 0 if entry.kind == "remote" else int(entry.path.stat().st_mtime)
@@ -93,11 +96,11 @@ def _listed(entry: ModelEntry, current: Model | None) -> dict[str, Any]:
         "context_length": entry.context_length,
         "status": "incomplete" if entry.incomplete else "unusable" if entry.problem else usable,
         "problem": NEEDS_BASE if entry.needs_base else entry.problem,
-        "loaded": current is not None and current.name == entry.name,
+        "loaded": any(model.name == entry.name and not model.asleep for model in residents),
     }
 
 
-def _info(model: Model | None) -> dict[str, Any]:
+def _info(model: Model | None, residents: Sequence[Model]) -> dict[str, Any]:
     if model is None:
         return dict.fromkeys(_INFO_FIELDS)
     return _route(model.route) | {
@@ -106,7 +109,7 @@ def _info(model: Model | None) -> dict[str, Any]:
         "device": model.runtime.device,
         "notes": list(model.notes),
         "memory": sum(map(process_memory, model.pids)),
-        "plan": _plan(model.route.memory, measure_usage(model, detect_gpus())),
+        "plan": _plan(model.route.memory, measure_usage(model, detect_gpus(), residents)),
     }
 
 

@@ -67,11 +67,16 @@ class ChatShape(Shape):
 def usage(ends: Sequence[End], copies: int) -> Json:
     """Each prompt counts once, however many `copies` of a reply were asked for."""
     prompt, reply = sum(end.prompt_tokens for end in ends[::copies]), sum(end.reply_tokens for end in ends)
+    right = sum(end.guessed_right for end in ends)
     return {
         "prompt_tokens": prompt,
         "completion_tokens": reply,
         "total_tokens": prompt + reply,
         "prompt_tokens_details": {"cached_tokens": sum(end.cached_tokens for end in ends[::copies])},
+        "completion_tokens_details": {
+            "accepted_prediction_tokens": right,
+            "rejected_prediction_tokens": sum(end.guessed_tokens for end in ends) - right,
+        },
     }
 
 

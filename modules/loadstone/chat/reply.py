@@ -14,7 +14,7 @@ from loadstone.chat.records import ChatSettings, Message, Status
 from loadstone.chat.store import ChatStore
 from loadstone.chat.templates import Turn
 from loadstone.engine.host import Lease
-from loadstone.engine.messages import Delta, End, Event, Request
+from loadstone.engine.messages import Delta, End, Event, Failure, Request, Waiting
 from loadstone.engine.model import Model
 from loadstone.errors import LoadstoneError
 
@@ -45,7 +45,7 @@ class Reply:
     def __init__(self, store: ChatStore, message_id: int) -> None:
         self.id = message_id
         self.text = ""
-        self.stage = "Waiting for the model"  # what to show until there is text
+        self.stage = "Waiting for the model"  # what to show while no text comes
         self.details: dict[str, Any] = {}
         self.status: Status = "streaming"
         self.ended = threading.Event()
@@ -92,12 +92,18 @@ class Reply:
         return request
 
     def _generate(self, model: Model, request: Request) -> None:
-        events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        events: queue.SimpleQueue[End | Failure] = queue.SimpleQueue()
 
         def listen(event: Event) -> None:
             # Text is joined where it arrives: waking this thread for each token would take a core from the model.
             if isinstance(event, Delta):
-                self.text += event.text
+                self.text, self.stage = self.text + event.text, ""
+            elif isinstance(event, Waiting):
+                self.stage = (
+                    f"Waiting: number {event.place} in the queue"
+                    if event.place
+                    else f"Reading the chat: {event.read:.0%}"
+                )
             else:
                 events.put(event)
 
@@ -117,7 +123,7 @@ class Reply:
         if isinstance(event, End):
             figures = asdict(event) | {"tokens_per_second": event.tokens_per_second}
             self._end("stopped" if event.reason == "cancelled" else "done", **figures)
-        elif not isinstance(event, Delta):
+        else:
             raise event.error
 
     def _end(self, status: Status, **details: object) -> None:

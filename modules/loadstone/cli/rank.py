@@ -72,7 +72,7 @@ class Rank:
     def _plan(self, order: Message) -> Route:
         entry = self._catalog.get(str(order["model"]))
         options = resolve_options(DEEPSPEED.name, DEEPSPEED.options, self._options, order["options"])
-        job = self._planner.job(entry, DEEPSPEED, options, None, Task("Planning"))
+        job = self._planner.job(entry, DEEPSPEED, options, (), Task("Planning"))
         if shape_identity(job.checkpoint) != order["shapes"]:
             raise LoadError(f"Its {entry.name} has other tensors than rank 0's. Copy the same files to every machine.")
         check_writable(job.offload_home)

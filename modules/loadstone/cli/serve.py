@@ -3,6 +3,7 @@
 import argparse
 import errno
 import logging
+import re
 import secrets
 import socket
 import sys
@@ -49,6 +50,10 @@ def add_flags(parser: argparse.ArgumentParser) -> list[argparse.ArgumentParser]:
     whole_run.add_argument("--rwkv-cuda-on", action="store_true", help="build RWKV's CUDA kernel")
     whole_run.add_argument("--no-starter", action="store_true", help="download no model when there is none")
     whole_run.add_argument("--no-install", action="store_true", help="install no packages in the background")
+    whole_run.add_argument("--no-spare-worker", action="store_true", help="keep no process with PyTorch imported")
+    whole_run.add_argument(
+        "--idle-timeout", type=_seconds, metavar="TIME", help="unload a model that is idle for this long, such as 10m"
+    )
     whole_run.add_argument("--auto-launch", action="store_true", help="open the app in a browser")
     whole_run.add_argument(
         "--nvme-offload-dir", type=absolute_path, metavar="DIR", help="offload to here, for deepspeed"
@@ -104,6 +109,12 @@ def run(flags: argparse.Namespace) -> None:
             shared.close()
 
 
+def _seconds(text: str) -> float:
+    if not (match := re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?(|s|m|min|h)", text.strip().lower())):
+        raise argparse.ArgumentTypeError("write it like 90s, 10m or 2h. A bare number is seconds, and 0 is never")
+    return float(match[1]) * {"m": 60, "h": 3600}.get(match[2][:1], 1)
+
+
 def _settle_loader(flags: argparse.Namespace) -> None:
     """The last one given stands. Beside a loader that takes a float type, such as --deepspeed, --bf16 is that type."""
     names = [name.strip().lower() for name in flags.loader]
@@ -133,6 +144,8 @@ def _settings(flags: argparse.Namespace) -> tuple[Settings, Options]:
         remotes=read_remotes(flags.remote, file, must_exist=bool(flags.settings)),
         trust_remote_code=flags.trust_remote_code,
         force_cpu=flags.cpu,
+        spare_worker=not flags.no_spare_worker,
+        idle_seconds=flags.idle_timeout,
         rwkv_cuda_kernel=flags.rwkv_cuda_on,
     )
     given = {option.name: getattr(flags, option.name) for option in ALL_OPTIONS}

@@ -9,6 +9,7 @@ import signal
 import sys
 import threading
 import traceback
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
@@ -68,7 +69,14 @@ def _die(leftovers: Path | None) -> NoReturn:
     os._exit(1)
 
 
+def name_process(role: str) -> None:
+    """For `top` and the like. A fork's command line is the spare worker's."""
+    with suppress(OSError):
+        Path("/proc/self/comm").write_text(f"lds {role}")
+
+
 def main() -> NoReturn:
+    name_process(sys.argv[-1])
     # The pipes move out of the way of libraries that print or read.
     channel = Channel(os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb"))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)

@@ -1,13 +1,15 @@
-"""Keeps the resident model: leases on it, and switches that can be undone."""
+"""Keeps the resident models: leases on them, and switches that can be undone."""
 
 import threading
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 
 from loadstone.engine.local import LocalModel
 from loadstone.engine.model import Model, RemoteRecipe, Route
 from loadstone.engine.remote.model import RemoteModel
-from loadstone.errors import CancelledError, LoadError, LoadstoneError, NoModelError, WorkerError
+from loadstone.engine.spare import Spare
+from loadstone.errors import CancelledError, LoadError, LoadstoneError, NoModelError, OutOfMemoryError, WorkerError
 from loadstone.tasks import Task
 
 _HUNG_SECONDS = 60
@@ -16,12 +18,8 @@ _HUNG_SECONDS = 60
 Fallback = Callable[[Route, LoadError], Route | None]  # what to try after that route has failed so
 
 
-def start_model(route: Route, task: Task | None = None) -> Model:
-    return RemoteModel(route) if isinstance(route.recipe, RemoteRecipe) else LocalModel(route, task)
-
-
 class Lease:
-    """While it is held, a switch waits. Releasing it twice is harmless."""
+    """While it is held, its model stays. Releasing it twice is harmless."""
 
     def __init__(self, host: "ModelHost", model: Model) -> None:
         self._host, self.model = host, model
@@ -37,115 +35,183 @@ class Lease:
 
 
 class ModelHost:
-    def __init__(self) -> None:
-        self.current: Model | None = None  # written only by the thread that has set `_changing`
-        self._changed = threading.Condition()  # guards `_changing` and `_leases`; never held during slow work
-        self._changing = False
-        self._closed = False
-        self._leases: set[Lease] = set()
+    """One change happens at a time. Models that it does not touch go on answering meanwhile."""
 
-    def lease(self) -> Lease:
-        """Waits out a switch, and starts a worker that has died again."""
-        lease = self._take()
-        if lease.model.responds(_HUNG_SECONDS):
+    def __init__(self, spare: Spare) -> None:
+        self._spare = spare
+        self._changed = threading.Condition()  # guards all that follows; never held during slow work
+        self._models: dict[str, Model] = {}
+        self._current: str | None = None
+        self._changing: set[str] | None = None
+        self._leases: set[Lease] = set()
+        self._used: dict[str, float] = {}
+        self._closed = False
+
+    @property
+    def current(self) -> Model | None:
+        return self._models.get(self._current or "")
+
+    @property
+    def residents(self) -> list[Model]:
+        """The most recently used first. One that is in use counts as used now."""
+        with self._changed:
+            return sorted(self._models.values(), key=self.idle_seconds)
+
+    def idle_seconds(self, model: Model) -> float:
+        with self._changed:
+            return 0.0 if self._is_leased([model]) else time.monotonic() - self._used.get(model.name, 0)
+
+    def find(self, name: str) -> Model | None:
+        return self._models.get(name)
+
+    def start(self, route: Route, task: Task | None = None) -> Model:
+        """A model that is not kept here."""
+        return RemoteModel(route) if isinstance(route.recipe, RemoteRecipe) else LocalModel(route, self._spare, task)
+
+    def lease(self, name: str | None = None) -> Lease:
+        """Of the current model, with no name. Waits out a change, and starts a worker that has died again."""
+        lease = self._take(name)
+        if (model := lease.model).responds(_HUNG_SECONDS):
             return lease
         lease.release()
-        with self._change():
-            if self.current is lease.model and not self._closed:
-                self._stop(WorkerError("The model process stopped answering, and was started again."))
-                self.current = start_model(lease.model.route)
-        return self._take()
+        with self._change([model.name]):
+            if self.find(model.name) is model and not self._closed:
+                self._stop([model], WorkerError("The model process stopped answering, and was started again."))
+                self._keep(self.start(model.route))
+        return self._take(name)
 
     def release(self, lease: Lease) -> None:
         with self._changed:
-            self._leases.discard(lease)
-            self._changed.notify_all()
+            if lease in self._leases:
+                self._leases.remove(lease)
+                self._used[lease.model.name] = time.monotonic()
+                self._changed.notify_all()
 
-    def switch(self, route: Route, task: Task, grace: float | None, fallback: Fallback = lambda *_: None) -> Model:
-        """Replies get `grace` seconds to finish, or as long as they need if it is None."""
-        with self._change():
-            old = self.current
-            self._drain(grace, task)
-            self._stop(CancelledError(f"The reply was cut short to load {route.model_name}."))
+    def choose(self, model: Model) -> None:
+        """Makes a resident model the current one."""
+        with self._changed:
+            self._current, self._used[model.name] = model.name, time.monotonic()
+
+    def switch(
+        self, route: Route, leaving: Collection[str], task: Task, grace: float | None, fallback: Fallback
+    ) -> Model:
+        """Replies of those that leave get `grace` seconds to finish, or as long as they need if it is None."""
+        with self._change([route.model_name, *leaving]) as names:
+            old, reason = self.current, CancelledError(f"The reply was cut short to load {route.model_name}.")
+            self._remove(names, grace, task, reason)
             task.report("Starting the model")
             try:
-                self.current = self._start(route, task, fallback)
+                model = self._start_somehow(route, task, fallback, lambda: self._remove_all(grace, task, reason))
             except LoadstoneError as error:
-                if old is None or old.exhaustion or self._closed:
+                if old is None or self.current is old or old.exhaustion or old.asleep or self._closed:
                     raise
                 task.report(f"Bringing back {old.name}")
                 outcome = self._restore(old.route)
                 if isinstance(error, CancelledError):
                     raise
                 raise LoadError(f"{error} {outcome}") from error
-            return self.current
+            self._keep(model)
+            self.choose(model)
+            return model
 
     def adapt(self, route: Route, task: Task) -> None:
-        """Change the current model's adapter. Replies in progress end first, with the one that they began with."""
-        with self._change():
-            self._drain(None, task)
-            if self.current:
-                self.current.adapt(route)
+        """Change a model's adapter. Replies in progress end first, with the one that they began with."""
+        with self._change([route.model_name]):
+            if model := self.find(route.model_name):
+                self._drain([model], None, task)
+                model.adapt(route)
 
-    def unload(self, grace: float) -> None:
-        with self._change():
-            self._drain(grace, None)
-            self._stop(CancelledError("The reply was cut short to unload the model."))
+    def unload(self, names: Collection[str], grace: float) -> None:
+        with self._change(names):
+            self._remove(names, grace, None, CancelledError("The reply was cut short to unload the model."))
+
+    def retire(self, model: Model) -> bool:
+        """Frees its memory, unless it is in use. The current model keeps its place, asleep."""
+        with self._change([model.name]):
+            with self._changed:
+                if self._is_leased([model]) or self.find(model.name) is not model:
+                    return False
+                if not (asleep := model is self.current):
+                    del self._models[model.name]
+            model.asleep = asleep
+            model.close(CancelledError(f"{model.name} was not in use, and has been unloaded."))
+            return True
 
     def close(self) -> None:
         self._closed = True
-        if model := self.current:
+        for model in self.residents:
             model.close(CancelledError("The reply was cut short because Loadstone was shut down."))
 
-    def _start(self, route: Route, task: Task, fallback: Fallback) -> Model:
-        try:
-            return start_model(route, task)
-        except LoadError as error:
-            if self._closed or (other := fallback(route, error)) is None:
-                raise
-        return self._start(other, task, fallback)
+    def _start_somehow(self, route: Route, task: Task, fallback: Fallback, make_room: Callable[[], None]) -> Model:
+        while True:
+            try:
+                return self.start(route, task)
+            except LoadError as error:
+                if isinstance(error, OutOfMemoryError) and any(model.pids for model in self.residents):
+                    make_room()
+                elif self._closed or (other := fallback(route, error)) is None:
+                    raise
+                else:
+                    route = other
 
-    def _take(self) -> Lease:
+    def _take(self, name: str | None) -> Lease:
         with self._changed:
-            self._changed.wait_for(lambda: not self._changing)
-            if self.current is None:
+            self._changed.wait_for(lambda: self._changing is None or (name is not None and name not in self._changing))
+            if (model := self.find(name) if name else self.current) is None:
                 raise NoModelError
-            lease = Lease(self, self.current)
-            self._leases.add(lease)
+            self._leases.add(lease := Lease(self, model))
             return lease
 
     @contextmanager
-    def _change(self) -> Iterator[None]:
+    def _change(self, names: Collection[str]) -> Iterator[set[str]]:
         with self._changed:
-            self._changed.wait_for(lambda: not self._changing)
-            self._changing = True
+            self._changed.wait_for(lambda: self._changing is None)
+            self._changing = changing = set(names)
         try:
-            yield
+            yield changing
         finally:
             with self._changed:
-                self._changing = False
+                self._changing = None
                 self._changed.notify_all()
 
-    def _drain(self, grace: float | None, task: Task | None) -> None:
+    def _is_leased(self, models: Collection[Model]) -> bool:
+        return any(lease.model in models for lease in self._leases)
+
+    def _keep(self, model: Model) -> None:
+        with self._changed:
+            self._models[model.name], self._used[model.name] = model, time.monotonic()
+
+    def _remove_all(self, grace: float | None, task: Task, reason: LoadstoneError) -> None:
+        with self._changed:
+            assert self._changing is not None
+            self._changing |= (names := set(self._models))
+        self._remove(names, grace, task, reason)
+
+    def _remove(self, names: Collection[str], grace: float | None, task: Task | None, reason: LoadstoneError) -> None:
+        models = [model for model in self.residents if model.name in names]
+        self._drain(models, grace, task)
+        self._stop(models, reason)
+
+    def _drain(self, models: Collection[Model], grace: float | None, task: Task | None) -> None:
         waited, step = 0.0, 0.1
         with self._changed:
-            while self._leases and (grace is None or waited < grace):
+            while self._is_leased(models) and (grace is None or waited < grace):
                 if task:
                     task.raise_if_cancelled()
                     task.report("Waiting for replies in progress")
-                self._changed.wait_for(lambda: not self._leases, step)
+                self._changed.wait_for(lambda: not self._is_leased(models), step)
                 waited += step
 
-    def _stop(self, reason: LoadstoneError) -> None:
-        model, self.current = self.current, None
-        if model:
+    def _stop(self, models: Collection[Model], reason: LoadstoneError) -> None:
+        for model in models:
+            with self._changed:
+                del self._models[model.name]
+                self._leases = {lease for lease in self._leases if lease.model is not model}
             model.close(reason)
-        with self._changed:
-            self._leases.clear()
 
     def _restore(self, route: Route) -> str:
         try:
-            self.current = start_model(route)
+            self._keep(self.start(route))
         except LoadstoneError as error:
             return f"{route.model_name} could not be brought back either: {error}"
         return f"{route.model_name} is loaded again."

@@ -11,10 +11,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from loadstone.engine.messages import Delta, Event, Failure, Request
+from loadstone.engine.messages import Delta, Event, Failure, Request, Waiting
 from loadstone.engine.model import Model, RemoteRecipe, Route
 from loadstone.engine.process import Child
 from loadstone.engine.scratch import Scratch
+from loadstone.engine.spare import Spare
 from loadstone.engine.worker import Adapt, Ready, serve
 from loadstone.errors import ContextOverflowError, LoadError, LoadstoneError, OutOfMemoryError, WorkerError
 from loadstone.tasks import Task
@@ -25,7 +26,7 @@ _LOST_PEER = re.compile("Connection (closed|reset)|Broken pipe|NCCL error")
 class LocalModel(Model):
     """Owns the worker, its crew and its offload files. When one process ends, all of them go."""
 
-    def __init__(self, route: Route, task: Task | None = None) -> None:
+    def __init__(self, route: Route, spare: Spare, task: Task | None = None) -> None:
         assert not isinstance(route.recipe, RemoteRecipe)
         self.route = route
         self._numbers = itertools.count()
@@ -36,8 +37,11 @@ class LocalModel(Model):
         try:
             if route.scratch:
                 self._held.enter_context(closing(Scratch(route.scratch)))
-            work = partial(serve, route.recipe, route.adapter, route.scratch)
-            self._child = Child(work, "model", environment=route.environment)
+            work = partial(serve, route.recipe, route.tuning, route.adapter, route.scratch)
+            if route.runtime != "ggml" and route.from_spare:
+                self._child = spare.child(work, "model", route.environment, task)
+            else:
+                self._child = Child(work, "model", environment=route.environment)
             self._held.callback(self._child.close)
             self._crew = self._held.enter_context(closing(route.crew(self._rank_failed))) if route.crew else None
             ready: Ready = self._child.wait(task)
@@ -156,5 +160,6 @@ class LocalModel(Model):
             return
         for number, answer in message:
             with self._lock:
-                listener = self._listeners[number] if isinstance(answer, Delta) else self._listeners.pop(number)
+                more = isinstance(answer, Waiting | Delta)
+                listener = self._listeners[number] if more else self._listeners.pop(number)
             listener(answer)

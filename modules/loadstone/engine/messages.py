@@ -59,6 +59,7 @@ class Request:
     logprobs: int | None = None  # how many alternatives to report with each token; None reports nothing
     echo: bool = False
     starts_text: bool = False  # the reply opens a text, so a first space belongs to the tokenizer or the format
+    speculation: bool = True  # if the model was loaded with it
     source: str | tuple[tuple[str, str], ...] | None = None  # text, or roles and texts, for a server that tokenizes
 
     def __post_init__(self) -> None:
@@ -97,6 +98,14 @@ class Delta:
 
 
 @dataclass(frozen=True)
+class Waiting:
+    """Why there is no text yet."""
+
+    place: int  # in the queue, from 1. 0 once the request runs
+    read: float = 0.0  # the share of the prompt
+
+
+@dataclass(frozen=True)
 class End:
     reason: Literal["stop", "length", "cancelled"]
     prompt_tokens: int
@@ -105,6 +114,8 @@ class End:
     first_token_seconds: float
     reply_seconds: float  # from the first token to the last
     seed: int
+    guessed_tokens: int = 0
+    guessed_right: int = 0
 
     @property
     def tokens_per_second(self) -> float | None:
@@ -116,4 +127,4 @@ class Failure:
     error: LoadstoneError
 
 
-Event = Delta | End | Failure
+Event = Waiting | Delta | End | Failure

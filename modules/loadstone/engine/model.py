@@ -12,6 +12,7 @@ from loadstone.engine.messages import SAMPLING_RANGES, Event, Request, Sampling
 from loadstone.engine.placement import MemoryPlan
 from loadstone.engine.runtime import Adapter, Recipe, RuntimeFacts
 from loadstone.engine.vocabulary import VocabularyFacts
+from loadstone.engine.worker import Tuning
 from loadstone.errors import LoadstoneError, OutOfMemoryError
 from loadstone.settings import Options
 
@@ -59,6 +60,9 @@ class Route:
     crew: StartCrew | None = None
     chat_sampling: Mapping[str, float] = field(default_factory=dict)  # where the usual one cannot be had
     second_try: bool = False  # after memory ran out
+    stamp: str = ""  # of the model's files
+    from_spare: bool = True  # if it needs PyTorch
+    tuning: Tuning = field(default_factory=Tuning)
 
 
 class Model(ABC):
@@ -70,6 +74,7 @@ class Model(ABC):
     pid: int | None = None
     failure: LoadstoneError | None = None  # set once it can answer no more
     exhaustion: OutOfMemoryError | None = None  # if that is why
+    asleep: bool = False  # or if it was idle for too long
 
     @property
     def pids(self) -> list[int]:

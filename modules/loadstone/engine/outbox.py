@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from loadstone.engine.messages import Delta, Event
+from loadstone.engine.messages import Delta, Event, Waiting
 
 _BUNDLE_SECONDS = 0.06
 
@@ -25,7 +25,7 @@ class Outbox:
         if isinstance(event, Delta):
             self._urgent |= number not in self._started
             self._started.add(number)
-        else:
+        elif not isinstance(event, Waiting):
             self._urgent = True
             self._started.discard(number)
 

@@ -13,43 +13,30 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
-from typing import IO, Any, TypeVar, cast
+from typing import IO, TYPE_CHECKING, Any, TypeVar, cast
 
 import psutil
 
-import loadstone
 from loadstone.engine.channel import Channel
 from loadstone.engine.child import Parent, Progress
 from loadstone.engine.exhaustion import kills_for_memory
+from loadstone.engine.launching import child_environment, launch
 from loadstone.errors import LoadstoneError, OutOfMemoryError, WorkerError
 from loadstone.tasks import Report, Task
+
+if TYPE_CHECKING:
+    from loadstone.engine.spare import Fork
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-# The package's folder goes first only if it is not on the path already, so site-packages never hides the
-# standard library.
-_START = """import sys
-if sys.argv[1] not in sys.path: sys.path.insert(0, sys.argv[1])
-from loadstone.engine.child import main
-main()"""
 # Tracebacks' frames, which are indented, and torch's warnings. Neither says what happened.
 _NOISE = re.compile(r" |Traceback|Stack \(|Extension modules|W\d{4} \d\d:")
-_ENVIRONMENT = {
-    "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # as nvidia-smi, and so every plan, numbers the cards
-    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    "OPENBLAS_NUM_THREADS": "1",  # NumPy's idle threads would spin against the runtime's
-    "PYTHONUNBUFFERED": "1",
-    "PYTHONIOENCODING": "utf-8",
-    "TOKENIZERS_PARALLELISM": "false",
-}
 
 
 class Child:
-    """Runs `function(parent)` in a new interpreter. Never a fork: CUDA and OpenMP do not survive one."""
+    """Runs `function(parent)` in a new interpreter, or in a `process` of the spare worker's."""
 
     def __init__(
         self,
@@ -58,18 +45,11 @@ class Child:
         *,
         online: bool = False,
         environment: Mapping[str, str] | None = None,
+        process: "Fork | None" = None,
     ) -> None:
-        self._role, self._kills_before = role, kills_for_memory()
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", _START, str(Path(loadstone.__file__).parents[1]), role],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            env={**(environment or {}), **os.environ, **_ENVIRONMENT, **({} if online else {"HF_HUB_OFFLINE": "1"})},
-            # A group of its own: Ctrl+C reaches the server alone, and one signal ends all that the child started.
-            process_group=None if sys.platform == "win32" else 0,
-            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
-        )
+        self.role, self._kills_before = role, kills_for_memory()
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        self._process = process or launch("child", role, child_environment(environment or {}, online=online), **pipes)
         self._stdin, self._stdout, self._stderr = cast(
             tuple[IO[bytes], ...], (self._process.stdin, self._process.stdout, self._process.stderr)
         )
@@ -86,6 +66,10 @@ class Child:
     @property
     def pid(self) -> int:
         return self._process.pid
+
+    @property
+    def is_running(self) -> bool:
+        return self._process.poll() is None
 
     def send(self, message: object) -> None:
         with suppress(OSError, ValueError):  # a dead child is reported by its last message
@@ -118,7 +102,7 @@ class Child:
 
     def close(self) -> None:
         """Returns when the process has ended, so its memory is back."""
-        if self._process.poll() is None:
+        if self.is_running:
             with suppress(OSError, psutil.Error):
                 if sys.platform == "win32":
                     for process in psutil.Process(self._process.pid).children(recursive=True):
@@ -145,19 +129,19 @@ class Child:
         with self._stderr:
             for raw in self._stderr:
                 line = re.sub(r"^\[rank\d+\]: ?", "", raw.decode(errors="replace").rstrip())
-                log.debug("%s: %s", self._role, line)
+                log.debug("%s: %s", self.role, line)
                 if line and not _NOISE.match(line):
                     self._last_lines.append(line[:600])
 
     def _obituary(self, status: int) -> LoadstoneError:
         if status == -9:
             if self._kills_before is not None and kills_for_memory() == self._kills_before:
-                return WorkerError(f"The {self._role} process was killed by another program.")
+                return WorkerError(f"The {self.role} process was killed by another program.")
             why = "most likely because the system ran out of memory"
-            return OutOfMemoryError(f"The {self._role} process was killed, {why}.")
+            return OutOfMemoryError(f"The {self.role} process was killed, {why}.")
         how = f"crashed ({signal.strsignal(-status)})" if status < 0 else f"failed (status {status})"
         words = "\n".join(list(self._last_lines)[-4:])
-        message = f"The {self._role} process {how}." + (f" It said: {words}" if words else "")
+        message = f"The {self.role} process {how}." + (f" It said: {words}" if words else "")
         # llama.cpp aborts when a GPU's memory runs out in the middle of a step.
         aborted = any("error: out of memory" in line for line in self._last_lines)
         return OutOfMemoryError(message, on_gpu=True) if aborted else WorkerError(message)

@@ -45,6 +45,8 @@ class GgmlRecipe:
     copy_weights: bool  # into the worker's own memory, rather than map the file
     gpu_split: tuple[int, ...] = ()  # how many of the layers each card takes
     from_disk: bool = False  # the file is larger than the memory for it
+    flash_attention: str = "auto"
+    cache_type: str = "f16"
 
     def open(self, report: Report) -> tuple[Runtime, Vocabulary]:
         from loadstone.engine.runtimes.ggml import GgmlRuntime

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,6 +35,8 @@ class RuntimeFacts:
     width: int
     notes: tuple[str, ...] = ()
     recurrent: bool = False  # it cannot cut a sequence back
+    checks_guesses: bool = False  # a span gives what single steps would, and can always be cut back
+    parks: bool = False  # it is also a `Parking`
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,22 @@ class Runtime(Protocol):
 
     def set_adapter(self, adapter: Adapter | None) -> None:
         """Raises, and keeps the one in use, if this one does not fit."""
+
+
+class Snapshot(Protocol):
+    @property
+    def nbytes(self) -> int: ...
+
+
+class Parking(Protocol):
+    """Copies a sequence out to RAM, and back."""
+
+    def snapshot_bytes(self, sequence: int) -> int: ...
+
+    def snapshot(self, sequence: int) -> Snapshot: ...
+
+    def restore(self, sequence: int, snapshot: Any) -> bool:
+        """Into an empty sequence, which stays empty if it fails."""
 
 
 class Recipe(Protocol):

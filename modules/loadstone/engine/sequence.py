@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Literal
 
-from loadstone.engine.messages import Delta, End, Event, Failure, Request, TokenScore
+from loadstone.engine.messages import Delta, End, Event, Failure, Request, TokenScore, Waiting
 from loadstone.engine.runtime import Rows, Span
 from loadstone.engine.sampler import Sampler, highest, log_softmax
 from loadstone.engine.text_stream import TextStream
@@ -24,8 +24,9 @@ class Sequence:
         self._row_count = len(rows)
         # What identifies each position to the prefix cache: a token's id, or a negative hash of a row.
         self.keys = [*rows, *request.tokens]
-        self.done = False
-        self.cached_tokens: int | None = None
+        self.done = self.failed = False
+        self._cached_tokens: int | None = None
+        self._place = self._guessed = self._guessed_right = 0
         room = context_length - request.length
         self._budget = room if request.max_tokens is None else min(room, request.max_tokens)
         self._sampler = Sampler(request.sampling, request.tokens)
@@ -45,6 +46,31 @@ class Sequence:
             return self._row_count + len(self._prompt_scores) - 1
         return len(self.keys) - 1
 
+    @property
+    def is_writing(self) -> bool:
+        return self._written > 0
+
+    @property
+    def guessable(self) -> int:
+        """How many tokens it could use beyond the next one."""
+        return self._budget - self._written - 1 if self._written and self._request.speculation else 0
+
+    def start(self, cached: int) -> None:
+        """It may have run before, and been sent back to wait."""
+        if self._cached_tokens is None:
+            self._cached_tokens = cached
+        if self._place:
+            self._place = 0
+            self.report_reading(cached)
+
+    def report_place(self, place: int) -> None:
+        if place != self._place:
+            self._place = place
+            self._emit(Waiting(place))
+
+    def report_reading(self, position: int) -> None:
+        self._emit(Waiting(0, position / len(self.keys)))
+
     def next_span(self, slot: int, position: int, most: int) -> Span:
         rows = self._request.rows
         if rows is not None and position < len(rows):
@@ -53,16 +79,22 @@ class Sequence:
         end = min(position + most, len(self.keys))
         return Span(slot, position, self.keys[position:end], max(0, end - self.reusable))
 
-    def take(self, logits: Rows) -> None:
-        """Logits for the positions from `reusable` on."""
+    def take(self, logits: Rows, guess: list[int]) -> None:
+        """Logits for the positions from `reusable` on, and then for each token of `guess`."""
+        self._guessed += len(guess)
         try:
-            for row in logits:
+            for row in logits[: len(logits) - len(guess)]:
                 if self.reusable < len(self.keys) - 1:
                     self._prompt_scores.append(self._score(row, self.keys[self.reusable + 1]))
                 else:
                     self._write(row)
+            for token, row in zip(guess, logits[len(logits) - len(guess) :], strict=True):
+                if self.done or self.keys[-1] != token:
+                    break
+                self._guessed_right += 1
+                self._write(row)
         except LoadstoneError as error:
-            self.done = True
+            self.done = self.failed = True
             self._emit(Failure(error))
 
     def end(self, reason: Literal["stop", "length", "cancelled"]) -> None:
@@ -72,11 +104,13 @@ class Sequence:
             End(
                 reason,
                 prompt_tokens=self._request.length,
-                cached_tokens=self.cached_tokens or 0,
+                cached_tokens=self._cached_tokens or 0,
                 reply_tokens=self._written,
                 first_token_seconds=self._first_token - self._arrived,
                 reply_seconds=self._last_token - self._first_token,
                 seed=self._sampler.seed,
+                guessed_tokens=self._guessed,
+                guessed_right=self._guessed_right,
             )
         )
 

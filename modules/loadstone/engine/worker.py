@@ -13,12 +13,14 @@ from pathlib import Path
 from loadstone.engine.child import Parent
 from loadstone.engine.exhaustion import explaining_exhaustion
 from loadstone.engine.heap import freeing_at_once
-from loadstone.engine.messages import Delta, Event, Request
+from loadstone.engine.messages import End, Event, Failure, Request
 from loadstone.engine.outbox import Outbox
 from loadstone.engine.rewinding import Rewinding
 from loadstone.engine.runtime import Adapter, Recipe, RuntimeFacts
 from loadstone.engine.scheduler import Scheduler
 from loadstone.engine.sequence import Sequence
+from loadstone.engine.speculation.draft_model import open_draft_model
+from loadstone.engine.speculation.guesser import Guesser
 from loadstone.engine.vocabulary import Vocabulary, VocabularyFacts
 from loadstone.errors import LoadstoneError
 
@@ -28,6 +30,15 @@ class Ready:
     pid: int
     runtime: RuntimeFacts
     vocabulary: VocabularyFacts
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """What makes replies faster, and leaves them as they are."""
+
+    speculation: bool = True
+    draft: Recipe | None = None
+    parking_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -41,19 +52,21 @@ Command = tuple[int, Request | Adapt | None]
 
 
 @explaining_exhaustion()
-def serve(recipe: Recipe, adapter: Adapter | None, scratch: Path | None, parent: Parent) -> None:
+def serve(recipe: Recipe, tuning: Tuning, adapter: Adapter | None, scratch: Path | None, parent: Parent) -> None:
     parent.remove_when_orphaned(scratch)
     with freeing_at_once(for_good=scratch is not None):
         runtime, vocabulary = recipe.open(parent.report)
+        draft_model = open_draft_model(tuning.draft, runtime, vocabulary, parent.report) if tuning.draft else None
     runtime = Rewinding(runtime) if runtime.facts.recurrent else runtime
     runtime.set_adapter(adapter)
-    scheduler, sequences, outbox = Scheduler(runtime), dict[int, Sequence](), Outbox(parent.send)
+    scheduler = Scheduler(runtime, Guesser(draft_model) if tuning.speculation else None, tuning.parking_bytes)
+    sequences, outbox = dict[int, Sequence](), Outbox(parent.send)
     commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
     threading.Thread(target=_sort_commands, args=(parent, vocabulary, commands.put), daemon=True).start()
     parent.send(Ready(os.getpid(), runtime.facts, vocabulary.facts))
 
     def emit(number: int, event: Event) -> None:
-        if not isinstance(event, Delta):
+        if isinstance(event, End | Failure):
             del sequences[number]
         outbox.add(number, event)
 

@@ -18,9 +18,11 @@ from loadstone.loaders.rwkv import plan_rwkv
 from loadstone.loaders.torch_ways import TorchWay, float_weights
 from loadstone.planning.footprint import TORCH_PROGRAM
 
-_OWNERS = {"embeddings": ("ggml",), "rwkv_strategy": ("rwkv",)} | dict.fromkeys(
-    ("gpu_layers", "gpu_memory", "cpu_memory", "disk", "precision"), ("ggml", "torch")
-)
+_OWNERS = {
+    "rwkv_strategy": ("rwkv",),
+    **dict.fromkeys(("embeddings", "flash_attention", "cache_type"), ("ggml",)),
+    **dict.fromkeys(("gpu_layers", "gpu_memory", "cpu_memory", "disk", "precision"), ("ggml", "torch")),
+}
 
 
 def plan_auto(job: Job) -> Route:

@@ -6,7 +6,7 @@ from loadstone.engine.model import Route
 from loadstone.engine.placement import MemoryPlan, Percentages, Placement, Policy, compressed_size, is_compressible
 from loadstone.formats.tensors import TYPE_BYTES
 from loadstone.loaders.base import Job, Loader, opening
-from loadstone.loaders.options import COMPRESS_WEIGHT, CPU_MEMORY, DTYPE, GPU_MEMORY, PERCENT, PIN_WEIGHT
+from loadstone.loaders.options import COMPRESS_WEIGHT, CPU_MEMORY, DRAFT_MODEL, DTYPE, GPU_MEMORY, PERCENT, PIN_WEIGHT
 from loadstone.loaders.pytorch import TORCH_OPTIONS, torch_route
 from loadstone.loaders.room import budget_of, check_room
 from loadstone.loaders.torch_ways import DTYPES, TorchWay, converted_bytes, footprint_of, sized_weights
@@ -50,7 +50,7 @@ def plan_flexgen(job: Job) -> Route:
 FLEXGEN = Loader(
     "flexgen",
     "Streams a model that is larger than memory from RAM and disk, fetching each layer while the last one computes.",
-    (*TORCH_OPTIONS, GPU_MEMORY, CPU_MEMORY, PERCENT, COMPRESS_WEIGHT, PIN_WEIGHT, DTYPE),
+    (*TORCH_OPTIONS, GPU_MEMORY, CPU_MEMORY, PERCENT, COMPRESS_WEIGHT, PIN_WEIGHT, DTYPE, DRAFT_MODEL),
     plan_flexgen,
     opening("float"),
     ("torch",),

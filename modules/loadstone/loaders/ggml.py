@@ -11,14 +11,18 @@ from loadstone.loaders.base import PACKED, Job, Loader, opening
 from loadstone.loaders.gguf_source import GgufSource, gguf_source
 from loadstone.loaders.options import (
     BASE_MODEL,
+    CACHE_TYPE,
     CONTEXT_LENGTH,
     DEVICE,
+    DRAFT_MODEL,
     EMBEDDINGS,
+    FLASH_ATTENTION,
     HINTS,
     LORA,
     LORA_SCALE,
     PLACEMENT,
     PRECISION,
+    SPECULATION,
     THREADS,
     TOKENIZER,
 )
@@ -61,6 +65,8 @@ def plan_ggml(job: Job, bits: int = 0) -> Route:
     elif budget.gpus:
         device += " and CPU" if cards else ""
         notes.append(f"{max(0, layers - 1)} of its {count} layers are in the GPU's memory. The CPU runs the rest.")
+    if (cache_type := _attention(job)[1]) != "f16":
+        notes.append(f"Its cache is rounded to {cache_type}.")
     ram, from_disk = plan.at("cpu"), bool(plan.at("disk").total)
     # A reply on a CPU goes at the speed of memory, which huge pages raise. A mapped file cannot have them.
     huge_pages = job.hardware.huge_pages and layers == 0 and not from_disk
@@ -68,12 +74,16 @@ def plan_ggml(job: Job, bits: int = 0) -> Route:
     copied = (huge_pages and ram.room >= ram.total + ram.weights) or "cpu" in budget.capped
     recipe = GgmlRecipe(
         source.path, job.tokenizer, plan.context_length, job.threads, layers, device + " and disk" * from_disk, copied,
-        split if len(job.hardware.gpus) > 1 and layers else (), from_disk,
+        split if len(job.hardware.gpus) > 1 and layers else (), from_disk, *_attention(job),
     )  # fmt: skip
     route = job.route(
         "ggml", f"llama.cpp, {source.summary}", recipe, [*notes, *budget_notes, *source.notes, *fit_notes], plan
     )
     return replace(route, environment={"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"} if huge_pages and copied else {})
+
+
+def _attention(job: Job) -> tuple[str, str]:
+    return str(job.options.get("flash_attention", "auto")), str(job.options.get("cache_type", "f16"))
 
 
 def _uses_gpu(job: Job) -> tuple[bool, list[str]]:
@@ -91,7 +101,8 @@ def _uses_gpu(job: Job) -> tuple[bool, list[str]]:
 
 
 def _fit(job: Job, source: GgufSource, budget: Budget) -> tuple[MemoryPlan, tuple[int, ...], list[str]]:
-    place = partial(place_ggml, ggml_footprint(job.entry, weights_of(source.sizes)), budget, job.gpu_layers)
+    footprint = ggml_footprint(job.entry, weights_of(source.sizes), *_attention(job))
+    place = partial(place_ggml, footprint, budget, job.gpu_layers)
     plan, split, notes = fit_context(job.entry, job.options.get("context_length"), place)
     ram = plan.at("cpu")
     # The system drops a mapped file's pages when it needs the room, and reads them again. It heeds no cap.
@@ -120,6 +131,10 @@ LLAMA_CPP = Loader(
         EMBEDDINGS,
         PRECISION,
         *PLACEMENT,
+        SPECULATION,
+        DRAFT_MODEL,
+        FLASH_ATTENTION,
+        CACHE_TYPE,
         *HINTS,
     ),
     plan_ggml,

@@ -3,29 +3,35 @@
 import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from typing import cast
 
 from loadstone.catalog.scan import Catalog
-from loadstone.engine.host import Fallback, Lease, ModelHost, start_model
+from loadstone.engine.host import Fallback, Lease, ModelHost
 from loadstone.engine.model import Model, Route
 from loadstone.engine.ranks.cluster import Cluster
-from loadstone.engine.scratch import check_writable, clear_abandoned
+from loadstone.engine.scratch import clear_abandoned
+from loadstone.engine.spare import Spare
 from loadstone.errors import CancelledError, LoadError, NoModelError, NotFoundError, OutOfMemoryError
 from loadstone.install.installer import Installer
 from loadstone.loaders.adapters import ADAPTER_OPTIONS, plan_adapter
 from loadstone.loaders.auto import AUTO
 from loadstone.loaders.base import Job, Loader
-from loadstone.loaders.planner import Planner
+from loadstone.loaders.housekeeping import Housekeeper
+from loadstone.loaders.planner import Planner, stamp_of
 from loadstone.loaders.remembered import Remembered
 from loadstone.loaders.retry import as_second_try, tightened
+from loadstone.planning.residency import Tenant, who_stays
 from loadstone.settings import Settings
 from loadstone.tasks import Task
+from loadstone.units import GIB
 
 log = logging.getLogger(__name__)
 
 # How long replies in progress may go on when someone asks for a switch. A switch on demand waits for them.
 _GRACE_SECONDS = 3.0
+_ROOM_FOR_THE_SPARE = GIB
 
 
 class ModelManager:
@@ -38,10 +44,18 @@ class ModelManager:
             if home:
                 clear_abandoned(home)
         self.catalog = catalog
-        self._host = ModelHost()
+        self.spare = Spare(enabled=settings.spare_worker)
+        self._host, self._most_loaded = ModelHost(self.spare), settings.limits.loaded_models
         self._changing = threading.Lock()  # held for the whole of a load or an unload, planning included
         self._tasks: list[Task] = []
         self._listing = threading.Lock()  # guards changes to `_tasks`
+        self._housekeeper = Housekeeper(self._host, self.spare, self._changing, settings.idle_seconds, self._uses_torch)
+        self._housekeeper.start()
+
+    @property
+    def residents(self) -> list[Model]:
+        """The most recently used first."""
+        return self._host.residents
 
     @property
     def current(self) -> Model | None:
@@ -83,7 +97,8 @@ class ModelManager:
         """What a load would do now. Nothing is written, fetched or started."""
         entry = self.catalog.get(name)
         loader, options, _ = self.planner.choose(entry, loader_name, given)
-        return loader.plan(self.planner.job(entry, loader, options, self.current, Task("Planning"), preview=True))
+        job = self.planner.job(entry, loader, options, self.residents, Task("Planning"), preview=True)
+        return self.planner.plan(loader, job)
 
     def reload(self, task: Task) -> Model:
         """Start the current model again, from its files as they are now."""
@@ -96,54 +111,67 @@ class ModelManager:
 
         def work(task: Task) -> None:
             with self._turn(task):
-                if (model := self.current) and model.route.loader == "auto" and model.route.runtime == "torch":
+                slow = [one for one in self.residents if (one.route.loader, one.route.runtime) == ("auto", "torch")]
+                self._host.unload([one.name for one in slow if one is not self.current], _GRACE_SECONDS)
+                if (model := self.current) and model in slow and not model.asleep:
                     loader, job = self._job(task, model.name, "auto", {})
-                    route = _plan(loader, job)
+                    route = self.planner.plan(loader, job)
                     if route.runtime == model.route.runtime:
                         model.route = replace(model.route, reason=route.reason)
                     else:
-                        self._switch(route, task, None)
+                        self._switch(route, job, None)
 
         if self.current or self.loading:
             self.in_background("Moving to llama.cpp", work)
 
-    def unload(self, name: str | None = None) -> None:
-        """Returns when the memory is back."""
+    def unload(self, name: str | None = None, *, everything: bool = False) -> None:
+        """The current model, with no name. Returns when the memory is back."""
         with self._changing:
-            if name is not None:
-                self.resident(name)
-            self._host.unload(_GRACE_SECONDS)
-            self.remembered.unloaded()
+            named = [self.resident(name)] if name is not None else filter(None, [self.current])
+            self._host.unload([model.name for model in (self.residents if everything else named)], _GRACE_SECONDS)
+            if self.current is None:
+                self.remembered.use(None)
             with self._listing:
                 self._tasks = [task for task in self._tasks if task.running]
 
     def resident(self, name: str) -> Model:
-        model, entry = self.current, self.catalog.find(name)
-        if model is None or model.name not in (name, entry and entry.name):
-            raise NotFoundError(f"'{name}' is not loaded." + (f" The loaded model is {model.name}." if model else ""))
+        entry = self.catalog.find(name)
+        if (model := self._host.find(name) or self._host.find(entry.name if entry else name)) is None:
+            names = [model.name for model in self.residents]
+            loaded = f" The loaded model{'s are' if names[1:] else ' is'} {', '.join(names)}." if names else ""
+            raise NotFoundError(f"'{name}' is not loaded.{loaded}")
         return model
 
     def lease(self, name: str | None = None) -> Lease:
         """The named model, loaded on demand. For no name, or one that the catalog lacks, the current one."""
+        entry = None
         if name and not ((model := self.current) and model.name == name):
             entry = self.catalog.find(name)
             name = entry.name if entry else None
-        if (model := self.current) and model.exhaustion and name in (None, "", model.name):
-            self._shrink(model)
         if not name:
             self.wait_for_loads()
+        model = self._host.find(name) if name else self.current
+        if model and model.exhaustion:
+            self._shrink(model)
+        if not name and not (model and model.asleep):
             return self._host.lease()
-        if (model := self.current) and model.name == name:
-            lease = self._host.lease()
-            if lease.model.name == name:
-                return lease
-            lease.release()
+        name = name or cast(Model, model).name
+        if model and not model.asleep and (entry is None or model.route.stamp == stamp_of(entry)):
+            with suppress(NoModelError):  # it has just made way for another
+                return self._made_current(self._host.lease(name))
         task = self._new_task(f"Loading {name}")
         # The lease is taken within the turn, or another request's switch could come first.
         with task.recording(), self._turn(task):
-            if not ((model := self.current) and model.name == name):
+            if (now := self._host.find(name)) is None or now is model or now.asleep:
                 self._load(task, name, None, {}, None, afresh=False)
-            return self._host.lease()
+            return self._host.lease(name)
+
+    def free_unused(self, task: Task) -> None:
+        """Before a job that brings a model of its own."""
+        with self._turn(task):
+            for model in self.residents:
+                if model is not self.current:
+                    self._host.retire(model)
 
     def job_beside(self, name: str, options: Mapping[str, object], task: Task) -> tuple[Loader, Job]:
         """For a second copy or another model, in the memory that the current one leaves."""
@@ -154,19 +182,23 @@ class ModelManager:
         if loader.name == "deepspeed":  # its ranks are the current model's
             loader, remembered, _ = self.planner.choose(entry, AUTO.name, {})
         chosen = {**remembered, **{key: value for key, value in options.items() if isinstance(value, int | str)}}
-        return loader, self.planner.job(entry, loader, chosen, self.current, task, replacing=False)
+        chosen.pop("draft_model", None)
+        return loader, self.planner.job(entry, loader, chosen, self.residents, task, replacing=False)
 
     @contextmanager
     def borrow(self, name: str, task: Task) -> Iterator[Model]:
-        """The named model for a short job. If it is not the current one, it gets a worker of its own meanwhile."""
+        """The named model for a short job. If it is not resident, it gets a worker of its own meanwhile."""
         name = self.catalog.get(name).name
-        if (current := self.current) and current.name == name:
-            with self._host.lease() as model:
-                if model.name == name:
-                    yield model
-                    return
+        lease = None
+        with suppress(NoModelError):
+            lease = self._host.lease(name)
+        if lease:
+            with lease as model:
+                yield model
+            return
+        self.free_unused(task)
         task.report(f"Starting {name}")
-        model = start_model(_plan(*self.job_beside(name, {}, task)), task)
+        model = self._host.start(self.planner.plan(*self.job_beside(name, {}, task)), task)
         try:
             yield model
         finally:
@@ -179,9 +211,20 @@ class ModelManager:
     def close(self) -> None:
         for task in self._tasks:
             task.cancel()
+        self._housekeeper.stop()
         self._host.close()
+        self.spare.close()
         if self._cluster:
             self._cluster.dismiss()
+
+    def _uses_torch(self) -> bool:
+        return any(entry.kind not in ("gguf", "remote") and not entry.problem for entry in self.catalog.scan())
+
+    def _made_current(self, lease: Lease) -> Lease:
+        if lease.model is not self.current:
+            self._host.choose(lease.model)
+            self.remembered.use(lease.model.name)
+        return lease
 
     def _new_task(self, title: str) -> Task:
         task = Task(title)
@@ -201,19 +244,20 @@ class ModelManager:
     def _job(self, task: Task, name: str, loader_name: str | None, given: Mapping[str, object]) -> tuple[Loader, Job]:
         entry = self.catalog.get(name)
         loader, options, _ = self.planner.choose(entry, loader_name, given)
-        return loader, self.planner.job(entry, loader, options, self.current, task)
+        return loader, self.planner.job(entry, loader, options, self.residents, task)
 
     def _load(
         self, task: Task, name: str, loader_name: str | None, given: Mapping[str, object], grace: float | None,
         afresh: bool,
     ) -> Model:  # fmt: skip
         loader, job = self._job(task, name, loader_name, given)
-        model = self.current
+        model = self._host.find(job.entry.name)
         if model is None or afresh or not _is_running(model, job):
             model = self._start(loader, job, grace)
         elif model.route.options != job.options:
             adapter = plan_adapter(job, model.route.recipe)
             self._host.adapt(replace(model.route, options=job.options, adapter=adapter), task)
+        self._host.choose(model)
         saved_loader = loader.name if loader_name else self.remembered.choice(model.name)[0]
         self.remembered.loaded(model.name, saved_loader, self.planner.choose(job.entry, loader_name, given)[2])
         return model
@@ -221,58 +265,60 @@ class ModelManager:
     def _start(self, loader: Loader, job: Job, grace: float | None) -> Model:
         def fallback(route: Route, error: LoadError) -> Route | None:
             if isinstance(error, OutOfMemoryError):
-                return _smaller(loader, job, route, error)
+                return self._smaller(loader, job, route, error)
             if loader.name == "auto" and route.runtime == "ggml" and job.entry.kind != "gguf":
                 failed = {**job.unavailable, "ggml": f"llama.cpp could not start it: {error}"}
-                return _plan(loader, replace(job, unavailable=failed))
+                return self.planner.plan(loader, replace(job, unavailable=failed))
             return None
 
-        return self._switch(_plan(loader, job), job.task, grace, fallback)
+        return self._switch(self.planner.plan(loader, job), job, grace, fallback)
 
     def _shrink(self, model: Model) -> None:
         """For a model that ran out of memory during a reply. With no smaller plan, it starts again as it was."""
         task = self._new_task(f"Loading {model.name}")
         with task.recording(), self._turn(task):
-            if self.current is model and model.exhaustion and not model.route.second_try:
+            if self._host.find(model.name) is model and model.exhaustion and not model.route.second_try:
                 loader, job = self._job(task, model.name, model.route.loader, {})
                 try:
-                    route = _smaller(loader, job, model.route, model.exhaustion)
+                    route = self._smaller(loader, job, model.route, model.exhaustion)
                 except OutOfMemoryError:
                     return
-                self._switch(route, task, 0)
+                self._switch(route, job, 0)
 
-    def _switch(self, route: Route, task: Task, grace: float | None, fallback: Fallback = lambda *_: None) -> Model:
-        model = self._host.switch(route, task, grace, fallback)
+    def _switch(self, route: Route, job: Job, grace: float | None, fallback: Fallback = lambda *_: None) -> Model:
+        residents, ram = self.residents, route.memory.at("cpu")
+        working = [_tenant(model.route) for model in residents if not (model.failure or route.second_try)]
+        staying = who_stays(_tenant(route), working, job.hardware, self._most_loaded)
+        if ram.total and job.hardware.free_memory - ram.total - route.memory.program < _ROOM_FOR_THE_SPARE:
+            self.spare.dismiss()
+            route = replace(route, from_spare=False)
+        leaving = [model.name for model in residents if model.name not in staying]
+        model = self._host.switch(route, leaving, job.task, grace, fallback)
         facts = f"{route.summary}, on {model.runtime.device}, {model.runtime.context_length:,} tokens of context."
         log.info("Loaded %s: %s", model.name, " ".join(filter(None, (facts, route.reason, *model.notes))))
         return model
 
+    def _smaller(self, loader: Loader, job: Job, failed: Route, error: OutOfMemoryError) -> Route:
+        cure = "Close other programs, or choose a smaller model or context_length."
+        if failed.second_try:
+            raise OutOfMemoryError(f"{error} That was with a second, smaller plan. {cure}")
+        job.task.report("Memory ran out. Planning a smaller load")
+        try:
+            route = self.planner.plan(loader, tightened(job, failed, error))
+        except LoadError:
+            route = None
+        if route is None or route.memory.overdrawn:
+            raise OutOfMemoryError(f"{error} The {loader.name} loader has no smaller plan with these options. {cure}")
+        return as_second_try(route, failed)
 
-def _plan(loader: Loader, job: Job) -> Route:
-    route = loader.plan(job)
-    if route.scratch:
-        check_writable(route.scratch.parent)
-    return replace(route, adapter=plan_adapter(job, route.recipe) if route.runtime != "remote" else None)
 
-
-def _smaller(loader: Loader, job: Job, failed: Route, error: OutOfMemoryError) -> Route:
-    cure = "Close other programs, or choose a smaller model or context_length."
-    if failed.second_try:
-        raise OutOfMemoryError(f"{error} That was with a second, smaller plan. {cure}")
-    job.task.report("Memory ran out. Planning a smaller load")
-    try:
-        route = _plan(loader, tightened(job, failed, error))
-    except LoadError:
-        route = None
-    if route is None or route.memory.overdrawn:
-        raise OutOfMemoryError(f"{error} The {loader.name} loader has no smaller plan with these options. {cure}")
-    return as_second_try(route, failed)
+def _tenant(route: Route) -> Tenant:
+    return Tenant(route.model_name, route.memory, route.tuning.parking_bytes, bool(route.scratch))
 
 
 def _is_running(model: Model, job: Job) -> bool:
     """Whether the model is what the job asks for, but for its adapter."""
     route = model.route
     changed = {name for name in (*route.options, *job.options) if route.options.get(name) != job.options.get(name)}
-    return (model.name, route.loader, model.failure) == (job.entry.name, job.loader, None) and changed <= {
-        *ADAPTER_OPTIONS
-    }
+    same = (route.stamp, route.loader, model.failure) == (stamp_of(job.entry), job.loader, None)
+    return same and changed <= {*ADAPTER_OPTIONS}

@@ -85,13 +85,20 @@ COMPRESS_WEIGHT = Option("compress_weight", "Compress weights", "To 4 bits, in g
 PIN_WEIGHT = Option("pin_weight", "Pin weights", "Locked in RAM, they reach a GPU faster.", choices=("on", "off"))
 RANKS = Option("ranks", "Ranks", "Default: one for each GPU.", (1, 64))
 OFFLOAD = Option("offload", "Offload", "Default: only as far as needed.", choices=("auto", "none", "cpu", "nvme"))
+SPECULATION = Option("speculation", "Speculation", "Checks several likely tokens in a step.", choices=("on", "off"))
+DRAFT_MODEL = Option("draft_model", "Draft model", "A small one of the same family, to guess with.")
+FLASH_ATTENTION = Option(
+    "flash_attention", "Flash attention", "auto uses it wherever it runs.", choices=("auto", "on", "off")
+)
+CACHE_TYPE = Option("cache_type", "Cache type", "q8_0 halves the cache's memory.", choices=("f16", "q8_0", "q4_0"))
 HINTS = (
     Option("wbits", "GPTQ bits", "Only a hint: the tensors decide.", (1, 16)),
     Option("groupsize", "GPTQ group size", "Only a hint: the tensors decide.", (-1, 2**20)),
 )
 ALL_OPTIONS = (
     CONTEXT_LENGTH, THREADS, DEVICE, PRECISION, *PLACEMENT, PERCENT, COMPRESS_WEIGHT, PIN_WEIGHT, RANKS, OFFLOAD, DTYPE,
-    QUANT_TYPE, DOUBLE_QUANT, EMBEDDINGS, RWKV_STRATEGY, BASE_MODEL, TOKENIZER, LORA, LORA_SCALE, *HINTS,
+    QUANT_TYPE, DOUBLE_QUANT, EMBEDDINGS, RWKV_STRATEGY, BASE_MODEL, TOKENIZER, LORA, LORA_SCALE, SPECULATION,
+    DRAFT_MODEL, FLASH_ATTENTION, CACHE_TYPE, *HINTS,
 )  # fmt: skip
 _ONLY_AT_START = {"trust_remote_code", "disk_cache_dir", "nvme_offload_dir", "url", "remote"}
 

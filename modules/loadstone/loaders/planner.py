@@ -1,6 +1,7 @@
 """From a model's name and the user's choices to a job that a loader can plan."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -9,23 +10,27 @@ from loadstone.catalog.entry import NEEDS_BASE, ModelEntry, first_count
 from loadstone.catalog.folders import describe_weights, has_tokenizer
 from loadstone.catalog.scan import Catalog
 from loadstone.engine.json_vocabulary import TokenizerFiles
-from loadstone.engine.model import Model
+from loadstone.engine.model import Model, Route
 from loadstone.engine.process import run_job
 from loadstone.engine.ranks.cluster import Cluster
 from loadstone.engine.recipes import GgmlRecipe, TorchRecipe
+from loadstone.engine.scratch import check_writable
 from loadstone.errors import LoadError
 from loadstone.files import read_object
 from loadstone.formats.flexgen_folder import TOKENIZER_REPOSITORY
 from loadstone.formats.rwkv_header import PILE_ROWS, WORLD_ROWS
 from loadstone.install.installer import Installer
 from loadstone.install.packages import BACKENDS, LLAMA_CPP
+from loadstone.loaders.adapters import plan_adapter
 from loadstone.loaders.base import Job, Loader
 from loadstone.loaders.borrowed import borrowed_folder
 from loadstone.loaders.ggml import reaches_a_gpu
 from loadstone.loaders.options import resolve_options
 from loadstone.loaders.registry import LOADERS, find_loader
 from loadstone.loaders.remembered import Remembered
+from loadstone.loaders.repack_cache import source_identity
 from loadstone.loaders.tokenizer import tokenizer_files
+from loadstone.loaders.tuning import plan_tuned
 from loadstone.loaders.usage import hardware_without
 from loadstone.settings import Options, OptionValue, Settings
 from loadstone.tasks import Task
@@ -75,7 +80,7 @@ class Planner:
         return loader, options, keep
 
     def job(
-        self, entry: ModelEntry, loader: Loader, options: Options, resident: Model | None, task: Task, *,
+        self, entry: ModelEntry, loader: Loader, options: Options, residents: Sequence[Model], task: Task, *,
         replacing: bool = True, preview: bool = False,
     ) -> Job:  # fmt: skip
         entry, unavailable = self._completed(entry, options, None if preview else task), self.unavailable()
@@ -83,7 +88,7 @@ class Planner:
             raise LoadError(f"{entry.name} cannot be loaded. {entry.problem or NEEDS_BASE}")
         if why := self.why_not(loader, entry, unavailable):
             raise LoadError(why)
-        hardware = hardware_without(resident if replacing else None, self._settings.offload_home(loader.name))
+        hardware = hardware_without(residents if replacing else (), self._settings.offload_home(loader.name))
         may_use_gpu = hardware.gpus or options.get("device") == "gpu" or options.get("gpu_layers")
         asks_ggml = may_use_gpu and "ggml" not in unavailable and loader.name in ("auto", "llama.cpp")
         unread = TokenizerFiles(entry.path, entry.path / "tokenizer.json")
@@ -95,12 +100,25 @@ class Planner:
             settings=self._settings,
             hardware=hardware,
             unavailable=unavailable,
-            files_in_use=_files_of(resident),
+            files_in_use=frozenset(path for model in residents for path in _files_of(model.route)),
             task=task,
             ggml_reaches_gpu=bool(asks_ggml) and self._ggml_reaches_gpu(task),
             cluster=self._cluster,
             preview=preview,
         )
+
+    def plan(self, loader: Loader, job: Job) -> Route:
+        def draft_job(name: str, loader_name: str, options: Options) -> tuple[Loader, Job]:
+            entry, its_loader = self._catalog.get(name), find_loader(loader_name)
+            own = self.job(entry, its_loader, options, (), job.task, preview=job.preview)
+            return its_loader, replace(own, hardware=job.hardware, files_in_use=job.files_in_use)
+
+        route = replace(plan_tuned(loader, job, draft_job), stamp=stamp_of(job.entry))
+        if job.preview or route.runtime == "remote":
+            return route
+        if route.scratch:
+            check_writable(route.scratch.parent)
+        return replace(route, adapter=plan_adapter(job, route.recipe))
 
     def _ggml_reaches_gpu(self, task: Task) -> bool:
         if (build := self._installer.status(LLAMA_CPP)) not in self._gpu_builds:
@@ -160,12 +178,18 @@ class Planner:
         return borrowed_folder(name, trusted, self._catalog, self._settings, task)
 
 
-def _files_of(resident: Model | None) -> frozenset[Path]:
+def stamp_of(entry: ModelEntry) -> str:
+    """Changes with the model's files."""
+    with suppress(OSError):
+        if entry.kind != "remote":
+            paths = sorted(entry.path.iterdir()) if entry.path.is_dir() else [entry.path]
+            return source_identity([path for path in paths if path.is_file()])
+    return ""
+
+
+def _files_of(route: Route) -> list[Path]:
     """The cached files that it would need to start again."""
-    if resident is None:
-        return frozenset()
-    recipe, adapter = resident.route.recipe, resident.route.adapter
-    own = (
-        recipe.path if isinstance(recipe, GgmlRecipe) else recipe.rewritten if isinstance(recipe, TorchRecipe) else None
-    )
-    return frozenset(filter(None, (own, adapter.path if adapter else None)))
+    recipes = (route.recipe, route.tuning.draft)
+    paths = [recipe.path for recipe in recipes if isinstance(recipe, GgmlRecipe)]
+    paths += [recipe.rewritten for recipe in recipes if isinstance(recipe, TorchRecipe) and recipe.rewritten]
+    return paths + ([route.adapter.path] if route.adapter else [])

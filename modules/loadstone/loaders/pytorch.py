@@ -15,10 +15,12 @@ from loadstone.loaders.options import (
     BASE_MODEL,
     CONTEXT_LENGTH,
     DEVICE,
+    DRAFT_MODEL,
     HINTS,
     LORA,
     LORA_SCALE,
     PLACEMENT,
+    SPECULATION,
     THREADS,
     TOKENIZER,
 )
@@ -29,8 +31,8 @@ from loadstone.planning.context import fit_context
 from loadstone.planning.footprint import TORCH_PROGRAM, has_experts
 from loadstone.planning.layers import Spread, place_torch
 
-TORCH_OPTIONS = (CONTEXT_LENGTH, THREADS, DEVICE, TOKENIZER, BASE_MODEL, LORA, LORA_SCALE)
-PLACED_OPTIONS = (*TORCH_OPTIONS, *PLACEMENT)
+TORCH_OPTIONS = (CONTEXT_LENGTH, THREADS, DEVICE, TOKENIZER, BASE_MODEL, LORA, LORA_SCALE, SPECULATION)
+PLACED_OPTIONS = (*TORCH_OPTIONS, *PLACEMENT, DRAFT_MODEL)
 
 
 def plan_torch(job: Job, way: TorchWay, **quantization: Any) -> Route:

@@ -1,6 +1,7 @@
 """Each model's last loader and options, and which model to load at the next start."""
 
 import logging
+import threading
 import time
 from pathlib import Path
 from typing import Any
@@ -15,10 +16,8 @@ _VERSION = 1
 
 
 class Remembered:
-    """Written by one thread at a time: the one that is changing the model."""
-
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self._path, self._writing = path, threading.RLock()
         self._stored = self._read()
 
     @property
@@ -30,18 +29,18 @@ class Remembered:
         return stored.get("loader", "auto"), dict(stored.get("options", {}))
 
     def loaded(self, model: str, loader: str, options: Options) -> None:
-        self._stored["models"][model] = {"loader": loader, "options": dict(options)}
-        self._save(model)
+        with self._writing:
+            self._stored["models"][model] = {"loader": loader, "options": dict(options)}
+            self.use(model)
 
-    def unloaded(self) -> None:
-        self._save(None)
-
-    def _save(self, last_model: str | None) -> None:
-        self._stored["last_model"] = last_model
-        try:
-            write_object(self._path, self._stored)
-        except OSError as error:
-            log.warning("The model's options could not be saved in %s: %s.", self._path, error.strerror)
+    def use(self, model: str | None) -> None:
+        """At the next start."""
+        with self._writing:
+            self._stored["last_model"] = model
+            try:
+                write_object(self._path, self._stored)
+            except OSError as error:
+                log.warning("The model's options could not be saved in %s: %s.", self._path, error.strerror)
 
     def _read(self) -> dict[str, Any]:
         empty = {"version": _VERSION, "models": {}}

@@ -10,31 +10,32 @@ from loadstone.engine.placement import Place
 from loadstone.engine.scratch import folder_size
 
 
-def measure_usage(model: Model, gpus: Sequence[Gpu]) -> dict[Place, int]:
-    """RAM is its processes' resident memory, and a GPU's is what has gone from the card's free memory."""
+def measure_usage(model: Model, gpus: Sequence[Gpu], residents: Sequence[Model]) -> dict[Place, int]:
+    """RAM is its processes' resident memory. A GPU's is what has gone from the card, less the other models' plans."""
     if not model.pids:
         return {}
     route = model.route
     used: dict[Place, int] = {"cpu": sum(map(process_memory, model.pids))}
     if len(route.gpus_before) == len(gpus):
         pairs = enumerate(zip(route.gpus_before, gpus, strict=True))
-        used |= {index: max(0, before.free_memory - now.free_memory) for index, (before, now) in pairs}
+        others = [other.route.memory for other in residents if other is not model and other.pids]
+        used |= {
+            index: max(0, before.free_memory - now.free_memory - sum(plan.at(index).total for plan in others))
+            for index, (before, now) in pairs
+        }
     in_own_files = max(0, route.memory.at("disk").total - route.memory.written)
     return used | {"disk": in_own_files + (folder_size(route.scratch) if route.scratch else 0)}
 
 
-def hardware_without(resident: Model | None, offload_home: Path) -> Hardware:
+def hardware_without(residents: Sequence[Model], offload_home: Path) -> Hardware:
     hardware = detect_hardware(offload_home)
-    if resident is None or not resident.pids:
-        return hardware
-    free = min(hardware.total_memory, hardware.free_memory + sum(map(private_memory, resident.pids)))
-    if (scratch := resident.route.scratch) and scratch.parent == offload_home:
-        hardware = replace(hardware, free_disk=hardware.free_disk + folder_size(scratch))
-    # A process's share of a GPU is hard to ask for. What was free before it started stands in for that.
-    earlier = resident.route.gpus_before
-    gpus = (
-        earlier
-        if not resident.runtime.device.startswith("CPU") and len(earlier) == len(hardware.gpus)
-        else hardware.gpus
-    )
-    return replace(hardware, free_memory=free, gpus=gpus)
+    for resident in (model for model in residents if model.pids):
+        free = min(hardware.total_memory, hardware.free_memory + sum(map(private_memory, resident.pids)))
+        hardware = replace(hardware, free_memory=free)
+        if (scratch := resident.route.scratch) and scratch.parent == offload_home:
+            hardware = replace(hardware, free_disk=hardware.free_disk + folder_size(scratch))
+        # A process's share of a GPU is hard to ask for. What was free with no model there stands in for that.
+        earlier = resident.route.gpus_before
+        if not resident.runtime.device.startswith("CPU") and len(earlier) == len(hardware.gpus):
+            hardware = replace(hardware, gpus=earlier)
+    return hardware

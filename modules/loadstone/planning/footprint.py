@@ -14,6 +14,7 @@ from loadstone.units import MIB
 
 # An idle worker, with its libraries.
 GGML_PROGRAM, TORCH_PROGRAM, DEEPSPEED_PROGRAM = 100 * MIB, 750 * MIB, 800 * MIB
+_CACHE_BYTES = {"f16": 2, "q8_0": 34 / 32, "q4_0": 18 / 32}  # a value
 _EXPERT = re.compile(r"(?<=\.experts)\.\d+\..*")
 _INPUT_TABLE = re.compile(r"(token_embd|embed_tokens|wte|embed_in|word_embeddings|emb|embeddings)\.weight$")
 
@@ -92,13 +93,16 @@ def torch_footprint(
     return Footprint(weights, entry.cache_values_per_token * value_bytes, working, loading)
 
 
-def ggml_footprint(entry: ModelEntry, weights: Weights) -> Footprint:
+def ggml_footprint(entry: ModelEntry, weights: Weights, flash: str = "auto", cache_type: str = "f16") -> Footprint:
     shape = entry.shape
 
     def working(context: int, on_gpu: bool) -> int:
         step = min(context, GPU_STEP if on_gpu else CPU_STEP)
         # Room for a whole step's logits is set aside. In RAM it costs nothing until it is used.
         values = max(3 * shape.inner + 4 * shape.width + context, shape.vocabulary + shape.width if on_gpu else 0)
-        return 4 * step * values + 8 * 4 * shape.vocabulary + 8 * MIB
+        scores = context * shape.width // 64 if flash == "off" else 0  # for every head, which is seldom narrower
+        return 4 * step * (values + scores) + 8 * 4 * shape.vocabulary + 8 * MIB
 
-    return Footprint(weights, entry.cache_values_per_token * 2, working)
+    # Without flash attention only the keys can be quantized.
+    pair = _CACHE_BYTES[cache_type] + _CACHE_BYTES["f16" if flash == "off" else cache_type]
+    return Footprint(weights, int(entry.cache_values_per_token * pair / 2), working)

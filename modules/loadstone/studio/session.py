@@ -11,7 +11,7 @@ import psutil
 from loadstone import __version__
 from loadstone.chat.sandbox import TemplateSandbox
 from loadstone.engine.child import Parent
-from loadstone.engine.process import Child
+from loadstone.engine.spare import Spare
 from loadstone.errors import DivergedError, LoadstoneError
 from loadstone.imports import quick_imports
 from loadstone.settings import Limits
@@ -31,10 +31,10 @@ class Session:
         self._first_step = len(run.losses)
         self._began = self._saved = time.monotonic()
 
-    def follow(self, plan: Plan, limits: Limits, task: Task) -> None:
+    def follow(self, plan: Plan, limits: Limits, spare: Spare, task: Task) -> None:
         """A stop ends the trainer at once, and loses only the step that it was in."""
         run, started, earlier_best = self._run, time.monotonic(), self._run.best
-        child = Child(partial(_serve, plan, limits), "training")
+        child = spare.child(partial(_serve, plan, limits), "training", {}, task)
         try:
             while isinstance(update := child.wait(task), Begun | Stepped):
                 self._begin(update, plan) if isinstance(update, Begun) else self._record(update, task)

@@ -107,7 +107,8 @@ class Training:
                 if run.best:
                     state = State(len(run.losses), arrays["rows"], arrays["memory"])
                     plan = replace(plan, start=state.rows, resumed=state, best=(run.best[1], arrays["best"]))
-                Session(run, arrays, self.runs, self._library).follow(plan, self._settings.limits, task)
+                limits, spare = self._settings.limits, self._models.spare
+                Session(run, arrays, self.runs, self._library).follow(plan, limits, spare, task)
         finally:
             if not run.checks:  # there is nothing to resume from
                 self.runs.forget(run)
@@ -115,6 +116,7 @@ class Training:
     def _plan(self, run: Run, start: Rows | None, task: Task) -> Plan:
         options = TrainingOptions(**run.options)
         task.report("Planning")
+        self._models.free_unused(task)
         loader, job = self._models.job_beside(run.model, {"device": options.device, "threads": options.threads}, task)
         route = plan_training(job, options.precision, loader.name)
         trained, held_out = self.runs.examples(run, "trained"), self.runs.examples(run, "held-out")

@@ -80,6 +80,7 @@ class Trials:
                     raise event.error
                 if isinstance(event, End):
                     return event
-                on_delta(event)
+                if isinstance(event, Delta):
+                    on_delta(event)
         finally:
             cancel()

@@ -13,15 +13,19 @@ from loadstone.loaders.options import (
     ALL_OPTIONS,
     AUTO_DEVICES,
     BASE_MODEL,
+    CACHE_TYPE,
     CONTEXT_LENGTH,
     DISK,
+    DRAFT_MODEL,
     EMBEDDINGS,
+    FLASH_ATTENTION,
     HINTS,
     LORA,
     LORA_SCALE,
     PLACEMENT,
     PRECISION,
     RWKV_STRATEGY,
+    SPECULATION,
     Option,
 )
 from loadstone.loaders.registry import LOADERS, find_loader
@@ -44,7 +48,7 @@ class ModelsTab:
                     self._loaders = panel("loaders")
                     with gr.Row(elem_id="load-options", elem_classes="fields"):
                         self._options = {
-                            option: option_control(option, "option", named=option == LORA)
+                            option: option_control(option, "option", named=option in (LORA, DRAFT_MODEL))
                             for option in ALL_OPTIONS
                             if option not in HINTS
                         }
@@ -100,12 +104,13 @@ class ModelsTab:
         controls = {control: gr.update(visible=_applies(o, chosen, entry)) for o, control in self._options.items()}
         adapters = find_adapters(self._shared.settings.lora_dir)
         controls[self._options[LORA]]["choices"] = or_none([*adapters])
+        controls[self._options[DRAFT_MODEL]]["choices"] = or_none(_smaller_than(entry, entries))
         return {
             self._catalog: fragment(
                 "models.catalog",
                 entries=entries,
                 selected=entry,
-                loaded=models.current and models.current.name,
+                loaded=[model.name for model in models.residents if not model.asleep],
                 folders=self._shared.settings.model_dirs,
             ),
             self._loaders: fragment("models.loaders", entry=entry, loaders=loaders, chosen=chosen),
@@ -145,7 +150,7 @@ class ModelsTab:
             elif verb == "reload":
                 shared.models.in_background("Reloading the model", shared.models.reload)
             elif verb == "unload":
-                shared.models.unload()
+                shared.models.unload(name or None)
             elif verb == "install":
                 shared.installer.start(retry=True)
             elif task := {"cancel-load": shared.models.task, "cancel-download": shared.downloads.task}.get(verb):
@@ -153,6 +158,11 @@ class ModelsTab:
         except LoadstoneError as error:
             return fragment("common.problem", text=error)
         return ""
+
+
+def _smaller_than(entry: ModelEntry | None, entries: list[ModelEntry]) -> list[str]:
+    usable = [other for other in entries if not other.problem and other.kind not in ("remote", "rwkv")]
+    return [other.name for other in usable if entry and (other.parameters or 0) < (entry.parameters or 0)]
 
 
 def _applies(option: Option, loader: Loader, entry: ModelEntry | None) -> bool:
@@ -172,6 +182,6 @@ def _hidden(loader: Loader, entry: ModelEntry | None) -> set[Option]:
     kind = entry.kind if entry else "float"
     if kind == "remote":
         return {*ALL_OPTIONS} - {CONTEXT_LENGTH}
-    hidden = {*PLACEMENT} if kind == "rwkv" else set()
+    hidden = {*PLACEMENT, SPECULATION, DRAFT_MODEL, FLASH_ATTENTION, CACHE_TYPE} if kind == "rwkv" else set()
     hidden |= {PRECISION, DISK} if kind != "float" else {DISK} if loader.name == "llama.cpp" else set()
     return hidden | ({AUTO_DEVICES} if loader.name in ("auto", "llama.cpp") else set())

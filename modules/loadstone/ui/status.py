@@ -26,6 +26,7 @@ class Status:
         """HTML by element id, and a revision that changes when Gradio's own controls are out of date."""
         shared = self._shared
         model, task, download = shared.models.current, shared.models.task, shared.downloads.task
+        residents = shared.models.residents
         packages = [(package, shared.installer.status(package)) for package in shared.installer.packages]
         html = {"model-line": fragment("status.line", model=model, task=task, starter=STARTER_MODEL)}
         run, training = shared.training.latest or (None, None)
@@ -37,19 +38,25 @@ class Status:
                 "status.card",
                 model=model,
                 task=task,
-                used=measure_usage(model, gpus) if model else {},
+                used=measure_usage(model, gpus, residents) if model else {},
+                others=[
+                    (other, sum(measure_usage(other, gpus, residents).values()))
+                    for other in sorted(residents, key=lambda other: other.name)
+                    if other is not model
+                ],
                 total=total,
                 free=free,
                 gpus=gpus,
             )
-            hardware = hardware_without(model, shared.settings.model_dirs[0])
+            hardware = hardware_without(residents, shared.settings.model_dirs[0])
             html["suggestions"] = fragment("models.suggestions", suggestions=suggest(hardware))
             html["download-state"] = fragment("status.download", task=download, name=shared.downloads.model_name)
             html["package-list"] = fragment(
                 "status.packages", packages=packages, can_install=shared.installer.can_install
             )
         tasks = [(id(one), one.state) for one in (task, download, training) if one]
-        facts = (model and (model.name, model.pid), tasks, [status.state for _, status in packages], self._on_disk())
+        loaded = model and model.name, sorted((one.name, one.pid, one.asleep) for one in residents)
+        facts = (loaded, tasks, [status.state for _, status in packages], self._on_disk())
         return {"html": html, "revision": hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]}
 
     def _runs(self, run: Run | None, task: Task | None) -> str:

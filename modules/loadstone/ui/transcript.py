@@ -35,7 +35,7 @@ async def live_events(chats: Conversations, message_id: int) -> AsyncIterator[st
         if (state := (reply.text, reply.stage)) != shown and (started := time.monotonic()) >= due:
             shown, (settled, rest) = state, growing.update(state[0])
             due = started + (time.monotonic() - started) / _RENDERING_SHARE
-            yield _event({"settled": settled, "rest": rest, "stage": "" if state[0] else state[1]})
+            yield _event({"settled": settled, "rest": rest, "stage": state[1]})
         await asyncio.sleep(_UPDATE_SECONDS)
 
     def whole() -> str:

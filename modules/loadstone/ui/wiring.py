@@ -17,14 +17,14 @@ YIELDING = AT_ONCE | {"queue": True, "concurrency_limit": None}
 Updates = dict[Any, Any]
 
 
-class Page(gr.Blocks):
+class Page(gr.Blocks):  # type: ignore[misc]
     """Gives IN_ORDER its meaning."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         self._turn = asyncio.Lock()
 
-    async def process_api(self, block_fn: Any, *arguments: Any, **options: Any) -> dict[str, Any]:
+    async def process_api(self, block_fn: Any, *arguments: Any, **options: Any) -> Any:
         async with self._turn if block_fn.concurrency_id == IN_ORDER["concurrency_id"] else nullcontext():
             return await super().process_api(block_fn, *arguments, **options)
 

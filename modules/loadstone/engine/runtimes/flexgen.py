@@ -1,7 +1,7 @@
 """FlexGen's schedule for any transformers decoder: each block is fetched once, and every request passes through it.
 
-A request's forward pass is transformers' own. It runs in a greenlet, which waits before each block for that block's
-turn.
+The forward pass is transformers' own. It runs in a greenlet, which waits before each block for that block's turn. Where
+the cache or the activations are moved away between turns, each request has a pass of its own.
 """
 
 from collections.abc import Sequence
@@ -20,6 +20,7 @@ from loadstone.engine.runtimes.torch_files import map_file, write_tensor
 from loadstone.engine.runtimes.torch_hollow import load_hollow
 from loadstone.engine.runtimes.torch_loading import Builder
 from loadstone.engine.runtimes.torch_modules import compute_elsewhere
+from loadstone.engine.runtimes.torch_pool import Pool
 from loadstone.errors import LoadError
 from loadstone.tasks import Report
 
@@ -57,7 +58,19 @@ class FlexgenRuntime(TorchRuntime):
 
     @torch.inference_mode()
     def run(self, spans: Sequence[Span]) -> list[Rows]:
+        if self._pool and spans:
+            self._turns = {greenlet(partial(self._pool.run, spans)): spans[0]}
+            together: list[Rows] = self._take_turns()[0]
+            return together
         self._turns = {greenlet(partial(self._run, span)): span for span in spans}
+        return self._take_turns()
+
+    def _make_pool(self, recipe: "TorchRecipe") -> Pool | None:
+        here = ("gpu", "cpu") if self._device.type == "cpu" else ("gpu",)
+        stays = not self._parked.moves_anything and self._policy.activations in here
+        return super()._make_pool(recipe) if stays else None
+
+    def _take_turns(self) -> list[Any]:
         # Each is the number of the block that a pass waits for, or its logits.
         outcomes = {turn: turn.switch() for turn in self._turns}
         while waiting := {turn: block for turn, block in outcomes.items() if not turn.dead}:

@@ -22,6 +22,10 @@ class ParkedCache:
         here = "cpu" if device.type == "cpu" else "gpu"
         self._tiers = {layer: tier for layer, tier in enumerate(tiers) if tier != here}
 
+    @property
+    def moves_anything(self) -> bool:
+        return bool(self._tiers)
+
     def bring(self, cache: Any, layer: int) -> None:
         for owner, part, tensor in self._tensors(cache, layer):
             setattr(owner, part, tensor.to(self._device))

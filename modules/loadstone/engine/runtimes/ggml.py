@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import llama_cpp as llama
 import numpy as np
+from numpy.typing import NDArray
 
 from loadstone.engine.runtime import CPU_STEP, GPU_STEP, Adapter, Rows, RuntimeFacts, Span
 from loadstone.errors import LoadError, OutOfMemoryError
@@ -17,10 +18,14 @@ from loadstone.tasks import Report
 if TYPE_CHECKING:
     from loadstone.engine.recipes import GgmlRecipe
 
-_SEQUENCES = 4
+_SEQUENCES = 32  # they share the context, and cost nothing else
+_RECURRENT_SEQUENCES = 8  # each has a state of its own
+_FLASH_ATTENTION = {"auto": -1, "off": 0, "on": 1}
+_CACHE_TYPES = {"f16": llama.GGML_TYPE_F16, "q8_0": llama.GGML_TYPE_Q8_0, "q4_0": llama.GGML_TYPE_Q4_0}
 # Rows come as transformers' embedding layer gives them, scaled already. For these, llama.cpp would scale again.
 _SCALING_ROWS = (b"gemma", b"gemma2")
 _NO_MEMORY = "(failed|unable) to allocate|out of memory|insufficient memory|Cannot allocate memory|bad_alloc"
+_BYTES = ctypes.POINTER(ctypes.c_uint8)
 _WARNING, _ERROR = 3, 4  # ggml.h's levels; the binding's own table is out of date
 
 
@@ -44,7 +49,11 @@ class GgmlRuntime:
         settings.n_ctx = recipe.context_length
         settings.n_batch = settings.n_ubatch = step
         recurrent = llama.llama_model_is_recurrent(self.model) or llama.llama_model_is_hybrid(self.model)
-        settings.n_seq_max = _SEQUENCES * (2 if recurrent else 1)
+        settings.n_seq_max = _RECURRENT_SEQUENCES if recurrent else min(_SEQUENCES, recipe.context_length)
+        settings.flash_attn_type = _FLASH_ATTENTION[recipe.flash_attention]
+        settings.type_k = _CACHE_TYPES[recipe.cache_type]
+        # Only flash attention reads quantized values.
+        settings.type_v = _CACHE_TYPES["f16" if recipe.flash_attention == "off" else recipe.cache_type]
         settings.kv_unified = True  # one pool, so that a single request can use all of the context
         settings.swa_full = True  # keeps what a sliding window has passed, so that a chat can be cut back
         settings.n_threads = settings.n_threads_batch = recipe.threads
@@ -53,7 +62,7 @@ class GgmlRuntime:
         if not context:
             raise self._failure(
                 f"llama.cpp could not set up a context of {recipe.context_length:,} tokens: {self._said()} "
-                "Lower context_length or gpu_layers."
+                + ("Lower context_length or gpu_layers." if recipe.cache_type == "f16" else "Unset cache_type.")
             )
         self._context, self._memory = context, llama.llama_get_memory(context)
         self._window = llama.llama_model_n_swa(self.model)
@@ -62,6 +71,8 @@ class GgmlRuntime:
             context_length=recipe.context_length,
             sequences=settings.n_seq_max,
             recurrent=recurrent,
+            checks_guesses=not recurrent,
+            parks=not recurrent,
             step_tokens=min(step, llama.llama_n_batch(context)),
             vocabulary_size=llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(self.model)),
             width=llama.llama_model_n_embd_inp(self.model),
@@ -92,6 +103,19 @@ class GgmlRuntime:
 
     def copy(self, source: int, target: int) -> None:
         llama.llama_memory_seq_cp(self._memory, source, target, -1, -1)
+
+    def snapshot_bytes(self, sequence: int) -> int:
+        return int(llama.llama_state_seq_get_size(self._context, sequence))
+
+    def snapshot(self, sequence: int) -> NDArray[np.uint8]:
+        state = np.empty(self.snapshot_bytes(sequence), np.uint8)
+        llama.llama_state_seq_get_data(self._context, state.ctypes.data_as(_BYTES), len(state), sequence)
+        return state
+
+    def restore(self, sequence: int, snapshot: NDArray[np.uint8]) -> bool:
+        return bool(
+            llama.llama_state_seq_set_data(self._context, snapshot.ctypes.data_as(_BYTES), len(snapshot), sequence)
+        )
 
     def set_adapter(self, adapter: Adapter | None) -> None:
         self._errors.clear()

@@ -10,15 +10,20 @@ import torch
 from transformers.cache_utils import Cache, LinearAttentionCacheLayerMixin
 
 from loadstone.engine.rereading import Rereading
-from loadstone.engine.runtime import CPU_STEP, GPU_STEP, Adapter, Rows, RuntimeFacts, Span
+from loadstone.engine.runtime import CPU_STEP, GPU_STEP, Adapter, Rows, RuntimeFacts, Snapshot, Span
+from loadstone.engine.runtimes.torch_fusing import fuse_small_steps
 from loadstone.engine.runtimes.torch_loading import choose_device, load_model
 from loadstone.engine.runtimes.torch_lora import attach_lora
 from loadstone.engine.runtimes.torch_modules import cache_argument
-from loadstone.engine.runtimes.torch_widening import widen_products
+from loadstone.engine.runtimes.torch_pool import Pool, can_pool
+from loadstone.engine.runtimes.torch_products import tune_products
 from loadstone.tasks import Report
 
 if TYPE_CHECKING:
     from loadstone.engine.recipes import TorchRecipe
+
+
+_POOLED_SEQUENCES = 32
 
 
 def _is_recurrent(cache: object) -> bool:
@@ -26,7 +31,9 @@ def _is_recurrent(cache: object) -> bool:
 
 
 class TorchRuntime:
-    _sequences = 4
+    """Common architectures run in a `Pool`. The others run span by span, with transformers' own caches."""
+
+    _sequences = 8
     _mode = torch.inference_mode
 
     def __init__(self, recipe: "TorchRecipe", report: Report) -> None:
@@ -36,7 +43,8 @@ class TorchRuntime:
         self._dtype = getattr(torch, recipe.cpu_dtype if self._device.type == "cpu" else recipe.dtype)
         self._model, model_notes = self._load(recipe, report)
         if self._device.type == "cpu":
-            widen_products(self._model, self._dtype)
+            tune_products(self._model, self._dtype)
+        fuse_small_steps(self._model)
         self._hooks: list[Any] = []
         self._accepts = inspect.signature(self._model.forward).parameters
         self._cache_argument = cache_argument(self._model)
@@ -46,16 +54,20 @@ class TorchRuntime:
         rope = getattr(self._model.config.get_text_config(), "rope_parameters", None) or {}
         is_long = rope.get("rope_type") == "longrope"
         self._rereading = Rereading(rope["original_max_position_embeddings"]) if is_long else None
+        self._pool = self._make_pool(recipe) if can_pool(self._model) else None
         # Shows a model that cannot run before it is called loaded.
         (logits,) = self.run([Span(0, 0, [0], 1)])
-        self._recurrent = _is_recurrent(self._caches[0])
+        self._recurrent = not self._pool and _is_recurrent(self._caches[0])
+        can_go_back = bool(self._pool) or not (self._recurrent or is_long or any(self._caches[0].is_sliding))
         self.cut(0, 0)
         self._one_at_a_time = self._recurrent and self._forgets_before_a_span()
         self.facts = RuntimeFacts(
             device=device_name + recipe.beside,
             context_length=recipe.context_length,
-            sequences=self._sequences * (2 if self._recurrent else 1),
+            sequences=max(self._sequences, _POOLED_SEQUENCES if self._pool else 0),
             recurrent=self._recurrent,
+            checks_guesses=can_go_back and rope.get("rope_type") != "dynamic",
+            parks=bool(self._pool),
             step_tokens=CPU_STEP if self._device.type == "cpu" else GPU_STEP,
             vocabulary_size=logits.shape[1],
             width=getattr(table := self._model.get_input_embeddings(), "embedding_dim", 0) or table.weight.shape[1],
@@ -64,9 +76,11 @@ class TorchRuntime:
 
     def run(self, spans: Sequence[Span]) -> list[Rows]:
         with self._mode():
-            return [self._run(span) for span in spans]
+            return self._pool.run(spans) if self._pool else [self._run(span) for span in spans]
 
     def cut(self, sequence: int, length: int) -> int:
+        if self._pool:
+            return self._pool.cut(sequence, length)
         same_rope = not (length and self._rereading) or self._rereading.can_cut(self._lengths[sequence], length)
         if length and same_rope and not self._recurrent:
             try:
@@ -81,16 +95,42 @@ class TorchRuntime:
         return 0
 
     def copy(self, source: int, target: int) -> None:
+        if self._pool:
+            self._pool.copy(source, target)
+            return
         with self._mode():
             self._caches[target], self._lengths[target] = self._copy_cache(source, target), self._lengths[source]
         if self._rereading:
             self._rereading.copy(source, target)
+
+    def snapshot_bytes(self, sequence: int) -> int:
+        assert self._pool is not None
+        return self._pool.snapshot_bytes(sequence)
+
+    def snapshot(self, sequence: int) -> Snapshot:
+        assert self._pool is not None
+        with self._mode():
+            return self._pool.snapshot(sequence)
+
+    def restore(self, sequence: int, snapshot: Any) -> bool:
+        assert self._pool is not None
+        with self._mode():
+            return self._pool.restore(sequence, snapshot)
 
     def set_adapter(self, adapter: Adapter | None) -> None:
         hooks = attach_lora(self._model, adapter, self._device, self._dtype) if adapter else []
         for hook in self._hooks:
             hook.remove()
         self._hooks = hooks
+        if self._pool and self._pool.graphs:
+            self._pool.graphs.forget()
+
+    def _make_pool(self, recipe: "TorchRecipe") -> Pool | None:
+        # A graph replays kernels alone: no moves between devices, and no choice of experts made on the CPU.
+        plain = not (recipe.scratch or recipe.placement.blocks or recipe.bitsandbytes or recipe.checkpoint.method)
+        dense = not any("expert" in name for name, _ in self._model.named_parameters())
+        graphs = self._device.type == "cuda" and plain and dense
+        return Pool(self._model, self._forward, self._device, self._dtype, recipe.context_length, graphs=graphs)
 
     def _load(self, recipe: "TorchRecipe", report: Report) -> tuple[Any, tuple[str, ...]]:
         return load_model(recipe, self._device, self._dtype, report)

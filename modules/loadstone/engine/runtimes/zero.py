@@ -4,6 +4,7 @@ import json
 import os
 import socket
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -38,6 +39,7 @@ class ZeroRuntime(TorchRuntime):
         self._zero, self._leading = recipe.zero, False
         super().__init__(recipe, report)  # every rank makes its trial steps by itself
         self._leading = self._zero.rank == 0 and self._zero.ranks > 1
+        self.facts = replace(self.facts, parks=False)  # every rank would need the copy, and memory is short
 
     def run(self, spans: Sequence[Span]) -> list[Rows]:
         self._tell("run", [(s.sequence, s.position, np.asarray(s.content).tolist(), s.logits) for s in spans])

@@ -1,0 +1,1 @@
+"""The engine against its peers. Run it with `python -m benchmarks.engine`."""

@@ -1,0 +1,195 @@
+"""Batching, the prefix cache and speculation leave a reply as it is. On real tiny models, over HTTP."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+
+import pytest
+
+from tests.support import models
+from tests.support.client import complete, error_of, pieces
+from tests.support.data import TOKENS, mean_difference
+from tests.support.soft_prompts import embeddings, write_kobold
+
+ROUTES = [
+    pytest.param(("fp32", "cpu"), id="torch"),
+    pytest.param(("llama.cpp", "cpu"), id="ggml"),
+    pytest.param(("flexgen", "cpu", "0 100 0 100 0 100", "fp32"), id="flexgen"),
+    pytest.param(("fp32", "gpu"), id="torch-gpu", marks=pytest.mark.gpu),
+    pytest.param(("llama.cpp", "gpu"), id="ggml-gpu", marks=pytest.mark.gpu),
+]
+NO_END = {"logit_bias": {0: -100, 2: -100}}
+# It leaves so few tokens that a random model repeats itself, though not always in the same way.
+NARROW = {"logit_bias": {40: 30, 41: 28}}
+
+
+def passage(number, length):
+    return [3 + (number * 131 + at * (7 + number)) % 500 for at in range(length)]
+
+
+@pytest.fixture(scope="module")
+def folder(server):
+    made = models.random_model(server.models / "exact", "llama")
+    write_kobold(server.home / "softprompts" / "opening.zip", embeddings(made)[TOKENS[:9]])
+    return made
+
+
+@pytest.fixture(scope="module", params=ROUTES)
+def route(request):
+    return dict(zip(("loader", "device", "percent", "dtype"), request.param, strict=False))
+
+
+@pytest.fixture
+def exact(server, folder, route):
+    server.load("exact", **route, draft_model=None)
+    return server
+
+
+@cache
+def greedy(folder, tokens, count):
+    """What transformers writes with no cache: the tokens' log-probabilities, up to the first near tie."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    model, tokens, scores = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager"), [*tokens], []
+    for _ in range(count):
+        with torch.no_grad():
+            logprobs = model(torch.tensor([tokens])).logits[0, -1].log_softmax(-1)
+        logprobs[[0, 2]] = -100
+        best = logprobs.topk(2)
+        if best.values[0] - best.values[1] < 0.01:
+            break
+        tokens.append(int(best.indices[0]))
+        scores.append(float(best.values[0]))
+    return scores
+
+
+def written(server, prompt, count, **options):
+    reply = complete(server, prompt, max_tokens=count, logprobs=0, **NO_END | options)
+    return reply.choices[0].logprobs.token_logprobs, reply.usage
+
+
+def assert_greedy(found, wanted):
+    assert found[: len(wanted)] == pytest.approx(wanted, abs=0.01)
+
+
+def test_a_batch_with_soft_prompts_in_it_writes_what_transformers_does(exact, folder):
+    cases = [(passage(number, 5 + 9 * number), "opening" if number % 3 == 0 else None) for number in range(9)]
+    wanted = [greedy(folder, (*TOKENS[: 9 if soft else 0], *prompt), 20) for prompt, soft in cases]
+    with ThreadPoolExecutor(len(cases)) as pool:
+        found = list(pool.map(lambda case: written(exact, case[0], 20, soft_prompt=case[1])[0], cases))
+    assert sum(map(len, wanted)) > 100
+    for own, scores in zip(found, wanted, strict=True):
+        assert_greedy(own, scores)
+
+
+def test_chats_that_outgrow_the_context_together_all_come_back_from_the_cache(exact, folder):
+    chats = [passage(20 + number, 300) for number in range(4)]
+    for chat in chats:
+        written(exact, chat, 1, soft_prompt="opening")
+    for chat in chats:
+        scores, usage = written(exact, [*chat, 7, 8], 6, soft_prompt="opening")
+        assert usage.prompt_tokens_details.cached_tokens == 309
+        assert_greedy(scores, greedy(folder, (*TOKENS[:9], *chat, 7, 8), 6))
+
+
+def test_an_earlier_branch_comes_back_from_the_cache(exact, folder):
+    first, second = ([*passage(30, 200), *passage(number, 60)] for number in (31, 32))
+    assert written(exact, first, 1)[1].prompt_tokens_details.cached_tokens < 3
+    assert written(exact, second, 1)[1].prompt_tokens_details.cached_tokens == 200
+    scores, usage = written(exact, [*first, 7], 6)
+    assert usage.prompt_tokens_details.cached_tokens == 260
+    assert_greedy(scores, greedy(folder, (*first, 7), 6))
+
+
+def test_a_system_prompt_that_arrives_several_times_at_once_is_read_once(exact):
+    reply = complete(exact, [[*passage(40, 100), number] for number in range(10, 14)], max_tokens=1)
+    assert reply.usage.prompt_tokens_details.cached_tokens >= 3 * 100
+
+
+@pytest.mark.parametrize("sampling", [{}, {"temperature": 0.9, "seed": 3}, {"temperature": 1, "seed": 4, "top_p": 0.9}])
+@pytest.mark.parametrize("soft_prompt", [None, "opening"])
+def test_speculation_writes_what_plain_decoding_does(exact, sampling, soft_prompt):
+    options = NARROW | sampling | {"max_tokens": 200, "logprobs": 0, "soft_prompt": soft_prompt}
+    plain = complete(exact, passage(1, 20), extra_body={"speculation": False}, **options)
+    fast = complete(exact, passage(1, 20), **options)
+    assert fast.choices[0].logprobs.tokens == plain.choices[0].logprobs.tokens
+    assert mean_difference(*(one.choices[0].logprobs.token_logprobs for one in (fast, plain))) < 0.003
+    assert plain.usage.completion_tokens_details.accepted_prediction_tokens == 0
+    assert sampling or fast.usage.completion_tokens_details.accepted_prediction_tokens > 0
+
+
+def test_a_stop_string_inside_an_accepted_guess_ends_the_reply_there(server, route):
+    models.scripted(server.models / f"counter-{route['loader']}", [f" {word}" for word in "abcdefgh"], endless=True)
+    server.load(f"counter-{route['loader']}", **route)
+    reply = complete(server, " a b c d e f g h" * 4, max_tokens=99, stop=" e f")
+    assert (reply.choices[0].text, reply.usage.completion_tokens) == (" a b c d", 6)
+    assert reply.usage.completion_tokens_details.accepted_prediction_tokens > 0
+
+
+def test_a_draft_model_leaves_the_reply_as_it_is(server, folder, route):
+    info = server.load("exact", **route, draft_model="llama-fp16")  # its guesses are nearly all wrong
+    assert "llama-fp16 drafts for it" in " ".join(info["notes"])
+    scores, usage = written(server, passage(2, 30), 60, soft_prompt="opening")
+    assert_greedy(scores, greedy(folder, (*TOKENS[:9], *passage(2, 30)), 60))
+    assert 0 < usage.completion_tokens_details.rejected_prediction_tokens < 40
+
+
+def test_a_good_draft_model_is_followed(server, route):
+    script, name = [f" w{number}" for number in range(100)], route["loader"] + route["device"]
+    models.scripted(server.models / f"large-{name}", script, slow=True)
+    models.scripted(server.models / f"small-{name}", script)
+    server.load(f"large-{name}", **route, draft_model=f"small-{name}")
+    reply = complete(server, "Go", max_tokens=100)
+    assert reply.choices[0].text == "".join(script)
+    details = reply.usage.completion_tokens_details
+    assert (details.accepted_prediction_tokens > 0, details.rejected_prediction_tokens) == (True, 0)
+
+
+def test_a_draft_model_that_cannot_work_is_refused(server, folder):
+    models.with_sentencepiece(server.models / "foreign")
+    plain = {"loader": "auto", "device": None, "speculation": None}
+    assert "another vocabulary" in error_of(server.try_load("exact", **plain, draft_model="foreign"))
+    assert "nothing cannot be the draft model" in error_of(server.try_load("exact", **plain, draft_model="nothing"))
+    assert "which is off" in error_of(server.try_load("exact", draft_model="greeter", speculation="off"))
+
+
+def test_a_draft_model_counts_in_the_plan(server, folder):
+    def weights(name, **args):
+        body = {"model_name": name, "args": {"loader": "fp32", "device": "cpu", "draft_model": None, **args}}
+        return sum(share["weights"] for share in server.http.post("/v1/internal/model/plan", json=body).json()["plan"])
+
+    assert weights("exact", draft_model="llama-fp16") == weights("exact") + weights("llama-fp16")
+
+
+def test_a_waiting_request_is_told_its_place(server):
+    server.load("endless", loader="llama.cpp", context_length=8192)
+    hog = complete(server, [9] * 3, stream=True, max_tokens=8000)
+    next(pieces(hog))
+    bodies = [{"prompt": [token] * 8150, "stream": True, "max_tokens": 1} for token in (10, 11)]
+    with server.http.stream("POST", "/v1/completions", json=bodies[0]) as first:
+        early = first.iter_lines()
+        assert next(early) == ": queue_position 1"
+        with server.http.stream("POST", "/v1/completions", json=bodies[1]) as second:
+            lines = filter(None, second.iter_lines())
+            assert next(lines) == ": queue_position 2"
+            early.close()
+            first.close()
+            assert next(lines) == ": queue_position 1"
+            hog.close()
+            assert next(lines) == ": prompt_read 0.00"
+
+
+@pytest.mark.parametrize(
+    ("options", "tolerance"),
+    [({"flash_attention": "off"}, 0.005), ({"flash_attention": "on"}, 0.005), ({"cache_type": "q8_0"}, 0.03),
+     ({"cache_type": "q8_0", "flash_attention": "off"}, 0.03), ({"cache_type": "q4_0"}, 0.4)],
+    ids=json.dumps,
+)  # fmt: skip
+def test_llama_cpps_attention_options(server, folder, options, tolerance):
+    unset = {"loader": "llama.cpp", "flash_attention": None, "cache_type": None, "draft_model": None, "device": "cpu"}
+    info = server.load("exact", **unset | options)
+    tokens, wanted = passage(3, 200), models.transformers_logprobs(folder, passage(3, 200))
+    found = complete(server, tokens, echo=True, logprobs=0, max_tokens=0).choices[0].logprobs.token_logprobs[1:]
+    assert ("cache_type" in options) * 0.001 < mean_difference(found, wanted) < tolerance
+    assert ("cache_type" in options) == ("cache is rounded" in " ".join(info["notes"]))
