@@ -1,5 +1,7 @@
 """The command line."""
 
+import json
+import re
 import socket
 
 import pytest
@@ -15,6 +17,16 @@ def test_the_public_python_api(capsys):
     with pytest.raises(SystemExit):
         loadstone.main(["--version"])
     assert capsys.readouterr().out == f"Loadstone {loadstone.__version__}\n"
+
+
+def test_bench_measures_a_model_and_remembers_nothing(tmp_path, zoo):
+    flags = ["bench", f"--model-dir={zoo}", "--model=llama.gguf", "--context-length=512", "--rounds=2"]
+    results = json.loads(run(tmp_path, *flags, "--json").stdout)
+    assert (results["model"], results["prompt_tokens"], len(results["rounds"])) == ("llama.gguf", 256, 2)
+    assert all(value > 0 for one in results["rounds"] for value in one.values())
+    assert re.search(r"8 replies at once, summed +[\d.]+ tokens/s +\([\d.]+ to", run(tmp_path, *flags).stdout)
+    assert "holds 512. Lower --prompt-tokens" in run(tmp_path, *flags, "--prompt-tokens=600").stderr
+    assert "Name one with --model" in run(tmp_path, "bench").stderr
 
 
 def test_flags_choose_the_model_and_old_ones_get_a_notice(start_server):
@@ -48,6 +60,7 @@ def test_flags_choose_the_model_and_old_ones_get_a_notice(start_server):
         (["--loader=fp16", "--compress-weight"], "no option compress_weight"),
         (["--deepspeed", "--load-in-8bit"], "cannot be combined"),
         (["--limit=speed=3"], "request_bytes=64MiB"),
+        (["--idle-timeout=soon"], "like 90s, 10m or 2h"),
         (["--api-key="], "not empty"),
         (["--share"], "does not support --share"),
     ],

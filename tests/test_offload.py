@@ -221,7 +221,7 @@ def test_a_folder_that_cannot_be_written_costs_no_model(app_settings, tmp_path):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="limits another process's memory")
 def test_running_out_of_memory_brings_one_smaller_plan(start_server):
-    server = start_server("--cpu")
+    server = start_server("--cpu", "--no-spare-worker")  # a spare would keep the limit that it started with
     shape = {"num_attention_heads": 64, "num_key_value_heads": 64, "head_dim": 512, "max_position_embeddings": 8192}
     models.random_model(server.models / "wide", "llama", dtype="float16", **shape)  # 256 KiB of cache a token
     # The planner does not know of this limit, which workers inherit.
@@ -234,6 +234,7 @@ def test_running_out_of_memory_brings_one_smaller_plan(start_server):
     assert "no smaller plan" in problem
     assert "llama.gguf is loaded again" in problem
 
+    psutil.Process(server.process.pid).rlimit(psutil.RLIMIT_DATA, (psutil.RLIM_INFINITY,) * 2)
     worker = psutil.Process(server.load("wide", loader="fp32")["worker_pid"])
     worker.rlimit(psutil.RLIMIT_DATA, (worker.memory_info().data + 60 * MIB, psutil.RLIM_INFINITY))
     with pytest.raises(openai.APIError, match=r"ran out of memory.*with a smaller plan"):

@@ -61,6 +61,14 @@ def test_draws_follow_the_distribution():
     assert counts / 8000 == pytest.approx(wanted, abs=0.015)
 
 
+@given(st.sampled_from([1024, 1025, 150_000]), st.sampled_from([0.5, 40.0]), st.integers(0, 1000))
+def test_a_draw_from_a_large_vocabulary_is_that_of_a_plain_running_sum(size, spread, seed):
+    logits = np.random.default_rng(seed).normal(0, spread, size).astype(np.float32)
+    totals = np.cumsum(torch.tensor(logits).double().softmax(-1).numpy())
+    token, chance = Sampler(Sampling(seed=seed), []).sample(logits), np.random.default_rng(seed).random()
+    assert (totals[token - 1] if token else 0) - 1e-6 <= chance <= totals[token] + 1e-6
+
+
 def test_presence_and_frequency_count_the_reply_as_openai_does():
     sampler = Sampler(Sampling(presence_penalty=0.5, frequency_penalty=0.25, logit_bias=((3, 1.0),)), [2])
     for token in (0, 0, 1):

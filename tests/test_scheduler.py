@@ -16,6 +16,7 @@ from loadstone.engine.runtime import RuntimeFacts
 from loadstone.engine.scheduler import Scheduler
 from loadstone.engine.sequence import Sequence
 from loadstone.engine.speculation.guesser import Guesser
+from loadstone.engine.threads import choose_threads
 from loadstone.engine.vocabulary import Vocabulary, VocabularyFacts
 
 CONTEXT = 160
@@ -188,6 +189,21 @@ def test_a_long_prompt_holds_a_reply_up_for_a_quarter_of_a_second_at_a_time():
     finish(scheduler, Request((1,) * 2000, max_tokens=1), 4000)
     together = [seconds for spans, seconds in runtime.steps if spans == 2]
     assert (max(together) <= 0.26, len(together) < 50) == (True, True)
+
+
+@pytest.mark.parametrize(
+    ("quiet", "busy"),
+    [({2: 8, 1: 12}, {2: 29, 1: 12}), ({16: 30, 12: 20, 8: 24, 4: 40}, {16: 200, 12: 150, 8: 25, 4: 40})],
+)
+def test_the_thread_count_follows_the_machines_load(quiet, busy):
+    chooser = choose_threads(max(quiet))
+    count = next(chooser)
+    for times in (quiet, busy, quiet):
+        spent = []
+        for _ in range(3000):
+            spent.append(times[count])
+            count = chooser.send(spent[-1])
+        assert sum(spent[1000:]) / 2000 < 1.1 * min(times.values())
 
 
 @given(st.sampled_from([0.001, 0.02, 0.05, 2.0]), st.integers(1, 80))

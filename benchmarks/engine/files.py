@@ -1,7 +1,9 @@
-"""The GGUF files that every contender runs. The peers need a vocabulary inside, so the `gguf` package writes them."""
+"""The models that every contender runs. The peers need a vocabulary inside a GGUF, so the `gguf` package writes it."""
 
 import json
+import shutil
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +11,42 @@ import gguf
 import numpy as np
 from safetensors import safe_open
 
-from benchmarks.large_models import INNER, LAYERS, LINEARS, WIDTH
+from benchmarks.large_models import INNER, LAYERS, LINEARS, WIDTH, make_model
+from loadstone.files import written_aside
+from scripts.harness import STARTER, link_starter
 
 Kind = gguf.GGMLQuantizationType
+
+
+@dataclass(frozen=True)
+class Subject:
+    title: str
+    gguf: Path
+    other_gguf: Path
+    folder: Path  # the same shape, for PyTorch
+    tokens: int  # in a reply
+    rounds: int  # where they are slow
+    writes_sense: bool
+
+
+def subjects(home: Path) -> list[Subject]:
+    """They are made once, and kept."""
+    starter, random = home / "starter", home / "random"
+    if not starter.exists():
+        link_starter(home)
+        (home / STARTER).rename(starter)
+    if not (random / "tokenizer.json").exists():
+        shutil.rmtree(random, ignore_errors=True)
+        make_model(random, "fp16")
+    small, large = files = home / "starter.gguf", home / "random.gguf"
+    for path, write in zip(files, (write_starter, write_random), strict=True):
+        if not path.exists():
+            with written_aside(path) as aside:
+                write(aside, starter)
+    return [
+        Subject("SmolLM2-135M, Q8_0", small, large, starter, 96, 11, writes_sense=True),
+        Subject("Random 1.1B, Q4_0", large, small, random, 32, 5, writes_sense=False),
+    ]
 
 
 def write_starter(path: Path, starter: Path) -> None:

@@ -8,6 +8,7 @@ from playwright.sync_api import expect
 
 from scripts.harness import STARTER
 from tests.support import models
+from tests.support.client import complete
 from tests.support.soft_prompts import write_kobold
 
 pytestmark = pytest.mark.browser
@@ -108,6 +109,18 @@ def test_a_reply_goes_to_its_own_chat_while_another_is_open(chat_with):
     app.page.get_by_role("button", name="Chat A").click()
     expect(app.replies.locator(".body")).to_have_text(" tick tock" * 500)
     expect(app.page.get_by_label("Longest reply")).to_have_value("1000")
+
+
+def test_a_waiting_reply_shows_its_place_in_the_queue(chat_with, server):
+    app = chat_with("endless")
+    hog = complete(server, [9] * 8150, stream=True)  # it leaves no room in the context
+    app.send("Go")
+    expect(app.page.locator("#live .stage")).to_have_text("Waiting: number 1 in the queue")
+    hog.close()
+    expect(app.live).to_contain_text("tick tock")
+    expect(app.page.locator("#live .stage")).to_be_empty()
+    app.page.click("#stop")
+    expect(app.replies).to_have_count(1)
 
 
 def test_a_reload_picks_the_live_reply_up(chat_with):

@@ -22,7 +22,9 @@ def models_tab(open_app, server):
 
 
 def select(page, name):
-    page.locator("#catalog").get_by_role("button", name=name, exact=True).click()
+    row = page.locator("#catalog").get_by_role("button", name=name, exact=True)
+    if row.get_attribute("aria-pressed") == "false":  # or the heading would not show that the form has been filled
+        row.click()
     expect(page.locator("#loaders h2")).to_have_text(f"Load {name}")
 
 
@@ -55,6 +57,21 @@ def test_load_with_options_see_the_route_and_unload(server, open_app):
     wait_until(lambda: server.info()["worker_pid"] != pid)
     card.get_by_role("button", name="Unload").click()
     expect(card).to_contain_text("No model is loaded")
+
+
+def test_other_loaded_models_can_be_used_and_unloaded(server, open_app):
+    server.http.post("/v1/internal/model/unload", json={"all": True})
+    pid = server.load("greeter")["worker_pid"]
+    server.load("gpt2-fp16")
+    page = models_tab(open_app, server)
+    others = page.locator("#other-models")
+    expect(others).to_contain_text(re.compile(r"greeter\s+[\d.]+ MiB"))
+    expect(page.locator("#catalog .badge.ready")).to_have_count(2)
+    others.get_by_role("button", name="Use").click()
+    expect(others).to_contain_text("gpt2-fp16")
+    others.get_by_role("button", name="Unload").click()
+    expect(others).to_have_count(0)
+    assert (server.info()["model_name"], server.info()["worker_pid"]) == ("greeter", pid)
 
 
 def test_the_plan_follows_the_options(server, open_app):

@@ -4,6 +4,7 @@ import asyncio
 import json
 import time
 import uuid
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -62,9 +63,22 @@ class GenerationResponse(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         loop, cancels, tasks = asyncio.get_running_loop(), [], []
 
+        arrived, is_called = deque[tuple[int, Event]](), False
+
+        def collect() -> None:
+            nonlocal is_called
+            is_called = False
+            while arrived:
+                self._events.put_nowait(arrived.popleft())
+
         def listen(index: int, event: Event) -> None:
-            with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(self._events.put_nowait, (index, event))
+            """Waking the loop for each of a bundle's events would have the two threads take turns."""
+            nonlocal is_called
+            arrived.append((index, event))
+            if not is_called:
+                is_called = True
+                with suppress(RuntimeError):  # the loop has closed
+                    loop.call_soon_threadsafe(collect)
 
         try:
             for index, choice in enumerate(self._choices):

@@ -47,6 +47,7 @@ class GgmlRecipe:
     from_disk: bool = False  # the file is larger than the memory for it
     flash_attention: str = "auto"
     cache_type: str = "f16"
+    may_use_fewer_threads: bool = False
 
     def open(self, report: Report) -> tuple[Runtime, Vocabulary]:
         from loadstone.engine.runtimes.ggml import GgmlRuntime

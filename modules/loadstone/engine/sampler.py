@@ -1,8 +1,10 @@
 """Chooses the next token. The steps and their order are transformers'; the vocabulary is never sorted."""
 
+import math
 import secrets
 from collections import Counter
 from collections.abc import Iterable
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +17,7 @@ Indexes = NDArray[np.intp]
 
 _SORTABLE = 512
 _BUCKETS = 256
+_BLOCK, _STRIDE = 1024, 16
 
 
 class Sampler:
@@ -27,8 +30,7 @@ class Sampler:
 
     def sample(self, logits: Floats) -> int:
         tokens, weights = self.candidates(logits)
-        totals = np.cumsum(weights, dtype=np.float64)
-        token = int(tokens[np.searchsorted(totals, self._random.random() * totals[-1], side="right")])
+        token = int(tokens[_draw(weights, self._random.random())])
         self._seen.add(token)
         self._written[token] += 1
         return token
@@ -43,11 +45,14 @@ class Sampler:
             return np.array([best]), np.ones(1, np.float32)
         peak = scores[best]
         if 0 < settings.top_k < len(scores):
-            tokens = np.flatnonzero(scores >= np.partition(scores, -settings.top_k)[-settings.top_k])
-            scores = scores[tokens]
+            tokens = _top(scores, settings.top_k)
+        elif settings.min_p > 0 and settings.top_p == 1:  # a little too many, which min_p's own step then drops
+            tokens = np.flatnonzero(scores >= peak + settings.temperature * (math.log(settings.min_p) - 0.01))
         else:
-            tokens = np.arange(len(scores))
-        weights = np.exp((scores - peak) / np.float32(settings.temperature))  # the best token weighs 1
+            tokens = _every_token(len(scores))
+        weights = (scores if len(tokens) == len(scores) else scores[tokens]) - peak
+        weights /= np.float32(settings.temperature)
+        np.exp(weights, out=weights)  # the best token weighs 1
         if settings.top_p < 1:
             total = float(weights.sum())
             # Tokens under this weight cannot add up to the share that is dropped, so none of them is needed.
@@ -67,7 +72,11 @@ class Sampler:
         return tokens, weights
 
     def _penalized(self, logits: Floats) -> Floats:
-        settings, scores = self._settings, logits.copy()
+        settings = self._settings
+        counts_the_reply = settings.presence_penalty or settings.frequency_penalty
+        if not (settings.logit_bias or settings.repetition_penalty != 1 or counts_the_reply):
+            return logits
+        scores = logits.copy()
         for token, bias in settings.logit_bias:
             scores[token] += bias
         if settings.repetition_penalty != 1:
@@ -75,7 +84,7 @@ class Sampler:
             penalty = np.float32(settings.repetition_penalty)
             scores[seen] = np.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)
         # As at OpenAI, these two count the reply alone.
-        if self._written and (settings.presence_penalty or settings.frequency_penalty):
+        if self._written and counts_the_reply:
             counts = np.fromiter(self._written.values(), np.float32)
             scores[list(self._written)] -= settings.presence_penalty + settings.frequency_penalty * counts
         return scores
@@ -102,6 +111,33 @@ def highest(scores: Floats, count: int) -> Indexes:
     count = min(count, len(scores))
     top = np.argpartition(scores, -count)[-count:] if count else np.empty(0, np.intp)
     return top[np.argsort(-scores[top], kind="stable")]
+
+
+@cache
+def _every_token(count: int) -> Indexes:
+    return np.arange(count)
+
+
+def _top(scores: Floats, count: int) -> Indexes:
+    """The best `count`, and any that tie with the last of them."""
+    # The best of a sample set a floor, which leaves few to look at.
+    sample = scores[::_STRIDE] if len(scores) > 4 * _STRIDE * count else scores
+    above = np.flatnonzero(scores >= np.partition(sample, -count)[-count])
+    own = scores[above]
+    return above[own >= np.partition(own, -count)[-count]]
+
+
+def _draw(weights: Floats, chance: float) -> int:
+    """The index at which the running sum passes that share of the whole. Blocks are summed first, which is faster."""
+    start = 0
+    if len(weights) > _BLOCK:
+        sums = np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK))
+        block = _draw(sums, chance)
+        before = sums[:block].sum(dtype=np.float64)
+        chance = min(max((chance * sums.sum(dtype=np.float64) - before) / sums[block], 0.0), 1 - 1e-12)
+        start, weights = block * _BLOCK, weights[block * _BLOCK : (block + 1) * _BLOCK]
+    totals = np.cumsum(weights, dtype=np.float64)
+    return start + int(np.searchsorted(totals, chance * totals[-1], side="right"))
 
 
 def _first_to_reach(ranks: Floats, weights: Floats, goal: float) -> Indexes:

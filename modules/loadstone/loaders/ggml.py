@@ -75,6 +75,7 @@ def plan_ggml(job: Job, bits: int = 0) -> Route:
     recipe = GgmlRecipe(
         source.path, job.tokenizer, plan.context_length, job.threads, layers, device + " and disk" * from_disk, copied,
         split if len(job.hardware.gpus) > 1 and layers else (), from_disk, *_attention(job),
+        may_use_fewer_threads="threads" not in job.options,
     )  # fmt: skip
     route = job.route(
         "ggml", f"llama.cpp, {source.summary}", recipe, [*notes, *budget_notes, *source.notes, *fit_notes], plan

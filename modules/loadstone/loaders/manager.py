@@ -198,7 +198,17 @@ class ModelManager:
             return
         self.free_unused(task)
         task.report(f"Starting {name}")
-        model = self._host.start(self.planner.plan(*self.job_beside(name, {}, task)), task)
+        with self.trial(self.planner.plan(*self.job_beside(name, {}, task)), task) as model:
+            yield model
+
+    def plan(self, name: str, loader_name: str | None, given: Mapping[str, object], task: Task) -> Route:
+        """With its files prepared."""
+        return self.planner.plan(*self._job(task, name, loader_name, given))
+
+    @contextmanager
+    def trial(self, route: Route, task: Task) -> Iterator[Model]:
+        """A model that is neither kept nor remembered."""
+        model = self._host.start(route, task)
         try:
             yield model
         finally:

@@ -56,7 +56,7 @@ CONTEXT_LENGTH = Option(
     "Default: the model's, up to 8,192.",
     (16, 2**24),
 )
-THREADS = Option("threads", "CPU threads", "Default: one for each physical core.", (1, 1024))
+THREADS = Option("threads", "CPU threads", "Default: up to one for each physical core.", (1, 1024))
 GPU_LAYERS = Option("gpu_layers", "GPU layers", "Default: as many as fit. -1 is all.", (-1, 10_000))
 DEVICE = Option("device", "Device", "Default: the GPU, if there is one.", choices=("auto", "gpu", "cpu"))
 TOKENIZER = Option("tokenizer", "Tokenizer", "A folder or repository to take it from.")

@@ -35,7 +35,8 @@ def _with_draft(loader: Loader, job: Job, draft_job: DraftJob) -> Route:
     on_gpu = any(share.total for share in alone.memory.shares if isinstance(share.place, int))
     way = "llama.cpp" if alone.runtime == "ggml" else "fp16" if on_gpu else "fp32"
     try:
-        its_loader, its_job = draft_job(name, way, {"threads": job.threads, "device": job.device if on_gpu else "cpu"})
+        shared = {key: value for key, value in job.options.items() if key == "threads"}
+        its_loader, its_job = draft_job(name, way, {**shared, "device": job.device if on_gpu else "cpu"})
         context = min(alone.memory.context_length, its_job.entry.context_length or alone.memory.context_length)
         draft = its_loader.plan(replace(its_job, options={**its_job.options, "context_length": context}))
     except (LoadError, NotFoundError) as error:

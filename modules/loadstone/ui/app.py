@@ -69,8 +69,8 @@ def mount_ui(app: FastAPI, shared: SharedState) -> None:
         max_file_size=1,  # uploads take a route of our own, because Gradio would serve them
     )
     # Gradio looks at its empty queue a thousand times a second, which stalls the model's threads each time.
-    # These are its own figures for Windows.
-    page._queue.sleep_when_free, page._queue.progress_update_sleep_when_free = 0.05, 0.1
+    # Only the workbench's long jobs use it.
+    page._queue.sleep_when_free, page._queue.progress_update_sleep_when_free = 0.25, 1
 
 
 def _theme() -> gr.themes.Base:

@@ -84,7 +84,7 @@ class ModelsTab:
             return self._view(values)
         current, usable = self._shared.models.current, [e for e in self._shared.catalog.scan() if not e.problem]
         name = current.name if current else usable[0].name if usable else ""
-        return self._select({self._model: name}) | {self._model: name}
+        return self._select({self._model: name})
 
     def _select(self, values: Updates) -> Updates:
         loader, saved = self._shared.models.remembered.choice(values[self._model])
@@ -93,7 +93,7 @@ class ModelsTab:
         updates = self._view(values | {self._loader: loader})
         for option, control in self._options.items():
             updates[control] |= {"value": str(saved.get(option.name, option.choices[0] if option.choices else ""))}
-        return updates | {self._loader: loader, self._notice: ""}
+        return updates | {self._model: values[self._model], self._loader: loader, self._notice: ""}
 
     def _view(self, values: Updates) -> Updates:
         models, entries = self._shared.models, self._shared.catalog.scan()

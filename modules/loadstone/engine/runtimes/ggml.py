@@ -4,6 +4,7 @@ import ctypes
 import os
 import re
 import sys
+import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -12,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from loadstone.engine.runtime import CPU_STEP, GPU_STEP, Adapter, Rows, RuntimeFacts, Span
+from loadstone.engine.threads import choose_threads
 from loadstone.errors import LoadError, OutOfMemoryError
 from loadstone.tasks import Report
 
@@ -65,6 +67,12 @@ class GgmlRuntime:
                 + ("Lower context_length or gpu_layers." if recipe.cache_type == "f16" else "Unset cache_type.")
             )
         self._context, self._memory = context, llama.llama_get_memory(context)
+        self._threads = self._most_threads = recipe.threads
+        # A GPU's steps are not over when llama_decode returns, and a disk's take what the disk takes.
+        chooses = recipe.may_use_fewer_threads and recipe.threads > 1 and not (on_gpu or recipe.from_disk)
+        self._chooser = choose_threads(recipe.threads) if chooses else None
+        if self._chooser:
+            next(self._chooser)
         self._window = llama.llama_model_n_swa(self.model)
         self.facts = RuntimeFacts(
             device=recipe.device,
@@ -150,8 +158,11 @@ class GgmlRuntime:
                 batch.logits[index] = offset >= count - span.logits
                 index += 1
         batch.n_tokens = index
+        started = time.perf_counter()
         if status := llama.llama_decode(self._context, batch):
             raise RuntimeError(f"llama_decode returned {status}: {self._said()}")
+        if self._chooser and index == 1:
+            self._use_threads(self._chooser.send(time.perf_counter() - started))
         wanted = sum(span.logits for span in spans)
         logits = np.empty((wanted, self.facts.vocabulary_size), np.float32)
         if wanted:  # the rows come in the order of the batch
@@ -161,6 +172,11 @@ class GgmlRuntime:
             results[span.sequence] = logits[start : start + span.logits]
             start += span.logits
         return results
+
+    def _use_threads(self, count: int) -> None:
+        if count != self._threads:
+            self._threads = count
+            llama.llama_set_n_threads(self._context, count, self._most_threads)
 
     def _load(self, recipe: "GgmlRecipe", report: Report) -> llama.llama_model_p:
         def on_progress(fraction: float, _: object) -> bool:

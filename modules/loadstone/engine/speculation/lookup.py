@@ -11,6 +11,7 @@ _ASSUMED = (0.25, 0.4, 0.5, 0.65, 0.8, 0.92)
 _ASSUMED_WEIGHT, _MEMORY = 3.0, 0.95
 _INDEXED = (6, 2)  # lengths. A pair may be so common that the right place is not among its latest
 _CANDIDATES = 12
+_NEAR, _RESUMED = 4, 6  # a match that is taken up again this near counts as this long
 _WORTHWHILE = 1.15
 
 
@@ -25,6 +26,7 @@ class Lookup:
         self._hits, self._tries = [0.0] * len(_LENGTHS), [0.0] * len(_LENGTHS)
         self._known = len(keys)
         self._source = self._length = 0  # the last `_length` keys are also those before `_source`
+        self._lost = 0, -_NEAR  # where a long match broke off: in its source, and in the reply
         self._search()
 
     def guess(self, most: int, costs: StepCosts) -> list[int]:
@@ -47,7 +49,14 @@ class Lookup:
             hit, kind = keys[self._source] == keys[place], bisect_right(_LENGTHS, self._length) - 1
             self._hits[kind] = self._hits[kind] * _MEMORY + hit
             self._tries[kind] = self._tries[kind] * _MEMORY + 1
+            if not hit and self._length >= _RESUMED:
+                self._lost = self._source, place
             self._source, self._length = self._source + 1, self._length + 1 if hit else 0
+        source, lost_at = self._lost
+        if not self._length and place - lost_at < _NEAR and keys[place] in (near := keys[source : source + _NEAR]):
+            # A few words were added, dropped or changed, and the passage goes on.
+            resumed = source + near.index(keys[place]) + 1
+            self._source, self._length = resumed, _RESUMED if resumed <= place else 0
         self._index(place)
         self._known += 1
         if self._length < _LENGTHS[-1]:
