@@ -1,6 +1,7 @@
 """The torch runtime's shared pass, against transformers' own, for every architecture that takes it."""
 
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from loadstone.engine.runtime import Span
 from loadstone.engine.runtimes.torch_fusing import fuse_small_steps
+from loadstone.engine.runtimes.torch_graphs import Graphs
 from loadstone.engine.runtimes.torch_pool import POOLED_TYPES, Pool, can_pool
 from loadstone.engine.runtimes.torch_products import tune_products
 from tests.support.models import random_model
@@ -31,8 +33,16 @@ def pooled(folder, device="cpu", dtype=torch.float32, context=400):
     assert can_pool(model)
     if device == "cpu":
         tune_products(model, dtype)
-    fuse_small_steps(model)
-    return Pool(model, model, torch.device(device), dtype, context, graphs=device == "cuda")
+    source = sys.modules[type(model).__module__]
+
+    def rotation(function):
+        return mock.patch.object(source, "apply_rotary_pos_emb", function, create=True)
+
+    # The expected values must come from transformers' own function.
+    with rotation(getattr(source, "apply_rotary_pos_emb", None)):
+        fuse_small_steps(model)
+        fused = rotation(source.apply_rotary_pos_emb)
+    return Pool(model, fused(partial(model)), torch.device(device), dtype, context, graphs=device == "cuda")
 
 
 @pytest.fixture(autouse=True)
@@ -69,6 +79,23 @@ def test_any_mix_of_steps_cuts_copies_and_snapshots_gives_transformers_logits(tm
             wanted = plain(torch.tensor([held[span.sequence]])).logits[0].numpy()
             np.testing.assert_allclose(logits, wanted[len(wanted) - span.logits :], atol=2e-3)
     assert device == "cpu" or (pool.graphs and len(pool.graphs))
+
+
+@torch.inference_mode()
+def test_the_fixed_shapes_that_cuda_graphs_need_give_the_same_logits(tmp_path):
+    folder, shapes = random_model(tmp_path, "mistral", **WINDOWED), set()
+    pool, tokens = pooled(folder), list(range(10, 290))
+
+    def run(inputs, layout):
+        shapes.add((inputs["input_ids"].shape, layout.seen.stop, layout.masks[12].shape))
+        return pool._pass(inputs, layout)
+
+    pool.graphs = SimpleNamespace(takes=Graphs.takes, padded=Graphs.padded, run=run)
+    pool.run([Span(0, 0, tokens[:240], 0)])
+    found = np.concatenate([pool.run([Span(0, at, tokens[at : at + 1], 1)])[0] for at in range(240, 280)])
+    wanted = AutoModelForCausalLM.from_pretrained(folder)(torch.tensor([tokens])).logits[0, 240:].numpy()
+    np.testing.assert_allclose(found, wanted, atol=2e-3)
+    assert shapes == {((1, 1), 256, (1, 256)), ((1, 1), 400, (1, 400))}
 
 
 @torch.inference_mode()

@@ -33,8 +33,9 @@ def program(name: str) -> str:
 
 
 @contextmanager
-def loadstone(folder: Path, *flags: str) -> Iterator[Server]:
-    with TemporaryDirectory() as home, Server(Path(home), f"--model-dir={folder}", "--cpu", *flags) as server:
+def loadstone(folder: Path, *flags: str, gpu: bool = False) -> Iterator[Server]:
+    flags = flags if gpu else (*flags, "--cpu")
+    with TemporaryDirectory() as home, Server(Path(home), f"--model-dir={folder}", *flags) as server:
         yield server
 
 

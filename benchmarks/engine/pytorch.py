@@ -56,12 +56,13 @@ def _generate(model: Any, tokens: int) -> float:
 
 
 def generate(subject: Subject) -> int:
-    """Reply speed against `generate`. Loadstone's is a whole request's, with its prompt in the cache."""
-    missed, name, tokens = 0, subject.folder.name, subject.tokens // 4
-    with peers.loadstone(subject.folder.parent, "--limit=loaded_models=1") as server:
+    """Reply speed against `generate`, on any GPU. Loadstone's is a whole request's, with its prompt in the cache."""
+    device = torch.accelerator.current_accelerator(check_available=True)
+    missed, name, tokens = 0, subject.folder.name, 96 if device else subject.tokens // 4
+    with peers.loadstone(subject.folder.parent, "--limit=loaded_models=1", gpu=True) as server:
         for loader, dtype in DTYPES.items():
             server.load(name, loader=loader)
-            model = AutoModelForCausalLM.from_pretrained(subject.folder, dtype=dtype)
+            model = AutoModelForCausalLM.from_pretrained(subject.folder, dtype=dtype).to(device or "cpu")
             contenders: dict[str, Callable[[], float]] = {
                 loader: lambda: tokens / _seconds(server, name, PROMPT, tokens),
                 "generate": partial(_generate, model, tokens),

@@ -35,7 +35,9 @@ def sampler(subject: Subject) -> int:
             work(row)
         return (time.perf_counter() - started) / len(rows) * 1000
 
-    works = {name: Sampler(settings, range(0, 4000, 2)).sample for name, settings in SETTINGS.items()}
-    contenders = {name: partial(milliseconds, work) for name, work in {**works, "a sort": np.argsort}.items()}
+    works: dict[str, Callable[..., object]] = {
+        name: Sampler(settings, range(0, 4000, 2)).sample for name, settings in SETTINGS.items()
+    }
+    contenders = {name: partial(milliseconds, work) for name, work in [*works.items(), ("a sort", np.argsort)]}
     figures = by_turns(contenders, 7, "ms", 2)
     return judge(figures, max(SETTINGS, key=lambda name: sum(figures[name])), "a sort", most=0.25)

@@ -124,7 +124,8 @@ def _top(scores: Floats, count: int) -> Indexes:
     sample = scores[::_STRIDE] if len(scores) > 4 * _STRIDE * count else scores
     above = np.flatnonzero(scores >= np.partition(sample, -count)[-count])
     own = scores[above]
-    return above[own >= np.partition(own, -count)[-count]]
+    best: Indexes = above[own >= np.partition(own, -count)[-count]]
+    return best
 
 
 def _draw(weights: Floats, chance: float) -> int:

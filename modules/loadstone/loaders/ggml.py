@@ -35,6 +35,8 @@ from loadstone.tasks import Report
 from loadstone.units import format_bytes
 
 BITS = {"8bit": 8, "4bit": 4}
+# OpenMP's idle threads spin for about a millisecond: longer than the gap between two steps, and no more.
+_BRIEF_SPINNING = {"GOMP_SPINCOUNT": "50000", "KMP_BLOCKTIME": "1"}
 
 
 def reaches_a_gpu(_: Report) -> bool:
@@ -80,7 +82,8 @@ def plan_ggml(job: Job, bits: int = 0) -> Route:
     route = job.route(
         "ggml", f"llama.cpp, {source.summary}", recipe, [*notes, *budget_notes, *source.notes, *fit_notes], plan
     )
-    return replace(route, environment={"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"} if huge_pages and copied else {})
+    pages = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"} if huge_pages and copied else {}
+    return replace(route, environment=_BRIEF_SPINNING | pages)
 
 
 def _attention(job: Job) -> tuple[str, str]:

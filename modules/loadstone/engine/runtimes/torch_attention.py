@@ -33,6 +33,7 @@ class Layout:
 
 class SharedAttention:
     def __init__(self, cell_count: int, windows: list[int]) -> None:
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it compiles for each length, and every step has another
         self._cell_count, self._windows = cell_count, windows
         self.layers: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # keys and values: [1, heads, cells, width]
         self.layout: Layout | None = None

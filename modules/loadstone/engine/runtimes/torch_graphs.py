@@ -28,6 +28,7 @@ class Graphs:
     def __init__(self, forward: Callable[[Inputs, Layout], torch.Tensor]) -> None:
         self._forward = forward
         self._usable = True
+        self._stream: torch.cuda.Stream | None = None  # one for all, as cuBLAS sets memory aside for each
         self.forget()
 
     def forget(self) -> None:
@@ -63,18 +64,26 @@ class Graphs:
             logits = self._forward(inputs, layout)
             self._uses[key] = self._uses.get(key, 0) + 1
             if self._uses[key] >= _USES_BEFORE_RECORDING:
-                self._record(key, inputs, Layout(layout.written, layout.seen, layout.masks), tensors)
+                self._record(key, inputs, Layout(layout.written, layout.seen, layout.masks), tensors, logits)
             return logits
 
-    def _record(self, key: tuple[int, int], inputs: Inputs, layout: Layout, tensors: list[torch.Tensor]) -> None:
+    def _record(
+        self, key: tuple[int, int], inputs: Inputs, layout: Layout, tensors: list[torch.Tensor], wanted: torch.Tensor
+    ) -> None:
+        """It is kept only if it repeats the step just taken, which writes the same cells again."""
         recording, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        self._stream = self._stream or torch.cuda.Stream()
         try:
-            with torch.cuda.graph(recording, self._memory, torch.cuda.Stream(), capture_error_mode="thread_local"):
+            with torch.cuda.graph(recording, self._memory, self._stream, capture_error_mode="thread_local"):
                 logits = self._forward(inputs, layout)
+            recording.replay()
+            if not torch.allclose(logits, wanted, rtol=0.02, atol=0.05, equal_nan=True):
+                raise RuntimeError("a replay gave other scores")
         except RuntimeError as error:  # as when a layer asks the GPU for a value, or memory is short
             torch.cuda.set_stream(stream)
             print(f"This model runs without CUDA graphs: {error}", file=sys.stderr)
             self._usable = False
             self._graphs.clear()
+            self._forward(inputs, Layout(layout.written, layout.seen, layout.masks))  # puts the cache right
         else:
             self._graphs[key] = _Graph(recording, tensors, logits)
