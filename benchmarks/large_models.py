@@ -90,6 +90,7 @@ def drop_from_page_cache(path: Path) -> None:
 def write(server: Server, prompt_tokens: int, reply_tokens: int, prompts: int = 1) -> None:
     texts = [[3 + (number + at * 7) % 500 for at in range(prompt_tokens)] for number in range(prompts)]
     body = {"prompt": texts, "max_tokens": reply_tokens, "temperature": 0, "logit_bias": {0: -100, 2: -100}}
+    body["speculation"] = False  # random weights loop, and a loop is easy to guess
     reply = server.http.post("/v1/completions", json=body, timeout=3600)
     if reply.is_error or reply.json()["usage"]["completion_tokens"] != prompts * reply_tokens:
         raise RuntimeError(reply.text[:500])

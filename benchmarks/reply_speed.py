@@ -35,7 +35,8 @@ def over_http(server: Server, soft_prompt: str | None = None) -> float:
     times, counted = [], 0
     for chunk in server.client.chat.completions.create(
         model="", messages=MESSAGES, max_tokens=TOKENS, temperature=0, stream=True,
-        stream_options={"include_usage": True}, logit_bias=NEVER_END, extra_body={"soft_prompt": soft_prompt},
+        stream_options={"include_usage": True}, logit_bias=NEVER_END,
+        extra_body={"soft_prompt": soft_prompt, "speculation": False},
     ):  # fmt: skip
         if chunk.usage:
             counted = chunk.usage.completion_tokens

@@ -1,7 +1,10 @@
 """The torch runtime's shared pass, against transformers' own, for every architecture that takes it."""
 
 import random
+import sys
+from functools import partial
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest

@@ -166,7 +166,8 @@ def test_a_waiting_request_is_told_its_place(server):
     server.load("endless", loader="llama.cpp", context_length=8192)
     hog = complete(server, [9] * 3, stream=True, max_tokens=8000)
     next(pieces(hog))
-    bodies = [{"prompt": [token] * 8150, "stream": True, "max_tokens": 1} for token in (10, 11)]
+    options = {"stream": True, "max_tokens": 1, "stream_options": {"include_progress": True}}
+    bodies = [{"prompt": [token] * 8150, **options} for token in (10, 11)]
     with server.http.stream("POST", "/v1/completions", json=bodies[0]) as first:
         early = first.iter_lines()
         assert next(early) == ": queue_position 1"
@@ -178,6 +179,12 @@ def test_a_waiting_request_is_told_its_place(server):
             assert next(lines) == ": queue_position 1"
             hog.close()
             assert next(lines) == ": prompt_read 0.00"
+
+
+def test_a_stream_holds_only_data_unless_it_asks_for_progress(server):
+    body = {"model": "llama.gguf", "prompt": passage(5, 600), "stream": True, "max_tokens": 2}
+    lines = server.http.post("/v1/completions", json=body).text.split("\n\n")[:-1]
+    assert {line[:6] for line in lines} == {"data: "}
 
 
 @pytest.mark.parametrize(

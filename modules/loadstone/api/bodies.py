@@ -47,6 +47,7 @@ class UnloadBody(BaseModel):
 
 
 class StreamOptions(BaseModel):
+    include_progress: bool | None = None
     include_usage: bool | None = None
 
 

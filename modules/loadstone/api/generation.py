@@ -132,19 +132,21 @@ class GenerationResponse(Response):
 
         lines: list[str] = []
 
-        async def write(line: str) -> None:
+        async def write(*new: str) -> None:
             """Events arrive in bundles, and leave so: each write wakes the client, which may share these cores."""
-            lines.append(f"{line}\n\n")
-            if self._events.empty() or len(lines) >= _MOST_LINES:
+            lines.extend(f"{line}\n\n" for line in new)
+            if lines and (self._events.empty() or len(lines) >= _MOST_LINES):
                 body = "".join(lines).encode()
                 lines.clear()
                 await send({"type": "http.response.body", "body": body, "more_body": True})
 
         common, started = self._common | {"object": self._shape.chunk_object}, set[int]()
+        options = self._body.stream_options
         try:
             async for index, event in self._progress():
-                if isinstance(event, Waiting):  # a comment, which every client of server-sent events passes over
-                    await write(f": queue_position {event.place}" if event.place else f": prompt_read {event.read:.2f}")
+                if isinstance(event, Waiting):  # only if asked for: a simple client may take every line for JSON
+                    comment = f": queue_position {event.place}" if event.place else f": prompt_read {event.read:.2f}"
+                    await write(*[comment] if options and options.include_progress else [])
                     continue
                 part = "next" if index in started else "first"
                 started.add(index)
@@ -153,7 +155,7 @@ class GenerationResponse(Response):
                 else:
                     choice = self._shape.choice(index, "", (), event.reason, part)
                 await write(_data(common | {"choices": [choice]}))
-            if self._body.stream_options and self._body.stream_options.include_usage:
+            if options and options.include_usage:
                 await write(_data(common | {"choices": [], "usage": self._usage()}))
         except LoadstoneError as error:
             await write(_data(error_body(error)))

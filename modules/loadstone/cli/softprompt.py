@@ -61,7 +61,9 @@ def run(flags: argparse.Namespace) -> None:
     from loadstone.shared import SharedState
 
     shared = SharedState(
-        replace(common_settings(flags), force_cpu=flags.cpu, trust_remote_code=flags.trust_remote_code)
+        replace(
+            common_settings(flags), force_cpu=flags.cpu, trust_remote_code=flags.trust_remote_code, spare_worker=False
+        )
     )
     try:
         ACTIONS[flags.action](shared, flags)

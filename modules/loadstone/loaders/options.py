@@ -86,7 +86,7 @@ PIN_WEIGHT = Option("pin_weight", "Pin weights", "Locked in RAM, they reach a GP
 RANKS = Option("ranks", "Ranks", "Default: one for each GPU.", (1, 64))
 OFFLOAD = Option("offload", "Offload", "Default: only as far as needed.", choices=("auto", "none", "cpu", "nvme"))
 SPECULATION = Option("speculation", "Speculation", "Checks several likely tokens in a step.", choices=("on", "off"))
-DRAFT_MODEL = Option("draft_model", "Draft model", "A small one of the same family, to guess with.")
+DRAFT_MODEL = Option("draft_model", "Draft model", "A small relative that guesses ahead.")
 FLASH_ATTENTION = Option(
     "flash_attention", "Flash attention", "auto uses it wherever it runs.", choices=("auto", "on", "off")
 )
