@@ -1,6 +1,7 @@
 """The models that every contender runs. The peers need a vocabulary inside a GGUF, so the `gguf` package writes it."""
 
 import json
+import re
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -81,6 +82,9 @@ def write_random(path: Path, starter: Path) -> None:
     block |= dict.fromkeys(("input_layernorm", "post_attention_layernorm"), ones)
     tensors = {f"model.layers.{layer}.{name}": values for layer in range(LAYERS) for name, values in block.items()}
     tensors |= {name: weights(config["vocab_size"], WIDTH) for name in ("model.embed_tokens", "lm_head")}
+    # It writes only words: a peer fails on half a character, and an end of turn would cut a reply short.
+    tokens = gguf.BpeVocab(starter).vocab
+    tensors["lm_head"][0][[number for token, number in tokens.items() if not re.fullmatch("Ġ?[A-Za-z]+", token)]] = 0
     _write(path, starter, config, ((f"{name}.weight", v) for name, v in (tensors | {"model.norm": ones}).items()))
 
 

@@ -110,7 +110,7 @@ def browser(subject: Subject) -> int:
                 return float((store.thread(chat.id)[-1].details["reply_tokens"] - 1) / seconds)
 
         over_http = lambda: stream(own, as_chat(STORY), 2 * subject.tokens).speed  # noqa: E731
-        figures = by_turns({"in Chromium": watched, "over HTTP": over_http}, 7, "tokens/s")
+        figures = by_turns({"in Chromium": watched, "over HTTP": over_http}, 11, "tokens/s")
     return judge(figures, "in Chromium", "over HTTP", least=0.85)
 
 

@@ -51,6 +51,8 @@ def stream(endpoint: Endpoint, prompt: str, tokens: int, **more: object) -> Repl
         sent = time.perf_counter()
         lines = [(time.perf_counter(), line) for line in ask(connection, endpoint.model, prompt, tokens, **more)]
     chunks = [(at, json.loads(line[5:])) for at, line in lines if line.startswith(b"data: {")]
+    if errors := [chunk for _, chunk in chunks if "error" in chunk]:
+        raise RuntimeError(f"{endpoint} answered {errors[0]}")
     choices = [(at, chunk["choices"][0]) for at, chunk in chunks if chunk["choices"]]
     texts = [(at, choice["text"]) for at, choice in choices if choice["text"]] or [(choices[0][0], "")]
     counted = [chunk["usage"]["completion_tokens"] for _, chunk in chunks if chunk.get("usage")]

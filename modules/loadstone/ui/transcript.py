@@ -13,7 +13,8 @@ from loadstone.chat.records import Message
 from loadstone.ui.fragments import fragment
 from loadstone.ui.markdown import GrowingText, render_reply, render_typed
 
-_UPDATE_SECONDS = 0.06
+_LOOK_SECONDS = 0.04
+_UPDATE_SECONDS = 0.1  # each frame that the browser draws takes a core from the model for some milliseconds
 _RENDERING_SHARE = 0.05  # of one core; past that, updates come less often
 
 
@@ -34,9 +35,9 @@ async def live_events(chats: Conversations, message_id: int) -> AsyncIterator[st
     while reply and reply.id == message_id and not reply.ended.is_set():
         if (state := (reply.text, reply.stage)) != shown and (started := time.monotonic()) >= due:
             shown, (settled, rest) = state, growing.update(state[0])
-            due = started + (time.monotonic() - started) / _RENDERING_SHARE
+            due = started + max(_UPDATE_SECONDS if state[0] else 0, (time.monotonic() - started) / _RENDERING_SHARE)
             yield _event({"settled": settled, "rest": rest, "stage": state[1]})
-        await asyncio.sleep(_UPDATE_SECONDS)
+        await asyncio.sleep(_LOOK_SECONDS)
 
     def whole() -> str:
         return message_html(chats.as_it_stands(message), last=True) if message else ""

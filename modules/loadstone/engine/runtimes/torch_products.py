@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-_FEWEST_TOKENS = 8  # below this, converting the weights costs more than it saves
+_FEWEST_TOKENS = 12  # below this, converting the weights costs more than it saves
 _VALUES_AT_ONCE = 2**20
 _MOST_TO_SPLIT = 16  # tokens
 
