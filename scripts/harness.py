@@ -49,6 +49,7 @@ def free_port() -> int:
 def command(home: Path, *arguments: str) -> list[str]:
     """`loadstone`, with its folders under `home`. They come first, so that the arguments can add model folders."""
     folders = {"model": "models", "softprompt": "softprompts", "lora": "loras", "data": "data"}
+    folders["extension"] = "extensions"
     words = [*takewhile(lambda word: not word.startswith("-"), arguments)]
     flags = [f"--{flag}-dir={home / name}" for flag, name in folders.items()]
     return [sys.executable, "-m", "loadstone", *words, *flags, *arguments[len(words) :]]

@@ -1,6 +1,7 @@
 """Loadstone runs language models on your own machine.
 
-The public Python API is `main` and `__version__`. Every submodule is private and may change in any release.
+The public Python API is `main`, `__version__` and the module `loadstone.extension`. Every other submodule is private
+and may change in any release.
 """
 
 from collections.abc import Sequence

@@ -37,12 +37,24 @@ def read_bytes(path: Path) -> bytes:
         raise BadFileError(f"{path.name} cannot be read: {error.strerror}.") from None
 
 
-def parse_object(text: str, name: str) -> dict[str, Any]:
+def parse_json(text: str, name: str) -> Any:
     try:
-        value = json.loads(text)
+        return json.loads(text)
     except (ValueError, RecursionError) as error:
         raise BadFileError(f"{name} is not valid JSON ({error}). Correct it or fetch it again.") from None
-    if not isinstance(value, dict):
+
+
+def whole_text(text: str) -> str:
+    """JSON and YAML can spell half of a surrogate pair, which cannot be stored or shown."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def lowered(values: dict[Any, Any]) -> dict[str, Any]:
+    return {str(key).strip().lower(): value for key, value in values.items()}
+
+
+def parse_object(text: str, name: str) -> dict[str, Any]:
+    if not isinstance(value := parse_json(text, name), dict):
         raise BadFileError(f"{name} must hold a JSON object, in curly brackets. Correct it or fetch it again.")
     return value
 

@@ -27,6 +27,7 @@ class Limits:
     loaded_models: int = 3
     remote_seconds: int = 300
     rank_seconds: int = 20
+    document_seconds: int = 120
 
 
 def limit_hint(name: str) -> str:
@@ -78,6 +79,10 @@ class Settings:
     remotes: tuple[Remote, ...] = ()
     spare_worker: bool = True
     idle_seconds: float | None = None
+    extensions: tuple[str, ...] = ()
+    # For extensions to read: the command line, and the settings file.
+    flags: Mapping[str, object] = field(default_factory=dict, repr=False)
+    stored: Mapping[str, object] = field(default_factory=dict, repr=False)
 
     def offload_home(self, loader: str) -> Path:
         return (

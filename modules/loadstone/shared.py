@@ -2,14 +2,23 @@
 
 import logging
 from collections.abc import Mapping
+from functools import partial
 
 from loadstone.catalog.hub import DownloadError
 from loadstone.catalog.scan import Catalog
+from loadstone.chat.cards import Characters
 from loadstone.chat.conversations import Conversations
+from loadstone.chat.documents import read_for_extension
+from loadstone.chat.free_text import FreeText
+from loadstone.chat.notebook import Notebook
+from loadstone.chat.presets import Presets
 from loadstone.chat.prompts import Prompter
+from loadstone.chat.run import Run
 from loadstone.chat.store import ChatStore
 from loadstone.downloads import Downloads
+from loadstone.engine.model import Model
 from loadstone.errors import LoadstoneError
+from loadstone.extensions.host import Extensions
 from loadstone.install.installer import Installer, managed_records
 from loadstone.install.packages import BACKENDS, LLAMA_CPP, Package
 from loadstone.loaders.manager import ModelManager
@@ -41,10 +50,20 @@ class SharedState:
         self.models = ModelManager(settings, self.catalog, self.installer)
         self.soft_prompts = SoftPromptLibrary(settings.softprompt_dir, settings.limits)
         self.prompter = Prompter(settings, self.soft_prompts)
-        self.chats = Conversations(ChatStore(settings.data_dir / "chats.db"), self.models, self.prompter)
+        read_text = partial(read_for_extension, settings.limits)
+        self.extensions = Extensions(settings, self.installer, self._model_name, read_text)
+        self.models.planner.added_loaders = self.extensions.loaders
+        self.presets = Presets(settings.data_dir / "presets")
+        self.characters = Characters(settings.data_dir / "characters")
+        store = ChatStore(settings.data_dir / "chats.db")
+        self.chats = Conversations(store, self.models, self.prompter, self.extensions, self.presets, self.characters)
+        self.free_text = FreeText(Notebook(store.database), self.models, self.prompter, self.extensions)
         self.training = Training(settings, self.models, self.soft_prompts)
         self.workbench = Workbench(self.models, self.soft_prompts, self.prompter, self.training.runs)
         self.installer.on_ready = self._package_ready
+
+    def new_run(self, model: Model, *, is_chat: bool) -> Run:
+        return Run(model, self.prompter, self.extensions.chain(model, is_chat=is_chat))
 
     def load_in_background(
         self, name: str, loader: str | None = None, options: Mapping[str, object] | None = None
@@ -75,9 +94,14 @@ class SharedState:
         self.downloads.close()
         self.training.stop()
         self.chats.close()
+        self.free_text.close()
         self.models.close()
+        self.extensions.close()
         self.prompter.close()
         self.chats.store.close()
+
+    def _model_name(self) -> str | None:
+        return model.name if (model := self.models.current) else None
 
     def _fetch_starter(self, task: Task) -> None:
         try:

@@ -7,6 +7,7 @@ from starlette.responses import Response
 from loadstone.api.access import Access
 from loadstone.api.completions import CompletionRoutes
 from loadstone.api.errors import error_response
+from loadstone.api.extension_routes import extension_routes
 from loadstone.api.guard import Guard
 from loadstone.api.models import model_routes
 from loadstone.errors import LoadstoneError, NotFoundError, WorkerError
@@ -33,6 +34,7 @@ def create_app(shared: SharedState, access: Access) -> FastAPI:
         return {"status": "ok"}
 
     app.include_router(model_routes(shared))
+    app.include_router(extension_routes(shared.extensions))
     app.include_router(CompletionRoutes(shared).router)
 
     @app.api_route("/v1/{path:path}", methods=["GET", "POST", "PUT", "PATCH", "DELETE"])

@@ -3,10 +3,10 @@
 import json
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, ValidationError
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, ValidationError
 
 from loadstone.chat.templates import Turn
-from loadstone.engine.messages import SAMPLING_RANGES
+from loadstone.engine.messages import BREAKERS, SAMPLING_RANGES
 from loadstone.errors import LoadstoneError
 from loadstone.files import decode_text
 from loadstone.settings import Limits, limit_hint
@@ -83,9 +83,18 @@ class GenerationBody(BaseModel):
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
+    dry_multiplier: float | None = None
+    dry_base: float | None = None
+    dry_allowed_length: int | None = None
+    dry_sequence_breakers: str | list[str] | None = None
+    xtc_probability: float | None = None
+    xtc_threshold: float | None = None
+    mirostat_mode: Annotated[int | None, Field(validation_alias=AliasChoices("mirostat_mode", "mirostat"))] = None
+    mirostat_tau: float | None = None
+    mirostat_eta: float | None = None
 
     def sampling(self) -> dict[str, Any]:
-        chosen = {name: getattr(self, name) for name in SAMPLING_RANGES}
+        chosen = {name: getattr(self, name) for name in (*SAMPLING_RANGES, BREAKERS)}
         top_k = 0 if self.top_k == -1 else self.top_k  # vLLM's way to switch it off
         return chosen | {"top_k": top_k, "seed": self.seed, "logit_bias": tuple((self.logit_bias or {}).items())}
 

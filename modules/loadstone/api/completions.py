@@ -15,6 +15,7 @@ from starlette.responses import Response
 from loadstone.api.bodies import ChatBody, CompletionBody, GenerationBody, parse_body
 from loadstone.api.generation import Choice, GenerationResponse
 from loadstone.api.shapes import ChatShape, CompletionShape, Shape
+from loadstone.chat.run import ChatOrder
 from loadstone.engine.messages import Request, Sampling
 from loadstone.engine.model import Model
 from loadstone.errors import BusyError, LoadstoneError
@@ -42,12 +43,8 @@ class CompletionRoutes:
         prompts = body.prompts()
 
         def build(model: Model, base: Request) -> list[Choice]:
-            return [
-                Choice(
-                    self._shared.prompter.completion(model, prompt, base), prompt if isinstance(prompt, str) else None
-                )
-                for prompt in prompts
-            ]
+            new_run = partial(self._shared.new_run, model, is_chat=False)
+            return [Choice(new_run().text(one, base), one if isinstance(one, str) else None) for one in prompts]
 
         base = Request((), max_tokens=body.max_tokens, logprobs=body.logprobs, echo=bool(body.echo))
         return await self._respond(body, CompletionShape(body.logprobs is not None), base, len(prompts), build)
@@ -59,7 +56,7 @@ class CompletionRoutes:
             raise LoadstoneError("`top_logprobs` needs `logprobs` to be true.")
 
         def build(model: Model, base: Request) -> list[Choice]:
-            return [Choice(self._shared.prompter.chat(model, turns, base))]
+            return [Choice(self._shared.new_run(model, is_chat=True).chat(ChatOrder(turns), base))]
 
         most = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
         base = Request((), max_tokens=most, logprobs=(body.top_logprobs or 0) if body.logprobs else None)
@@ -68,7 +65,7 @@ class CompletionRoutes:
     async def _respond(self, body: GenerationBody, shape: Shape, base: Request, prompts: int, build: Build) -> Response:
         # What can be refused without a model is refused before one is loaded for it.
         base = replace(base, stop=body.stop_strings(), speculation=body.speculation is not False)
-        Sampling(**{name: value for name, value in body.sampling().items() if value is not None})
+        Sampling.of({name: value for name, value in body.sampling().items() if value is not None})
         headers = {}
         if unknown := body.unknown_fields():
             headers["X-Loadstone-Ignored"] = ",".join(quote(name[:64]) for name in unknown[:64])
@@ -77,9 +74,7 @@ class CompletionRoutes:
             self._admit(prompts * (body.n or 1), held)
             prepare = partial(self._prepare, body, base, build, held)
             model, choices, warnings = await anyio.to_thread.run_sync(prepare, limiter=self._threads)
-            if warnings:
-                headers["X-Loadstone-Warning"] = quote(" ".join(warnings)[:1000], " ,.", errors="replace")
-            return GenerationResponse(model, body, shape, choices, held.pop_all().close, headers)
+            return GenerationResponse(model, body, shape, choices, held.pop_all().close, headers, warnings)
 
     def _admit(self, count: int, held: ExitStack) -> None:
         if self._open + count > self._limits.waiting_requests:
@@ -103,13 +98,12 @@ class CompletionRoutes:
         rows = self._shared.prompter.rows(model, mix)
         choices = build(model, replace(base, sampling=model.sampling(**body.sampling()), rows=rows))
         for choice in choices:
-            model.check(choice.request)
+            model.check(choice.run.prompt.request)
         copies = [copy for choice in choices for copy in _copies(choice, body.n or 1)]
         return model, copies, self._shared.prompter.warnings(model, mix)
 
 
 def _copies(choice: Choice, count: int) -> Iterator[Choice]:
-    sampling = choice.request.sampling
+    seed = choice.run.prompt.request.sampling.seed
     for number in range(count):
-        seed = None if sampling.seed is None else sampling.seed + number
-        yield Choice(replace(choice.request, sampling=replace(sampling, seed=seed)), choice.prompt_text)
+        yield Choice(choice.run.with_seed(None if seed is None else seed + number), choice.prompt_text)

@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from urllib.parse import quote
 
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
@@ -16,7 +17,8 @@ from starlette.types import Receive, Scope, Send
 from loadstone.api.bodies import GenerationBody
 from loadstone.api.errors import error_body, error_response
 from loadstone.api.shapes import Json, Shape, usage
-from loadstone.engine.messages import Delta, End, Event, Failure, Request, TokenScore, Waiting
+from loadstone.chat.run import Run
+from loadstone.engine.messages import Delta, End, Event, Failure, TokenScore, Waiting
 from loadstone.engine.model import Model
 from loadstone.errors import LoadstoneError
 
@@ -25,7 +27,7 @@ _MOST_LINES = 64
 
 @dataclass
 class Choice:
-    request: Request
+    run: Run
     prompt_text: str | None = None  # what to echo, where the client sent text
     echoed: int = 0
     deltas: list[Delta] = field(default_factory=list)
@@ -53,10 +55,11 @@ class GenerationResponse(Response):
         choices: Sequence[Choice],
         release: Callable[[], None],
         headers: Mapping[str, str],
+        warnings: Sequence[str],
     ) -> None:
         super().__init__()
-        self._model, self._body, self._shape, self._choices = model, body, shape, choices
-        self._release, self._headers_out = release, headers
+        self._body, self._shape, self._choices = body, shape, choices
+        self._release, self._headers_out, self._warnings = release, headers, warnings
         self._common = {"id": f"{shape.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model.name}
         self._events: asyncio.Queue[tuple[int, Event]] = asyncio.Queue()
 
@@ -82,7 +85,7 @@ class GenerationResponse(Response):
 
         try:
             for index, choice in enumerate(self._choices):
-                cancels.append(self._model.generate(choice.request, partial(listen, index)))
+                cancels.append(choice.run.start(partial(listen, index), hold=True))
             answer = self._stream(send) if self._body.stream else self._whole(scope, receive, send)
             tasks = [asyncio.ensure_future(answer), asyncio.ensure_future(_disconnection(receive))]
             for task in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:
@@ -123,10 +126,14 @@ class GenerationResponse(Response):
             scores: list[TokenScore] = [score for delta in choice.deltas for score in delta.scores]
             choices.append(self._shape.choice(index, text, scores, choice.end.reason if choice.end else None, "whole"))
         body = self._common | {"object": self._shape.whole_object, "choices": choices, "usage": self._usage()}
-        await JSONResponse(body, headers=self._headers_out)(scope, receive, send)
+        await JSONResponse(body, headers=self._all_headers())(scope, receive, send)
 
     async def _stream(self, send: Send) -> None:
-        headers = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache", **self._headers_out}
+        headers = {
+            "content-type": "text/event-stream; charset=utf-8",
+            "cache-control": "no-cache",
+            **self._all_headers(),
+        }
         raw = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
         await send({"type": "http.response.start", "status": 200, "headers": raw})
 
@@ -160,6 +167,12 @@ class GenerationResponse(Response):
         except LoadstoneError as error:
             await write(_data(error_body(error)))
         await send({"type": "http.response.body", "body": "".join([*lines, "data: [DONE]\n\n"]).encode()})
+
+    def _all_headers(self) -> dict[str, str]:
+        notes = (note for choice in self._choices for note in choice.run.chain.notes)
+        warnings = " ".join(dict.fromkeys((*self._warnings, *notes)))
+        warning = {"X-Loadstone-Warning": quote(warnings[:1000], " ,.", errors="replace")} if warnings else {}
+        return {**self._headers_out, **warning}
 
     def _usage(self) -> Json:
         return usage([choice.end for choice in self._choices if choice.end], self._body.n or 1)

@@ -1,105 +1,264 @@
-"""What a person does in a chat: send, regenerate, stop, delete."""
+"""What a person does in a chat: send, compare, edit, regenerate, continue, stop, delete."""
 
+import secrets
 import threading
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any
 
+from loadstone.chat.brief import Brief, base_request
+from loadstone.chat.cards import Characters
+from loadstone.chat.contenders import Contender, settled
+from loadstone.chat.presets import Presets
 from loadstone.chat.prompts import Prompter
-from loadstone.chat.records import ChatSettings, Message
-from loadstone.chat.reply import Reply, base_request
-from loadstone.chat.store import ChatStore
+from loadstone.chat.records import Attachment, ChatSettings, Message
+from loadstone.chat.reply import Reply
+from loadstone.chat.store import ChatStore, complete_title
+from loadstone.chat.tree import Tree
+from loadstone.engine.host import Lease
 from loadstone.errors import BusyError, LoadstoneError, NoModelError
+from loadstone.extensions.host import Extensions
+from loadstone.files import whole_text
 from loadstone.loaders.manager import ModelManager
+
+Changes = Mapping[str, Any]
+_KEPT_BY_AN_EDIT = ("attachments", "model", "loader", "runtime", "options", "soft_prompt", "sampling", "seed")
+
+
+@dataclass(frozen=True)
+class _Job:
+    reply: Reply
+    lease: Callable[[], Lease]
+    brief: Brief
 
 
 class Conversations:
     """Whatever can be refused is refused before anything is stored, so that the draft stays with its writer."""
 
-    def __init__(self, store: ChatStore, models: ModelManager, prompter: Prompter) -> None:
+    def __init__(
+        self, store: ChatStore, models: ModelManager, prompter: Prompter, extensions: Extensions, presets: Presets,
+        characters: Characters,
+    ) -> None:  # fmt: skip
         self.store = store
-        self._models, self._prompter = models, prompter
-        self._replies: dict[str, Reply] = {}  # by chat
+        self._models, self._prompter, self._extensions = models, prompter, extensions
+        self._presets, self._characters = presets, characters
+        self._replies: dict[str, list[Reply]] = {}  # by chat; several in a comparison
         self._lock = threading.Lock()  # so that two tabs cannot start two replies in one chat
 
-    def send(self, chat_id: str | None, text: str, changes: Mapping[str, Any]) -> str:
-        """Add a message, to a new chat if none is given, and start the reply. Returns the chat's id."""
-        if not text.strip():
-            raise LoadstoneError("Write a message first.")
-        with self._lock:
-            settings = self._checked(chat_id, changes)
-            chat_id = chat_id or self.store.create(text, settings).id
-            self.store.change_settings(chat_id, changes)
-            self._start(chat_id, self.store.add_exchange(chat_id, text), settings)
+    def greet(self, character_id: str, changes: Changes) -> str:
+        """A new chat, which the character opens. Returns its id."""
+        character = self._characters.get(character_id)
+        own = {"character": character_id} | ({"soft_prompt": character.soft_prompt} if character.soft_prompt else {})
+        chat_id = self.store.create(character.name, ChatSettings(**{**changes, **own}), named=False).id
+        with self.store.tree(chat_id) as tree:
+            greetings = [tree.add(None, "assistant", character.filled(text)) for text in character.greetings]
+            tree.move_head(next(iter(greetings), None))
         return chat_id
 
-    def regenerate(self, chat_id: str, changes: Mapping[str, Any]) -> None:
+    def send(
+        self, chat_id: str | None, text: str, changes: Changes, attachments: Sequence[Attachment] = (),
+        contenders: Sequence[Contender] = (),
+    ) -> str:  # fmt: skip
+        """Add a message, to a new chat if none is given, and start the reply. Returns the chat's id."""
+        if not ((text := whole_text(text)).strip() or attachments):
+            raise LoadstoneError("Write a message first.")
         with self._lock:
-            settings = self._checked(chat_id, changes)
-            thread = self.store.thread(chat_id)
-            if not thread:
-                raise LoadstoneError("There is no reply to write again. Send a message first.")
+            brief = self._checked(chat_id, changes, needs_model=not contenders, is_new=True)
+            sides = self._sides(contenders, brief) if contenders else [({}, self._models.lease, brief)]
+            subject = text if text.strip() else attachments[0].name
+            chat_id = chat_id or self.store.create(subject, brief.settings).id
             self.store.change_settings(chat_id, changes)
-            self._start(chat_id, self.store.add_version(thread[-1]), settings)
+            with self.store.tree(chat_id) as tree:
+                files = {"attachments": [asdict(one) for one in attachments]} if attachments else {}
+                asked = tree.add(tree.head, "user", text, details=files)
+                ids = [tree.add(asked, "assistant", "", "streaming", details) for details, _, _ in sides]
+                tree.move_head(ids[0], touched=True, comparing=bool(contenders))
+                complete_title(tree, subject)
+            jobs = [_Job(Reply(self.store, at, **side[0]), *side[1:]) for at, side in zip(ids, sides, strict=True)]
+            self._start(chat_id, asked, jobs)
+        return chat_id
+
+    def choose(self, chat_id: str, message_id: int) -> None:
+        """End a comparison. The chat goes on from that reply, with what made it."""
+        with self._lock:
+            with self.store.tree(chat_id) as tree:
+                chosen = Contender(**tree.get(message_id).details.get("contender", {}))
+                tree.show(message_id)
+            for reply in self._replies.get(chat_id, ()):
+                if reply.id != message_id:
+                    reply.stop()
+            if chosen.model:
+                load = partial(self._models.load_within, name=chosen.model, loader=chosen.loader)
+                self._models.in_background(f"Loading {chosen.model}", load)
+            self.store.change_settings(chat_id, chosen.changes(self._presets))
+
+    def regenerate(self, chat_id: str, changes: Changes, message_id: int | None = None) -> None:
+        """Another version of a reply, or for the user's own message, a reply to it. With no id, of the last one."""
+
+        def parent(_: Tree, message: Message) -> int | None:
+            return message.id if message.role == "user" else message.parent_id
+
+        self._answer(chat_id, changes, message_id, parent)
+
+    def carry_on(self, chat_id: str, changes: Changes, message_id: int | None = None, text: str | None = None) -> None:
+        """A version of a reply that begins with `text`, or with the reply as it stands."""
+        message = self._message(chat_id, message_id)
+        if message.role != "assistant":
+            raise LoadstoneError("Only a reply can be continued.")
+        continued = message.own_words if text is None else whole_text(text)
+        self._answer(chat_id, changes, message.id, lambda _, old: old.parent_id, continued=continued)
+
+    def resend(self, chat_id: str, changes: Changes, message_id: int, text: str) -> None:
+        """Another version of the user's message, with a reply of its own."""
+
+        def parent(tree: Tree, old: Message) -> int:
+            if old.role != "user":
+                raise LoadstoneError("Only a message of yours can be sent again.")
+            return tree.add(old.parent_id, "user", _words(old, text), details=_kept(old))
+
+        self._answer(chat_id, changes, message_id, parent, is_new=True)
+
+    def edit(self, chat_id: str, message_id: int, text: str) -> None:
+        """What follows it stays."""
+        with self._lock:
+            self._require_idle(chat_id)
+            with self.store.tree(chat_id) as tree:
+                old = tree.get(message_id)
+                if text != old.content:
+                    tree.rewrite(old, _words(old, text), _kept(old) | {"edited": True})
 
     def show_version(self, chat_id: str, message_id: int) -> None:
         with self._lock:
             self._require_idle(chat_id)
-            self.store.show_branch(chat_id, message_id)
+            with self.store.tree(chat_id) as tree:
+                tree.show(tree.get(message_id).id)
+
+    def delete_message(self, chat_id: str, message_id: int) -> bool:
+        """Returns what `restore_message` takes."""
+        with self._lock:
+            self._require_idle(chat_id)
+            with self.store.tree(chat_id) as tree:
+                return tree.delete(tree.get(message_id))
+
+    def restore_message(self, chat_id: str, message_id: int, alone: bool) -> None:
+        with self._lock:
+            self._require_idle(chat_id)
+            with self.store.tree(chat_id) as tree:
+                tree.restore(message_id, alone=alone)
 
     def stop(self, chat_id: str) -> None:
-        if reply := self._replies.get(chat_id):
+        for reply in reversed(self._replies.get(chat_id, ())):  # the last first, or the next would start
             reply.stop()
 
     def delete(self, chat_id: str) -> None:
         with self._lock:
             self.stop(chat_id)
-            self._replies.pop(chat_id, None)
             self.store.delete(chat_id)
 
-    def reply_in(self, chat_id: str) -> Reply | None:
+    def reply_in(self, chat_id: str, message_id: int | None = None) -> Reply | None:
         """The chat's reply that is being written, or that could not be saved."""
-        return self._replies.get(chat_id)
+        return next((reply for reply in self._replies.get(chat_id, ()) if message_id in (None, reply.id)), None)
 
     def as_it_stands(self, message: Message) -> Message:
         """A stored message, brought up to date if it is being written."""
         if message.status != "streaming":
             return message
-        reply = self._replies.get(message.chat_id)
-        if reply and reply.id == message.id:
+        if reply := self.reply_in(message.chat_id, message.id):
             return replace(message, status=reply.status, content=reply.text, details=reply.details)
         stored = self.store.message(message.id) or message  # it may have ended since it was read
         return replace(stored, status="interrupted") if stored.status == "streaming" else stored
 
     def close(self) -> None:
-        for reply in list(self._replies.values()):
-            reply.stop()
-            reply.ended.wait(2)
+        for chat_id, replies in list(self._replies.items()):
+            self.stop(chat_id)
+            for reply in replies:
+                reply.ended.wait(2)
 
-    def _checked(self, chat_id: str | None, changes: Mapping[str, Any]) -> ChatSettings:
+    def _message(self, chat_id: str, message_id: int | None) -> Message:
+        with self.store.tree(chat_id) as tree:
+            if (wanted := message_id or tree.head) is None:
+                raise LoadstoneError("There is no reply yet. Send a message first.")
+            message = tree.get(wanted)
+        return self.as_it_stands(message)
+
+    def _answer(
+        self, chat_id: str, changes: Changes, message_id: int | None, parent: Callable[[Tree, Message], int | None],
+        **how: Any,
+    ) -> None:  # fmt: skip
+        with self._lock:
+            brief, message = self._checked(chat_id, changes, **how), self._message(chat_id, message_id)
+            self.store.change_settings(chat_id, changes)
+            with self.store.tree(chat_id) as tree:
+                asked = parent(tree, message)
+                if asked is None and not brief.character:
+                    raise LoadstoneError("There is no message before this reply to answer. Edit it instead.")
+                tree.move_head(at := tree.add(asked, "assistant", brief.continued or "", "streaming"), touched=True)
+            self._start(chat_id, asked, [_Job(Reply(self.store, at, brief.continued or ""), self._models.lease, brief)])
+
+    def _checked(self, chat_id: str | None, changes: Changes, *, needs_model: bool = True, **how: Any) -> Brief:
         if chat_id:
             self._require_idle(chat_id)
+            if (chat := self.store.find(chat_id)) and chat.comparing:
+                raise LoadstoneError("Choose the reply to carry on from first.")
         settings = replace(self.store.change_settings(chat_id, {}) if chat_id else ChatSettings(), **changes)
-        if not self._models.loading:
+        brief = Brief(settings, self._characters.get(settings.character) if settings.character else None, **how)
+        if needs_model and not self._models.loading:
             if (model := self._models.current) is None:
                 raise NoModelError("No model is loaded. Choose one at the top, or add one in the Models tab.")
             base = base_request(model, self._prompter, settings)
             if model.route.runtime == "remote":
-                model.check(base)
-        return settings
+                model.check(self._prompter.chat_prompt(model, (), base, brief.beginning).request)
+        return brief
+
+    def _sides(
+        self, contenders: Sequence[Contender], brief: Brief
+    ) -> list[tuple[dict[str, Any], Callable[[], Lease], Brief]]:
+        # One seed for all, so that the replies differ by the choices and not by chance.
+        seed = secrets.randbelow(2**31) if brief.settings.seed is None else brief.settings.seed
+        return [
+            (
+                {"contender": asdict(one)},
+                partial(self._models.lease_as, one.model, one.loader),
+                replace(brief, settings=replace(brief.settings, seed=seed, **one.changes(self._presets))),
+            )
+            for one in settled(contenders, self._models)
+        ]
 
     def _require_idle(self, chat_id: str) -> None:
-        if (reply := self._replies.get(chat_id)) and not reply.ended.is_set():
+        if any(not reply.ended.is_set() for reply in self._replies.get(chat_id, ())):
             raise BusyError("A reply is still being written in this chat. Wait for it, or press Stop.")
 
-    def _start(self, chat_id: str, message_id: int, settings: ChatSettings) -> None:
-        past = [self.as_it_stands(message) for message in self.store.thread(chat_id)[:-1]]
-        self._replies[chat_id] = reply = Reply(self.store, message_id)
+    def _start(self, chat_id: str, asked: int | None, jobs: list[_Job]) -> None:
+        unsaved = {reply.id: reply.text for reply in self._replies.get(chat_id, ()) if "unsaved" in reply.details}
+        self._replies[chat_id] = replies = [job.reply for job in jobs]
+        before = self._models.current
+
+        def read_past() -> list[Message]:
+            with self.store.tree(chat_id) as tree:
+                return [replace(one, content=unsaved[one.id]) if one.id in unsaved else one for one in tree.path(asked)]
 
         def write() -> None:
-            reply.write(self._models.lease, self._prompter, settings, past)
+            is_new = jobs[0].brief.is_new
+            for job in jobs:
+                if not job.reply.ended.is_set():
+                    brief = replace(job.brief, is_new=is_new)
+                    job.reply.write(job.lease, self._prompter, self._extensions, brief, read_past)
+                    is_new = is_new and "sampling" not in job.reply.details  # the input hooks run once
             with self._lock:
-                if self._replies.get(chat_id) is reply and "unsaved" not in reply.details:
+                if jobs[1:] and before and (chat := self.store.find(chat_id)) and chat.comparing:
+                    self._models.return_to(before)
+                if self._replies.get(chat_id) is replies and not any("unsaved" in one.details for one in replies):
                     del self._replies[chat_id]
 
         threading.Thread(target=write, name="reply", daemon=True).start()
+
+
+def _words(old: Message, text: str) -> str:
+    if not (text.strip() or old.details.get("attachments")):
+        raise LoadstoneError("A message cannot be empty. To take it out, delete it.")
+    return whole_text(text)
+
+
+def _kept(old: Message) -> dict[str, Any]:
+    return {name: old.details[name] for name in _KEPT_BY_AN_EDIT if name in old.details}

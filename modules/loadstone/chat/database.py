@@ -34,6 +34,57 @@ _MIGRATIONS = (
     CREATE INDEX messages_streaming ON messages (status) WHERE status = 'streaming';
     """,
     "",  # a chat's settings may now hold strength, blend_with, blend and stacked, which version 1 could not read
+    """
+    ALTER TABLE chats ADD COLUMN pinned INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE chats ADD COLUMN comparing INTEGER NOT NULL DEFAULT 0;  -- the last replies stand side by side
+    ALTER TABLE chats ADD COLUMN named INTEGER NOT NULL DEFAULT 1;  -- 0: the first message will give the title
+    ALTER TABLE chats ADD COLUMN deleted REAL;
+    ALTER TABLE messages ADD COLUMN deleted REAL;
+    CREATE INDEX chats_pinned ON chats (updated) WHERE pinned;
+    CREATE INDEX chats_deleted ON chats (deleted) WHERE deleted IS NOT NULL;
+    CREATE INDEX messages_deleted ON messages (deleted) WHERE deleted IS NOT NULL;
+    DROP INDEX messages_by_chat;
+    CREATE INDEX messages_by_parent ON messages (chat_id, parent_id);
+    CREATE TABLE traces (
+        message_id INTEGER PRIMARY KEY REFERENCES messages (id) ON DELETE CASCADE,
+        packed BLOB NOT NULL  -- JSON under zlib: a reply's prompt, and its tokens' scores
+    );
+    CREATE TABLE notebook (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        text TEXT NOT NULL,
+        writer TEXT NOT NULL,  -- while it stays the same, its changes are one step to undo
+        undone INTEGER NOT NULL DEFAULT 0
+    );
+
+    CREATE VIRTUAL TABLE title_words USING fts5 (title, chat_id UNINDEXED, tokenize = 'unicode61 remove_diacritics 2');
+    INSERT INTO title_words SELECT title, id FROM chats;
+    CREATE TRIGGER chat_added AFTER INSERT ON chats BEGIN
+        INSERT INTO title_words VALUES (new.title, new.id);
+    END;
+    CREATE TRIGGER chat_renamed AFTER UPDATE OF title ON chats BEGIN
+        UPDATE title_words SET title = new.title WHERE chat_id = new.id;
+    END;
+    CREATE TRIGGER chat_erased AFTER DELETE ON chats BEGIN
+        DELETE FROM title_words WHERE chat_id = old.id;
+    END;
+
+    -- A reply is indexed when it ends, not at each of its saves.
+    CREATE VIRTUAL TABLE message_words USING fts5 (
+        content, content = 'messages', content_rowid = 'id', tokenize = 'unicode61 remove_diacritics 2', detail = none
+    );
+    INSERT INTO message_words (rowid, content) SELECT id, content FROM messages WHERE status != 'streaming';
+    CREATE TRIGGER message_added AFTER INSERT ON messages WHEN new.status != 'streaming' BEGIN
+        INSERT INTO message_words (rowid, content) VALUES (new.id, new.content);
+    END;
+    CREATE TRIGGER message_changed AFTER UPDATE OF content, status ON messages BEGIN
+        INSERT INTO message_words (message_words, rowid, content)
+            SELECT 'delete', old.id, old.content WHERE old.status != 'streaming';
+        INSERT INTO message_words (rowid, content) SELECT new.id, new.content WHERE new.status != 'streaming';
+    END;
+    CREATE TRIGGER message_erased AFTER DELETE ON messages WHEN old.status != 'streaming' BEGIN
+        INSERT INTO message_words (message_words, rowid, content) VALUES ('delete', old.id, old.content);
+    END;
+    """,
 )
 
 

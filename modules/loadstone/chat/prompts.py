@@ -1,17 +1,21 @@
 """Builds the engine's requests, for the UI and the API alike."""
 
+import json
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
+from loadstone.chat.reasoning import opened_by
 from loadstone.chat.sandbox import TemplateSandbox
-from loadstone.chat.templates import Turn, closing_token, plain_stops, render_chat
+from loadstone.chat.templates import Turn, as_plain_text, closing_token, plain_stops, render_chat
 from loadstone.engine.messages import Request
 from loadstone.engine.model import Model, RemoteRecipe
 from loadstone.engine.remote.dialects import cannot
 from loadstone.engine.runtime import Rows
 from loadstone.engine.vocabulary import LITERAL_MARK, VocabularyFacts
+from loadstone.errors import LoadstoneError
 from loadstone.settings import Settings
 from loadstone.softprompts.library import SoftPromptLibrary
 from loadstone.softprompts.mixing import Mix, mixed_rows, names_in
@@ -23,6 +27,13 @@ _ENDS_OF_TURN = (
 )  # fmt: skip
 # In a chat, a model that opens the next turn has ended its own.
 _STARTS_OF_TURN = ("<|im_start|>", "<|start_header_id|>", "<start_of_turn>", "<|user|>")
+
+
+@dataclass(frozen=True)
+class Prompt:
+    request: Request
+    text: str  # as the model reads it; for a remote server, the messages that it is sent
+    opening: str = ""  # the tag with which the template has opened the reply's reasoning
 
 
 class Prompter:
@@ -45,17 +56,41 @@ class Prompter:
         return [warning for name in names_in(mix) if (warning := self._soft_prompts.get(name).warning(model.name))]
 
     def chat(self, model: Model, turns: Sequence[Turn], base: Request) -> Request:
-        if isinstance(model.route.recipe, RemoteRecipe):
-            return replace(base, source=tuple((turn.role, turn.content) for turn in turns))
+        return self.chat_prompt(model, turns, base).request
+
+    def chat_prompt(
+        self, model: Model, turns: Sequence[Turn], base: Request, beginning: str = "", thinking: bool | None = None
+    ) -> Prompt:
+        """The model carries on from `beginning`, as if it had written that."""
+        if isinstance(recipe := model.route.recipe, RemoteRecipe):
+            if beginning:
+                raise cannot(recipe.served, "the beginning of a reply to carry on from")
+            text = json.dumps([vars(turn) for turn in turns], indent=2, ensure_ascii=False)
+            return Prompt(replace(base, source=tuple((turn.role, turn.content) for turn in turns)), text)
         vocabulary = model.vocabulary
         plain = vocabulary.chat_template is None
-        return replace(
+        text, has_space = render_chat(self.sandbox, vocabulary, turns, thinking), plain or vocabulary.adds_first_space
+        opening = opened_by(text)
+        if opening and beginning.lstrip().startswith(opening.strip()):
+            text, opening = text.removesuffix(opening), ""
+        if beginning:
+            text += " " * (has_space and not (text[-1:].isspace() or beginning[0].isspace()))
+            text += as_plain_text(vocabulary, beginning)
+        request = replace(
             base,
-            tokens=self._encode(model, render_chat(self.sandbox, vocabulary, turns)),
+            tokens=self._encode(model, text),
             stop=base.stop + (plain_stops(vocabulary) if plain else ()),
             end_tokens=self._end_tokens(model) | _known(vocabulary, _STARTS_OF_TURN),
-            starts_text=plain or vocabulary.adds_first_space,
+            starts_text=has_space and not beginning,
         )
+        return Prompt(request, text.replace(LITERAL_MARK, ""), opening)
+
+    def reworded(self, model: Model, prompt: Prompt, text: str, turns: Sequence[Turn]) -> Prompt:
+        """With another text, in which the control tokens that `turns` spell are still read as plain text."""
+        marked = text
+        for turn in turns:
+            marked = marked.replace(turn.content.strip(), as_plain_text(model.vocabulary, turn.content.strip()))
+        return Prompt(replace(prompt.request, tokens=self._encode(model, marked)), text, prompt.opening)
 
     def completion(self, model: Model, prompt: str | Sequence[int], base: Request) -> Request:
         if isinstance(model.route.recipe, RemoteRecipe):
@@ -78,6 +113,19 @@ class Prompter:
         if model not in self._ends:
             self._ends[model] = end_tokens(self.sandbox, model.vocabulary)
         return self._ends[model]
+
+
+def can_count(model: Model | None) -> bool:
+    return bool(model and not model.failure and model.route.runtime != "remote")
+
+
+def count_tokens(model: Model | None, text: str) -> int:
+    """An estimate, unless `can_count`."""
+    if model and can_count(model):
+        with suppress(LoadstoneError):  # it has just been unloaded
+            tokens = model.encode(text)
+            return len(tokens) - (tokens[:1] == (model.vocabulary.automatic_bos,))
+    return -(-len(text.encode(errors="replace")) // 4)
 
 
 def end_tokens(sandbox: TemplateSandbox, vocabulary: VocabularyFacts) -> frozenset[int]:

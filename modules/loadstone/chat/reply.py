@@ -5,60 +5,54 @@ import queue
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
-from loadstone.chat.fitting import fit_chat
+from loadstone.chat.brief import Brief, base_request
 from loadstone.chat.prompts import Prompter
-from loadstone.chat.records import ChatSettings, Message, Status
+from loadstone.chat.records import Message, Status, Trace
+from loadstone.chat.run import Run
 from loadstone.chat.store import ChatStore
-from loadstone.chat.templates import Turn
+from loadstone.chat.templates import thinking_switch
 from loadstone.engine.host import Lease
-from loadstone.engine.messages import Delta, End, Event, Failure, Request, Waiting
+from loadstone.engine.messages import Delta, End, Event, Failure, Request, TokenScore, Waiting
 from loadstone.engine.model import Model
+from loadstone.engine.vocabulary import REASONING_TAGS
 from loadstone.errors import LoadstoneError
+from loadstone.extensions.host import Extensions
 
 log = logging.getLogger(__name__)
 
 _SAVE_SECONDS = 0.5
-# For a model whose config names no sampling. Its raw distribution makes for poor conversation.
-_CHAT_SAMPLING = {"temperature": 0.7, "min_p": 0.05}
-
-
-def chat_sampling(model: Model | None) -> dict[str, float]:
-    return dict((model and (model.route.sampling_defaults or model.route.chat_sampling)) or _CHAT_SAMPLING)
-
-
-def base_request(model: Model, prompter: Prompter, settings: ChatSettings) -> Request:
-    return Request(
-        tokens=(),
-        sampling=model.sampling(**chat_sampling(model) | settings.sampling, seed=settings.seed),
-        max_tokens=settings.max_tokens,
-        rows=prompter.rows(model, settings.mix),
-        stop=tuple(settings.stop),
-    )
+_ALTERNATIVES = 5
 
 
 class Reply:
     """Its own thread writes `text`, `stage` and `details`; any thread may read them, or stop it."""
 
-    def __init__(self, store: ChatStore, message_id: int) -> None:
-        self.id = message_id
-        self.text = ""
-        self.stage = "Waiting for the model"  # what to show while no text comes
-        self.details: dict[str, Any] = {}
+    def __init__(self, store: ChatStore, message_id: int, text: str = "", **details: object) -> None:
+        self.id, self.text = message_id, text
+        self.stage = "Waiting for its turn"  # what to show while no text comes
+        self.details: dict[str, Any] = details
         self.status: Status = "streaming"
         self.ended = threading.Event()
-        self._store = store
+        self._store, self._scores = store, list[TokenScore]()
         self._cancel: Callable[[], None] | None = None
         self._lock = threading.Lock()  # makes starting, stopping and ending take turns
+        self._run: Run | None = None
+        self._control_tokens: set[str] = set()
 
     def write(
-        self, lease: Callable[[], Lease], prompter: Prompter, settings: ChatSettings, past: list[Message]
-    ) -> None:
+        self, lease: Callable[[], Lease], prompter: Prompter, extensions: Extensions, brief: Brief,
+        read_past: Callable[[], list[Message]],
+    ) -> None:  # fmt: skip
         try:
+            self.stage = "Waiting for the model"
             with lease() as model:
-                self._generate(model, self._request(model, prompter, settings, past))
+                if not self.ended.is_set():
+                    run = Run(model, prompter, extensions.chain(model, is_chat=True))
+                    self._prepare(run, model, base_request(model, prompter, brief.settings), brief, read_past())
+                    self._generate(run)
         except LoadstoneError as error:
             self._end("failed", error=str(error))
         except Exception as error:
@@ -73,31 +67,36 @@ class Reply:
             self._cancel = lambda: None  # tells `_generate` not to start
         self._end("stopped")
 
-    def _request(self, model: Model, prompter: Prompter, settings: ChatSettings, past: list[Message]) -> Request:
-        self.stage = "Reading the chat"
-        base, context = base_request(model, prompter, settings), model.runtime.context_length
-        turns = [Turn("system", settings.system_prompt)] if settings.system_prompt.strip() else []
-        turns += [Turn(message.role, message.content) for message in past if message.content]
-        dropped = next((m.details["dropped"] for m in reversed(past) if "dropped" in m.details), 0)
-        request, dropped = fit_chat(turns, lambda kept: prompter.chat(model, kept, base), context, dropped)
-        self.details = {
+    def _prepare(self, run: Run, model: Model, base: Request, brief: Brief, past: list[Message]) -> None:
+        self.stage, settings = "Reading the chat", brief.settings
+        self.details = self.details | {
             "model": model.name,
             "loader": model.route.loader,
             "runtime": model.route.runtime,
+            "options": dict(model.route.options),
             "soft_prompt": " + ".join(map(str, settings.mix)),
-            "sampling": asdict(request.sampling),
-            "context_length": context,
-            "dropped": dropped,
+            "context_length": model.runtime.context_length,
+            **({"thinking": settings.thinking} if thinking_switch(model.vocabulary) else {}),
         }
-        return request
+        # Another server may refuse to give probabilities, and the reply with them.
+        scored = None if model.route.runtime == "remote" else _ALTERNATIVES
+        run.chat(brief.order(past), replace(base, logprobs=scored))
+        if run.typed and run.typed != (past[-1].content,) * 2:
+            (own, shown), asked = run.typed, past[-1]
+            self._store.save_reply(asked.id, shown, "done", asked.details | {"for_model": own})
+        request = run.prompt.request
+        limits = {"max_tokens": request.max_tokens, "stop": settings.stop}
+        self.details = self.details | {"sampling": asdict(request.sampling), **limits, "dropped": run.dropped}
+        self._control_tokens = model.vocabulary.control_tokens.keys() - REASONING_TAGS
 
-    def _generate(self, model: Model, request: Request) -> None:
+    def _generate(self, run: Run) -> None:
         events: queue.SimpleQueue[End | Failure] = queue.SimpleQueue()
 
         def listen(event: Event) -> None:
             # Text is joined where it arrives: waking this thread for each token would take a core from the model.
             if isinstance(event, Delta):
                 self.text, self.stage = self.text + event.text, ""
+                self._scores += event.scores
             elif isinstance(event, Waiting):
                 self.stage = (
                     f"Waiting: number {event.place} in the queue"
@@ -110,7 +109,8 @@ class Reply:
         with self._lock:
             if self._cancel:
                 return
-            self._cancel = model.generate(request, listen)
+            self._run, self.text = run, run.beginning
+            self._cancel = run.start(listen, hold=False)
         saved = ""
         while True:
             try:
@@ -120,23 +120,35 @@ class Reply:
                 if self.text != saved:
                     saved = self.text
                     self._save("streaming")
-        if isinstance(event, End):
-            figures = asdict(event) | {"tokens_per_second": event.tokens_per_second}
-            self._end("stopped" if event.reason == "cancelled" else "done", **figures)
-        else:
+        if isinstance(event, Failure):
             raise event.error
+        figures = asdict(event) | {"tokens_per_second": event.tokens_per_second}
+        del figures["failed_scripts"]
+        self._end("stopped" if event.reason == "cancelled" else "done", **figures)
 
     def _end(self, status: Status, **details: object) -> None:
         with self._lock:
-            if self.status == "streaming":
-                self.details = self.details | details | {"ended": time.time()}
-                self._save(status)
-                self.status = status
-                self.ended.set()
+            if self.status != "streaming":
+                return
+            if run := self._run:
+                added = {"notes": list(run.chain.notes), "tool_calls": [asdict(call) for call in run.calls]}
+                details |= {name: value for name, value in added.items() if value}
+                if run.shown not in (None, self.text):
+                    details["for_model"], self.text = self.text, str(run.shown)
+            self.details = self.details | details | {"ended": time.time()}
+            self._save(status, self._trace(run) if run else None)
+            self.status = status
+            self.ended.set()
 
-    def _save(self, status: Status) -> None:
+    def _trace(self, run: Run) -> Trace:
+        scored = [((one.piece, one.logprob or 0), *one.alternatives) for one in self._scores]
+        tokens = [[(piece.decode("latin-1"), round(value, 3)) for piece, value in token] for token in scored]
+        controls = {text for token in tokens for text, _ in token} & self._control_tokens
+        return Trace(run.prompt.text, run.beginning, tokens, sorted(controls))
+
+    def _save(self, status: Status, trace: Trace | None = None) -> None:
         self.details = {key: value for key, value in self.details.items() if key != "unsaved"}
         try:
-            self._store.save_reply(self.id, self.text, status, self.details)
+            self._store.save_reply(self.id, self.text, status, self.details, trace)
         except LoadstoneError as error:  # the reply goes on, and stays on screen
             self.details = self.details | {"unsaved": str(error)}

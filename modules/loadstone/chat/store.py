@@ -4,144 +4,160 @@ import json
 import sqlite3
 import time
 import uuid
-from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import asdict, replace
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from loadstone.chat.database import Database
-from loadstone.chat.records import Chat, ChatSettings, Message, Status
-from loadstone.errors import NotFoundError
+from loadstone.chat.records import Chat, ChatSettings, Message, Status, Trace
+from loadstone.chat.titles import title_of
+from loadstone.chat.tree import Tree, find_message
+from loadstone.errors import LoadstoneError, NotFoundError
 
-_TITLE_LENGTH = 60
-_CHAT = "SELECT id, title, settings, updated FROM chats"
-_MESSAGE = "SELECT id, chat_id, parent_id, role, content, status, details FROM messages"
+_CHAT = "SELECT id, title, settings, updated, pinned, comparing FROM chats WHERE deleted IS NULL"
+_UNDO_SECONDS = 24 * 3600
+_LONGEST_TITLE = 200
 
 
 class ChatStore:
     def __init__(self, path: Path) -> None:
-        self._database = Database(path)
+        self.database = Database(path)
 
     def mark_interrupted(self) -> None:
         """For the server's start. A command that only reads the chats may run beside replies in progress."""
-        with self._database.transaction() as db:
+        with self.database.transaction() as db:
             db.execute("UPDATE messages SET status = 'interrupted' WHERE status = 'streaming'")
+            _erase_deleted(db)
 
     def recent(self, count: int) -> list[Chat]:
-        with self._database.transaction() as db:
-            return [_chat(row) for row in db.execute(f"{_CHAT} ORDER BY updated DESC LIMIT ?", (count,))]
+        return self._chats("ORDER BY updated DESC LIMIT ?", count)
+
+    def pinned(self) -> list[Chat]:
+        return self._chats("AND pinned ORDER BY updated DESC")
 
     def find(self, chat_id: str) -> Chat | None:
-        with self._database.transaction() as db:
-            row = db.execute(f"{_CHAT} WHERE id = ?", (chat_id,)).fetchone()
-        return _chat(row) if row else None
+        return next(iter(self._chats("AND id = ?", chat_id)), None)
 
-    def create(self, first_message: str, settings: ChatSettings) -> Chat:
-        title = " ".join(first_message[:1000].split())
-        title = title if len(title) <= _TITLE_LENGTH else title[: _TITLE_LENGTH - 1].rstrip() + "…"
-        chat = Chat(uuid.uuid4().hex, title, settings, time.time())
-        with self._database.transaction() as db:
-            db.execute(
-                "INSERT INTO chats (id, title, settings, created, updated) VALUES (?, ?, ?, ?, ?)",
-                (chat.id, title, json.dumps(asdict(settings)), chat.updated, chat.updated),
-            )
+    def create(self, first_message: str, settings: ChatSettings, *, named: bool = True) -> Chat:
+        chat = Chat(uuid.uuid4().hex, title_of(first_message), settings, time.time())
+        with self.database.transaction() as db:
+            add_chat(db, chat, chat.updated, named=named)
         return chat
 
     def change_settings(self, chat_id: str, changes: Mapping[str, Any]) -> ChatSettings:
         """Only the named settings change, so a stale tab cannot undo what another has set."""
-        with self._database.transaction() as db:
-            stored = json.loads(_column(db, chat_id, "settings")) | dict(changes)
+        with self.tree(chat_id) as tree:
+            (stored,) = tree.db.execute("SELECT settings FROM chats WHERE id = ?", (chat_id,)).fetchone()
+            stored = json.loads(stored) | dict(changes)
             if changes:
-                db.execute("UPDATE chats SET settings = ? WHERE id = ?", (json.dumps(stored), chat_id))
+                tree.db.execute("UPDATE chats SET settings = ? WHERE id = ?", (json.dumps(stored), chat_id))
         return ChatSettings(**stored)
 
-    def delete(self, chat_id: str) -> None:
-        with self._database.transaction() as db:
-            db.execute("DELETE FROM chats WHERE id = ?", (chat_id,))
+    def rename(self, chat_id: str, title: str) -> None:
+        if not 0 < len(title := " ".join(title.split())) <= _LONGEST_TITLE:
+            raise LoadstoneError(f"A title needs from 1 to {_LONGEST_TITLE} characters.")
+        with self.tree(chat_id) as tree:
+            tree.db.execute("UPDATE chats SET title = ?, named = 1 WHERE id = ?", (title, chat_id))
 
-    def thread(self, chat_id: str) -> list[Message]:
-        """The branch on show, from its first message to its last."""
-        with self._database.transaction() as db:
-            position = _column(db, chat_id, "head_id")
-            messages, children = _tree(db, chat_id)
-        thread = []
-        while position is not None:
-            message = messages[position]
-            thread.append(replace(message, versions=tuple(children[message.parent_id])))
-            position = message.parent_id
-        return thread[::-1]
+    def pin(self, chat_id: str, pinned: bool) -> None:
+        with self.tree(chat_id) as tree:
+            tree.db.execute("UPDATE chats SET pinned = ? WHERE id = ?", (pinned, chat_id))
+
+    def delete(self, chat_id: str) -> None:
+        with self.database.transaction() as db:
+            db.execute("UPDATE chats SET deleted = ? WHERE id = ?", (time.time(), chat_id))
+            _erase_deleted(db)
+
+    def restore(self, chat_id: str) -> None:
+        with self.database.transaction() as db:
+            if not db.execute("UPDATE chats SET deleted = NULL WHERE id = ?", (chat_id,)).rowcount:
+                raise NotFoundError("That chat was deleted more than a day ago, and has been erased.")
+
+    def branch(self, chat_id: str, message_id: int) -> str:
+        """A new chat that holds this one up to that message. Returns its id."""
+        chat = self.find(chat_id)
+        with self.tree(chat_id) as tree:
+            assert chat is not None
+            title = f"{chat.title.removesuffix(' (branch)')} (branch)"
+            copy = add_chat(tree.db, Chat(uuid.uuid4().hex, title, chat.settings, time.time()), time.time())
+            last = None
+            for message in tree.path(tree.get(message_id).id):
+                status = "interrupted" if message.status == "streaming" else message.status
+                last = copy.add(last, message.role, message.content, status, message.details)
+                tree.db.execute(
+                    "INSERT INTO traces SELECT ?, packed FROM traces WHERE message_id = ?", (last, message.id)
+                )
+            copy.move_head(last)
+        return copy.chat_id
+
+    @contextmanager
+    def tree(self, chat_id: str) -> Iterator[Tree]:
+        with self.database.transaction() as db:
+            yield Tree(db, chat_id)
+
+    def thread(self, chat_id: str, most: int = -1) -> list[Message]:
+        """The branch on show, or its last few messages, from first to last."""
+        with self.tree(chat_id) as tree:
+            return tree.path(tree.head, most)
 
     def message(self, message_id: int) -> Message | None:
-        with self._database.transaction() as db:
-            row = db.execute(f"{_MESSAGE} WHERE id = ?", (message_id,)).fetchone()
-            if row is None:
-                return None
-            query = "SELECT id FROM messages WHERE chat_id = ? AND parent_id IS ? ORDER BY id"
-            return replace(_message(row), versions=tuple(number for (number,) in db.execute(query, row[1:3])))
+        with self.database.transaction() as db:
+            return find_message(db, message_id)
 
     def add_exchange(self, chat_id: str, text: str) -> int:
         """Add the user's message to the end, with an empty reply to it. Returns the reply's id."""
-        with self._database.transaction() as db:
-            question = _add(db, chat_id, _column(db, chat_id, "head_id"), "user", text, "done")
-            return _add(db, chat_id, question, "assistant", "", "streaming")
+        with self.tree(chat_id) as tree:
+            reply = tree.add(tree.add(tree.head, "user", text), "assistant", "", "streaming")
+            tree.move_head(reply, touched=True)
+            return reply
 
-    def add_version(self, reply: Message) -> int:
-        """Add an empty reply beside this one, which is kept. Returns the new one's id."""
-        with self._database.transaction() as db:
-            return _add(db, reply.chat_id, reply.parent_id, "assistant", "", "streaming")
-
-    def save_reply(self, message_id: int, content: str, status: Status, details: Mapping[str, Any]) -> None:
-        with self._database.transaction() as db:
+    def save_reply(
+        self, message_id: int, content: str, status: Status, details: Mapping[str, Any], trace: Trace | None = None
+    ) -> None:
+        packed = trace and zlib.compress(json.dumps(vars(trace), separators=(",", ":")).encode())
+        with self.database.transaction() as db:
             db.execute(
                 "UPDATE messages SET content = ?, status = ?, details = ? WHERE id = ?",
                 (content, status, json.dumps(details), message_id),
             )
+            if packed:
+                db.execute(
+                    "INSERT OR REPLACE INTO traces SELECT id, ? FROM messages WHERE id = ?", (packed, message_id)
+                )
 
-    def show_branch(self, chat_id: str, message_id: int) -> None:
-        """Show the branch through this message, down to its newest end."""
-        with self._database.transaction() as db:
-            messages, children = _tree(db, chat_id)
-            if message_id not in messages:
-                raise NotFoundError("That message is no longer in this chat.")
-            while children[message_id]:
-                message_id = children[message_id][-1]
-            db.execute("UPDATE chats SET head_id = ? WHERE id = ?", (message_id, chat_id))
+    def trace(self, message_id: int) -> Trace:
+        with self.database.transaction() as db:
+            row = db.execute("SELECT packed FROM traces WHERE message_id = ?", (message_id,)).fetchone()
+        return Trace(**json.loads(zlib.decompress(row[0]))) if row else Trace()
 
     def close(self) -> None:
-        self._database.close()
+        self.database.close()
+
+    def _chats(self, rest: str, *values: object) -> list[Chat]:
+        with self.database.transaction() as db:
+            rows = db.execute(f"{_CHAT} {rest}", values).fetchall()
+        return [
+            Chat(row[0], row[1], ChatSettings(**json.loads(row[2])), row[3], bool(row[4]), bool(row[5])) for row in rows
+        ]
 
 
-def _column(db: sqlite3.Connection, chat_id: str, column: str) -> Any:
-    row = db.execute(f"SELECT {column} FROM chats WHERE id = ?", (chat_id,)).fetchone()
-    if row is None:
-        raise NotFoundError("This chat has been deleted. Start a new chat to go on.")
-    return row[0]
+def add_chat(db: sqlite3.Connection, chat: Chat, created: float, *, named: bool = True) -> Tree:
+    db.execute(
+        "INSERT INTO chats (id, title, settings, created, updated, pinned, named) VALUES (?, ?, ?, ?, ?, ?, ?)",
+        (chat.id, chat.title, json.dumps(asdict(chat.settings)), created, chat.updated, chat.pinned, named),
+    )
+    return Tree(db, chat.id)
 
 
-def _tree(db: sqlite3.Connection, chat_id: str) -> tuple[dict[int, Message], dict[int | None, list[int]]]:
-    messages = {row[0]: _message(row) for row in db.execute(f"{_MESSAGE} WHERE chat_id = ? ORDER BY id", (chat_id,))}
-    children = defaultdict(list)
-    for message in messages.values():
-        children[message.parent_id].append(message.id)
-    return messages, children
+def complete_title(tree: Tree, message: str) -> None:
+    """For a chat that was opened by a character's greeting, and so far has only its name."""
+    query = "UPDATE chats SET title = title || ': ' || ?, named = 1 WHERE id = ? AND NOT named"
+    tree.db.execute(query, (title_of(message), tree.chat_id))
 
 
-def _add(db: sqlite3.Connection, chat_id: str, parent_id: int | None, role: str, content: str, status: Status) -> int:
-    now = time.time()
-    added = db.execute(
-        "INSERT INTO messages (chat_id, parent_id, role, content, status, details, created) "
-        "VALUES (?, ?, ?, ?, ?, '{}', ?)",
-        (chat_id, parent_id, role, content, status, now),
-    ).lastrowid
-    assert added is not None
-    db.execute("UPDATE chats SET head_id = ?, updated = ? WHERE id = ?", (added, now, chat_id))
-    return added
-
-
-def _chat(row: tuple[Any, ...]) -> Chat:
-    return Chat(row[0], row[1], ChatSettings(**json.loads(row[2])), row[3])
-
-
-def _message(row: tuple[Any, ...]) -> Message:
-    return Message(row[0], row[1], row[2], row[3], row[4], row[5], json.loads(row[6]))
+def _erase_deleted(db: sqlite3.Connection) -> None:
+    for table in ("chats", "messages"):
+        db.execute(f"DELETE FROM {table} WHERE deleted < ?", (time.time() - _UNDO_SECONDS,))

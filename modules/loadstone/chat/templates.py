@@ -1,18 +1,19 @@
 """From a conversation to the text that a model expects."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from loadstone.chat.sandbox import TemplateError, TemplateRefusalError, TemplateSandbox
-from loadstone.engine.vocabulary import LITERAL_MARK, VocabularyFacts
+from loadstone.engine.vocabulary import LITERAL_MARK, REASONING_TAGS, VocabularyFacts
 
 Role = Literal["system", "user", "assistant"]
 
 # For models with no template.
 _SPEAKERS = {"system": "System", "user": "User", "assistant": "Assistant"}
 _PLAIN_OPENING = "The following is a conversation between a user and a helpful assistant."
+_THINKING_SWITCH = re.compile(r"\{%[^%]{0,200}?(?<![\w.'\"<])(enable_thinking|thinking)(?![\w'\">])")
 
 
 @dataclass(frozen=True)
@@ -21,16 +22,27 @@ class Turn:
     content: str
 
 
-def render_chat(sandbox: TemplateSandbox, vocabulary: VocabularyFacts, turns: Sequence[Turn]) -> str:
+def thinking_switch(vocabulary: VocabularyFacts) -> str | None:
+    """The name of the template's variable that turns reasoning on and off."""
+    names = _THINKING_SWITCH.findall(template := vocabulary.chat_template or "")
+    if "enable_thinking" in names:
+        return "enable_thinking"
+    return "thinking" if names and re.search(r"(if|not|and|or) thinking\b", template) else None
+
+
+def render_chat(
+    sandbox: TemplateSandbox, vocabulary: VocabularyFacts, turns: Sequence[Turn], thinking: bool | None = None
+) -> str:
     """The prompt for the next reply. A template that refuses the turns, or drops system text, gets them reshaped."""
     turns = _with_literal_control_tokens(vocabulary, turns)  # so that no message can end its own turn
     if vocabulary.chat_template is None:
         return _plain_dialogue(turns, vocabulary.turn_gap)
     system_texts = [turn.content.strip() for turn in turns if turn.role == "system"]
     outcomes: list[str | TemplateRefusalError] = []
+    switches = {name: thinking} if thinking is not None and (name := thinking_switch(vocabulary)) else {}
     for shape in _shapes(turns):
         try:
-            text = _apply(sandbox, vocabulary, shape, add_generation_prompt=True)
+            text = _apply(sandbox, vocabulary, shape, {"add_generation_prompt": True, **switches})
         except TemplateRefusalError as refusal:
             outcomes.append(refusal)
             continue
@@ -48,7 +60,7 @@ def closing_token(sandbox: TemplateSandbox, vocabulary: VocabularyFacts) -> int 
     if vocabulary.chat_template is None:
         return None
     try:
-        text = _apply(sandbox, vocabulary, [Turn("user", "Hi"), Turn("assistant", "END-OF-REPLY")], False)
+        text = _apply(sandbox, vocabulary, [Turn("user", "Hi"), Turn("assistant", "END-OF-REPLY")], {})
     except TemplateError:
         return None
     tail = text.partition("END-OF-REPLY")[2].lstrip()
@@ -57,14 +69,15 @@ def closing_token(sandbox: TemplateSandbox, vocabulary: VocabularyFacts) -> int 
 
 
 def _apply(
-    sandbox: TemplateSandbox, vocabulary: VocabularyFacts, turns: Sequence[Turn], add_generation_prompt: bool
+    sandbox: TemplateSandbox, vocabulary: VocabularyFacts, turns: Sequence[Turn], switches: Mapping[str, bool]
 ) -> str:
     variables = {
         **vocabulary.named_tokens,
         "messages": [{"role": turn.role, "content": turn.content} for turn in turns],
-        "add_generation_prompt": add_generation_prompt,
+        "add_generation_prompt": False,
         "tools": None,
         "documents": None,
+        **switches,
     }
     return sandbox.render(vocabulary.chat_template or "", variables)
 
@@ -110,7 +123,7 @@ def as_plain_text(vocabulary: VocabularyFacts, text: str) -> str:
 
 def _with_literal_control_tokens(vocabulary: VocabularyFacts, turns: Sequence[Turn]) -> list[Turn]:
     everything = "\n".join(turn.content for turn in turns)
-    spelled = [s for s in vocabulary.control_tokens if len(s) > 1 and s in everything]
+    spelled = [s for s in vocabulary.control_tokens if len(s) > 1 and s in everything and s not in REASONING_TAGS]
     if not spelled:
         return list(turns)
     after_first_letter = re.compile("|".join(f"(?<={re.escape(s[0])})(?={re.escape(s[1:])})" for s in spelled))

@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+from pathlib import Path
 
 from loadstone.errors import LoadstoneError
 
@@ -16,12 +17,23 @@ _NOT_NEEDED = {
     "--gptq-model-type": "the architecture is read from the model's files",
 }
 # Carrying on without these would do something other than what was asked.
-_UNSUPPORTED = ("--notebook", "--extensions", "--share")
+_UNSUPPORTED = ("--share",)
 
 
 def add_classic_flags(parser: argparse.ArgumentParser) -> None:
     for flag in (*_NOT_NEEDED, *_UNSUPPORTED):
         parser.add_argument(flag, dest=flag, nargs="*", help=argparse.SUPPRESS)
+
+
+def flags_for_extensions(flags: argparse.Namespace) -> dict[str, object]:
+    """As that app's `shared.args` has them. Keys are left out, because a script may well print it all."""
+    values = {
+        name.strip("-").replace("-", "_"): value is not None if name.startswith("-") else value
+        for name, value in vars(flags).items()
+        if name not in ("run", "api_key")
+    }
+    values = {name: str(value) if isinstance(value, Path) else value for name, value in values.items()}
+    return values | {"chat": not values.get("notebook"), "multi_user": False}
 
 
 def review_classic_flags(flags: argparse.Namespace) -> None:

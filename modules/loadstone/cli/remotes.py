@@ -1,21 +1,16 @@
 """The addresses of other servers. They come from the command line and the settings file, and from nowhere else."""
 
-import logging
 import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 from urllib.parse import urlsplit
 
+from loadstone.cli.settings_file import read_settings_file, warn_of_no_effect
 from loadstone.errors import BadFileError, LoadstoneError
-from loadstone.files import read_object
+from loadstone.files import lowered
 from loadstone.settings import Remote
-from loadstone.units import format_names
 
-log = logging.getLogger(__name__)
-
-_VERSION = 1
 _NAME = re.compile(r"\w[\w.-]{0,63}")
 _KEY_VARIABLE = "LOADSTONE_REMOTE_API_KEY"
 _EXAMPLE = '{"remotes": {"office": {"url": "http://office:8000/v1", "api_key": "..."}}}'
@@ -34,24 +29,16 @@ def read_remotes(flags: Sequence[str], file: Path, *, must_exist: bool) -> tuple
 
 
 def _from_file(path: Path, must_exist: bool) -> list[Remote]:
-    stored = _lowered(read_object(path, optional=not must_exist))
-    if str(stored.pop("version", _VERSION)) != str(_VERSION):
-        raise BadFileError(f"{path} is for another version of Loadstone. This one reads version {_VERSION}.")
-    listed = stored.pop("remotes", None) or {}
+    listed = lowered(read_settings_file(path, must_exist=must_exist)).get("remotes") or {}
     if not isinstance(listed, dict) or not all(isinstance(one, str | dict) for one in listed.values()):
         raise BadFileError(f"The remotes in {path.name} must be written like {_EXAMPLE}.")
-    remotes, unknown = [], [*stored]
+    remotes, unknown = [], []
     for name, one in listed.items():
-        values = {"url": one} if isinstance(one, str) else _lowered(one)
+        values = {"url": one} if isinstance(one, str) else lowered(one)
         remotes.append(_remote(name, values.pop("url", None), values.pop("api_key", None), path.name))
         unknown += [f"{name}.{key}" for key in values]
-    if unknown:
-        log.warning("These settings in %s mean nothing here, and have no effect: %s.", path, format_names(unknown, 12))
+    warn_of_no_effect(unknown, path)
     return remotes
-
-
-def _lowered(values: dict[str, Any]) -> dict[str, Any]:
-    return {key.strip().lower(): value for key, value in values.items()}
 
 
 def _remote(name: str, url: object, key: object, where: str) -> Remote:

@@ -31,6 +31,7 @@ class _Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         # Ends the replies first, so that their connections close by themselves.
         self._shared.chats.close()
+        self._shared.free_text.close()
         self._shared.models.close()
         await super().shutdown(sockets)
 

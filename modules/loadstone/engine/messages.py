@@ -1,13 +1,16 @@
 """The one path of every reply: a frozen request in; deltas, then exactly one `End` or `Failure`, out."""
 
+import json
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from loadstone.errors import LoadstoneError
+from loadstone.scripting.importing import Script
 
 # name -> lowest, highest
 SAMPLING_RANGES: dict[str, tuple[float, float]] = {
@@ -19,7 +22,22 @@ SAMPLING_RANGES: dict[str, tuple[float, float]] = {
     "repetition_penalty": (0.01, 100),
     "presence_penalty": (-2, 2),
     "frequency_penalty": (-2, 2),
+    "dry_multiplier": (0, 100),
+    "dry_base": (0, 100),
+    "dry_allowed_length": (0, 2**31),
+    "xtc_probability": (0, 1),
+    "xtc_threshold": (0, 1),
+    "mirostat_mode": (0, 2),
+    "mirostat_tau": (0, 100),
+    "mirostat_eta": (0, 100),
 }
+BREAKERS = "dry_sequence_breakers"
+WHOLE_NUMBERS = ("top_k", "dry_allowed_length", "mirostat_mode")
+# Each of these has no effect while the one that it names is 0.
+SWITCHED_BY = {
+    "dry_base": "dry_multiplier", "dry_allowed_length": "dry_multiplier", BREAKERS: "dry_multiplier",
+    "xtc_threshold": "xtc_probability", "mirostat_tau": "mirostat_mode", "mirostat_eta": "mirostat_mode",
+}  # fmt: skip
 MOST_LOGPROBS = 100
 MOST_STOP_STRINGS = 64
 LONGEST_STOP_STRING = 1024
@@ -39,6 +57,28 @@ class Sampling:
     frequency_penalty: float = 0.0
     logit_bias: tuple[tuple[int, float], ...] = ()
     seed: int | None = None
+    dry_multiplier: float = 0.0
+    dry_base: float = 1.75
+    dry_allowed_length: int = 2
+    dry_sequence_breakers: tuple[str, ...] = ("\n", ":", '"', "*")
+    xtc_probability: float = 0.0
+    xtc_threshold: float = 0.1
+    mirostat_mode: int = 0
+    mirostat_tau: float = 5.0
+    mirostat_eta: float = 0.1
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> "Sampling":
+        """From values as JSON or a form holds them."""
+        typed = dict(values)
+        for name in typed.keys() & SAMPLING_RANGES.keys():
+            if isinstance(typed[name], bool) or not isinstance(typed[name], int | float):
+                raise LoadstoneError(f"{name} needs a number.")
+            if name in WHOLE_NUMBERS and math.isfinite(typed[name]):
+                typed[name] = int(typed[name])
+        if BREAKERS in typed:
+            typed[BREAKERS] = parse_breakers(typed[BREAKERS])
+        return cls(**typed)
 
     def __post_init__(self) -> None:
         for name, (lowest, highest) in SAMPLING_RANGES.items():
@@ -46,6 +86,19 @@ class Sampling:
                 raise LoadstoneError(f"{name} must be from {lowest} to {highest:,}, not {getattr(self, name)}.")
         if not all(math.isfinite(bias) and abs(bias) <= 100 for _, bias in self.logit_bias):
             raise LoadstoneError("Each logit_bias must be from -100 to 100.")
+
+
+def parse_breakers(value: object) -> tuple[str, ...]:
+    """From a list, or from quoted texts with commas between them, as text-generation-webui writes them."""
+    try:
+        if isinstance(value, str):
+            value = json.loads(value if value.lstrip().startswith("[") else f"[{value.strip(', ')}]", strict=False)
+        if isinstance(value, list | tuple) and len(value) <= MOST_STOP_STRINGS:
+            "".join(value).encode()  # raises on anything that is not text
+            return tuple(value)
+    except (ValueError, TypeError, RecursionError):
+        pass
+    raise LoadstoneError(f'{BREAKERS} must be at most {MOST_STOP_STRINGS} quoted texts, such as "\\n", ":", "*".')
 
 
 @dataclass(frozen=True)
@@ -61,6 +114,7 @@ class Request:
     starts_text: bool = False  # the reply opens a text, so a first space belongs to the tokenizer or the format
     speculation: bool = True  # if the model was loaded with it
     source: str | tuple[tuple[str, str], ...] | None = None  # text, or roles and texts, for a server that tokenizes
+    scripts: tuple[Script, ...] = ()  # the extensions whose logits hooks apply
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None and self.max_tokens < 0:
@@ -116,6 +170,7 @@ class End:
     seed: int
     guessed_tokens: int = 0
     guessed_right: int = 0
+    failed_scripts: tuple[tuple[str, str], ...] = ()  # extensions' names, each with what its logits hook raised
 
     @property
     def tokens_per_second(self) -> float | None:

@@ -97,9 +97,7 @@ class Model(ABC):
             name: min(max(value, SAMPLING_RANGES[name][0]), SAMPLING_RANGES[name][1])
             for name, value in self.route.sampling_defaults.items()
         }
-        values |= {name: value for name, value in chosen.items() if value is not None}
-        values["top_k"] = int(values.get("top_k", 0))
-        return Sampling(**values)
+        return Sampling.of(values | {name: value for name, value in chosen.items() if value is not None})
 
     @abstractmethod
     def encode(self, text: str, timeout: float | None = None) -> tuple[int, ...]: ...

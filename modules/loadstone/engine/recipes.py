@@ -16,6 +16,7 @@ from loadstone.engine.world_vocabulary import WorldVocabulary
 from loadstone.errors import LoadError
 from loadstone.formats.checkpoint import Checkpoint
 from loadstone.imports import quick_imports
+from loadstone.scripting.importing import Script
 from loadstone.tasks import Report
 
 
@@ -92,6 +93,7 @@ class TorchRecipe:
     scratch: Path | None = None
     policy: Policy | None = None
     zero: Zero | None = None
+    custom: tuple[Script, str] | None = None  # an extension, and the name of its loader that builds the model
 
     def open(self, report: Report) -> tuple[Runtime, Vocabulary]:
         report("Starting PyTorch", None)

@@ -1,15 +1,16 @@
-"""Chooses the next token. The steps and their order are transformers'; the vocabulary is never sorted."""
+"""Chooses the next token. The steps are transformers', then llama.cpp's; the vocabulary is never sorted."""
 
 import math
 import secrets
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Collection
 from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
 
 from loadstone.engine.messages import Sampling
+from loadstone.engine.repetition import Repetition
 from loadstone.errors import WorkerError
 
 Floats = NDArray[np.float32]
@@ -18,11 +19,21 @@ Indexes = NDArray[np.intp]
 _SORTABLE = 512
 _BUCKETS = 256
 _BLOCK, _STRIDE = 1024, 16
+_ZIPF_SAMPLE = 100  # how many of the best tokens mirostat 1 estimates the distribution's slope from
 
 
 class Sampler:
-    def __init__(self, settings: Sampling, prompt: Iterable[int]) -> None:
-        self._settings = settings
+    def __init__(
+        self,
+        settings: Sampling,
+        prompt: Collection[int],
+        piece: Callable[[int], bytes] = lambda _: b"",
+        end_tokens: Collection[int] = (),
+    ) -> None:
+        self._settings, self._piece, self._end_tokens = settings, piece, end_tokens
+        is_dry = settings.dry_multiplier and settings.dry_base >= 1
+        self._repetition = Repetition(settings, prompt, piece) if is_dry else None
+        self._most_surprise = 2 * settings.mirostat_tau  # mirostat's mu, in bits
         self.seed = secrets.randbelow(2**31) if settings.seed is None else settings.seed
         self._random = np.random.default_rng(self.seed % 2**64)
         self._seen = set(prompt)
@@ -30,10 +41,16 @@ class Sampler:
 
     def sample(self, logits: Floats) -> int:
         tokens, weights = self.candidates(logits)
-        token = int(tokens[_draw(weights, self._random.random())])
+        at = _draw(weights, self._random.random())
+        self.accept(token := int(tokens[at]), float(weights[at] / weights.sum()) if self._settings.mirostat_mode else 1)
+        return token
+
+    def accept(self, token: int, chance: float) -> None:
         self._seen.add(token)
         self._written[token] += 1
-        return token
+        self._most_surprise -= self._settings.mirostat_eta * (-math.log2(chance) - self._settings.mirostat_tau)
+        if self._repetition:
+            self._repetition.add(token)
 
     def candidates(self, logits: Floats) -> tuple[Indexes, Floats]:
         """The tokens that may come next, with weights in proportion to their chances."""
@@ -69,12 +86,42 @@ class Sampler:
             distance = np.abs(surprise - (chances * surprise).sum())
             kept = possible[_first_to_reach(distance, chances, settings.typical_p)]
             tokens, weights = tokens[kept], weights[kept]
+        if settings.mirostat_mode:
+            kept = self._unsurprising(weights, len(scores))
+            tokens, weights = tokens[kept], weights[kept]
+        if settings.xtc_probability and self._random.random() < settings.xtc_probability:
+            kept = self._without_top_choices(tokens, weights)
+            tokens, weights = tokens[kept], weights[kept]
         return tokens, weights
+
+    def _unsurprising(self, weights: Floats, vocabulary_size: int) -> Indexes:
+        """Mirostat, after Basu et al. (2021)."""
+        most = min(max(self._most_surprise, -100), 100)
+        if self._settings.mirostat_mode == 2:
+            return np.flatnonzero(weights >= min(weights.max(), weights.sum() * 2.0**-most))
+        best = weights[highest(weights, _ZIPF_SAMPLE)].astype(np.float64)
+        if len(best := best[best > 0]) < 2:
+            return _top(weights, 1)
+        ranks = np.log1p(1 / np.arange(1, len(best)))
+        slope = max(float(ranks @ np.log(best[:-1] / best[1:]) / (ranks @ ranks)), 1e-3)
+        excess = slope - 1 or 1e-9
+        log_count = (math.log(excess / (1 - vocabulary_size**-excess)) + most * math.log(2)) / slope
+        return _top(weights, max(1, min(len(weights), int(math.exp(min(log_count, 30))))))
+
+    def _without_top_choices(self, tokens: Indexes, weights: Floats) -> Indexes:
+        """XTC keeps only the least likely of the tokens above its threshold."""
+        above = np.flatnonzero(weights >= self._settings.xtc_threshold * weights.sum())
+        above = above[weights[above] > 0]
+        dropped = np.delete(above, weights[above].argmin()) if len(above) else above
+        # Or else the reply would run on where it should have ended, as in text-generation-webui.
+        if any(token in self._end_tokens or self._piece(token) == b"\n" for token in tokens[dropped].tolist()):
+            dropped = dropped[:0]
+        return np.delete(np.arange(len(tokens)), dropped)
 
     def _penalized(self, logits: Floats) -> Floats:
         settings = self._settings
         counts_the_reply = settings.presence_penalty or settings.frequency_penalty
-        if not (settings.logit_bias or settings.repetition_penalty != 1 or counts_the_reply):
+        if not (settings.logit_bias or settings.repetition_penalty != 1 or counts_the_reply or self._repetition):
             return logits
         scores = logits.copy()
         for token, bias in settings.logit_bias:
@@ -87,6 +134,8 @@ class Sampler:
         if self._written and counts_the_reply:
             counts = np.fromiter(self._written.values(), np.float32)
             scores[list(self._written)] -= settings.presence_penalty + settings.frequency_penalty * counts
+        if self._repetition:
+            self._repetition.penalize(scores)
         return scores
 
 
@@ -98,19 +147,17 @@ def check_finite(best_score: float) -> None:
         )
 
 
-def log_softmax(logits: Floats) -> Floats:
-    peak = logits.max()
-    check_finite(peak)
-    shifted = logits - peak
-    result: Floats = shifted - np.log(np.exp(shifted).sum())
-    return result
-
-
 def highest(scores: Floats, count: int) -> Indexes:
     """The indexes of the `count` highest scores, best first."""
-    count = min(count, len(scores))
-    top = np.argpartition(scores, -count)[-count:] if count else np.empty(0, np.intp)
-    return top[np.argsort(-scores[top], kind="stable")]
+    top = _top(scores, min(count, len(scores))) if count else np.empty(0, np.intp)
+    return top[np.argsort(-scores[top], kind="stable")[:count]]
+
+
+def log_total(logits: Floats) -> float:
+    """What to take from a logit to have its log-probability."""
+    check_finite(peak := logits.max())
+    shifted = logits - peak
+    return float(peak) + math.log(np.exp(shifted, out=shifted).sum())
 
 
 @cache

@@ -5,11 +5,12 @@ import time
 from collections.abc import Callable
 from typing import Literal
 
+from loadstone.engine.logits_hooks import LogitsHooks
 from loadstone.engine.messages import Delta, End, Event, Failure, Request, TokenScore, Waiting
 from loadstone.engine.runtime import Rows, Span
-from loadstone.engine.sampler import Sampler, highest, log_softmax
+from loadstone.engine.sampler import Sampler, highest, log_total
 from loadstone.engine.text_stream import TextStream
-from loadstone.engine.vocabulary import Vocabulary
+from loadstone.engine.vocabulary import REASONING_TAGS, Vocabulary
 from loadstone.errors import LoadstoneError
 
 _IMPOSSIBLE = -9999.0  # JSON has no minus infinity; this is what OpenAI reports
@@ -29,9 +30,10 @@ class Sequence:
         self._place = self._guessed = self._guessed_right = 0
         room = context_length - request.length
         self._budget = room if request.max_tokens is None else min(room, request.max_tokens)
-        self._sampler = Sampler(request.sampling, request.tokens)
+        self._sampler = Sampler(request.sampling, request.tokens, vocabulary.piece, request.end_tokens)
+        self._hooks = LogitsHooks(request, vocabulary)
         self._text = TextStream(request.stop, drop_first_space=request.starts_text)
-        self._control = frozenset(vocabulary.facts.control_tokens.values())
+        self._control = {token for text, token in vocabulary.facts.control_tokens.items() if text not in REASONING_TAGS}
         self._prompt_scores: list[TokenScore] = []
         if request.echo and request.logprobs is not None and request.tokens:
             self._prompt_scores.append(TokenScore(vocabulary.piece(request.tokens[0]), None))
@@ -111,6 +113,7 @@ class Sequence:
                 seed=self._sampler.seed,
                 guessed_tokens=self._guessed,
                 guessed_right=self._guessed_right,
+                failed_scripts=tuple(self._hooks.failures.items()),
             )
         )
 
@@ -120,7 +123,7 @@ class Sequence:
         if self._budget == 0:
             self.end("length")
             return
-        token = self._sampler.sample(logits)
+        token = self._sampler.sample(self._hooks.apply(logits, self.keys))
         self._last_token = time.perf_counter()
         if self._written == 0:
             self._first_token = self._last_token
@@ -146,11 +149,9 @@ class Sequence:
         self._emit(Delta("".join(d.text for d in deltas), tuple(s for d in deltas for s in d.scores), echo=True))
 
     def _score(self, logits: Rows, token: int) -> TokenScore:
-        logprobs, piece = log_softmax(logits).clip(_IMPOSSIBLE), self._vocabulary.piece
-        best = highest(logprobs, self._request.logprobs or 0)
-        return TokenScore(
-            piece(token), float(logprobs[token]), tuple((piece(int(t)), float(logprobs[t])) for t in best)
-        )
+        total, tokens = log_total(logits), [token, *highest(logits, self._request.logprobs or 0).tolist()]
+        own, *best = ((self._vocabulary.piece(one), max(float(logits[one]) - total, _IMPOSSIBLE)) for one in tokens)
+        return TokenScore(*own, tuple(best))
 
     def _send(self, delta: Delta) -> None:
         if delta.text or delta.scores:

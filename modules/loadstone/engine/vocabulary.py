@@ -7,6 +7,9 @@ from dataclasses import dataclass
 # Put inside a control token's spelling, it makes `encode` read that as plain text. A lone surrogate, because
 # no valid text holds one.
 LITERAL_MARK = "\ud800"
+# What opens a model's reasoning, and what closes it. They stay in a reply, even where they are control tokens.
+REASONING_BLOCKS = {"<think>": "</think>", "<thinking>": "</thinking>", "[THINK]": "[/THINK]"}
+REASONING_TAGS = frozenset((*REASONING_BLOCKS, *REASONING_BLOCKS.values()))
 
 
 @dataclass(frozen=True)

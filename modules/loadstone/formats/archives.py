@@ -6,7 +6,6 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import PurePosixPath
 
 from loadstone.errors import BadFileError
 from loadstone.settings import limit_hint
@@ -23,9 +22,9 @@ class Archive:
             self._zip = zipfile.ZipFile(io.BytesIO(data))
 
     def read(self, name: str) -> bytes | None:
-        """The one member of this name, in any folder and any letter case."""
+        """The one member whose path ends so, in any letter case."""
         members = self._zip.infolist()
-        found = [m for m in members if PurePosixPath(m.filename.replace("\\", "/")).name.lower() == name]
+        found = [m for m in members if f"/{m.filename}".replace("\\", "/").lower().endswith(f"/{name}")]
         if len(found) > 1:
             raise BadFileError(f"{self.name} holds {len(found)} files named {name}. Put each in a zip of its own.")
         if not found:

@@ -99,6 +99,7 @@ class Loader:
     plan: Callable[[Job], Route]
     opens: Callable[[ModelEntry], bool]
     needs: tuple[str, ...] = ()  # the backends that it cannot do without
+    on_failure: Callable[[LoadError], None] = lambda _: None
 
 
 def opening(*kinds: str) -> Callable[[ModelEntry], bool]:

@@ -166,6 +166,20 @@ class ModelManager:
                 self._load(task, name, None, {}, None, afresh=False)
             return self._host.lease(name)
 
+    def lease_as(self, name: str, loader_name: str) -> Lease:
+        """For one reply of a comparison. The choice is not remembered."""
+        with suppress(NoModelError):
+            if (model := self._host.find(name)) and model.route.loader == loader_name and not model.failure:
+                return self._host.lease(name)
+        task = self._new_task(f"Loading {name}")
+        with task.recording(), self._turn(task):
+            return self._host.lease(self._start(*self._job(task, name, loader_name, {}), None).name)
+
+    def return_to(self, model: Model) -> None:
+        """Makes it the current model again, if that costs nothing."""
+        if self._host.find(model.name) is model:
+            self._host.choose(model)
+
     def free_unused(self, task: Task) -> None:
         """Before a job that brings a model of its own."""
         with self._turn(task):
@@ -274,6 +288,7 @@ class ModelManager:
 
     def _start(self, loader: Loader, job: Job, grace: float | None) -> Model:
         def fallback(route: Route, error: LoadError) -> Route | None:
+            loader.on_failure(error)
             if isinstance(error, OutOfMemoryError):
                 return self._smaller(loader, job, route, error)
             if loader.name == "auto" and route.runtime == "ggml" and job.entry.kind != "gguf":

@@ -1,6 +1,6 @@
 """From a model's name and the user's choices to a job that a loader can plan."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from importlib.util import find_spec
@@ -50,6 +50,11 @@ class Planner:
     ) -> None:
         self._cluster, self._gpu_builds = cluster, dict[object, bool]()
         self._settings, self._catalog, self._installer, self._remembered = settings, catalog, installer, remembered
+        self.added_loaders: Callable[[], Sequence[Loader]] = tuple  # those of extensions
+
+    @property
+    def loaders(self) -> list[Loader]:
+        return [*LOADERS, *self.added_loaders()]
 
     def unavailable(self) -> dict[str, str]:
         """Each backend that cannot be used now, with the reason and the cure."""
@@ -74,7 +79,9 @@ class Planner:
     ) -> tuple[Loader, dict[str, OptionValue], dict[str, OptionValue]]:
         """The loader, the options to use, and those to remember: this run's defaults are not."""
         saved_loader, saved = self._remembered.choice(entry.name)
-        loader = find_loader(loader_name or self._settings.default_loader or saved_loader)
+        if all(loader.name != saved_loader for loader in self.loaders):  # its extension is no longer on
+            saved_loader = LOADERS[0].name
+        loader = find_loader(loader_name or self._settings.default_loader or saved_loader, self.loaders)
         keep = resolve_options(loader.name, loader.options, saved, given)
         options = resolve_options(loader.name, loader.options, {**saved, **self._settings.default_options}, given)
         return loader, options, keep
@@ -109,7 +116,7 @@ class Planner:
 
     def plan(self, loader: Loader, job: Job) -> Route:
         def draft_job(name: str, loader_name: str, options: Options) -> tuple[Loader, Job]:
-            entry, its_loader = self._catalog.get(name), find_loader(loader_name)
+            entry, its_loader = self._catalog.get(name), find_loader(loader_name, self.loaders)
             own = self.job(entry, its_loader, options, (), job.task, preview=job.preview)
             return its_loader, replace(own, hardware=job.hardware, files_in_use=job.files_in_use)
 

@@ -23,6 +23,7 @@ from loadstone.loaders.options import (
     SPECULATION,
     THREADS,
     TOKENIZER,
+    Option,
 )
 from loadstone.loaders.room import budget_of, check_room
 from loadstone.loaders.torch_ways import TorchWay, float_weights, footprint_of
@@ -32,6 +33,7 @@ from loadstone.planning.footprint import TORCH_PROGRAM, has_experts
 from loadstone.planning.layers import Spread, place_torch
 
 TORCH_OPTIONS = (CONTEXT_LENGTH, THREADS, DEVICE, TOKENIZER, BASE_MODEL, LORA, LORA_SCALE, SPECULATION)
+CUSTOM_OPTIONS: tuple[Option, ...] = (CONTEXT_LENGTH, THREADS, DEVICE, TOKENIZER)  # of an extension's loader
 PLACED_OPTIONS = (*TORCH_OPTIONS, *PLACEMENT, DRAFT_MODEL)
 
 

@@ -1,5 +1,7 @@
 """Every loader, by name."""
 
+from collections.abc import Sequence
+
 from loadstone.errors import LoadstoneError
 from loadstone.loaders.auto import AUTO
 from loadstone.loaders.base import Loader
@@ -14,8 +16,8 @@ from loadstone.loaders.rwkv import RWKV
 LOADERS = (AUTO, LLAMA_CPP, FP16, BF16, FP32, EIGHT_BIT, FOUR_BIT, GPTQ, AWQ, RWKV, FLEXGEN, DEEPSPEED, REMOTE)
 
 
-def find_loader(name: str) -> Loader:
-    for loader in LOADERS:
+def find_loader(name: str, loaders: Sequence[Loader] = LOADERS) -> Loader:
+    for loader in loaders:
         if loader.name == name.strip().lower():
             return loader
-    raise LoadstoneError(f"There is no loader named '{name}'. Choose from {', '.join(x.name for x in LOADERS)}.")
+    raise LoadstoneError(f"There is no loader named '{name}'. Choose from {', '.join(x.name for x in loaders)}.")

@@ -24,11 +24,13 @@ def read_chats(store: ChatStore, wanted: Sequence[str]) -> Dataset:
     for chat in (chat for chat in chats if not wanted or {chat.id, chat.title} & {*wanted}):
         messages, where = store.thread(chat.id), f"the chat “{chat.title}”"
         replies = [at for at, message in enumerate(messages) if message.role == "assistant"]
-        end = next((at for at in replies if messages[at].status != "done" or not messages[at].content.strip()), None)
-        kept = messages if end is None else messages[: end - 1]
+        end = next((at for at in replies if messages[at].status != "done" or not messages[at].for_model.strip()), None)
+        kept = messages if end is None else messages[:end]
         cut += [] if end is None else [where]
-        if kept:
-            turns = tuple(Turn(message.role, message.content) for message in kept)
+        while kept and kept[-1].role == "user":
+            kept = kept[:-1]
+        if any(message.role == "user" for message in kept):  # more than a character's greeting
+            turns = tuple(Turn(message.role, message.for_model) for message in kept)
             examples.append(Example(where, turns, unfinished=kept[-1].details.get("reason") == "length"))
     if not examples:
         raise LoadstoneError("There is no saved chat with a finished reply in it. Chat first, or give a file.")

@@ -4,8 +4,8 @@ import queue
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from loadstone.chat.brief import chat_sampling
 from loadstone.chat.prompts import Prompter
-from loadstone.chat.reply import chat_sampling
 from loadstone.chat.templates import Turn
 from loadstone.engine.messages import Delta, End, Event, Failure, Request
 from loadstone.engine.model import Model

@@ -7,18 +7,20 @@ from typing import Any
 
 import gradio as gr
 from fastapi import FastAPI
-from starlette.responses import StreamingResponse
 
 from loadstone.shared import SharedState
+from loadstone.ui.characters_tab import CharactersTab
+from loadstone.ui.chat_routes import chat_routes
 from loadstone.ui.chat_tab import ChatTab
+from loadstone.ui.extension_panels import build_tabs, head_html, takes_uploads
 from loadstone.ui.fragments import fragment
 from loadstone.ui.markdown import code_styles
 from loadstone.ui.models_tab import ModelsTab
+from loadstone.ui.notebook_routes import notebook_routes
 from loadstone.ui.status import Status
 from loadstone.ui.studio_tab import StudioTab
-from loadstone.ui.transcript import live_events
 from loadstone.ui.transfers import Uploads, add_transfer_routes
-from loadstone.ui.wiring import Page, panel, signal
+from loadstone.ui.wiring import Page, on_signal, panel, signal
 
 _STATIC = Path(__file__).parent / "static"
 
@@ -33,44 +35,58 @@ def mount_ui(app: FastAPI, shared: SharedState) -> None:
         uploads.prune()
         return status.report(tab)
 
-    @app.get("/ui/replies/{message_id}")
-    async def follow(message_id: int) -> StreamingResponse:
-        events = live_events(shared.chats, min(abs(message_id), 2**62))
-        return StreamingResponse(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
+    app.include_router(chat_routes(shared, uploads))
+    app.include_router(notebook_routes(shared))
+    first_tab = "notebook" if shared.settings.flags.get("notebook") else "chat"
 
     with Page(title="Loadstone", analytics_enabled=False, fill_width=True) as page:
         panel("masthead", fragment("common.masthead"))
-        with gr.Tabs(elem_id="tabs"):
-            with gr.Tab("Chat", elem_id="chat-tab", render_children=True):
-                chat = ChatTab(shared)
-            with gr.Tab("Models", elem_id="models-tab", render_children=True):
+        panel("overlays", fragment("sheets.overlays"))
+        with gr.Tabs(elem_id="tabs", selected=first_tab):
+            with _tab("Chat", "chat"):
+                chat = ChatTab(shared, uploads)
+            with _tab("Models", "models"):
                 models = ModelsTab(shared)
-            with gr.Tab("Soft prompts", elem_id="studio-tab", render_children=True):
+            with _tab("Soft prompts", "studio"):
                 studio = StudioTab(shared, uploads)
-        changed = signal("changed")
-        for tab in (chat, models, studio):
+            with _tab("Notebook", "notebook"):
+                panel("notebook-holder", fragment("notebook.page"))
+            with _tab("Characters", "characters"):
+                characters = CharactersTab(shared, uploads)
+            with _tab("Extensions", "extensions"):
+                panel("extension-list-holder", '<div class="cards" id="extension-list"></div>')
+            build_tabs(shared.extensions)
+        changed, revived = signal("changed"), signal("revive")
+        for tab in (chat, models, studio, characters):
             tab.wire(changed)
-        page.load(None, js="() => Loadstone.start()")
+        on_signal(revived, shared.extensions.switch_on, revived, None)
+        page.load(None, js="() => Loadstone._start()")
 
     # In the head, because Gradio rewrites the selectors of the CSS that it is given.
     styles = "\n".join([*(path.read_text("utf-8") for path in sorted(_STATIC.glob("*.css"))), code_styles()])
+    scripts = "\n".join(path.read_text("utf-8") for path in sorted(_STATIC.glob("*.js")))  # they share one scope
     gr.mount_gradio_app(
         app,
         page,
         path="/",
         theme=_theme(),
-        head=f"<style>{styles}</style><script>{(_STATIC / 'app.js').read_text('utf-8')}</script>",
+        head=f"<style>{styles}</style><script>(() => {{{scripts}}})()</script>{head_html(shared.extensions)}",
         favicon_path=str(_STATIC / "icon.svg"),
         footer_links=[],
         run_history=False,
         ssr_mode=False,
         mcp_server=False,
         enable_monitoring=False,
-        max_file_size=1,  # uploads take a route of our own, because Gradio would serve them
+        # Our uploads take a route of their own, because Gradio would serve them.
+        max_file_size=shared.settings.limits.request_bytes if takes_uploads(page) else 1,
     )
     # Gradio looks at its empty queue a thousand times a second, which stalls the model's threads each time.
-    # Only the workbench's long jobs use it.
+    # Only the workbench's long jobs, and extensions' panels, use it.
     page._queue.sleep_when_free, page._queue.progress_update_sleep_when_free = 0.25, 1
+
+
+def _tab(label: str, name: str) -> gr.Tab:
+    return gr.Tab(label, id=name, elem_id=f"{name}-tab", render_children=True)
 
 
 def _theme() -> gr.themes.Base:

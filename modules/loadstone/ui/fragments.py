@@ -1,5 +1,6 @@
 """Fills the HTML templates. Jinja escapes every value that is not marked as markup."""
 
+import zlib
 from functools import cache
 from typing import Any
 
@@ -19,6 +20,7 @@ def _macros(file: str) -> Any:
         "short": format_count,
         "commas": "{:,}".format,
         "seconds": format_seconds,
+        "checksum": lambda text: zlib.crc32(text.encode()),
     }
     return environment.get_template(f"{file}.html").module
 

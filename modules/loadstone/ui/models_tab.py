@@ -28,7 +28,7 @@ from loadstone.loaders.options import (
     SPECULATION,
     Option,
 )
-from loadstone.loaders.registry import LOADERS, find_loader
+from loadstone.loaders.registry import find_loader
 from loadstone.loaders.room import NoRoomError
 from loadstone.shared import SharedState
 from loadstone.ui.controls import option_control, option_value, or_none
@@ -88,7 +88,8 @@ class ModelsTab:
 
     def _select(self, values: Updates) -> Updates:
         loader, saved = self._shared.models.remembered.choice(values[self._model])
-        loader = self._shared.settings.default_loader or loader
+        offered = [one.name for one in self._shared.models.planner.loaders]
+        loader = self._shared.settings.default_loader or (loader if loader in offered else offered[0])
         saved |= self._shared.settings.default_options
         updates = self._view(values | {self._loader: loader})
         for option, control in self._options.items():
@@ -98,9 +99,10 @@ class ModelsTab:
     def _view(self, values: Updates) -> Updates:
         models, entries = self._shared.models, self._shared.catalog.scan()
         entry = next((entry for entry in entries if entry.name == values[self._model]), None)
-        chosen = next((loader for loader in LOADERS if loader.name == values[self._loader]), LOADERS[0])
+        offered = models.planner.loaders
+        chosen = next((loader for loader in offered if loader.name == values[self._loader]), offered[0])
         unavailable = models.planner.unavailable()
-        loaders = [(loader, models.planner.why_not(loader, entry, unavailable)) for loader in LOADERS]
+        loaders = [(loader, models.planner.why_not(loader, entry, unavailable)) for loader in offered]
         controls = {control: gr.update(visible=_applies(o, chosen, entry)) for o, control in self._options.items()}
         adapters = find_adapters(self._shared.settings.lora_dir)
         controls[self._options[LORA]]["choices"] = or_none([*adapters])
@@ -119,7 +121,8 @@ class ModelsTab:
         }
 
     def _choice(self, values: Updates) -> tuple[str, str, dict[str, object]]:
-        loader, entry = find_loader(values[self._loader] or "auto"), self._shared.catalog.get(values[self._model])
+        loader = find_loader(values[self._loader] or "auto", self._shared.models.planner.loaders)
+        entry = self._shared.catalog.get(values[self._model])
         options = {
             option.name: option_value(option, values[control]) if option not in _hidden(loader, entry) else None
             for option, control in self._options.items()

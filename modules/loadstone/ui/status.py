@@ -11,6 +11,7 @@ from loadstone.planning.suggestions import suggest
 from loadstone.shared import STARTER_MODEL, SharedState
 from loadstone.studio.runs import Run
 from loadstone.tasks import Task
+from loadstone.ui.extension_panels import list_html
 from loadstone.ui.fragments import fragment
 from loadstone.ui.loss_plot import loss_plot
 
@@ -32,6 +33,8 @@ class Status:
         run, training = shared.training.latest or (None, None)
         if tab == "studio":
             html["runs"] = self._runs(run, training)
+        if tab == "extensions":
+            html["extension-list"] = list_html(shared)
         if tab == "models":
             (total, free), gpus = system_memory(), detect_gpus()
             html["model-card"] = fragment(
@@ -56,7 +59,11 @@ class Status:
             )
         tasks = [(id(one), one.state) for one in (task, download, training) if one]
         loaded = model and model.name, sorted((one.name, one.pid, one.asleep) for one in residents)
-        facts = (loaded, tasks, [status.state for _, status in packages], self._on_disk())
+        shelves = [
+            [(key, one.name) for key, one in shelf.all().items()] for shelf in (shared.presets, shared.characters)
+        ]
+        states = [status.state for _, status in packages], [one.is_on for one in shared.extensions.enabled]
+        facts = (loaded, tasks, states, shelves, self._on_disk())
         return {"html": html, "revision": hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]}
 
     def _runs(self, run: Run | None, task: Task | None) -> str:

@@ -1,49 +1,81 @@
-"""A chat's messages as HTML, and the stream that carries the live one to the browser."""
+"""A chat's messages as HTML, and the stream that carries the live ones to the browser."""
 
 import asyncio
 import json
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 
 import anyio
 from markupsafe import Markup
+from starlette.responses import StreamingResponse
 
 from loadstone.chat.conversations import Conversations
+from loadstone.chat.reasoning import Parts, split_reasoning
 from loadstone.chat.records import Message
 from loadstone.ui.fragments import fragment
 from loadstone.ui.markdown import GrowingText, render_reply, render_typed
 
+UPDATE_SECONDS = 0.1  # each frame that the browser draws takes a core from the model for some milliseconds
 _LOOK_SECONDS = 0.04
-_UPDATE_SECONDS = 0.1  # each frame that the browser draws takes a core from the model for some milliseconds
 _RENDERING_SHARE = 0.05  # of one core; past that, updates come less often
 
 
-def message_html(message: Message, *, last: bool) -> str:
-    render = render_typed if message.role == "user" else render_reply
-    return fragment("chat.message", message=message, body=Markup(render(message.content)), last=last)
+def message_html(message: Message, *, last: bool = False, comparing: bool = False) -> str:
+    parts = Parts(None, message.content) if message.role == "user" else split_reasoning(message.content)
+    body = render_typed(parts.answer) if message.role == "user" else render_reply(parts.answer)
+    thought = Markup(render_reply(parts.reasoning)) if parts.reasoning else None
+    return fragment(
+        "message.whole",
+        message=message,
+        parts=parts,
+        body=Markup(body),
+        thought=thought,
+        last=last,
+        comparing=comparing,
+    )
 
 
-def history_html(messages: Sequence[Message], *, writing: bool) -> str:
-    return "".join(message_html(message, last=message is messages[-1] and not writing) for message in messages)
+class _Watched:
+    def __init__(self, message: Message) -> None:
+        self.message, self.shown = message, ("", "")
+        self._thought, self._answer = GrowingText(), GrowingText()
+
+    def update(self, text: str, stage: str) -> dict[str, object]:
+        self.shown, parts = (text, stage), split_reasoning(text)
+        thought = {} if parts.reasoning is None else {"thought": self._thought.update(parts.reasoning)}
+        return thought | {"answer": self._answer.update(parts.answer), "thinking": parts.is_open, "stage": stage}
 
 
-async def live_events(chats: Conversations, message_id: int) -> AsyncIterator[str]:
-    """Server-sent events. They look at the reply by the clock, so the browser never paces the engine."""
-    message = await anyio.to_thread.run_sync(chats.store.message, message_id)
-    reply = chats.reply_in(message.chat_id) if message else None
-    growing, shown, due = GrowingText(), None, 0.0
-    while reply and reply.id == message_id and not reply.ended.is_set():
-        if (state := (reply.text, reply.stage)) != shown and (started := time.monotonic()) >= due:
-            shown, (settled, rest) = state, growing.update(state[0])
-            due = started + max(_UPDATE_SECONDS if state[0] else 0, (time.monotonic() - started) / _RENDERING_SHARE)
-            yield _event({"settled": settled, "rest": rest, "stage": state[1]})
-        await asyncio.sleep(_LOOK_SECONDS)
+async def live_events(chats: Conversations, message_ids: Sequence[int]) -> AsyncIterator[str]:
+    """Server-sent events. They look at the replies by the clock, so the browser never paces the engine."""
+    messages = await anyio.to_thread.run_sync(lambda: list(filter(None, map(chats.store.message, message_ids))))
+    comparing, watched, due = len(messages) > 1, list(map(_Watched, messages)), 0.0
+    yield event_line({"frames": fragment("message.frames", messages=messages, comparing=comparing)})
 
-    def whole() -> str:
-        return message_html(chats.as_it_stands(message), last=True) if message else ""
+    def whole(message: Message) -> str:
+        return message_html(chats.as_it_stands(message), last=not comparing, comparing=comparing)
 
-    yield _event({"whole": await anyio.to_thread.run_sync(whole)})
+    while watched:
+        started = time.monotonic()
+        is_due = started >= due
+        for one in list(watched):
+            message = one.message
+            if (reply := chats.reply_in(message.chat_id, message.id)) is None or reply.ended.is_set():
+                watched.remove(one)
+                html = await anyio.to_thread.run_sync(whole, message)
+                yield event_line({"id": message.id, "whole": html, "ended": not watched})
+            elif is_due and (state := (reply.text, reply.stage)) != one.shown:
+                update = one.update(*state)
+                due = started + max(UPDATE_SECONDS if state[0] else 0, (time.monotonic() - started) / _RENDERING_SHARE)
+                yield event_line({"id": message.id, **update})
+        await asyncio.sleep(_LOOK_SECONDS if watched else 0)
+    if not messages:
+        yield event_line({"ended": True})
 
 
-def _event(data: dict[str, str]) -> str:
+def event_line(data: Mapping[str, object]) -> str:
     return f"data: {json.dumps(data)}\n\n"
+
+
+def event_stream(events: AsyncIterator[str]) -> StreamingResponse:
+    return StreamingResponse(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})

@@ -1,5 +1,6 @@
 """Files to and from the browser. An upload waits in memory for the handler that reads it, and is never served."""
 
+import base64
 import threading
 import time
 import uuid
@@ -72,16 +73,30 @@ def add_transfer_routes(app: FastAPI, shared: SharedState, uploads: Uploads) -> 
     def download(name: str, format: Literal["kobold", "peft"]) -> Response:
         prompt, stem = shared.soft_prompts.get(name), safe_file_name(name)
         if format == "kobold":
-            return _attachment(f"{stem}.zip", kobold_bytes(prompt))
-        return _attachment(
+            return file_download(f"{stem}.zip", kobold_bytes(prompt))
+        return file_download(
             f"{stem}-peft.zip", zipped({f"{stem}/{file}": data for file, data in peft_files(prompt).items()})
         )
 
+    @app.get("/ui/character")
+    def character(id: str) -> Response:
+        found = shared.characters.get(id)
+        return file_download(f"{safe_file_name(found.name)}.json", shared.characters.as_file(found))
+
+    @app.get("/ui/character-picture")
+    def picture(id: str) -> Response:
+        cached = {"Cache-Control": "max-age=31536000"}  # its address changes with it
+        return Response(base64.b64decode(shared.characters.get(id).picture), headers=cached, media_type="image/webp")
+
     @app.get("/ui/example")
     def example() -> Response:
-        return _attachment(EXAMPLE_FILE, bundled(EXAMPLE_FILE))
+        return file_download(EXAMPLE_FILE, bundled(EXAMPLE_FILE))
 
 
-def _attachment(name: str, data: bytes) -> Response:
+def download_headers(name: str) -> dict[str, str]:
     disposition = f"attachment; filename*=UTF-8''{quote(name, safe='')}"
-    return Response(data, headers={"Content-Disposition": disposition}, media_type="application/octet-stream")
+    return {"Content-Disposition": disposition, "Content-Type": "application/octet-stream"}
+
+
+def file_download(name: str, data: bytes) -> Response:
+    return Response(data, headers=download_headers(name))

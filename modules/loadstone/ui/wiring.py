@@ -35,7 +35,7 @@ def panel(element_id: str, value: str = "") -> gr.HTML:
 
 def signal(name: str) -> gr.HTML:
     """A string that the browser owns. Clicking `data-signal="name" data-value="..."` sets it and fires `select`."""
-    script = f"Loadstone.register('{name}', {{props, trigger, watch}})"
+    script = f"Loadstone._register('{name}', {{props, trigger, watch}})"
     return gr.HTML("", html_template="<span></span>", js_on_load=script, elem_classes="signal")
 
 

@@ -4,14 +4,15 @@ from dataclasses import asdict
 from typing import Any
 
 from loadstone.catalog.entry import Served
-from loadstone.engine.messages import Request, Sampling
+from loadstone.engine.messages import SWITCHED_BY, Request, Sampling
 from loadstone.errors import LoadstoneError
 
 _EVERYWHERE = ("temperature", "top_p", "presence_penalty", "frequency_penalty", "seed")
 # By the owner that each kind of server gives its models: what else it takes, and under which name.
 _ALSO = {
     "llamacpp": {"logit_bias": "logit_bias", "top_k": "top_k", "min_p": "min_p", "typical_p": "typical_p",
-                 "repetition_penalty": "repeat_penalty"},
+                 "repetition_penalty": "repeat_penalty",
+                 **{name: name for name in (*SWITCHED_BY, *SWITCHED_BY.values())}, "mirostat_mode": "mirostat"},
     "vllm": {name: name for name in ("logit_bias", "top_k", "min_p", "repetition_penalty")},
     "library": {},  # Ollama
 }  # fmt: skip
@@ -52,8 +53,9 @@ def _names(served: Served) -> dict[str, str]:
 
 def _sampling(served: Served, sampling: Sampling) -> dict[str, Any]:
     names, neutral, values = _names(served), asdict(Sampling()), asdict(sampling)
+    values = {name: value for name, value in values.items() if name not in SWITCHED_BY or values[SWITCHED_BY[name]]}
     if lacking := [name for name, value in values.items() if name not in names and value != neutral[name]]:
         raise cannot(served, " or ".join(lacking))
     values["logit_bias"] = {str(token): bias for token, bias in sampling.logit_bias} or None
     # Neutral values go too, or the server would put its own defaults in their place.
-    return {theirs: values[ours] for ours, theirs in names.items() if values[ours] is not None}
+    return {theirs: values[ours] for ours, theirs in names.items() if values.get(ours) is not None}

@@ -42,9 +42,10 @@ class TorchRuntime:
         report("Reading the weights", None)
         self._dtype = getattr(torch, recipe.cpu_dtype if self._device.type == "cpu" else recipe.dtype)
         self._model, model_notes = self._load(recipe, report)
-        if self._device.type == "cpu":
-            tune_products(self._model, self._dtype)
-        fuse_small_steps(self._model)
+        if not recipe.custom:  # an extension's model may have layers of its own, which must run as they are
+            if self._device.type == "cpu":
+                tune_products(self._model, self._dtype)
+            fuse_small_steps(self._model)
         self._hooks: list[Any] = []
         self._accepts = inspect.signature(self._model.forward).parameters
         self._cache_argument = cache_argument(self._model)
@@ -54,7 +55,7 @@ class TorchRuntime:
         rope = getattr(self._model.config.get_text_config(), "rope_parameters", None) or {}
         is_long = rope.get("rope_type") == "longrope"
         self._rereading = Rereading(rope["original_max_position_embeddings"]) if is_long else None
-        self._pool = self._make_pool(recipe) if can_pool(self._model) else None
+        self._pool = self._make_pool(recipe) if can_pool(self._model) and not recipe.custom else None
         # Shows a model that cannot run before it is called loaded.
         (logits,) = self.run([Span(0, 0, [0], 1)])
         self._recurrent = not self._pool and _is_recurrent(self._caches[0])

@@ -18,8 +18,10 @@ from loadstone.engine.runtimes.torch_files import Deferred, read_tensor
 from loadstone.engine.runtimes.torch_modules import device_map, parameter_blocks
 from loadstone.engine.runtimes.torch_packed import load_packed
 from loadstone.errors import LoadError
+from loadstone.extension import ModelFiles
 from loadstone.formats.extents import Extent, locate
 from loadstone.formats.weights import load_torch_file
+from loadstone.scripting.importing import Script, ScriptLoadError, describe, extension_in, import_script
 from loadstone.tasks import Report
 from loadstone.units import format_names
 
@@ -62,6 +64,8 @@ def choose_device(recipe: DeviceWish, planned: Place = "cpu") -> tuple[torch.dev
 def load_model(
     recipe: "TorchRecipe", device: torch.device, dtype: torch.dtype, report: Report
 ) -> tuple[Any, tuple[str, ...]]:
+    if recipe.custom:
+        return _from_extension(*recipe.custom, ModelFiles(recipe.folder, str(device), dtype)), ()
     builder, notes = Builder(recipe, dtype), tuple[str, ...]()
     places = _places(recipe, builder, device)
     if recipe.checkpoint.packed:
@@ -79,6 +83,15 @@ def load_model(
     else:
         model, unused = builder.build(device, builder.state())
     return model.eval(), notes + builder.notes_on(unused)
+
+
+def _from_extension(script: Script, loader: str, files: ModelFiles) -> Any:
+    try:
+        return extension_in(import_script(script)).hooks.loaders[loader].load(files).eval()
+    except (MemoryError, torch.OutOfMemoryError):
+        raise
+    except (Exception, SystemExit) as error:
+        raise ScriptLoadError(f"The extension {script.name} failed in its loader: {describe(error)}") from None
 
 
 def _places(recipe: "TorchRecipe", builder: "Builder", device: torch.device) -> dict[str, Place]:

@@ -1,0 +1,95 @@
+"""Answers from a folder of your documents, and names its sources.
+
+The passages that are nearest in meaning to a message go to the model with it.
+"""
+
+import re
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+
+from loadstone.extension import Extension, HttpRequest, Message, Refusal, Reply
+
+from .index import Embedded, Index, Passage
+
+extension = Extension(
+    "Documents",
+    settings={"folder": "", "passages": 3, "least_similarity": 0.25, "model": "sentence-transformers/all-MiniLM-L6-v2"},
+)
+state = {"on": True}
+
+
+@extension.worker
+def embed() -> Callable[[str], Embedded]:
+    from .embedding import Embedder
+
+    embedder: Callable[[str], Embedded] = Embedder(extension.settings["model"]).embed
+    return embedder
+
+
+@cache
+def index() -> Index:
+    chosen = extension.settings["folder"]
+    folder = Path(chosen).expanduser().absolute() if chosen else extension.data_dir / "files"
+    if not chosen:
+        folder.mkdir(parents=True, exist_ok=True)
+    return Index(folder, extension.data_dir / "cache", extension.settings["model"], extension.read_text, embed)
+
+
+def find(question: str) -> list[Passage]:
+    return index().nearest(question, int(extension.settings["passages"]), float(extension.settings["least_similarity"]))
+
+
+@extension.messages
+def add_passages(messages: list[Message], reply: Reply) -> list[Message]:
+    if not state["on"] or messages[-1].role != "user":
+        return messages
+    reply.state["passages"] = passages = find(messages[-1].content)
+    if not passages:
+        return messages
+    quoted = "\n\n".join(f"[{number}] {one.file}\n{one.text}" for number, one in enumerate(passages, 1))
+    asked = f"{quoted}\n\nAnswer from these passages, if they hold the answer.\n\n{messages[-1].content}"
+    return [*messages[:-1], Message("user", asked)]
+
+
+@extension.output
+def add_sources(text: str, reply: Reply) -> str:
+    if not (passages := reply.state.get("passages")):
+        return text
+    listed = [f"{at}. {literal(one.file)}: “{literal(excerpt(one.text))}”" for at, one in enumerate(passages, 1)]
+    open_fence = "\n```" * (len(re.findall(r"^\s*```", text, re.MULTILINE)) % 2)  # of a reply that was cut short
+    return f"{text.rstrip()}{open_fence}\n\n**Sources**\n\n" + "\n".join(listed)
+
+
+@extension.route("GET", "search")
+def search(request: HttpRequest) -> list[dict[str, object]]:
+    if not (question := request.query.get("q", "").strip()):
+        raise Refusal("Give the words to search for, as ?q=WORDS.")
+    return [vars(passage) for passage in find(question)]
+
+
+@extension.panel
+def panel() -> None:
+    import gradio as gr
+
+    def read_now() -> str:
+        try:
+            index().refresh()
+        except Refusal as refusal:
+            return str(refusal)
+        return index().summary()
+
+    switch = gr.Checkbox(lambda: state["on"], label="Look things up in my documents")
+    switch.input(lambda on: state.update(on=on), switch, queue=False)
+    summary = gr.Textbox(lambda: index().summary(), label="Folder", lines=3, interactive=False)
+    gr.Button("Read the folder now", size="sm").click(read_now, None, summary, queue=False)
+
+
+def excerpt(text: str) -> str:
+    words = text.split()
+    return " ".join(words[:14]) + "…" * (len(words) > 14)
+
+
+def literal(text: str) -> str:
+    """So that it is not read as Markdown."""
+    return re.sub(r"[\\`*_\[\]<>$~#|]", r"\\\g<0>", " ".join(text.split()))

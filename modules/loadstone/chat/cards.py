@@ -1,0 +1,175 @@
+"""Characters in other apps' files: text-generation-webui's, Pygmalion's, and cards of versions 1 to 3."""
+
+import base64
+import io
+import struct
+import zlib
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from PIL import Image, ImageOps
+from pydantic import TypeAdapter, ValidationError
+
+from loadstone.chat.characters import Character, Lore
+from loadstone.chat.loose_files import Imported, import_each, parse_mapping
+from loadstone.chat.shelf import Shelf, first_problem
+from loadstone.errors import BadFileError
+from loadstone.files import decode_text, lowered, whole_text
+from loadstone.units import MIB
+
+_PNG = b"\x89PNG\r\n\x1a\n"
+_PICTURES = (".png", ".jpg", ".jpeg", ".webp", ".gif")
+_PICTURE_SIDE, _MOST_PIXELS, _LARGEST_CARD = 384, 64_000_000, 16 * MIB
+_CREDITS = ("creator", "creator_notes", "character_version")
+_WITHOUT_EFFECT = ("end_of_turn", "instruction_template", "group_only_greetings", "assets", "nickname")
+
+
+class Characters(Shelf[Character]):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder, Character)
+
+    def import_files(self, files: dict[str, bytes]) -> Imported:
+        """A picture with the same stem as a YAML or JSON file belongs to that."""
+        texts = {Path(name).stem.lower() for name in files if not _is_picture(name, files[name])}
+        pictures = {Path(name).stem.lower(): name for name in files if _is_picture(name, files[name])}
+
+        def read(file: str, data: bytes, outcome: Imported) -> None:
+            character = read_character(file, data, outcome.notes)
+            if not character.picture and (picture := pictures.get(Path(file).stem.lower())):
+                character = replace(character, picture=thumbnail(picture, files[picture]))
+            outcome.keys.append(self.add(character.name, lambda free: replace(character, name=free)))
+
+        paired = {name for stem, name in pictures.items() if stem in texts}
+        return import_each({name: data for name, data in files.items() if name not in paired}, read)
+
+
+def read_character(file: str, data: bytes, notes: list[str]) -> Character:
+    is_picture = _is_picture(file, data)
+    fields = parse_mapping(decode_text(_card_in(file, data) if is_picture else data, file), file)
+    if "greetings" in fields and "version" in fields:
+        return _own(file, fields)
+    fields |= lowered(fields["data"]) if isinstance(fields.get("data"), dict) else {}
+
+    def text(*keys: str) -> str:
+        return next((found for key in keys if (found := _text(file, key, fields.get(key)))), "")
+
+    name = text("name", "bot", "<|bot|>", "char_name")
+    parts = (
+        text("system_prompt").replace("{{original}}", "").strip(), text("context"), text("description"),
+        *(f"{label}: {found}" for label, keys in (
+            ("{{char}}'s persona", ["char_persona"]), ("Personality", ["personality"]),
+            ("Scenario", ["scenario", "world_scenario"]),
+        ) if (found := text(*keys))),
+    )  # fmt: skip
+    greetings = [text("greeting", "first_mes", "char_greeting"), *_texts(file, fields, "alternate_greetings")]
+    book = lowered(fields["character_book"]) if isinstance(fields.get("character_book"), dict) else {}
+    character = Character(
+        name or whole_text(Path(file).stem).strip() or "Character",
+        "\n\n".join(filter(None, parts)),
+        [greeting for greeting in greetings if greeting],
+        text("example_dialogue", "mes_example"),
+        text("your_name", "user", "<|user|>"),
+        text("soft_prompt"),
+        thumbnail(file, data) if is_picture else "",
+        text("post_history_instructions").replace("{{original}}", "").strip(),
+        _lore(file, book.get("entries")),
+        int(_figure(book.get("scan_depth"), Character.lore_depth)),
+        {key: text(key) for key in _CREDITS if text(key)} | {"tags": _texts(file, fields, "tags")},
+    )
+    if not (name or character.description or character.greetings):
+        raise BadFileError(f"{file} holds no character: it has no name, description, context or greeting.")
+    if not name:
+        notes.append(f"The character in {file} has no name, so it is called {character.name}.")
+    if unused := [key for key in _WITHOUT_EFFECT if fields.get(key)]:
+        notes.append(f"These parts of {file} have no effect here: {', '.join(unused)}.")
+    return character
+
+
+def thumbnail(file: str, data: bytes) -> str:
+    """Drawn anew, so that nothing of the file but its pixels is ever served."""
+    try:
+        with Image.open(io.BytesIO(data), formats=("PNG", "JPEG", "WEBP", "GIF")) as image:
+            if image.width * image.height > _MOST_PIXELS:
+                raise Image.DecompressionBombError
+            upright = ImageOps.exif_transpose(image).convert("RGBA")
+    except Image.DecompressionBombError:
+        raise BadFileError(f"{file} has more than {_MOST_PIXELS:,} pixels. Use a smaller picture.") from None
+    except (OSError, ValueError, SyntaxError):
+        raise BadFileError(f"{file} is not a whole PNG, JPEG, WebP or GIF picture. Save it again as one.") from None
+    upright.thumbnail((_PICTURE_SIDE, _PICTURE_SIDE))
+    upright.save(written := io.BytesIO(), "WEBP", quality=85)
+    return base64.b64encode(written.getvalue()).decode()
+
+
+def _is_picture(name: str, data: bytes) -> bool:
+    return data.startswith(_PNG) or Path(name).suffix.lower() in _PICTURES
+
+
+def _card_in(file: str, data: bytes) -> bytes:
+    """Not through Pillow, which refuses a compressed text of over a megabyte, and misses those behind an animation."""
+    chunks, at = {}, len(_PNG) if data.startswith(_PNG) else len(data)
+    while at + 8 <= len(data):
+        length, kind = struct.unpack_from(">I4s", data, at)
+        if kind in (b"tEXt", b"zTXt", b"iTXt"):
+            keyword, _, body = data[at + 8 : at + 8 + length].partition(b"\0")
+            chunks[keyword.lower()] = kind, body
+        at += 12 + length
+    if (found := chunks.get(b"ccv3") or chunks.get(b"chara")) is None:
+        raise BadFileError(
+            f"{file} is a picture with no character card in it. Editors and websites often strip the card: fetch the "
+            "original PNG. To use this as a picture, make a new character and choose it there."
+        )
+    kind, body = found
+    compressed = kind == b"zTXt" or (kind == b"iTXt" and body[:1] == b"\1")
+    body = body[1:] if kind == b"zTXt" else body[2:].split(b"\0", 2)[-1] if kind == b"iTXt" else body
+    try:
+        body = zlib.decompressobj().decompress(body, _LARGEST_CARD) if compressed else body
+        return body if body.lstrip().startswith(b"{") else base64.b64decode(body + b"==")
+    except (ValueError, zlib.error):
+        raise BadFileError(f"The card in {file} is damaged. Fetch it again.") from None
+
+
+def _own(file: str, fields: dict[str, Any]) -> Character:
+    if fields.pop("version") != 1:
+        raise BadFileError(f"{file} was written by a newer Loadstone. Update this one.")
+    try:
+        character = TypeAdapter(Character).validate_python(fields)
+        picture = character.picture and thumbnail(file, base64.b64decode(character.picture))
+    except ValueError as error:
+        why = first_problem(error) if isinstance(error, ValidationError) else "its picture"
+        raise BadFileError(f"{file} is damaged: {why}. Export it again.") from None
+    return replace(character, name=character.name.strip() or Path(file).stem, picture=picture)
+
+
+def _text(file: str, key: str, value: object) -> str:
+    if isinstance(value, list | dict) and value:
+        raise BadFileError(f"In {file}, {key} must be text. Put it in quotes.")
+    return whole_text(str(value)).replace("\r\n", "\n").strip() if value else ""
+
+
+def _texts(file: str, fields: dict[str, Any], key: str) -> list[str]:
+    listed = fields.get(key)
+    return [text for one in (listed if isinstance(listed, list) else [listed]) if (text := _text(file, key, one))]
+
+
+def _figure(value: object, default: float) -> float:
+    text = str(value) if isinstance(value, str | int | float) else ""
+    return float(text) if text.removeprefix("-").replace(".", "", 1).isdecimal() and len(text) < 16 else default
+
+
+def _lore(file: str, listed: object) -> list[Lore]:
+    listed = list(listed.values()) if isinstance(listed, dict) else listed if isinstance(listed, list) else []
+    entries = [lowered(entry) for entry in listed if isinstance(entry, dict)]
+
+    def is_on(entry: dict[str, Any], key: str, default: bool = False) -> bool:
+        return entry.get(key, default) in (True, "true", "True")
+
+    return [
+        Lore(
+            content, _texts(file, entry, "keys"), _texts(file, entry, "secondary_keys") * is_on(entry, "selective"),
+            is_on(entry, "constant"), is_on(entry, "case_sensitive"),
+        )
+        for entry in sorted(entries, key=lambda entry: _figure(entry.get("insertion_order"), 0))
+        if is_on(entry, "enabled", True) and (content := _text(file, "content", entry.get("content")))
+    ]  # fmt: skip

@@ -1,0 +1,47 @@
+"""The choices that a comparison sends one message to."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from loadstone.chat.presets import Presets
+from loadstone.errors import LoadstoneError, NoModelError
+from loadstone.loaders.manager import ModelManager
+
+MOST_CONTENDERS = 8
+
+
+@dataclass(frozen=True)
+class Contender:
+    """Whatever is not given is as in the chat."""
+
+    model: str = ""
+    loader: str = ""
+    soft_prompt: str | None = None  # "" is none at all
+    preset: str = ""  # its name
+
+    def changes(self, presets: Presets) -> dict[str, Any]:
+        """To the chat's settings."""
+        changes: dict[str, Any] = {}
+        if self.soft_prompt is not None:
+            changes |= {"soft_prompt": self.soft_prompt, "strength": 1.0, "blend_with": "", "stacked": []}
+        return changes | ({"sampling": presets.get(presets.require(self.preset)).sampling} if self.preset else {})
+
+
+def settled(contenders: Sequence[Contender], models: ModelManager) -> list[Contender]:
+    """With every model and loader named now, as the current ones will change from one reply to the next."""
+    if not 2 <= len(contenders) <= MOST_CONTENDERS:
+        raise LoadstoneError(f"Compare from 2 to {MOST_CONTENDERS} choices.")
+    planner, named = models.planner, []
+    running, unavailable = {model.name: model.route.loader for model in models.residents}, planner.unavailable()
+    for one in contenders:
+        if not (name := one.model or (models.current.name if models.current else "")):
+            raise NoModelError("No model is loaded. Choose one for each side of the comparison.")
+        entry = models.catalog.get(name)
+        loader = planner.choose(entry, one.loader or running.get(entry.name), {})[0]
+        if why := entry.problem or planner.why_not(loader, entry, unavailable):
+            raise LoadstoneError(f"{entry.name} cannot run on {loader.name}. {why}")
+        named.append(replace(one, model=entry.name, loader=loader.name))
+    if len(set(named)) < len(named):
+        raise LoadstoneError("Two of the choices are the same. Give one another model, loader, soft prompt or preset.")
+    return named

@@ -1,0 +1,56 @@
+"""Chats as files: JSON with every branch, which can be imported again, and Markdown of the branch on show."""
+
+import json
+from collections.abc import Iterator, Sequence
+
+from loadstone.chat.reasoning import split_reasoning
+from loadstone.chat.records import Chat, Message
+from loadstone.chat.store import ChatStore
+from loadstone.errors import NotFoundError
+
+FORMAT, VERSION = "loadstone-chats", 1
+_FIELDS = ("id", "parent_id", "role", "content", "status", "details", "created")
+
+
+def as_json(store: ChatStore, chats: Sequence[Chat]) -> Iterator[str]:
+    """Chat by chat, so that neither the memory nor the database is held for all of them at once."""
+    yield f'{{"format": "{FORMAT}", "version": {VERSION}, "chats": ['
+    separator = "\n"
+    for chat in chats:
+        try:
+            with store.tree(chat.id) as tree:
+                (created,) = tree.db.execute("SELECT created FROM chats WHERE id = ?", (chat.id,)).fetchone()
+                query = f"SELECT {', '.join(_FIELDS)} FROM messages WHERE chat_id = ? AND deleted IS NULL ORDER BY id"
+                rows = [dict(zip(_FIELDS, row, strict=True)) for row in tree.db.execute(query, (chat.id,))]
+        except NotFoundError:  # deleted meanwhile
+            continue
+        stored = {
+            "title": chat.title, "pinned": chat.pinned, "created": created, "updated": chat.updated,
+            "settings": vars(chat.settings), "head_id": tree.head,
+            "messages": [row | {"details": json.loads(row["details"])} for row in rows],
+        }  # fmt: skip
+        yield separator + json.dumps(stored, indent=1, ensure_ascii=False)
+        separator = ",\n"
+    yield "\n]}\n"
+
+
+def as_markdown(chat: Chat, messages: Sequence[Message], speaker: str = "") -> str:
+    blocks = [f"# {chat.title}"]
+    if chat.settings.system_prompt.strip():
+        blocks += ["## System", chat.settings.system_prompt.strip()]
+    for message in messages:
+        model = message.details.get("model")
+        blocks.append(
+            "## You" if message.role == "user" else f"## {speaker or 'Assistant'}{f' ({model})' * bool(model)}"
+        )
+        for file in message.details.get("attachments", ()):
+            fence = "```"
+            while fence in file["text"]:
+                fence += "`"
+            blocks.append(f"Attached: {file['name']}\n\n{fence}\n{file['text']}\n{fence}")
+        parts = split_reasoning(message.content)
+        if message.role == "assistant" and parts.reasoning is not None:
+            blocks += ["\n".join(f"> {line}".rstrip() for line in parts.reasoning.splitlines()), parts.answer.strip()]
+        else:
+            blocks.append(message.content.strip())
+    return "\n\n".join(filter(None, blocks)) + "\n"

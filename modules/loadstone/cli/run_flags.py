@@ -1,0 +1,154 @@
+"""The flags that choose a model and set up a run, for the commands that serve and chat."""
+
+import argparse
+import logging
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from loadstone.catalog.hardware import detect_gpus
+from loadstone.cli.classic import flags_for_extensions
+from loadstone.cli.common import absolute_path, add_option_flags, common_settings
+from loadstone.cli.remotes import read_remotes
+from loadstone.cli.settings_file import enabled_extensions, read_settings_file, warn_of_unknown
+from loadstone.errors import LoadstoneError
+from loadstone.loaders.options import ALL_OPTIONS, DTYPE, resolve_options
+from loadstone.settings import Options, Settings
+from loadstone.tasks import Task
+
+if TYPE_CHECKING:
+    from loadstone.shared import SharedState
+
+log = logging.getLogger(__name__)
+
+_LOADER_FLAGS = {
+    "--bf16": "bf16", "--load-in-8bit": "8bit", "--load-in-4bit": "4bit", "--flexgen": "flexgen",
+    "--deepspeed": "deepspeed",
+}  # fmt: skip
+_OFFLOADERS = ("flexgen", "deepspeed")
+
+
+def add_run_flags(parser: argparse.ArgumentParser) -> None:
+    model = parser.add_argument_group(
+        "model", "With --model, these are for that model, and are remembered. Without it, they hold for this run."
+    )
+    model.add_argument("--model", metavar="NAME", help="load this at start; default: the last one used")
+    model.add_argument(
+        "--loader", metavar="NAME", action="append", default=[],
+        help="auto, llama.cpp, fp16, bf16, fp32, 8bit, 4bit, gptq, awq, rwkv, flexgen, deepspeed or remote",
+    )  # fmt: skip
+    for flag, loader in _LOADER_FLAGS.items():
+        model.add_argument(flag, dest="loader", action="append_const", const=loader, help=f"--loader {loader}")
+    add_option_flags(model, ALL_OPTIONS)
+    model.add_argument("--pre_layer", "--gptq-pre-layer", type=int, metavar="N", help="put only N layers on the GPU")
+    whole_run = parser.add_argument_group("this run")
+    whole_run.add_argument("--cpu", action="store_true", help="never use a GPU")
+    whole_run.add_argument("--trust-remote-code", action="store_true", help="let models run their own Python code")
+    whole_run.add_argument("--rwkv-cuda-on", action="store_true", help="build RWKV's CUDA kernel")
+    whole_run.add_argument("--no-starter", action="store_true", help="download no model when there is none")
+    whole_run.add_argument("--no-install", action="store_true", help="install no packages in the background")
+    whole_run.add_argument("--no-spare-worker", action="store_true", help="keep no process with PyTorch imported")
+    whole_run.add_argument(
+        "--idle-timeout", type=_seconds, metavar="TIME", help="unload a model that is idle for this long, such as 10m"
+    )
+    whole_run.add_argument(
+        "--nvme-offload-dir", type=absolute_path, metavar="DIR", help="offload to here, for deepspeed"
+    )
+    whole_run.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)  # launchers add it
+    whole_run.add_argument(
+        "--remote", action="append", default=[], metavar="[NAME=]URL", help="offer an OpenAI-compatible server's models"
+    )
+    whole_run.add_argument(
+        "--settings", type=absolute_path, metavar="FILE", help="default: settings.json in the data folder"
+    )
+    whole_run.add_argument(
+        "--extensions", action="extend", nargs="+", default=[], metavar="NAME", help="enable these, in this order"
+    )
+
+
+def start_work(shared: "SharedState", flags: argparse.Namespace, options: Options) -> Task | None:
+    """Installs what is due, and loads the first model, in the background."""
+    from loadstone.loaders.registry import find_loader
+
+    find_loader(flags.loader or "auto", shared.models.planner.loaders)
+    if not flags.no_install:
+        shared.installer.start()
+    if flags.model:
+        return shared.load_in_background(flags.model, flags.loader, options)
+    return shared.load_first_model(fetch_starter=not flags.no_starter)
+
+
+def _seconds(text: str) -> float:
+    if not (match := re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?(|s|m|min|h)", text.strip().lower())):
+        raise argparse.ArgumentTypeError("write it like 90s, 10m or 2h. A bare number is seconds, and 0 is never")
+    return float(match[1]) * {"m": 60, "h": 3600}.get(match[2][:1], 1)
+
+
+def _settle_loader(flags: argparse.Namespace) -> None:
+    """The last one given stands. Beside a loader that takes a float type, such as --deepspeed, --bf16 is that type."""
+    names = [name.strip().lower() for name in flags.loader]
+    flags.loader = next((name for name in names if name in _OFFLOADERS), names[-1] if names else None)
+    for other in set(names) - {flags.loader} if flags.loader in _OFFLOADERS else ():
+        if other not in DTYPE.choices:
+            raise LoadstoneError(f"The {flags.loader} loader cannot be combined with {other}. Choose one.")
+        flags.dtype = flags.dtype or other
+    for name in ("auto_devices", "disk") if flags.loader in _OFFLOADERS else ():
+        if getattr(flags, name) == "on":
+            log.warning("--%s is not needed: the %s loader does that itself.", name.replace("_", "-"), flags.loader)
+            setattr(flags, name, None)
+    if flags.nvme_offload_dir and flags.loader != "deepspeed":
+        log.warning("--nvme-offload-dir has an effect only on models that are loaded with the deepspeed loader.")
+
+
+def run_settings(flags: argparse.Namespace) -> tuple[Settings, Options]:
+    from loadstone.cli.rank import find_launch
+    from loadstone.loaders.pytorch import CUSTOM_OPTIONS
+    from loadstone.loaders.registry import LOADERS, find_loader
+
+    _settle_loader(flags)
+    settings = common_settings(flags)
+    file = flags.settings or settings.data_dir / "settings.json"
+    stored = read_settings_file(file, must_exist=bool(flags.settings))
+    extensions = enabled_extensions(flags.extensions, stored, file)
+    warn_of_unknown(stored, extensions, file)
+    settings = replace(
+        settings,
+        extensions=extensions,
+        stored={key: value for key, value in stored.items() if key.lower() != "remotes"},
+        flags=flags_for_extensions(flags),
+        nvme_offload_dir=flags.nvme_offload_dir,
+        launch=find_launch() if flags.loader == "deepspeed" else None,
+        remotes=read_remotes(flags.remote, file, must_exist=bool(flags.settings)),
+        trust_remote_code=flags.trust_remote_code,
+        force_cpu=flags.cpu,
+        spare_worker=not flags.no_spare_worker,
+        idle_seconds=flags.idle_timeout,
+        rwkv_cuda_kernel=flags.rwkv_cuda_on,
+    )
+    given = {option.name: getattr(flags, option.name) for option in ALL_OPTIONS}
+    for name in ("threads", "wbits"):  # the classic flags' 0 means "not set"
+        given[name] = given[name] or None
+    if flags.pre_layer and (flags.cpu or not detect_gpus()):
+        log.warning("--pre_layer has no effect, as no GPU is used.")
+    elif flags.pre_layer:
+        given["gpu_layers"] = flags.pre_layer
+    lent = {name: _folder_or_name(given.pop(name), settings) for name in ("tokenizer", "base_model")}
+    settings = replace(settings, tokenizer=lent["tokenizer"], base_model=lent["base_model"])
+    given |= lent if flags.model else {}
+    if extensions and flags.loader and all(loader.name != flags.loader for loader in LOADERS):
+        known = CUSTOM_OPTIONS  # `start_work` checks that an extension has added it
+    else:
+        known = find_loader(flags.loader or "auto").options
+    options = resolve_options(flags.loader or "auto", known, {}, {k: v for k, v in given.items() if v is not None})
+    if flags.model:
+        return settings, options
+    return replace(settings, default_loader=flags.loader, default_options=options), {}
+
+
+def _folder_or_name(text: str | None, settings: Settings) -> str | None:
+    """A path on this machine, made absolute, unless the model folders have that name too."""
+    if not text or any((root / text).is_dir() for root in settings.model_dirs):
+        return text
+    path = Path(text).expanduser().absolute()
+    return str(path.parent) if path.is_file() else str(path) if path.is_dir() else text

@@ -1,0 +1,178 @@
+"""A chat's prompt, commands and replies in a terminal. Replies go to stdout, and all else to stderr."""
+
+import re
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from loadstone.chat.documents import attachment_of
+from loadstone.chat.records import Attachment, Message
+from loadstone.cli.common import follow
+from loadstone.errors import LoadstoneError
+from loadstone.files import read_bytes
+from loadstone.shared import SharedState
+
+_LOOK_SECONDS = 0.03
+_BLOCK = '"""'
+_CONTROL = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f]")  # a model's text must not be able to steer the terminal
+_LISTED = 20
+
+
+class Terminal:
+    def __init__(self, shared: SharedState, changes: dict[str, Any], *, resume: bool) -> None:
+        self._shared, self._chats, self._changes = shared, shared.chats, changes
+        self._chat_id = next((chat.id for chat in self._chats.store.recent(1)), "") if resume else ""
+        self._attached: list[Attachment] = []
+        self._commands: dict[str, tuple[Callable[[str], object], str]] = {
+            "/new": (self._new, "start a new chat"),
+            "/again": (lambda _: self._redo(self._chats.regenerate), "write the last reply again"),
+            "/continue": (lambda _: self._redo(self._chats.carry_on), "carry the last reply on"),
+            "/model": (self._model, "list the models, or with a NAME, switch to it"),
+            "/system": (lambda text: changes.update(system_prompt=text), "set the system prompt to TEXT"),
+            "/preset": (self._preset, "sample as the preset NAME says, or with none, as the model does"),
+            "/soft-prompt": (self._soft_prompt, "apply the soft prompt NAME, or none"),
+            "/attach": (self.attach, "attach FILE to the next message"),
+            "/chats": (self._open, "list the latest chats, or with a NUMBER, open one"),
+            "/help": (self._help, "show this list"),
+        }
+        if not self._chat_id:
+            self._new("")
+
+    def converse(self) -> None:
+        with suppress(ImportError):  # Windows has line editing of its own
+            import readline  # noqa: F401
+        model = self._shared.models.current
+        _tell(f"Chatting with {model and model.name}. /help lists the commands, and Ctrl+D ends.")
+        self._recall()
+        while True:
+            try:
+                if (text := _read()).strip().lower() in ("/quit", "/exit", "/bye"):
+                    return
+                self._take(text)
+            except EOFError:
+                _tell("")
+                return
+            except KeyboardInterrupt:
+                _tell("\nCtrl+D ends the chat.")
+            except LoadstoneError as error:
+                _tell(f"Error: {error}")
+
+    def answer_once(self, text: str) -> None:
+        self._send(text)
+
+    def attach(self, name: str) -> None:
+        path, shared = Path(name.strip("'\"")).expanduser(), self._shared
+        file, remark = attachment_of(path.name, read_bytes(path), shared.settings.limits, shared.models.current)
+        self._attached.append(file)
+        _tell(f"Attached {file.name}: {file.tokens:,} tokens. {remark}")
+
+    def _take(self, text: str) -> None:
+        if match := re.fullmatch(r"(/[\w-]+)(?:\s+(.*))?", text.strip(), re.DOTALL):
+            if match[1].lower() not in self._commands:
+                raise LoadstoneError(f"There is no command {match[1]}. /help lists them.")
+            self._commands[match[1].lower()][0](match[2] or "")
+        elif text.strip():
+            self._send(text)
+
+    def _send(self, text: str) -> None:
+        self._chat_id = self._chats.send(self._chat_id or None, text, self._changes, self._attached)
+        self._attached = []
+        self._print_reply()
+
+    def _redo(self, action: Callable[[str, dict[str, Any]], None]) -> None:
+        if not self._chat_id:
+            raise LoadstoneError("There is no reply yet. Send a message first.")
+        action(self._chat_id, self._changes)
+        self._print_reply()
+
+    def _print_reply(self) -> None:
+        reply, printed = self._chats.reply_in(self._chat_id), ""
+        held = self._shared.extensions.changes_output  # what has been printed cannot be replaced
+        while reply and not reply.ended.is_set():
+            try:
+                if not reply.ended.wait(_LOOK_SECONDS) and not held and (text := reply.text) != printed:
+                    new, printed = text[len(printed) :], text
+                    print(_harmless(new), end="", flush=True)
+            except KeyboardInterrupt:
+                reply.stop()
+        message = self._chats.as_it_stands(self._chats.store.thread(self._chat_id, 1)[0])
+        print(_harmless(message.content.removeprefix(printed)), flush=True)
+        _report(message)
+
+    def _recall(self) -> None:
+        for message in self._chats.store.thread(self._chat_id, 4) if self._chat_id else ():
+            _tell(f"{'>>> ' * (message.role == 'user')}{message.content}\n")
+
+    def _new(self, _: str) -> None:
+        character = self._changes.get("character")
+        self._chat_id = self._chats.greet(character, self._changes) if character else ""
+
+    def _model(self, name: str) -> None:
+        if name:
+            task = self._shared.load_in_background(name)
+            try:
+                follow(task)
+            finally:
+                task.cancel()  # for Ctrl+C
+        current = self._shared.models.current
+        for one in [entry.name for entry in self._shared.catalog.scan() if not (entry.problem or name)]:
+            _tell(f"  {one}")
+        _tell(f"In use: {current.name if current else 'none'}.")
+
+    def _preset(self, name: str) -> None:
+        presets = self._shared.presets
+        self._changes["sampling"] = presets.get(presets.require(name)).sampling if name else {}
+
+    def _soft_prompt(self, name: str) -> None:
+        self._changes["soft_prompt"] = name and self._shared.soft_prompts.get(name).name
+
+    def _open(self, number: str) -> None:
+        chats = {str(at): chat for at, chat in enumerate(self._chats.store.recent(_LISTED), 1)}
+        if number in chats:
+            self._chat_id = chats[number].id
+            self._changes.clear()  # it has settings of its own
+            self._recall()
+        else:
+            _tell("\n".join(f"{at:>3}  {chat.title}" for at, chat in chats.items()) or "There are no chats yet.")
+
+    def _help(self, _: str) -> None:
+        lines = [*((name, about) for name, (_, about) in self._commands.items()), ("/quit", "end")]
+        lines += [(_BLOCK, "begin and end a message of several lines"), ("Ctrl+C", "stop a reply")]
+        _tell("\n".join(f"{name:<14}{about}" for name, about in lines))
+
+
+def _read() -> str:
+    text = input(">>> ")
+    if not text.startswith(_BLOCK):
+        return text
+    text = text.removeprefix(_BLOCK)
+    while not text.rstrip().endswith(_BLOCK):
+        text += "\n" + input("... ")
+    return text.rstrip().removesuffix(_BLOCK).strip("\n")
+
+
+def _report(message: Message) -> None:
+    facts = message.details
+    for call in facts.get("tool_calls", ()):
+        _tell(f"Used {call['name']} with {call['arguments']}")
+    for note in (*facts.get("notes", ()), *filter(None, [facts.get("unsaved")])):
+        _tell(note)
+    if facts.get("dropped"):
+        _tell(f"The chat is longer than the context, so the model did not see its first {facts['dropped']} messages.")
+    if facts.get("reason") == "length":
+        _tell("The reply has reached its length limit.")
+    if "error" in facts:
+        raise LoadstoneError(facts["error"])
+    if sys.stdin.isatty() and facts.get("tokens_per_second"):
+        _tell(f"[{facts['reply_tokens']} tokens, {facts['tokens_per_second']:.1f} tokens/s]\n")
+
+
+def _tell(text: str) -> None:
+    print(_harmless(text), file=sys.stderr, flush=True)
+
+
+def _harmless(text: str) -> str:
+    shown = _CONTROL.sub(lambda match: "" if match[0] == "\r" else ascii(match[0])[1:-1], text)
+    return shown.encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding)

@@ -1,0 +1,34 @@
+"""Extensions' logits hooks, as one reply meets them in the worker."""
+
+import traceback
+
+import numpy as np
+
+from loadstone.engine.messages import Request
+from loadstone.engine.runtime import Rows
+from loadstone.engine.vocabulary import Vocabulary
+from loadstone.extension import Step
+from loadstone.scripting.importing import describe, extension_in, import_script
+
+
+class LogitsHooks:
+    def __init__(self, request: Request, vocabulary: Vocabulary) -> None:
+        self._request, self._vocabulary = request, vocabulary
+        self.failures: dict[str, str] = {}
+
+    def apply(self, logits: Rows, keys: list[int]) -> Rows:
+        """An extension that fails leaves the scores as they were, from then on."""
+        request = self._request
+        for script in request.scripts:
+            if script.name not in self.failures:
+                step, changed = Step(request.tokens, keys[request.length :], self._vocabulary.split), logits.copy()
+                try:
+                    for hook in extension_in(import_script(script)).hooks.logits:
+                        changed = np.asarray(hook(changed, step), np.float32)
+                        if changed.shape != logits.shape or not np.isfinite(changed.max()):
+                            raise ValueError("it must return a score for each token: some finite, and none NaN or inf")
+                    logits = changed
+                except (Exception, SystemExit) as error:
+                    traceback.print_exc()
+                    self.failures[script.name] = describe(error)
+        return logits

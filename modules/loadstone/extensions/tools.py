@@ -1,0 +1,79 @@
+"""Functions that a model may call. Every model is told of them in the same words, in Hermes's format."""
+
+import inspect
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, get_type_hints
+
+from pydantic import ConfigDict, ValidationError, create_model
+
+from loadstone.errors import LoadstoneError
+from loadstone.extensions.enabled import Enabled
+from loadstone.files import whole_text
+
+CALL, END_OF_CALL = "<tool_call>", "</tool_call>"
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: str
+    result: str
+
+    @property
+    def response(self) -> str:
+        return f"<tool_response>\n{self.result}\n</tool_response>"
+
+
+class Tool:
+    def __init__(self, owner: Enabled, function: Callable[..., object]) -> None:
+        self.owner, self.name, self._function = owner, function.__name__, function
+        hints = get_type_hints(function, include_extras=True)
+        fields: dict[str, Any] = {
+            name: (hints.get(name, Any), ... if one.default is one.empty else one.default)
+            for name, one in inspect.signature(function).parameters.items()
+        }
+        self._arguments = create_model(self.name, __config__=ConfigDict(extra="forbid"), **fields)
+        schema = self._arguments.model_json_schema()
+        for part in (schema, *schema["properties"].values()):  # they repeat the names, at a cost in tokens
+            part.pop("title", None)
+        self.description = {"name": self.name, "description": inspect.getdoc(function) or "", "parameters": schema}
+
+    def run(self, arguments: object) -> str:
+        try:
+            checked = self._arguments.model_validate(arguments)
+        except ValidationError as error:
+            first = error.errors()[0]
+            return f"Error in the arguments: {'.'.join(map(str, first['loc']))} {first['msg']}."
+        with self.owner.guarded(f"its tool {self.name}"):
+            result = self._function(**dict(checked))
+            return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+
+
+def instructions(tools: Mapping[str, Tool]) -> str:
+    listed = "\n".join(json.dumps(tool.description, ensure_ascii=False) for tool in tools.values())
+    return (
+        f"You can use these functions:\n<tools>\n{listed}\n</tools>\nTo call one, write\n"
+        f'{CALL}\n{{"name": "its name", "arguments": {{...}}}}\n{END_OF_CALL}\nand you will be given its result.'
+    )
+
+
+def run_call(written: str, tools: Mapping[str, Tool], notes: list[str]) -> ToolCall:
+    """A mistake in the call is its result, so that the model can try again."""
+    try:
+        call = json.loads(written)
+        (call,) = call if isinstance(call, list) else [call]
+        name, arguments = str(call["name"]), call.get("arguments") or {}
+        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    except (ValueError, TypeError, KeyError, RecursionError):
+        return ToolCall("?", written.strip(), 'Error: write one call, as JSON with "name" and "arguments".')
+    if name not in tools or not tools[name].owner.is_on:
+        result = f"Error: there is no function named {name}."
+    else:
+        try:
+            result = tools[name].run(arguments)
+        except LoadstoneError as error:
+            result = f"Error: {error}"
+            notes += [] if tools[name].owner.is_on else [str(error)]
+    return ToolCall(*map(whole_text, (name, json.dumps(arguments, ensure_ascii=False), result)))

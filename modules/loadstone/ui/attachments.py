@@ -1,0 +1,34 @@
+"""Files on their way into a message. Their text waits among the uploads, and the page holds only their ids."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from loadstone.chat.documents import attachment_of
+from loadstone.chat.prompts import can_count
+from loadstone.chat.records import Attachment
+from loadstone.errors import LoadstoneError
+from loadstone.shared import SharedState
+from loadstone.ui.fragments import fragment
+from loadstone.ui.transfers import Uploads
+
+
+def read_attachment(shared: SharedState, uploads: Uploads, upload: str) -> dict[str, Any]:
+    ((name, data), *_), model = uploads.get(upload, last_use=True).items(), shared.models.current
+    file, remark = attachment_of(name, data, shared.settings.limits, model)
+    kept = uploads.keep({name: json.dumps(asdict(file), ensure_ascii=False).encode()})
+    cost = fragment("composer.cost", tokens=file.tokens, exact=can_count(model), model=model)
+    return {"id": kept, "cost": cost.strip(), "remark": remark}
+
+
+def attached(uploads: Uploads, listed: Sequence[Mapping[str, str]]) -> list[Attachment]:
+    files = []
+    for one in listed:
+        if not one.get("id"):
+            raise LoadstoneError(f"{one['name']} is still being read. Wait for it, or remove it.")
+        try:
+            files.append(Attachment(**json.loads(uploads.one(one["id"])[1])))
+        except LoadstoneError:
+            raise LoadstoneError(f"{one['name']} is no longer kept. Remove it, and attach it again.") from None
+    return files

@@ -1,0 +1,106 @@
+"""What the Chat tab fetches for itself: live replies, search results, a reply's details, and exports."""
+
+import math
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Path
+from starlette.responses import HTMLResponse, Response, StreamingResponse
+
+from loadstone.chat.contenders import MOST_CONTENDERS
+from loadstone.chat.exporting import as_json, as_markdown
+from loadstone.chat.records import Message
+from loadstone.chat.search import search
+from loadstone.engine.messages import SWITCHED_BY, Sampling
+from loadstone.errors import NotFoundError
+from loadstone.files import safe_file_name
+from loadstone.shared import SharedState
+from loadstone.ui.attachments import read_attachment
+from loadstone.ui.fragments import fragment
+from loadstone.ui.transcript import event_stream, live_events
+from loadstone.ui.transfers import Uploads, download_headers, file_download
+
+_MOST_HITS = 30
+_Id = Annotated[int, Path(ge=0, le=2**62)]
+
+
+def chat_routes(shared: SharedState, uploads: Uploads) -> APIRouter:
+    router, store = APIRouter(prefix="/ui"), shared.chats.store
+
+    def stored(message_id: int) -> Message:
+        if (message := store.message(message_id)) is None:
+            raise NotFoundError("That message has been deleted.")
+        return shared.chats.as_it_stands(message)
+
+    @router.get("/replies/{ids}")
+    async def follow(ids: Annotated[str, Path(pattern=r"^[0-9]{1,18}(,[0-9]{1,18}){0,99}$")]) -> StreamingResponse:
+        return event_stream(live_events(shared.chats, list(map(int, ids.split(",")))))
+
+    @router.get("/search")
+    def find(q: str) -> HTMLResponse:
+        hits = search(store.database, q, _MOST_HITS + 1)
+        return HTMLResponse(fragment("chat.hits", hits=hits[:_MOST_HITS], more=len(hits) > _MOST_HITS))
+
+    @router.get("/messages/{message_id}/details")
+    def details(message_id: _Id) -> HTMLResponse:
+        facts, prompt = stored(message_id).details, store.trace(message_id).prompt
+        sampling = _in_effect(facts.get("sampling", {}))
+        return HTMLResponse(fragment("sheets.details", facts=facts, sampling=sampling, prompt=prompt))
+
+    @router.get("/messages/{message_id}/files/{number}")
+    def file(message_id: _Id, number: _Id) -> HTMLResponse:
+        if not (files := stored(message_id).details.get("attachments", [])[number:]):
+            raise NotFoundError("That message has no such file.")
+        return HTMLResponse(fragment("sheets.file", file=files[0]))
+
+    @router.get("/messages/{message_id}/tokens")
+    def tokens(message_id: _Id) -> dict[str, Any]:
+        if not (trace := store.trace(message_id)).tokens:
+            raise NotFoundError("This reply has no probabilities. Only what a local model wrote here has them.")
+        listed = [
+            [[piece, math.exp(logprob), piece in trace.controls] for piece, logprob in token] for token in trace.tokens
+        ]
+        return {"beginning": trace.beginning, "tokens": listed}
+
+    @router.get("/contenders")
+    def contenders() -> HTMLResponse:
+        planner, current = shared.models.planner, shared.models.current
+        unavailable = planner.unavailable()
+        return HTMLResponse(
+            fragment(
+                "composer.compare",
+                models=[entry.name for entry in shared.catalog.scan() if not entry.problem],
+                current=current and current.name,
+                loaders=[loader.name for loader in planner.loaders if not planner.why_not(loader, None, unavailable)],
+                soft_prompts=shared.soft_prompts.names(),
+                presets=[preset.name for preset in shared.presets.all().values()],
+                most=MOST_CONTENDERS,
+            )
+        )
+
+    @router.post("/attachments/{upload}")
+    def attach(upload: str) -> dict[str, Any]:
+        return read_attachment(shared, uploads, upload)
+
+    @router.get("/export")
+    def export(chat: str = "", format: Literal["json", "md"] = "json") -> Response:
+        if not chat:
+            everything = as_json(store, store.recent(-1)[::-1])
+            return StreamingResponse(everything, headers=download_headers("loadstone-chats.json"))
+        if (one := store.find(chat)) is None:
+            raise NotFoundError("That chat has been deleted.")
+        character = shared.characters.all().get(one.settings.character)
+        speaker = character.name if character else ""
+        text = "".join(as_json(store, [one])) if format == "json" else as_markdown(one, store.thread(chat), speaker)
+        return file_download(f"{safe_file_name(one.title)}.{format}", text.encode(errors="replace"))
+
+    return router
+
+
+def _in_effect(sampling: dict[str, Any]) -> dict[str, Any]:
+    neutral: dict[str, Any] = vars(Sampling()) | {"logit_bias": []}
+    return {
+        name: value
+        for name, value in sampling.items()
+        if name == "temperature"
+        or (name != "seed" and (sampling.get(SWITCHED_BY[name]) if name in SWITCHED_BY else value != neutral.get(name)))
+    }

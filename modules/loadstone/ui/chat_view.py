@@ -1,0 +1,70 @@
+"""What the Chat tab shows of the store: the list of chats, and a window on one of them."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from markupsafe import Markup
+
+from loadstone.chat.records import Chat
+from loadstone.shared import SharedState
+from loadstone.ui.fragments import fragment
+from loadstone.ui.transcript import message_html
+
+LIST_STEP = 100
+_STEP = 20  # messages
+_FEATURED = 6
+
+
+@dataclass(frozen=True)
+class Window:
+    """Only so many messages are drawn, so a long chat costs the browser no more than a short one."""
+
+    later: int = 0  # how many are left out at the end
+    count: int = _STEP
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        return cls(*map(int, text.split())) if text else cls()
+
+    @classmethod
+    def around(cls, height: int) -> Self:
+        return cls(max(0, height - _STEP // 2))
+
+    def __str__(self) -> str:
+        return f"{self.later} {self.count}"
+
+
+def list_html(shared: SharedState, current: str, count: int) -> str:
+    store = shared.chats.store
+    chats = store.recent(count + 1)
+    recent, more = [chat for chat in chats[:count] if not chat.pinned], count + LIST_STEP if chats[count:] else None
+    return fragment("chat.list", pinned=store.pinned(), recent=recent, current=current, more=more)
+
+
+def history_html(shared: SharedState, chat: Chat | None, window: Window) -> tuple[str, str]:
+    """The finished messages, and the ids of those that are being written."""
+    chats, characters = shared.chats, shared.characters.all()
+    thread = chats.store.thread(chat.id, window.later + window.count + 1) if chat else []
+    character = characters.get(chat.settings.character) if chat else None
+    if not (chat and (thread or character)):
+        return fragment("chat.welcome", characters=list(characters.items())[:_FEATURED]), ""
+    later = window.later if window.later < len(thread) else 0
+    has_earlier = len(thread) > later + window.count
+    messages = [chats.as_it_stands(one) for one in thread[: len(thread) - later][-window.count :]]
+    sides = []
+    if chat.comparing and messages and not later:
+        sides = [chats.as_it_stands(one) for one in filter(None, map(chats.store.message, messages.pop().versions))]
+    live = sides if any(one.status == "streaming" for one in sides) else []
+    if messages and messages[-1].status == "streaming":
+        live = [messages.pop()]
+    last = None if later or live or sides or not messages else messages[-1]
+    html = fragment(
+        "chat.history",
+        key=chat.settings.character,
+        character=character,
+        messages=Markup("".join(message_html(one, last=one is last) for one in messages)),
+        sides=Markup("" if live else "".join(message_html(one, comparing=True) for one in sides)),
+        earlier=Window(later, window.count + _STEP) if has_earlier else None,
+        later=Window(max(0, later - _STEP), window.count + min(later, _STEP)) if later else None,
+    )
+    return html, ",".join(str(one.id) for one in live)

@@ -1,0 +1,77 @@
+"""The Notebook tab's side of the server. The tab is plain HTML, so that a long text is not sent with every event."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from typing import Any, Literal
+
+from fastapi import APIRouter
+from pydantic import BaseModel
+from starlette.responses import StreamingResponse
+
+from loadstone.chat.contenders import Contender
+from loadstone.chat.prompts import can_count, count_tokens
+from loadstone.chat.records import ChatSettings
+from loadstone.errors import LoadstoneError
+from loadstone.shared import SharedState
+from loadstone.ui.fragments import fragment
+from loadstone.ui.transcript import UPDATE_SECONDS, event_line, event_stream
+
+
+class _Order(BaseModel):
+    text: str | None = None  # as the tab has it, if that has changed
+    writer: str = ""
+    max_tokens: str = ""
+    preset: str = ""
+    soft_prompt: str = ""
+
+
+def notebook_routes(shared: SharedState) -> APIRouter:
+    router, writing = APIRouter(prefix="/ui/notebook"), shared.free_text
+    notebook = writing.notebook
+
+    def state(*, with_text: bool = True) -> dict[str, Any]:
+        is_writing, page, model = writing.is_writing, notebook.page(), shared.models.current
+        count = fragment("notebook.count", tokens=count_tokens(model, page.text), exact=can_count(model), model=model)
+        text = {"text": writing.given if is_writing else page.text} if with_text else {}
+        return text | {"count": count, "undo": page.can_undo, "redo": page.can_redo, "writing": is_writing}
+
+    @router.get("")
+    def read() -> dict[str, Any]:
+        presets = [preset.name for preset in shared.presets.all().values()]
+        choices = fragment("notebook.choices", presets=presets, soft_prompts=shared.soft_prompts.names())
+        return state() | {"choices": choices}
+
+    @router.post("/stop")
+    def stop() -> dict[str, Any]:
+        writing.stop()
+        return {}
+
+    @router.post("/{action}")
+    def change(action: Literal["save", "undo", "redo", "continue"], order: _Order) -> dict[str, Any]:
+        if (text := order.text) is not None:
+            writing.change(lambda: notebook.save(text, order.writer))
+        if action == "continue":
+            if not (order.max_tokens.isdecimal() and len(order.max_tokens) < 10 and int(order.max_tokens)):
+                raise LoadstoneError("The number of new tokens must be a whole number from 1 up.")
+            changes = Contender(soft_prompt=order.soft_prompt, preset=order.preset).changes(shared.presets)
+            writing.start(ChatSettings(max_tokens=int(order.max_tokens), **changes))
+            return {"text": writing.given, "writing": True}
+        if action != "save":
+            writing.change(notebook.undo if action == "undo" else notebook.redo)
+        return state(with_text=action != "save")
+
+    @router.get("/live")
+    async def live() -> StreamingResponse:
+        async def events() -> AsyncIterator[str]:
+            sent, task = 0, writing.task
+            while task and task.running:
+                if len(added := writing.added) > sent:
+                    yield event_line({"added": added[sent:]})
+                    sent = len(added)
+                await asyncio.sleep(UPDATE_SECONDS)
+            problem = task.detail if task and task.state == "failed" else ""
+            yield event_line({"notice": fragment("common.outcome", notes=writing.notes, problems=[problem])})
+
+        return event_stream(events())
+
+    return router

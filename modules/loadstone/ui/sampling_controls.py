@@ -1,0 +1,148 @@
+"""A chat's sampling: its sliders, and the presets that fill them."""
+
+import json
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import gradio as gr
+
+from loadstone.chat.brief import chat_sampling
+from loadstone.chat.presets import complete_sampling
+from loadstone.engine.messages import BREAKERS, Sampling, parse_breakers
+from loadstone.errors import LoadstoneError
+from loadstone.shared import SharedState
+from loadstone.ui.controls import name_list, or_none, slider
+from loadstone.ui.fragments import fragment
+from loadstone.ui.transfers import Uploads
+from loadstone.ui.wiring import AT_ONCE, IN_ORDER, Updates, on_signal, panel, signal
+
+# name -> label, lowest, highest, step
+_USUAL = {
+    "temperature": ("Temperature", 0, 2, 0.05),
+    "top_k": ("Top-k", 0, 200, 1),
+    "top_p": ("Top-p", 0, 1, 0.01),
+    "min_p": ("Min-p", 0, 1, 0.01),
+    "typical_p": ("Typical-p", 0, 1, 0.01),
+    "repetition_penalty": ("Repetition penalty", 1, 2, 0.01),
+    "presence_penalty": ("Presence penalty", -2, 2, 0.05),
+    "frequency_penalty": ("Frequency penalty", -2, 2, 0.05),
+}
+_FOLDED = {
+    "xtc_probability": ("XTC probability", 0, 1, 0.01),
+    "xtc_threshold": ("XTC threshold", 0, 0.5, 0.01),
+    "mirostat_mode": ("Mirostat mode", 0, 2, 1),
+    "mirostat_tau": ("Mirostat tau", 0, 10, 0.1),
+    "mirostat_eta": ("Mirostat eta", 0, 1, 0.01),
+    "dry_multiplier": ("DRY multiplier", 0, 5, 0.05),
+    "dry_base": ("DRY base", 1, 4, 0.05),
+    "dry_allowed_length": ("DRY allowed length", 1, 20, 1),
+}
+
+Handler = Callable[[Updates], Updates]
+
+
+class SamplingControls:
+    def __init__(self, shared: SharedState, uploads: Uploads) -> None:
+        self._shared, self._uploads, self._presets = shared, uploads, shared.presets
+        self._preset = name_list("Preset", "preset", value="")
+        panel("preset-buttons", fragment("chat.preset_buttons"))
+        self._notice = panel("preset-notice")
+        self.defaults = gr.Checkbox(True, label="Use the model's defaults")
+        values = self._values({})
+        self._sliders = {name: slider(*look, values[name]) for name, look in _USUAL.items()}
+        with gr.Accordion("XTC, mirostat and DRY", open=False, elem_id="more-sampling"):
+            self._sliders |= {name: slider(*look, values[name]) for name, look in _FOLDED.items()}
+            self._breakers = gr.Textbox(_quoted(values[BREAKERS]), label="DRY sequence breakers", max_lines=1)
+        self.inputs = {self._preset, self.defaults, self._breakers, *self._sliders.values()}
+        self.outputs = {*self.inputs, self._notice}
+
+    def wire(self, save: Handler, inputs: set[Any], outputs: set[Any]) -> None:
+        order, upload = signal("preset"), signal("import-presets")
+
+        def saving(action: Handler) -> Handler:
+            def handler(values: Updates) -> Updates:
+                try:
+                    updates = action(values)
+                except LoadstoneError as error:
+                    return {self._notice: fragment("common.problem", text=error)}
+                return {self._notice: ""} | updates | save(values | updates)
+
+            return handler
+
+        def slide(values: Updates) -> Updates:
+            return save(values) | self._matching(values)
+
+        def add(values: Updates) -> Updates:
+            outcome = self._presets.import_files(self._uploads.get(values[upload], last_use=True))
+            notice = {self._notice: fragment("common.imported", outcome=outcome, noun="preset")}
+            return (self._load(outcome.keys[0]) if outcome.keys else {}) | notice
+
+        sliders, last = self._sliders.values(), IN_ORDER | {"trigger_mode": "always_last"}
+        touched = [self._breakers.input, *(one.input for one in sliders)]
+        gr.on(touched, None, None, self.defaults, js="() => false", **AT_ONCE)
+        gr.on([self._breakers.blur, *(one.release for one in sliders)], slide, inputs, outputs, **last)
+        toggle = saving(lambda values: self.show({}) if values[self.defaults] else {})
+        self.defaults.input(toggle, inputs, outputs, **last)
+        self._preset.select(saving(lambda values: self._load(values[self._preset])), inputs, outputs, **last)
+        on_signal(
+            order, saving(lambda values: self._do(values, **json.loads(values[order]))), {order, *inputs}, outputs
+        )
+        on_signal(upload, saving(add), {upload, *inputs}, outputs)
+
+    def read(self, values: Updates) -> dict[str, Any]:
+        return {} if values[self.defaults] else self._typed(values)
+
+    def show(self, chosen: Mapping[str, Any], key: str = "") -> Updates:
+        values = self._values(chosen)
+        return {one: values[name] for name, one in self._sliders.items()} | {
+            self._breakers: _quoted(values[BREAKERS]),
+            self.defaults: not chosen,
+            self._preset: self.choices()[self._preset] | {"value": key or self._preset_like(chosen)},
+        }
+
+    def show_defaults(self) -> Updates:
+        values = self._values({})
+        return {one: values[name] for name, one in self._sliders.items()}
+
+    def choices(self) -> Updates:
+        presets = [(preset.name, key) for key, preset in self._presets.all().items()]
+        return {self._preset: gr.update(choices=[*or_none([]), *presets])}
+
+    def _typed(self, values: Updates) -> dict[str, Any]:
+        sampling = {name: values[one] for name, one in self._sliders.items()}
+        if empty := [(_USUAL | _FOLDED)[name][0] for name, one in sampling.items() if not isinstance(one, int | float)]:
+            raise LoadstoneError(f"{empty[0]} needs a number.")
+        return complete_sampling(sampling | {BREAKERS: parse_breakers(values[self._breakers] or "")})
+
+    def _load(self, key: str) -> Updates:
+        return self.show(self._presets.get(key).sampling, key) if key else self.show({})
+
+    def _do(self, values: Updates, do: str, text: str = "") -> Updates:
+        if do == "save":
+            return self._load(self._presets.keep(text, self._typed(values)))
+        if do == "restore":
+            return self._load(self._presets.restore(text))
+        if not (key := values[self._preset]):
+            raise LoadstoneError("Choose the preset to delete first.")
+        said, order = (
+            f"{self._presets.get(key).name} was deleted.",
+            {"do": "restore", "text": self._presets.remove(key)},
+        )
+        notice = fragment("common.undo", text=said, order=order, signal="preset")
+        return {self._preset: self.choices()[self._preset] | {"value": ""}, self._notice: notice}
+
+    def _matching(self, values: Updates) -> Updates:
+        try:
+            return {self._preset: self._preset_like(self.read(values))}
+        except LoadstoneError:
+            return {}
+
+    def _preset_like(self, chosen: Mapping[str, Any]) -> str:
+        return next((key for key, preset in self._presets.all().items() if preset.sampling == chosen), "")
+
+    def _values(self, chosen: Mapping[str, Any]) -> dict[str, Any]:
+        return vars(Sampling()) | chat_sampling(self._shared.models.current) | dict(chosen)
+
+
+def _quoted(breakers: list[str]) -> str:
+    return json.dumps(list(breakers), ensure_ascii=False)[1:-1]
