@@ -117,7 +117,7 @@ class CharactersTab:
 
 
 def _field(label: str, lines: int, placeholder: str = "") -> gr.Textbox:
-    most = 16 if lines > 1 else 1
+    most = lines + 2 if lines > 1 else 1
     return gr.Textbox(
         label=label, lines=lines, max_lines=most, placeholder=placeholder, autoscroll=False, elem_classes="field"
     )

@@ -21,15 +21,17 @@ _UPLOADING = ("file", "uploadbutton", "image", "imageeditor", "audio", "video", 
 def build_side_panels(extensions: Extensions) -> None:
     for one in extensions.enabled:
         if _builders(one) and not one.params.get("is_tab"):
-            with gr.Accordion(one.title, open=False, elem_classes="extension-panel"):
+            with gr.Accordion(one.title, open=False, elem_classes="extension-panel") as box:
                 _build(one)
+            _mark_fields(box)
 
 
 def build_tabs(extensions: Extensions) -> None:
     for one in extensions.enabled:
         if _builders(one) and one.params.get("is_tab"):
-            with gr.Tab(one.title, elem_classes="extension-tab", render_children=True):
+            with gr.Tab(one.title, elem_classes="extension-tab", render_children=True) as box:
                 _build(one)
+            _mark_fields(box)
 
 
 def takes_uploads(page: gr.Blocks) -> bool:
@@ -73,6 +75,15 @@ def _build(one: Enabled) -> None:
             build()
     if one.problem:
         gr.HTML(fragment("common.problem", text=one.problem))
+
+
+def _mark_fields(box: gr.blocks.BlockContext) -> None:
+    """So that they look like ours."""
+    for child in box.children:
+        if isinstance(child, gr.components.FormComponent):
+            child.elem_classes = [*(child.elem_classes or ()), "field"]
+        elif isinstance(child, gr.blocks.BlockContext):
+            _mark_fields(child)
 
 
 def _page_text(one: Enabled, file: str, classic: str) -> str:

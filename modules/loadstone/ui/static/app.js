@@ -32,7 +32,7 @@ const onStart = (step) => starts.push(step);
 let started = false;
 
 function start() {
-  if (!(["chat", "live", "revive"].every((name) => signals.has(name)) && byId("live") && byId("notebook") && draftBox())) {
+  if (!(["chat", "live", "revive"].every((name) => signals.has(name)) && byId("live") && byId("menu") && draftBox())) {
     setTimeout(start, 20);
     return;
   }

@@ -85,7 +85,7 @@ onSignal("files", (value) => {
   tellOfFiles();
 });
 onSignal("contenders", (value) => value || byId("compare").hidden || showCompare(false));
-onClick("#send, [data-signal=chat]", () => byId("composer-notice").replaceChildren());
+onClick("[data-act=greet], [data-signal=chat]", () => byId("composer-notice").replaceChildren());
 onClick("#attach", () => byId("attach-input").click());
 onClick("#compare-button", () => showCompare(byId("compare").hidden).catch(explain));
 onClick("#add-contender", () => (addContender({}), tellOfContenders()));

@@ -12,10 +12,12 @@ function edit(article) {
     article.append(fromTemplate("editor"));
     article.querySelector(".editor textarea").value = article.dataset.text;
   }
+  following = false;
   const box = article.querySelector(".editor textarea");
   box.oninput = () => (box.style.height = `${box.scrollHeight + 2}px`);
   box.oninput();
-  box.focus();
+  box.focus({ preventScroll: true });
+  box.parentElement.scrollIntoView({ block: "nearest" });
 }
 
 // The editor stays until its message is redrawn, so a refusal loses nothing that was typed.
@@ -39,6 +41,7 @@ async function showTokens(article) {
   tokens.forEach((token, place) => {
     const [piece, chance] = token[0];
     const span = make("span", { textContent: decoder.decode(bytesOf(piece), { stream: true }), title: percent(chance) });
+    span.classList.toggle("break", piece.startsWith("\n"));
     Object.assign(span, { role: "button", tabIndex: place ? -1 : 0 }).style.setProperty("--chance", chance);
     tokensOf.set(text.appendChild(span), [place, token]);
   });
@@ -47,6 +50,7 @@ async function showTokens(article) {
     if (event.key === "Enter") event.preventDefault(), showAlternatives(event.target);
     next?.focus();
   };
+  following = false;
   article.querySelector(".token-view")?.remove();
   article.querySelector(".body").after(view);
 }

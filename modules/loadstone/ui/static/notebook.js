@@ -65,15 +65,15 @@ const notebook = (() => {
 
   for (const action of ["continue", "undo", "redo"]) onClick(`#notebook-${action}`, () => change(action));
   onClick("#notebook-stop", () => ask("notebook/stop", {}).catch(explain));
-  onStart(() => {
-    part("text").addEventListener("input", typed);
-    addEventListener("pagehide", () => unsaved && sessionStorage.setItem("notebook", part("text").value));
-    if (sessionStorage.getItem("notebook") !== null) (part("text").value = sessionStorage.getItem("notebook")), typed();
-  });
+  document.addEventListener("input", ({ target }) => target === part("text") && typed());
+  addEventListener("pagehide", () => unsaved && sessionStorage.setItem("notebook", part("text").value));
 
   // Reads it afresh when its tab is opened, and when the model has changed.
   function look(showing, revision) {
+    showing &&= part("text"); // Gradio builds a tab when it is first shown
     if (showing && seen !== revision && !writing) {
+      const kept = sessionStorage.getItem("notebook");
+      if (kept !== null && !unsaved) (part("text").value = kept), typed();
       if (unsaved) change("save");
       inTurn(async () => show(await ask("notebook")));
     }

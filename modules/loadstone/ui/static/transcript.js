@@ -66,6 +66,7 @@ function showLive(ids) {
   byId("live").replaceChildren();
   root.toggleAttribute("data-writing", Boolean(ids));
   if (!ids) return;
+  byId("composer-notice").replaceChildren();
   const stream = (liveSource = new EventSource(`ui/replies/${ids}`));
   stream.onmessage = (event) => {
     const update = JSON.parse(event.data);
