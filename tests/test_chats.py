@@ -12,16 +12,12 @@ from loadstone.chat.store import ChatStore
 from loadstone.engine.model import Model
 from loadstone.errors import BusyError, LoadstoneError, NoModelError
 from loadstone.loaders.remembered import Remembered
+from tests.support.chats import answer
 from tests.support.client import wait_until
 from tests.support.data import DATA, read_json
 from tests.support.soft_prompts import write_kobold
 
 GREETING = "Good morning to you!!"
-
-
-def answer(shared, chat_id):
-    wait_until(lambda: shared.chats.reply_in(chat_id) is None)
-    return shared.chats.store.thread(chat_id)[-1]
 
 
 def test_a_message_that_cannot_be_answered_is_not_stored(shared):

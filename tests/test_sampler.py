@@ -105,7 +105,7 @@ def ggml(zoo):
 def test_dry_penalizes_as_llama_cpp_does(ggml, words, allowed):
     prompt, logits = ggml.model.tokenize("".join(words).encode(), add_bos=False), np.zeros(512, np.float32)
     breakers = (ctypes.c_char_p * 2)(b":", b"\n")
-    theirs = ggml.llama.llama_sampler_init_dry(ggml.model._model.vocab, 512, 0.8, 1.2, allowed, 512, breakers, 2)
+    theirs = ggml.llama.llama_sampler_init_dry(ggml.model._model.vocab, 0.8, 1.2, allowed, 512, breakers, 2)
     settings = Sampling(dry_multiplier=0.8, dry_base=1.2, dry_allowed_length=allowed, dry_sequence_breakers=(":", "\n"))
     ours = Sampler(settings, prompt[:5], ggml.piece)
     for at, token in enumerate(prompt):
@@ -118,7 +118,7 @@ def test_dry_penalizes_as_llama_cpp_does(ggml, words, allowed):
 def test_a_breaker_of_several_tokens_ends_a_match():
     def penalty(breakers):
         settings = Sampling(dry_multiplier=1, dry_base=2, dry_allowed_length=1, dry_sequence_breakers=breakers)
-        found = chances(Sampler(settings, b"xabcdyxabcd", lambda token: bytes([token])), np.zeros(128, np.float32))
+        found = chances(Sampler(settings, [*b"xabcdyxabcd"], lambda token: bytes([token])), np.zeros(128, np.float32))
         return np.log(found[0] / found[ord("y")])
 
     assert (penalty(()), penalty(("ab",))) == pytest.approx((2**4, 2**1))

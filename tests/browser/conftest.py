@@ -27,3 +27,14 @@ def open_app(browser):
     for app in apps:
         app.page.context.close()
     assert [fault for app in apps for fault in app.faults] == []
+
+
+@pytest.fixture
+def chat_with(server, open_app):
+    def start(model, **options):
+        server.load(model, **options)
+        app = open_app(server)
+        app.new_chat()
+        return app
+
+    return start

@@ -15,17 +15,6 @@ pytestmark = pytest.mark.browser
 GREETING = "Good morning to you!!"
 
 
-@pytest.fixture
-def chat_with(server, open_app):
-    def start(model, **options):
-        server.load(model, **options)
-        app = open_app(server)
-        app.new_chat()
-        return app
-
-    return start
-
-
 def test_chat_stop_switch_restart_and_find_the_history(start_server, starter_dir, open_app):
     server = start_server(f"--model-dir={starter_dir}", f"--model={STARTER}")
     app = open_app(server)
@@ -160,7 +149,7 @@ def test_prices_formulas_tags_images_and_code(chat_with, server):
     expect(body).to_contain_text("It costs $5 or $10.")
     expect(body.locator("math msup")).to_be_visible()
     expect(body).to_contain_text("<b>bold</b><script>f()</script>")
-    expect(app.page.locator("#history .user")).to_have_text("<img src=x> *as typed*")
+    expect(app.page.locator("#history .user .body")).to_have_text("<img src=x> *as typed*")
     expect(app.page.locator("#chat-layout img")).to_have_count(0)
     body.get_by_role("button", name="Copy").click()
     assert app.page.evaluate("navigator.clipboard.readText()") == code
@@ -173,9 +162,11 @@ def test_regenerate_versions_and_delete(chat_with):
     expect(app.replies.locator(".version")).to_have_text("2 / 2")
     app.page.get_by_label("Previous version").click()
     expect(app.replies.locator(".version")).to_have_text("1 / 2")
-    app.page.on("dialog", lambda dialog: dialog.accept())
-    app.page.locator(".chat-item.current").get_by_label("Delete this chat").click()
+    app.menu(app.page.locator(".chat-item.current"), "Delete")
     expect(app.page.locator("#chat-list")).not_to_contain_text("Delete me")
+    app.notice.get_by_role("button", name="Undo").click()
+    expect(app.page.locator(".chat-item.current")).to_have_text("Delete me")
+    expect(app.replies.locator(".version")).to_have_text("1 / 2")
 
 
 def test_a_soft_prompt_is_checked_when_chosen_and_then_used(chat_with, server):

@@ -36,6 +36,19 @@ class App:
         self.page.click("#new-chat")
         expect(self.page.locator(".welcome")).to_be_visible()
 
+    def menu(self, owner, entry):
+        owner.locator("[data-menu]").click()
+        self.page.get_by_role("menuitem", name=entry).click()
+
+    def expect_texts(self, texts):
+        expect(self.page.locator("#history .body")).to_have_text(texts)
+
+    def upload(self, selector, files):
+        listed = [
+            {"name": name, "mimeType": "application/octet-stream", "buffer": data} for name, data in files.items()
+        ]
+        self.page.set_input_files(selector, listed)
+
     def choose(self, dropdown, option):
         self.page.click(f"{dropdown} input")
         self.page.locator(dropdown).get_by_role("option", name=option, exact=True).click()
