@@ -46,15 +46,13 @@ def make_chat(store: ChatStore, title: str, messages: int) -> str:
 
 def one_reply(page: Page, store: ChatStore, chat_id: str) -> tuple[float, float]:
     """The last token's delay in seconds, and the reply's tokens a second."""
-    shown = page.locator("#history article")
-    expect(shown).to_have_count(count := len(store.thread(chat_id)))
     page.evaluate(WATCH_FOR_THE_END)
     page.fill("#draft textarea", "Now write a long story about a lighthouse keeper.")
     page.click("#send")
     drawn = page.evaluate("window.drawn")
-    expect(shown).to_have_count(count + 2)
-    details = store.thread(chat_id)[-1].details
-    return drawn - details["ended"], details["tokens_per_second"]
+    (reply,) = store.thread(chat_id, 1)
+    expect(page.locator("#history .last")).to_have_attribute("data-id", str(reply.id))
+    return drawn - reply.details["ended"], reply.details["tokens_per_second"]
 
 
 def main(home: Path) -> int:

@@ -140,7 +140,10 @@ def test_titles(message, title):
 
 
 def test_search(store):
-    cafe, tokyo = chat_of(store, "Paris", 'The Café "de Flore" AND more'), chat_of(store, "Japan", "私は東京に住む")
+    cafe, tokyo = (
+        chat_of(store, "Paris", 'The Café "de Flore" AND more'),
+        chat_of(store, "Japan", "私は東京に住む🙂 हिन्दी"),
+    )
 
     def found(query):
         return [hit.chat_id for hit in search(store.database, query, 9)]
@@ -149,6 +152,13 @@ def test_search(store):
         [cafe], [cafe], [cafe], [tokyo], [], [], [],
     ]  # fmt: skip
     assert search(store.database, "cafe", 9)[0].excerpt == ("The ", "Café", ' "de Flore" AND more')
+    assert [found(query) for query in ("京東", "🙂", "む🙂", "हिन्दी", "住 私")] == [
+        [],
+        [tokyo],
+        [tokyo],
+        [tokyo],
+        [tokyo],
+    ]
     store.rename(tokyo, "Travel")
     store.delete(cafe)
     assert (found("travel"), found("cafe")) == ([tokyo], [])

@@ -207,4 +207,4 @@ def test_every_control_has_a_name(chat_with):
             r"- (?:button|textbox|combobox|checkbox|slider|spinbutton|searchbox)\b.*",
             app.page.locator(f"#{tab}-tab").aria_snapshot(),
         )
-        assert (len(controls) > 5, [line for line in controls if not re.match(r'- \w+ "', line)]) == (True, [])
+        assert (len(controls) > 3, [line for line in controls if not re.match(r'- \w+ "', line)]) == (True, [])

@@ -1,5 +1,6 @@
 """The SQLite file: its schema, its version, and transactions on it."""
 
+import re
 import sqlite3
 import threading
 from collections.abc import Iterator
@@ -8,6 +9,9 @@ from pathlib import Path
 
 from loadstone.errors import LoadstoneError
 
+# Scripts with no spaces between words, and signs such as emoji. The index takes each of these for a word.
+# It is part of the format: taking a message out of the index needs the words that went in.
+UNSPACED = re.compile("([\u0900-\u109f\u1780-\u17ff\u2190-\ud7ff\uf900-\U0010ffff])")
 # Entry n takes the schema from version n to n + 1. Released entries never change.
 _MIGRATIONS = (
     """
@@ -57,35 +61,39 @@ _MIGRATIONS = (
     );
 
     CREATE VIRTUAL TABLE title_words USING fts5 (title, chat_id UNINDEXED, tokenize = 'unicode61 remove_diacritics 2');
-    INSERT INTO title_words SELECT title, id FROM chats;
+    INSERT INTO title_words SELECT spaced(title), id FROM chats ORDER BY created;
     CREATE TRIGGER chat_added AFTER INSERT ON chats BEGIN
-        INSERT INTO title_words VALUES (new.title, new.id);
+        INSERT INTO title_words VALUES (spaced(new.title), new.id);
     END;
     CREATE TRIGGER chat_renamed AFTER UPDATE OF title ON chats BEGIN
-        UPDATE title_words SET title = new.title WHERE chat_id = new.id;
+        UPDATE title_words SET title = spaced(new.title) WHERE chat_id = new.id;
     END;
     CREATE TRIGGER chat_erased AFTER DELETE ON chats BEGIN
         DELETE FROM title_words WHERE chat_id = old.id;
     END;
 
-    -- A reply is indexed when it ends, not at each of its saves.
+    -- A reply is indexed when it ends, not at each of its saves. The prefixes are for a search as it is typed.
     CREATE VIRTUAL TABLE message_words USING fts5 (
-        content, content = 'messages', content_rowid = 'id', tokenize = 'unicode61 remove_diacritics 2', detail = none
+        content, content = '', tokenize = 'unicode61 remove_diacritics 2', detail = none, prefix = '1 2 3 4'
     );
-    INSERT INTO message_words (rowid, content) SELECT id, content FROM messages WHERE status != 'streaming';
+    INSERT INTO message_words (rowid, content) SELECT id, spaced(content) FROM messages WHERE status != 'streaming';
     CREATE TRIGGER message_added AFTER INSERT ON messages WHEN new.status != 'streaming' BEGIN
-        INSERT INTO message_words (rowid, content) VALUES (new.id, new.content);
+        INSERT INTO message_words (rowid, content) VALUES (new.id, spaced(new.content));
     END;
     CREATE TRIGGER message_changed AFTER UPDATE OF content, status ON messages BEGIN
         INSERT INTO message_words (message_words, rowid, content)
-            SELECT 'delete', old.id, old.content WHERE old.status != 'streaming';
-        INSERT INTO message_words (rowid, content) SELECT new.id, new.content WHERE new.status != 'streaming';
+            SELECT 'delete', old.id, spaced(old.content) WHERE old.status != 'streaming';
+        INSERT INTO message_words (rowid, content) SELECT new.id, spaced(new.content) WHERE new.status != 'streaming';
     END;
     CREATE TRIGGER message_erased AFTER DELETE ON messages WHEN old.status != 'streaming' BEGIN
-        INSERT INTO message_words (message_words, rowid, content) VALUES ('delete', old.id, old.content);
+        INSERT INTO message_words (message_words, rowid, content) VALUES ('delete', old.id, spaced(old.content));
     END;
     """,
 )
+
+
+def spaced(text: str) -> str:
+    return text if text.isascii() else " ".join(UNSPACED.split(text))
 
 
 class StorageError(LoadstoneError):
@@ -99,6 +107,7 @@ class Database:
         self._lock = threading.Lock()  # one transaction at a time on the one connection
         with self._explained():
             self._connection = sqlite3.connect(path, check_same_thread=False, timeout=10)
+            self._connection.create_function("spaced", 1, spaced, deterministic=True)
             (version,) = self._connection.execute("PRAGMA user_version").fetchone()
             if version > len(_MIGRATIONS):
                 raise StorageError(f"{path} was written by a newer Loadstone. Update this one.")

@@ -21,6 +21,7 @@ from loadstone.chat.titles import title_of
 from loadstone.errors import BadFileError
 from loadstone.files import decode_text, lowered, parse_json, whole_text
 
+_ROWS_AT_ONCE = 100  # the search index is written out after each statement
 _KNOWN = "Loadstone reads its own exports, text-generation-webui's logs, and lists of OpenAI-style messages."
 
 
@@ -84,13 +85,21 @@ def _add(db: sqlite3.Connection, file: str, filed: FiledChat) -> str:
     times = [one.created for one in messages if one.created] or [now]
     chat = Chat(uuid.uuid4().hex, filed.title or title_of(first), settings, filed.updated or max(times), filed.pinned)
     tree = add_chat(db, chat, filed.created or min(times))
-    ids: dict[int | None, int | None] = {None: None}
-    for one in messages:  # in their own order, which is that of versions. An edited message comes after its children
-        status = "interrupted" if one.status == "streaming" else one.status
-        ids[one.id] = tree.add(None, one.role, one.content, status, one.details, one.created)
     if not _is_tree(filed):
         raise BadFileError(f"The messages in {file} do not join up into a chat. Export it again.")
-    db.executemany("UPDATE messages SET parent_id = ? WHERE id = ?", [(ids[m.parent_id], ids[m.id]) for m in messages])
+    # Numbered in their own order, which is that of versions. An edited message comes after its children.
+    (last,) = db.execute("SELECT coalesce(max(seq), 0) FROM sqlite_sequence WHERE name = 'messages'").fetchone()
+    ids: dict[int | None, int] = {one.id: number for number, one in enumerate(messages, last + 1)}
+    rows = [
+        (ids[one.id], chat.id, ids.get(one.parent_id), one.role, one.content,
+         "interrupted" if one.status == "streaming" else one.status, json.dumps(one.details), one.created or now)
+        for one in messages
+    ]  # fmt: skip
+    columns = "id, chat_id, parent_id, role, content, status, details, created"
+    for at in range(0, len(rows), _ROWS_AT_ONCE):
+        some = rows[at : at + _ROWS_AT_ONCE]
+        marks = ", ".join(["(?, ?, ?, ?, ?, ?, ?, ?)"] * len(some))
+        db.execute(f"INSERT INTO messages ({columns}) VALUES {marks}", [value for row in some for value in row])
     tree.show(ids.get(filed.head_id))
     return chat.id
 

@@ -5,13 +5,18 @@ import unicodedata
 from dataclasses import dataclass
 from functools import lru_cache
 
-from loadstone.chat.database import Database
+from loadstone.chat.database import UNSPACED, Database, spaced
 
 _WORD = re.compile(r"[^\W_]+")
-# Scripts with no spaces between words, and signs such as emoji. The index cannot find these, so the texts are read.
-_UNINDEXED = re.compile("[\u0900-\u109f\u1780-\u17ff\u2190-\ud7ff\uf900-\U0010ffff]")
 _BEFORE, _AFTER = 24, 90
 _MOST_TERMS = 16
+_TEXTS = "messages m CROSS JOIN chats c ON c.id = m.chat_id WHERE c.deleted IS NULL AND m.deleted IS NULL"
+# Where titles and texts are looked for. The order is the index's own, so the work ends with the last hit.
+_INDEXED = (
+    "title_words(?) w CROSS JOIN chats c ON c.id = chat_id WHERE c.deleted IS NULL {} ORDER BY w.rowid DESC",
+    f"message_words(?) w CROSS JOIN {_TEXTS} AND m.id = w.rowid {{}} ORDER BY w.rowid DESC",
+)
+_UNINDEXED = ("chats c WHERE c.deleted IS NULL {} ORDER BY created DESC", f"{_TEXTS} {{}} ORDER BY m.id DESC")
 
 
 @dataclass(frozen=True)
@@ -25,26 +30,17 @@ class Hit:
 def search(database: Database, query: str, most: int) -> list[Hit]:
     """Titles first, then the newest messages. Each word must begin a word of the text, in any case or accent."""
     query = unicodedata.normalize("NFC", query.replace("\0", " "))
-    indexed = bool(_WORD.search(query)) and not _UNINDEXED.search(query)
-    terms = (_WORD.findall(query) if indexed else query.split())[:_MOST_TERMS]
-    if not terms:
+    words = " ".join(f'"{word}"*' for word in _WORD.findall(spaced(query))[:_MOST_TERMS])
+    indexed = bool(words) and not UNSPACED.search(query)  # or else the index only narrows down what must be read
+    if not (terms := (_WORD.findall(query) if indexed else query.split())[:_MOST_TERMS]):
         return []
-    if indexed:
-        values = [" ".join(f'"{term}"*' for term in terms)]
-        titles = "title_words JOIN chats c ON c.id = chat_id WHERE title_words MATCH ?"
-        texts = "message_words w JOIN messages m ON m.id = w.rowid JOIN chats c ON c.id = m.chat_id"
-        texts, order = f"{texts} WHERE message_words MATCH ?", "w.rowid"
-    else:
-        values, wanted = terms, " AND ".join(["instr(lower({0}), lower(?))"] * len(terms))
-        titles = f"chats c WHERE {wanted.format('title')}"
-        texts, order = f"messages m CROSS JOIN chats c ON c.id = m.chat_id WHERE {wanted.format('content')}", "m.id"
+    exact = [] if indexed else terms
+    values, holds = (*filter(None, [words]), *exact), " AND instr(lower({0}), lower(?))" * len(exact)
+    titles, texts = _INDEXED if words else _UNINDEXED
     with database.transaction() as db:
-        named = db.execute(
-            f"SELECT c.id, c.title FROM {titles} AND c.deleted IS NULL ORDER BY updated DESC LIMIT ?", (*values, most)
-        )
-        hits = {chat_id: Hit(chat_id, title) for chat_id, title in named}
-        kept = "c.deleted IS NULL AND m.deleted IS NULL"
-        found = db.execute(f"SELECT c.id, c.title, m.id FROM {texts} AND {kept} ORDER BY {order} DESC", values)
+        query = f"SELECT c.id, c.title FROM {titles.format(holds.format('c.title'))} LIMIT ?"
+        hits = {chat_id: Hit(chat_id, title) for chat_id, title in db.execute(query, (*values, most))}
+        found = db.execute(f"SELECT c.id, c.title, m.id FROM {texts.format(holds.format('m.content'))}", values)
         while len(hits) < most and (row := found.fetchone()):
             if row[0] not in hits:
                 (text,) = db.execute("SELECT content FROM messages WHERE id = ?", (row[2],)).fetchone()

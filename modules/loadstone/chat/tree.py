@@ -51,13 +51,13 @@ class Tree:
 
     def add(
         self, parent_id: int | None, role: str, content: str, status: Status = "done",
-        details: Mapping[str, Any] | None = None, created: float | None = None,
+        details: Mapping[str, Any] | None = None,
     ) -> int:  # fmt: skip
         """The head stays where it is."""
         added = self.db.execute(
             "INSERT INTO messages (chat_id, parent_id, role, content, status, details, created) "
             "VALUES (?, ?, ?, ?, ?, ?, ?)",
-            (self.chat_id, parent_id, role, content, status, json.dumps(details or {}), created or time.time()),
+            (self.chat_id, parent_id, role, content, status, json.dumps(details or {}), time.time()),
         ).lastrowid
         assert added is not None
         return added

@@ -42,7 +42,7 @@ def mount_ui(app: FastAPI, shared: SharedState) -> None:
     with Page(title="Loadstone", analytics_enabled=False, fill_width=True) as page:
         panel("masthead", fragment("common.masthead"))
         panel("overlays", fragment("sheets.overlays"))
-        with gr.Tabs(elem_id="tabs", selected=first_tab):
+        with gr.Tabs(elem_id="tabs"):
             with _tab("Chat", "chat"):
                 chat = ChatTab(shared, uploads)
             with _tab("Models", "models"):
@@ -60,7 +60,7 @@ def mount_ui(app: FastAPI, shared: SharedState) -> None:
         for tab in (chat, models, studio, characters):
             tab.wire(changed)
         on_signal(revived, shared.extensions.switch_on, revived, None)
-        page.load(None, js="() => Loadstone._start()")
+        page.load(None, js=f"() => Loadstone._start('{first_tab}')")
 
     # In the head, because Gradio rewrites the selectors of the CSS that it is given.
     styles = "\n".join([*(path.read_text("utf-8") for path in sorted(_STATIC.glob("*.css"))), code_styles()])

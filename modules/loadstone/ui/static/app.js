@@ -31,9 +31,10 @@ const onClick = (selector, handler) => clicks.push([selector, handler]);
 const onStart = (step) => starts.push(step);
 let started = false;
 
-function start() {
+// Gradio builds a tab when it is first shown, so the page always opens on the chat, and goes on from there.
+function start(firstTab) {
   if (!(["chat", "live", "revive"].every((name) => signals.has(name)) && byId("live") && byId("menu") && draftBox())) {
-    setTimeout(start, 20);
+    setTimeout(start, 20, firstTab);
     return;
   }
   document.addEventListener("click", (event) => {
@@ -44,6 +45,7 @@ function start() {
   starts.forEach((step) => step());
   started = true;
   send("chat", sessionStorage.getItem("chat") ?? "latest");
+  if (firstTab !== "chat") showTab(firstTab);
 }
 
 // Resolves to the answer's JSON or text. Throws the server's own words.

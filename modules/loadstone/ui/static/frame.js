@@ -3,7 +3,9 @@ const wide = matchMedia("(min-width: 1200px)");
 let menuOwner = null;
 
 function showTab(name) {
-  byId(`${name}-tab-button`)?.click();
+  // On a narrow screen the last tabs are in a menu, where their buttons have no ids.
+  const inMenu = () => [...byId("tabs").firstElementChild.querySelectorAll("button")].findLast((one) => one.textContent.trim().toLowerCase() === name);
+  (byId(`${name}-tab-button`) ?? inMenu())?.click();
 }
 
 // What a button stands in or, for one in the menu, what the menu was opened on.
