@@ -25,7 +25,7 @@ from scripts.harness import STARTER, Server, chromium, link_starter
 
 SIZES = {"small": (100, 20), "large": (10_000, 2_000)}  # chats of 20 messages, and the newest chat's messages
 ROUNDS, TARGET = 5, 2
-CONTEXT, TOKENS = 1024, 64  # both chats fill it, so the model has as much to read in each
+CONTEXT, TOKENS = 512, 64  # both chats overflow it, so the model has as much to read in each
 QUERIES = {
     "one letter": "t",
     "a common word": "the",

@@ -40,7 +40,7 @@ NEW_LOG = {
     "metadata": {
         "user_0": {"attachments": [{"name": "n.txt", "type": "text/plain", "content": "Notes"}]},
         "assistant_0": {
-            "model_name": "m", "current_version_index": 1,
+            "model_name": "m", "current_version_index": 1.0,
             "versions": [{"content": "First", "visible_content": "First"}, {"content": "Second"}],
         },
     },

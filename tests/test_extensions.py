@@ -1,6 +1,7 @@
 """Extensions, through the chat and the API: our own kind, and text-generation-webui's."""
 
 import json
+import re
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from urllib.parse import unquote
@@ -12,6 +13,7 @@ from loadstone.chat.records import ChatSettings
 from loadstone.errors import LoadstoneError
 from loadstone.extensions import workers
 from loadstone.shared import SharedState
+from scripts.harness import ROOT
 from tests.support.chats import answer, prompt_of, texts, with_template, write_extension
 from tests.support.client import HELLO, chat, complete, error_of, is_running, pieces, say, wait_until
 
@@ -236,6 +238,14 @@ def test_a_package_is_wanted_only_by_an_enabled_extension(start):
     assert shared.installer.packages[0].requirement == "no-such-package==1.0"
     with pytest.raises(Exception, match=r"pip install no-such-package==1\.0"):
         shared.extensions.get("needy").module.work()
+
+
+def test_the_tutorial(start):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "extensions.md").read_text("utf-8"), re.DOTALL)
+    shared = start(glossary="\n".join(blocks))
+    chat_id = shared.chats.send(None, "How do I book PTO?", {})
+    assert answer(shared, chat_id).content == "One two three\n\nFrom the glossary: PTO"
+    assert re.search(r'"name": "define".*\[user]PTO means paid time off. How', prompt_of(shared, chat_id), re.DOTALL)
 
 
 def test_loaders(start_server, tmp_path):

@@ -21,6 +21,7 @@ CLASSIC = """
     def ui():
         box = gr.Textbox(params["mark"], label="Divide by")
         box.change(lambda text: params.update(mark=text) or f"Now {text}", box, gr.Markdown())
+        gr.Button("Break").click(lambda: params["<nothing>"])
     def output_modifier(string, state, is_chat=False):
         return f"{string.upper()} {6 // int(params['mark'])}"
 """
@@ -49,6 +50,9 @@ def test_panels_styles_and_a_failure(start_server, open_app, tmp_path):
     expect(page.locator("[data-name=ugly]")).to_contain_text("failed in its panel")
     page.locator("[data-name=shout]").get_by_role("button", name="Switch on again").click()
     expect(page.locator("[data-name=shout] h2")).to_have_text("Shouting on")
+    page.get_by_role("tab", name="Shouting").click()
+    page.get_by_role("button", name="Break").click()
+    expect(page.get_by_text(re.compile("shout failed in its panel.*KeyError: '<nothing>'"))).to_be_visible()
 
 
 def test_speak_to_it_and_hear_the_reply(start_server, browser, tmp_path):

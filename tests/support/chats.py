@@ -57,6 +57,10 @@ def write_extension(home, name, source):
     """A script that uses `extension` gets one made for it."""
     (folder := home / "extensions" / name).mkdir(parents=True)
     source = textwrap.dedent(source)
-    start = "from loadstone.extension import *\nextension = Extension()\n" if "@extension." in source else ""
+    start = (
+        "from loadstone.extension import *\nextension = Extension()\n"
+        if "@extension." in source and "Extension(" not in source
+        else ""
+    )
     (folder / "script.py").write_text(start + source)
     return folder

@@ -27,8 +27,8 @@ def from_textgen(file: str, log: Json, notes: list[str]) -> Json:
                 continue
             own = {"content": pair[side] or "", "visible_content": shown[number][side] if shown[number:] else None}
             versions = [_mapping(one) for one in _listed(facts.get("versions"))]
-            at = facts.get("current_version_index")
-            at = at if isinstance(at, int) and 0 <= at < len(versions) else len(versions)
+            current = str(facts.get("current_version_index")).removesuffix(".0")
+            at = next((index for index in range(len(versions)) if str(index) == current), len(versions))
             versions[at : at + 1] = [facts | own]
             files, first = _attachments(file, facts, notes), len(messages)
             messages += [

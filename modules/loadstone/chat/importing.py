@@ -65,7 +65,7 @@ def _chats(file: str, value: Any, notes: list[str]) -> list[Any]:
         return [chat for one in value for chat in _chats(file, one, notes)]
     fields = lowered(value) if isinstance(value, dict) else {}
     if fields.get("format") == FORMAT and isinstance(fields.get("chats"), list):
-        if str(fields.get("version")) != str(VERSION):
+        if str(fields.get("version")).removesuffix(".0") != str(VERSION):
             raise BadFileError(f"{file} was written by a newer Loadstone. Update this one.")
         return list(fields["chats"])
     if "internal" in fields or "data" in fields:

@@ -5,6 +5,7 @@ import logging
 from pathlib import Path
 
 from loadstone.errors import LoadstoneError
+from loadstone.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -25,13 +26,14 @@ def add_classic_flags(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(flag, dest=flag, nargs="*", help=argparse.SUPPRESS)
 
 
-def flags_for_extensions(flags: argparse.Namespace) -> dict[str, object]:
+def flags_for_extensions(flags: argparse.Namespace, settings: Settings) -> dict[str, object]:
     """As that app's `shared.args` has them. Keys are left out, because a script may well print it all."""
     values = {
         name.strip("-").replace("-", "_"): value is not None if name.startswith("-") else value
         for name, value in vars(flags).items()
         if name not in ("run", "api_key")
     }
+    values |= {"model_dir": settings.model_dirs[0], "lora_dir": settings.lora_dir}
     values = {name: str(value) if isinstance(value, Path) else value for name, value in values.items()}
     return values | {"chat": not values.get("notebook"), "multi_user": False}
 

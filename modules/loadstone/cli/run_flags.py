@@ -116,7 +116,7 @@ def run_settings(flags: argparse.Namespace) -> tuple[Settings, Options]:
         settings,
         extensions=extensions,
         stored={key: value for key, value in stored.items() if key.lower() != "remotes"},
-        flags=flags_for_extensions(flags),
+        flags=flags_for_extensions(flags, settings),
         nvme_offload_dir=flags.nvme_offload_dir,
         launch=find_launch() if flags.loader == "deepspeed" else None,
         remotes=read_remotes(flags.remote, file, must_exist=bool(flags.settings)),

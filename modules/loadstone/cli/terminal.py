@@ -26,7 +26,7 @@ class Terminal:
         self._chat_id = next((chat.id for chat in self._chats.store.recent(1)), "") if resume else ""
         self._attached: list[Attachment] = []
         self._commands: dict[str, tuple[Callable[[str], object], str]] = {
-            "/new": (self._new, "start a new chat"),
+            "/new": (self._start_again, "start a new chat"),
             "/again": (lambda _: self._redo(self._chats.regenerate), "write the last reply again"),
             "/continue": (lambda _: self._redo(self._chats.carry_on), "carry the last reply on"),
             "/model": (self._model, "list the models, or with a NAME, switch to it"),
@@ -38,7 +38,7 @@ class Terminal:
             "/help": (self._help, "show this list"),
         }
         if not self._chat_id:
-            self._new("")
+            self._new()
 
     def converse(self) -> None:
         with suppress(ImportError):  # Windows has line editing of its own
@@ -105,7 +105,11 @@ class Terminal:
         for message in self._chats.store.thread(self._chat_id, 4) if self._chat_id else ():
             _tell(f"{'>>> ' * (message.role == 'user')}{message.content}\n")
 
-    def _new(self, _: str) -> None:
+    def _start_again(self, _: str) -> None:
+        self._new()
+        self._recall()
+
+    def _new(self) -> None:
         character = self._changes.get("character")
         self._chat_id = self._chats.greet(character, self._changes) if character else ""
 
@@ -156,7 +160,7 @@ def _read() -> str:
 def _report(message: Message) -> None:
     facts = message.details
     for call in facts.get("tool_calls", ()):
-        _tell(f"Used {call['name']} with {call['arguments']}")
+        _tell(f"Called {call['name'] or 'a tool'} with {call['arguments']}")
     for note in (*facts.get("notes", ()), *filter(None, [facts.get("unsaved")])):
         _tell(note)
     if facts.get("dropped"):

@@ -13,6 +13,7 @@ from loadstone.extensions.enabled import Enabled
 from loadstone.files import whole_text
 
 CALL, END_OF_CALL = "<tool_call>", "</tool_call>"
+_SAMPLES = {"string": "text", "integer": 1, "number": 1.5, "boolean": True, "array": [], "object": {}}
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,8 @@ class Tool:
         }
         self._arguments = create_model(self.name, __config__=ConfigDict(extra="forbid"), **fields)
         schema = self._arguments.model_json_schema()
-        for part in (schema, *schema["properties"].values()):  # they repeat the names, at a cost in tokens
+        self.properties: dict[str, Any] = schema["properties"]
+        for part in (schema, *self.properties.values()):  # they repeat the names, at a cost in tokens
             part.pop("title", None)
         self.description = {"name": self.name, "description": inspect.getdoc(function) or "", "parameters": schema}
 
@@ -53,9 +55,12 @@ class Tool:
 
 def instructions(tools: Mapping[str, Tool]) -> str:
     listed = "\n".join(json.dumps(tool.description, ensure_ascii=False) for tool in tools.values())
+    first = next(iter(tools.values()))  # a small model copies the example word for word, so it is a real call
+    arguments = {name: one.get("default", _SAMPLES.get(one.get("type"))) for name, one in first.properties.items()}
     return (
-        f"You can use these functions:\n<tools>\n{listed}\n</tools>\nTo call one, write\n"
-        f'{CALL}\n{{"name": "its name", "arguments": {{...}}}}\n{END_OF_CALL}\nand you will be given its result.'
+        f"You can use these functions:\n<tools>\n{listed}\n</tools>\nTo call one, write, for example,\n"
+        f"{CALL}\n{json.dumps({'name': first.name, 'arguments': arguments})}\n{END_OF_CALL}\n"
+        "and you will be given its result."
     )
 
 
@@ -67,7 +72,7 @@ def run_call(written: str, tools: Mapping[str, Tool], notes: list[str]) -> ToolC
         name, arguments = str(call["name"]), call.get("arguments") or {}
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
     except (ValueError, TypeError, KeyError, RecursionError):
-        return ToolCall("?", written.strip(), 'Error: write one call, as JSON with "name" and "arguments".')
+        return ToolCall("", written.strip(), 'Error: write one call, as JSON with "name" and "arguments".')
     if name not in tools or not tools[name].owner.is_on:
         result = f"Error: there is no function named {name}."
     else:

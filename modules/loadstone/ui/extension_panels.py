@@ -1,18 +1,21 @@
-"""What extensions add to the page: panels, tabs, styles and scripts; and the list of them in the Extensions tab."""
+"""What extensions add to the page: panels, tabs, styles and scripts."""
 
-import ast
 import json
-from collections.abc import Callable
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import wraps
+from html import escape
+from inspect import isasyncgenfunction, iscoroutinefunction, isgeneratorfunction
+from typing import Any
 
 import gradio as gr
 
-from loadstone.extensions.classic import PAGE_HOOKS, REPLY_HOOKS, hook_of
+from loadstone.errors import LoadstoneError
+from loadstone.extension import Refusal
+from loadstone.extensions.classic import hook_of
 from loadstone.extensions.enabled import Enabled
-from loadstone.extensions.host import Extensions, extension_folders
+from loadstone.extensions.host import Extensions
 from loadstone.files import read_text
-from loadstone.shared import SharedState
 from loadstone.ui.fragments import fragment
 
 _UPLOADING = ("file", "uploadbutton", "image", "imageeditor", "audio", "video", "multimodaltextbox", "gallery")
@@ -49,32 +52,55 @@ def head_html(extensions: Extensions) -> str:
     return html
 
 
-def list_html(shared: SharedState) -> str:
-    enabled, installer = shared.extensions.enabled, shared.installer
-    statuses = {package.name: installer.status(package) for package in installer.packages}
-    rows = [
-        (one, _about(one.script.folder), _parts(one), [(name, statuses[name.lower()]) for name in _packages(one)])
-        for one in enabled
-    ]
-    folders = extension_folders(shared.settings)
-    others = {name: _about(folder) for name, folder in folders.items() if all(one.name != name for one in enabled)}
-    return fragment("extensions.list", rows=rows, others=others, settings=shared.settings)
-
-
-def _packages(one: Enabled) -> list[str]:
-    return [name for name, _, _ in one.api.hooks.packages] if one.started else []
-
-
 def _builders(one: Enabled) -> list[Callable[[], object]]:
     return [*one.api.hooks.panels, *filter(None, [hook_of(one, "ui")])] if one.is_on else []
 
 
 def _build(one: Enabled) -> None:
+    events = gr.context.get_blocks_context().fns
+    ours = set(events)
     with one.attempt("its panel"):
         for build in _builders(one):
             build()
+    for event in (event for key, event in events.items() if key not in ours and event.fn):
+        event.fn = _guarded(one, event.fn)
     if one.problem:
         gr.HTML(fragment("common.problem", text=one.problem))
+
+
+def _guarded(one: Enabled, handler: Callable[..., Any]) -> Callable[..., Any]:
+    """Gradio tells a handler's kind from the function, so the wrapper must be of the same kind."""
+
+    @contextmanager
+    def guard() -> Iterator[None]:
+        try:
+            with one.guarded("its panel"):
+                try:
+                    yield
+                except gr.Error as error:
+                    raise Refusal(error.message) from None
+        except LoadstoneError as error:
+            raise gr.Error(escape(str(error)), print_exception=False) from None
+
+    def plain(*arguments: Any) -> Any:
+        with guard():
+            return handler(*arguments)
+
+    def yielding(*arguments: Any) -> Any:
+        with guard():
+            yield from handler(*arguments)
+
+    async def awaiting(*arguments: Any) -> Any:
+        with guard():
+            return await handler(*arguments)
+
+    async def streaming(*arguments: Any) -> Any:
+        with guard():
+            async for update in handler(*arguments):
+                yield update
+
+    kinds = {isgeneratorfunction: yielding, iscoroutinefunction: awaiting, isasyncgenfunction: streaming}
+    return wraps(handler)(next((wrapper for is_kind, wrapper in kinds.items() if is_kind(handler)), plain))
 
 
 def _mark_fields(box: gr.blocks.BlockContext) -> None:
@@ -89,22 +115,3 @@ def _mark_fields(box: gr.blocks.BlockContext) -> None:
 def _page_text(one: Enabled, file: str, classic: str) -> str:
     path, hook = one.script.folder / file, hook_of(one, classic)
     return "\n".join([read_text(path) if path.is_file() else "", (hook and hook()) or ""]).strip()
-
-
-def _parts(one: Enabled) -> list[str]:
-    hooks = one.api.hooks
-    return [
-        *(name for name in ("input", "messages", "prompt", "logits", "output") if getattr(hooks, name)),
-        *(name for name in (*REPLY_HOOKS, *PAGE_HOOKS) if hook_of(one, name)),
-        *["panel"] * bool(hooks.panels),
-        *(f"{method} /extensions/{one.name}/{path}" for method, path in hooks.routes),
-        *(f"tool {name}" for name in hooks.tools),
-        *(f"loader {name}" for name in hooks.loaders),
-    ]
-
-
-def _about(folder: Path) -> str:
-    """The start of its docstring, which is read without running it."""
-    with suppress(OSError, SyntaxError, ValueError):
-        return (ast.get_docstring(ast.parse((folder / "script.py").read_bytes())) or "").split("\n\n")[0]
-    return ""

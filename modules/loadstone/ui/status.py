@@ -11,7 +11,7 @@ from loadstone.planning.suggestions import suggest
 from loadstone.shared import STARTER_MODEL, SharedState
 from loadstone.studio.runs import Run
 from loadstone.tasks import Task
-from loadstone.ui.extension_panels import list_html
+from loadstone.ui.extension_list import list_html
 from loadstone.ui.fragments import fragment
 from loadstone.ui.loss_plot import loss_plot
 
