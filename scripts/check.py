@@ -1,5 +1,6 @@
 """Sets up everything, waits for it, and runs every check. Any arguments go to pytest."""
 
+import compileall
 import os
 import subprocess
 import sys
@@ -40,6 +41,8 @@ def main() -> int:
     from loadstone.install.environment import enter_environment
 
     enter_environment(ROOT, ["requirements.txt", "requirements-dev.txt"])
+    # The tests start hundreds of processes. Where Python may not write bytecode, each would compile the source again.
+    compileall.compile_dir(ROOT / "modules", quiet=2)
     tools = Path(sys.executable).parent
     outcomes = {"optional packages": install_optional_packages(), "browser": install_browser()}
     for title, program, *arguments in (

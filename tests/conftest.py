@@ -61,22 +61,29 @@ def starter_dir(tmp_path_factory):
     return folder
 
 
+def _flags(request):
+    return ["--no-spare-worker"] if request.node.get_closest_marker("no_torch") else []
+
+
 def _server(home, zoo, *flags, **options):
     shutil.copytree(DATA / "softprompts", home / "softprompts", dirs_exist_ok=True)
     return Server(home, *([f"--model-dir={zoo}"] if zoo else []), *flags, **options)
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory, zoo):
+def server(tmp_path_factory, zoo, request):
     """One server for a file's tests. They add models of their own to `server.models`."""
-    with _server(tmp_path_factory.mktemp("server"), zoo) as running:
+    with _server(tmp_path_factory.mktemp("server"), zoo, *_flags(request)) as running:
         yield running
 
 
 @pytest.fixture
-def start_server(tmp_path, zoo):
+def start_server(tmp_path, zoo, request):
+    def start(*flags, zoo=zoo, **options):
+        return stack.enter_context(_server(tmp_path, zoo, *_flags(request), *flags, **options))
+
     with ExitStack() as stack:
-        yield lambda *flags, zoo=zoo, **options: stack.enter_context(_server(tmp_path, zoo, *flags, **options))
+        yield start
 
 
 @pytest.fixture

@@ -99,6 +99,7 @@ def test_every_hook_in_a_chat(start):
     assert shared.free_text.notebook.page().text == "xOne three (x)"
 
 
+@pytest.mark.no_torch
 def test_the_same_hooks_in_the_api_and_only_when_enabled(start_server, tmp_path):
     with_template(tmp_path / "models" / "plain", ["One", " two", " three"])
     write_extension(tmp_path, "all", EVERY_HOOK)

@@ -11,7 +11,7 @@ from tests.support import models
 from tests.support.client import complete
 from tests.support.soft_prompts import write_kobold
 
-pytestmark = pytest.mark.browser
+pytestmark = [pytest.mark.browser, pytest.mark.no_torch]
 GREETING = "Good morning to you!!"
 
 

@@ -9,7 +9,7 @@ from scripts.harness import system_chromium
 from tests.support.chats import write_extension
 from tests.support.page import App
 
-pytestmark = pytest.mark.browser
+pytestmark = [pytest.mark.browser, pytest.mark.no_torch]
 GREETING = "Good morning to you!!"
 CLASSIC = """
     import gradio as gr

@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 
 from tests.support.chats import TURNS, pdf, with_template
 
-pytestmark = pytest.mark.browser
+pytestmark = [pytest.mark.browser, pytest.mark.no_torch]
 GREETING = "Good morning to you!!"
 
 
