@@ -113,7 +113,7 @@ def test_compare_and_carry_on_from_the_better_one(chat_with, server):
     expect(sides.locator(".figures")).to_contain_text(["tokens/s"] * 2)
     left, right = (side.bounding_box() for side in sides.all())
     assert (left["y"], left["x"] + left["width"] < right["x"]) == (right["y"], True)
-    expect(app.page.locator("#compare")).to_be_hidden()
+    expect(app.page.locator("#contenders")).to_be_hidden()
     app.page.reload()
     sides.last.get_by_role("button", name="Carry on from this").click()
     expect(app.page.locator("#model-switcher input")).to_have_value("other")
@@ -208,3 +208,12 @@ def test_every_control_has_a_name(chat_with):
             app.page.locator(f"#{tab}-tab").aria_snapshot(),
         )
         assert (len(controls) > 3, [line for line in controls if not re.match(r'- \w+ "', line)]) == (True, [])
+
+
+def test_no_two_parts_of_the_page_share_an_id(chat_with):
+    page = chat_with("greeter").page
+    for tab in ("models", "studio", "notebook", "characters", "extensions"):
+        page.click(f"#{tab}-tab-button")
+        expect(page.locator(f"#{tab}-tab :is(h2, textarea)").first).to_be_visible()
+    ids = page.evaluate("[...document.querySelectorAll('main [id]')].map((element) => element.id)")
+    assert (len(ids) > 50, sorted({one for one in ids if ids.count(one) > 1})) == (True, [])

@@ -43,12 +43,12 @@ async function attach(sources) {
   }
 }
 
-const contenderRows = () => [...byId("compare").querySelectorAll(".contender")];
+const contenderRows = () => [...byId("contenders").querySelectorAll(".contender")];
 const choicesIn = (row) => Object.fromEntries([...row.querySelectorAll("select")].map(({ name, value }) => [name, value]));
 let lastContenders = null;
 
 function tellOfContenders() {
-  const [rows, open] = [contenderRows(), !byId("compare").hidden];
+  const [rows, open] = [contenderRows(), !byId("contenders").hidden];
   const listed = rows.map(choicesIn).map((one) => ({ ...one, soft_prompt: one.soft_prompt === "/" ? null : one.soft_prompt }));
   signals.get("contenders").props.value = open ? JSON.stringify(listed) : "";
   byId("compare-button").ariaPressed = open;
@@ -59,20 +59,20 @@ function tellOfContenders() {
 }
 
 function addContender(choices) {
-  const row = byId("compare").querySelector("template").content.firstElementChild.cloneNode(true);
+  const row = byId("contenders").querySelector("template").content.firstElementChild.cloneNode(true);
   for (const select of row.querySelectorAll("select")) {
     if ([...select.options].some((option) => option.value === choices[select.name])) select.value = choices[select.name];
   }
-  byId("compare").append(row);
+  byId("contenders").append(row);
 }
 
 async function showCompare(open) {
   if (open) {
-    byId("compare").innerHTML = await ask("contenders");
-    const other = byId("compare").querySelector("template").content.querySelector("[name=model] :not([selected])");
+    byId("contenders").innerHTML = await ask("contenders");
+    const other = byId("contenders").querySelector("template").content.querySelector("[name=model] :not([selected])");
     (lastContenders ?? [{}, { model: other?.value }]).forEach(addContender);
   }
-  byId("compare").hidden = !open;
+  byId("contenders").hidden = !open;
   tellOfContenders();
 }
 
@@ -84,10 +84,10 @@ onSignal("files", (value) => {
   byId("composer-notice").replaceChildren();
   tellOfFiles();
 });
-onSignal("contenders", (value) => value || byId("compare").hidden || showCompare(false));
+onSignal("contenders", (value) => value || byId("contenders").hidden || showCompare(false));
 onClick("[data-act=greet], [data-signal=chat]", () => byId("composer-notice").replaceChildren());
 onClick("#attach", () => byId("attach-input").click());
-onClick("#compare-button", () => showCompare(byId("compare").hidden).catch(explain));
+onClick("#compare-button", () => showCompare(byId("contenders").hidden).catch(explain));
 onClick("#add-contender", () => (addContender({}), tellOfContenders()));
 onClick(".contender button", (button) => (button.closest(".contender").remove(), tellOfContenders()));
 
@@ -100,7 +100,7 @@ onStart(() => {
     const { files, types } = event.clipboardData; // an office program puts a picture beside its text
     if (files.length && !types.includes("text/plain")) event.preventDefault(), attach(files);
   });
-  byId("compare").addEventListener("change", tellOfContenders);
+  byId("contenders").addEventListener("change", tellOfContenders);
   byId("attach-input").addEventListener("change", ({ target }) => (attach(target.files), (target.value = "")));
   for (const kind of ["dragover", "dragleave", "drop"]) {
     byId("chat-main").addEventListener(kind, (event) => {
