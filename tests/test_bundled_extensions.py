@@ -30,7 +30,9 @@ def server(tmp_path_factory, starter_dir):
     settings = {"documents-folder": str(home / "papers"), "example-banned_word": "Paris"}
     (home / "settings.json").write_text(json.dumps(settings))
     flags = f"--model-dir={starter_dir}", f"--model={STARTER}", f"--settings={home / 'settings.json'}"
-    with Server(home, "--no-spare-worker", *flags, "--extensions", "documents", "voice_input", "spoken_replies", "example") as running:
+    with Server(
+        home, "--no-spare-worker", *flags, "--extensions", "documents", "voice_input", "spoken_replies", "example"
+    ) as running:
         yield running
 
 

@@ -215,5 +215,5 @@ def test_no_two_parts_of_the_page_share_an_id(chat_with):
     for tab in ("models", "studio", "notebook", "characters", "extensions"):
         page.click(f"#{tab}-tab-button")
         expect(page.locator(f"#{tab}-tab :is(h2, textarea)").first).to_be_visible()
-    ids = page.evaluate("[...document.querySelectorAll('main [id]')].map((element) => element.id)")
+    ids = page.evaluate("[...document.querySelectorAll('main [id]')].map((one) => one.id).filter(Boolean)")
     assert (len(ids) > 50, sorted({one for one in ids if ids.count(one) > 1})) == (True, [])
