@@ -77,6 +77,14 @@ class Bench:
             written / (time.perf_counter() - started),
         )
 
+    def speeds(self) -> tuple[float, float | None]:
+        """Tokens a second, of a prompt and of a reply with no guessing ahead."""
+        count = self._sizes.prompt_tokens
+        (cold,) = self._run(self._request(self._words(count), count, 1))
+        self._task.raise_if_cancelled()
+        (reply,) = self._run(replace(self._short(), speculation=False))
+        return (cold.prompt_tokens - cold.cached_tokens) / cold.first_token_seconds, reply.tokens_per_second
+
     def _words(self, count: int) -> list[str]:
         """In a new order each time, so that no cache knows them."""
         return self._random.choices(_PASSAGE.split(), k=count)

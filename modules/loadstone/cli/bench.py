@@ -3,12 +3,11 @@
 import argparse
 import json
 import statistics
-import threading
 import time
 from dataclasses import asdict, replace
 from typing import Any
 
-from loadstone.cli.common import add_option_flags, common_settings, follow
+from loadstone.cli.common import add_option_flags, common_settings, shown_task
 from loadstone.errors import LoadstoneError
 from loadstone.loaders.options import ALL_OPTIONS
 from loadstone.tasks import Task
@@ -33,14 +32,8 @@ def add_flags(parser: argparse.ArgumentParser) -> list[argparse.ArgumentParser]:
 
 
 def run(flags: argparse.Namespace) -> None:
-    task = Task("Measuring")
-    progress = threading.Thread(target=follow, args=(task,), daemon=True)
-    progress.start()
-    try:
-        with task.recording():
-            results = _measure(flags, task)
-    finally:
-        progress.join(1)
+    with shown_task("Measuring") as task:
+        results = _measure(flags, task)
     print(json.dumps(results, indent=2) if flags.json else _table(results))
 
 

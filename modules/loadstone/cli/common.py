@@ -4,7 +4,9 @@ import argparse
 import logging
 import re
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -88,6 +90,19 @@ def follow(task: Task) -> None:
             shown = line
     if on_terminal and shown:
         print(" " * len(shown), end="\r", file=sys.stderr, flush=True)
+
+
+@contextmanager
+def shown_task(title: str) -> Iterator[Task]:
+    """For work on this thread. The caller reports any error."""
+    task = Task(title)
+    progress = threading.Thread(target=follow, args=(task,), daemon=True)
+    progress.start()
+    try:
+        yield task
+    finally:
+        task.ended.set()
+        progress.join(1)
 
 
 def _switch(text: str) -> str:

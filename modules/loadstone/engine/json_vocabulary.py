@@ -1,5 +1,6 @@
 """A transformers folder's tokenizer, run by the `tokenizers` library alone."""
 
+import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -52,6 +53,10 @@ class JsonVocabulary(Vocabulary):
             adds_first_space=b"".join(map(self.piece, self._anchor)) == b" a",
             chat_template=_chat_template(files.folder, config),
         )
+
+    def definition(self) -> dict[str, Any]:
+        """As the library would save it, with the tokens that only the config lists."""
+        return dict(json.loads(self._tokenizer.to_str()))
 
     def split(self, text: str) -> list[int]:
         # Of the library's calls, only the batch ones let other threads run meanwhile.

@@ -9,16 +9,19 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from loadstone.engine.messages import Delta, Event, Failure, Request, Waiting
 from loadstone.engine.model import Model, RemoteRecipe, Route
 from loadstone.engine.process import Child
+from loadstone.engine.runtime import Runtime
 from loadstone.engine.scratch import Scratch
 from loadstone.engine.spare import Spare
-from loadstone.engine.worker import Adapt, Ready, serve
+from loadstone.engine.worker import Adapt, Errand, Ready, serve
 from loadstone.errors import ContextOverflowError, LoadError, LoadstoneError, OutOfMemoryError, WorkerError
 from loadstone.tasks import Task
+
+T = TypeVar("T")
 
 _LOST_PEER = re.compile("Connection (closed|reset)|Broken pipe|NCCL error")
 
@@ -65,7 +68,10 @@ class LocalModel(Model):
         self._await(Adapt(route.adapter), None)
         self.route = route
 
-    def _await(self, payload: str | Adapt, timeout: float | None) -> tuple[int, ...]:
+    def run_errand(self, work: Callable[[Runtime], T]) -> T:
+        return cast(T, self._await(Errand(work), None)[0])
+
+    def _await(self, payload: str | Adapt | Errand, timeout: float | None) -> tuple[Any, ...]:
         answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._ask(payload, answers.put)
         answer = answers.get(timeout=timeout)
@@ -137,7 +143,7 @@ class LocalModel(Model):
         while _LOST_PEER.search(str(error)) and self.failure is None and time.monotonic() < deadline:
             time.sleep(0.05)
 
-    def _ask(self, payload: str | Request | Adapt, listener: Callable[[Any], None]) -> int:
+    def _ask(self, payload: str | Request | Adapt | Errand, listener: Callable[[Any], None]) -> int:
         with self._lock:
             number, failure = next(self._numbers), self.failure
             if failure is None:

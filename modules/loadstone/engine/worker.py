@@ -16,7 +16,7 @@ from loadstone.engine.heap import freeing_at_once
 from loadstone.engine.messages import End, Event, Failure, Request
 from loadstone.engine.outbox import Outbox
 from loadstone.engine.rewinding import Rewinding
-from loadstone.engine.runtime import Adapter, Recipe, RuntimeFacts
+from loadstone.engine.runtime import Adapter, Recipe, Runtime, RuntimeFacts
 from loadstone.engine.scheduler import Scheduler
 from loadstone.engine.sequence import Sequence
 from loadstone.engine.speculation.draft_model import open_draft_model
@@ -46,9 +46,16 @@ class Adapt:
     adapter: Adapter | None
 
 
+@dataclass(frozen=True)
+class Errand:
+    """Work on the runtime itself, for a model that answers no one else. It must leave every sequence empty."""
+
+    work: Callable[[Runtime], object]
+
+
 # Commands arrive as (request number, payload), and answers leave as lists of those. A text is answered with its
-# tokens, a Request with its events, an Adapt with an empty list, and None cancels.
-Command = tuple[int, Request | Adapt | None]
+# tokens, a Request with its events, an Adapt with an empty list, an Errand with a list of its result, and None cancels.
+Command = tuple[int, Request | Adapt | Errand | None]
 
 
 @explaining_exhaustion()
@@ -86,6 +93,9 @@ def serve(recipe: Recipe, tuning: Tuning, adapter: Adapter | None, scratch: Path
                 scheduler.cancel(sequence)
             scheduler.forget()
             parent.send([(number, [])])
+        elif isinstance(request, Errand):
+            scheduler.forget()
+            parent.send([(number, [request.work(runtime)])])
         elif request is not None:
             sequences[number] = Sequence(request, vocabulary, runtime.facts.context_length, partial(emit, number))
             scheduler.add(sequences[number])

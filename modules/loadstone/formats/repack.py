@@ -1,6 +1,6 @@
 """Writes a mapped checkpoint as GGUF, one tensor at a time.
 
-The file holds no vocabulary: a repacked model keeps its own tokenizer.json.
+Only an exported file holds a vocabulary: a repacked model keeps its own tokenizer.json.
 """
 
 import math
@@ -44,6 +44,7 @@ class Repack:
     prefer_bf16: bool
     small_tables: bool  # store the embeddings and the output head as Q8_0
     bits: int = 0  # round the blocks' float matrices to Q8_0 or Q4_0
+    add_vocabulary: Callable[[gguf.GGUFWriter], None] | None = None
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -87,7 +88,10 @@ class Repack:
             for rule in mapping.rules
         }
         writer = gguf.GGUFWriter(target, mapping.architecture)
-        writer.add_tokenizer_model("none")
+        if self.add_vocabulary:
+            self.add_vocabulary(writer)
+        else:
+            writer.add_tokenizer_model("none")
         writer.add_string(SUMMARY_KEY, self._summary(kinds))
         add_metadata(writer, mapping.metadata)
         for rule, (kind, _) in kinds.items():

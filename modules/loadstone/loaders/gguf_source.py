@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from loadstone.engine.recipes import VocabularySource
 from loadstone.files import read_object
 from loadstone.formats.gguf_header import read_gguf_header
 from loadstone.formats.mapping import map_checkpoint
@@ -35,6 +36,13 @@ def gguf_source(job: Job, bits: int = 0) -> GgufSource:
         return _repacked(job, bits)
     except UnmappableError as why:
         raise UnsuitableError(f"It cannot be repacked for llama.cpp, because {why}.") from None
+
+
+def vocabulary_source(job: Job) -> VocabularySource:
+    inside_gguf = job.tokenizer is None and job.entry.kind == "gguf"
+    if inside_gguf:
+        job.require("ggml")
+    return VocabularySource(job.tokenizer, gguf_source(job).path if inside_gguf else None)
 
 
 def _repacked(job: Job, bits: int) -> GgufSource:

@@ -16,9 +16,8 @@ from loadstone.formats.gguf_header import read_gguf_header
 from loadstone.formats.tensors import TensorInfo
 from loadstone.formats.weights import WeightReader
 from loadstone.loaders.base import Job
-from loadstone.loaders.gguf_source import gguf_source
+from loadstone.loaders.gguf_source import gguf_source, vocabulary_source
 from loadstone.softprompts.soft_prompt import Rows
-from loadstone.studio.routes import vocabulary_source
 
 _TABLE = re.compile(
     r"(^|\.)(embed_tokens|wte|word_embeddings|embed_in|tok_embeddings|tokens_embed|emb|embeddings?)\.weight"

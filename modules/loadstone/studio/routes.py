@@ -12,7 +12,7 @@ from loadstone.errors import LoadError
 from loadstone.formats.tensors import TYPE_BYTES
 from loadstone.loaders.adapters import plan_adapter
 from loadstone.loaders.base import PACKED, Job
-from loadstone.loaders.gguf_source import gguf_source
+from loadstone.loaders.gguf_source import gguf_source, vocabulary_source
 from loadstone.loaders.options import PLACEMENT
 from loadstone.loaders.pytorch import plan_torch
 from loadstone.loaders.quantized import plan_bitsandbytes
@@ -48,13 +48,6 @@ class TrainingRoute:
     context_length: int
     end_tokens: frozenset[int]
     spare_memory: int  # beside the weights
-
-
-def vocabulary_source(job: Job) -> VocabularySource:
-    inside_gguf = job.tokenizer is None and job.entry.kind == "gguf"
-    if inside_gguf:
-        job.require("ggml")
-    return VocabularySource(job.tokenizer, gguf_source(job).path if inside_gguf else None)
 
 
 def check_trainable(job: Job, precision: str) -> None:

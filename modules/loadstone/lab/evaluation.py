@@ -1,0 +1,193 @@
+"""Measures models one after another, each in a worker of its own."""
+
+import hashlib
+import math
+import shutil
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from datetime import datetime
+from functools import partial
+from pathlib import Path
+
+from loadstone.bench import Bench, Sizes
+from loadstone.catalog.hardware import detect_gpus, peak_memory
+from loadstone.chat.prompts import Prompter
+from loadstone.engine.local import LocalModel
+from loadstone.engine.process import run_job
+from loadstone.engine.recipes import GgmlRecipe
+from loadstone.engine.scratch import Scratch, new_scratch
+from loadstone.errors import LoadstoneError
+from loadstone.lab.measurements import Measurement, Measurements
+from loadstone.lab.pacing import with_time_left
+from loadstone.lab.scoring import KEPT_TYPE, Kept, Scores, score_window
+from loadstone.lab.windows import Windowing, Windows, cut_text, spells_alike
+from loadstone.loaders.base import Job, Loader
+from loadstone.loaders.gguf_source import vocabulary_source
+from loadstone.loaders.manager import ModelManager
+from loadstone.loaders.usage import measure_usage
+from loadstone.planning.budget import DISK_HEADROOM
+from loadstone.settings import Settings
+from loadstone.softprompts.library import SoftPromptLibrary
+from loadstone.softprompts.mixing import Part
+from loadstone.tasks import Task
+from loadstone.units import format_bytes
+
+_SHORTEST_CONTEXT = 128  # so that the speeds can be measured
+_SPEED_ROUNDS, _PROMPT_TOKENS, _REPLY_TOKENS = 3, 256, 32
+
+
+@dataclass(frozen=True)
+class Subject:
+    model: str
+    loader: str | None = None  # None: the one that it was last loaded with
+    soft_prompt: str = ""
+
+
+@dataclass(frozen=True)
+class Text:
+    name: str
+    content: str
+    how: Windowing
+
+
+@dataclass(frozen=True)
+class _Checked:
+    loader: Loader
+    job: Job
+    soft_prompt: str
+    windows: Windows
+
+    @property
+    def title(self) -> str:
+        return f"{self.job.entry.name} on {self.loader.name}" + f" with {self.soft_prompt}" * bool(self.soft_prompt)
+
+
+class Evaluation:
+    def __init__(
+        self, settings: Settings, models: ModelManager, soft_prompts: SoftPromptLibrary, prompter: Prompter
+    ) -> None:
+        self.measurements = Measurements(settings.data_dir / "lab" / "measurements")
+        self._home = settings.offload_home("")
+        self._models, self._soft_prompts, self._prompter = models, soft_prompts, prompter
+
+    def run(
+        self, subjects: Sequence[Subject], reference: Subject | None, text: Text, task: Task
+    ) -> Iterator[Measurement]:
+        """The reference's first. Each is kept as it ends, and all that can be refused is refused before any."""
+        task.report("Checking the models and the text")
+        first = self._checked(reference, text, None, task) if reference else None
+        others = [self._checked(one, text, first, task) for one in subjects]
+        others = list({one.title: one for one in others if not (first and one.title == first.title)}.values())
+        with closing(Scratch(folder := new_scratch(self._home))):
+            width = 0
+            if first:
+                self._check_disk(first, text.how, folder)
+                measurement, width = self._measure(first, text, task, folder, None, 0)
+                yield measurement
+            for one in others:
+                yield self._measure(one, text, task, folder if first else None, first, width)[0]
+
+    def _checked(self, subject: Subject, text: Text, reference: _Checked | None, task: Task) -> _Checked:
+        models, entry = self._models, self._models.catalog.get(subject.model)
+        if entry.kind == "remote":
+            raise LoadstoneError(f"{entry.name} is on another server, which gives no logits. Choose a local model.")
+        prompt = self._soft_prompts.get(subject.soft_prompt) if subject.soft_prompt else None
+        if prompt and entry.shape.width:
+            prompt.check_fits(entry.name, entry.shape.width)
+        length = text.how.window + (len(prompt.rows) if prompt else 0)
+        if entry.context_length and length > entry.context_length:
+            raise LoadstoneError(
+                f"A window takes {length:,} tokens, and {entry.name} was made for {entry.context_length:,}. "
+                "Choose a smaller window."
+            )
+        # The same context for all, or their memory could not be compared.
+        context = min(max(length, _SHORTEST_CONTEXT), entry.context_length or 2**31)
+        loader, options, _ = models.planner.choose(entry, subject.loader, {"context_length": context})
+        models.preview(entry.name, loader.name, {"context_length": context})
+        job = models.planner.job(entry, loader, options, models.residents, task, replacing=False)
+        source = vocabulary_source(job)
+        if reference is None:
+            windows = run_job(partial(cut_text, source, text.name, text.content, text.how), "tokenizer", task)
+        elif run_job(
+            partial(spells_alike, source, reference.windows, entry.shape.vocabulary or 2**31), "tokenizer", task
+        ):
+            windows = reference.windows
+        else:
+            raise LoadstoneError(
+                f"{entry.name} and {reference.job.entry.name} have different vocabularies, so their predictions cannot "
+                "be compared. Choose the model that it was made from as the reference, or none."
+            )
+        return _Checked(loader, job, prompt.name if prompt else "", windows)
+
+    def _check_disk(self, reference: _Checked, how: Windowing, folder: Path) -> None:
+        positions = len(reference.windows.tokens) * (how.window - 1 - how.skip)
+        needed = positions * reference.job.entry.shape.vocabulary * KEPT_TYPE.itemsize
+        if needed > (free := shutil.disk_usage(folder).free - DISK_HEADROOM):
+            raise LoadstoneError(
+                f"The reference's predictions need {format_bytes(needed)} of disk space, and {self._home} has "
+                f"{format_bytes(max(free, 0))} to spare. Score fewer windows, or choose another --disk-cache-dir."
+            )
+
+    def _measure(
+        self, one: _Checked, text: Text, task: Task, folder: Path | None, reference: _Checked | None, width: int
+    ) -> tuple[Measurement, int]:
+        """With the width of its logits."""
+        route, how, scores = self._models.planner.plan(one.loader, one.job), text.how, list[Scores]()
+        started = time.perf_counter()
+        with self._models.trial(route, task) as model:
+            assert isinstance(model, LocalModel)
+            load_seconds, facts = time.perf_counter() - started, model.runtime
+            rows = self._prompter.rows(model, (Part(one.soft_prompt),) if one.soft_prompt else ())
+            task.report(f"Timing {one.title}")
+            sizes = Sizes(
+                min(_PROMPT_TOKENS, facts.context_length // 2), min(_REPLY_TOKENS, facts.context_length // 2), 1
+            )
+            speeds = [Bench(model, self._prompter, sizes, task).speeds() for _ in range(_SPEED_ROUNDS)]
+            # Before the scoring, whose logits no reply needs.
+            ram, used = sum(map(peak_memory, model.pids)), measure_usage(model, detect_gpus(), ())
+            report = with_time_left(task.report, f"Scoring {one.title}")
+            for number, tokens in enumerate(one.windows.tokens):
+                task.raise_if_cancelled()
+                report("", number / len(one.windows.tokens))
+                kept = Kept(folder / str(number), width or facts.vocabulary_size, not reference) if folder else None
+                scores.append(model.run_errand(partial(score_window, tokens, how.skip, rows, kept)))
+        losses = [loss for window in scores for loss in window.losses]
+        perplexity = math.exp(min(statistics.fmean(losses), 700))
+        replies = [reply for _, reply in speeds if reply]
+        measurement = Measurement(
+            model=route.model_name,
+            loader=route.loader,
+            soft_prompt=one.soft_prompt,
+            route=" ".join([f"{route.summary}.", *model.notes]),
+            device=facts.device,
+            text=text.name,
+            text_digest=hashlib.sha256(text.content.encode()).hexdigest()[:16],
+            text_tokens=one.windows.text_tokens,
+            window=how.window,
+            windows=len(scores),
+            skip=how.skip,
+            perplexity=perplexity,
+            perplexity_error=perplexity * statistics.stdev(losses) / math.sqrt(len(losses)),
+            reference=reference.title if reference else None,
+            mean_kl=max(0, statistics.fmean(kl for part in scores for kl in part.divergences)) if reference else None,
+            top_agreement=statistics.fmean(same for part in scores for same in part.agreements) if reference else None,
+            prompt_tokens_per_second=statistics.median(prompt for prompt, _ in speeds),
+            reply_tokens_per_second=statistics.median(replies) if replies else None,
+            load_seconds=load_seconds,
+            peak_ram_bytes=ram,
+            gpu_bytes=sum(size for place, size in used.items() if isinstance(place, int)),
+            file_bytes=_file_bytes(one.job, route.recipe),
+            measured=datetime.now().astimezone().isoformat(timespec="seconds"),
+        )
+        self.measurements.add(measurement)
+        return measurement, facts.vocabulary_size
+
+
+def _file_bytes(job: Job, recipe: object) -> int:
+    """Of the weights that are run: a repacked copy may be rounded, and smaller than its source."""
+    if isinstance(recipe, GgmlRecipe) and recipe.path != job.entry.path:
+        return recipe.path.stat().st_size
+    return job.entry.size

@@ -1,0 +1,78 @@
+"""What has been measured, kept between runs: one file for each."""
+
+import csv
+import io
+import logging
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+
+from pydantic import TypeAdapter, ValidationError
+
+from loadstone.errors import BadFileError
+from loadstone.files import read_object, write_object, writing_to
+
+log = logging.getLogger(__name__)
+
+_VERSION = 1
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
+
+
+@dataclass(frozen=True)
+class Measurement:
+    model: str
+    loader: str
+    soft_prompt: str
+    route: str  # with its notes, such as on a LoRA
+    device: str
+    text: str
+    text_digest: str  # tells two texts of one name apart
+    text_tokens: int
+    window: int
+    windows: int
+    skip: int
+    perplexity: float
+    perplexity_error: float
+    reference: str | None  # none in the reference's own measurement
+    mean_kl: float | None
+    top_agreement: float | None
+    prompt_tokens_per_second: float
+    reply_tokens_per_second: float | None
+    load_seconds: float
+    peak_ram_bytes: int
+    gpu_bytes: int
+    file_bytes: int
+    measured: str  # the local time, in ISO 8601
+
+
+class Measurements:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def add(self, measurement: Measurement) -> None:
+        with writing_to(self._folder, "--data-dir"):
+            write_object(self._folder / f"{time.time_ns()}.json", {"version": _VERSION, **asdict(measurement)})
+
+    def all(self) -> list[Measurement]:
+        """The oldest first."""
+        found, adapter = [], TypeAdapter(Measurement)
+        for path in sorted(self._folder.glob("[!.]*.json")):
+            try:
+                if (stored := read_object(path)).pop("version", None) != _VERSION:
+                    raise BadFileError("A newer Loadstone wrote it. Update this one.")
+                found.append(adapter.validate_python(stored))
+            except (BadFileError, ValidationError) as error:
+                why = error if isinstance(error, BadFileError) else "It is damaged. Delete it."
+                log.warning("%s is left out. %s", path, why)
+        return found
+
+
+def as_csv(measurements: Sequence[Measurement]) -> str:
+    writer = csv.writer(written := io.StringIO(), lineterminator="\n")
+    writer.writerow(field.name for field in fields(Measurement))
+    for one in measurements:  # a name must not become a spreadsheet's formula
+        writer.writerow(
+            f"'{v}" if isinstance(v, str) and v.startswith(_FORMULA_STARTS) else v for v in vars(one).values()
+        )
+    return written.getvalue()
