@@ -127,8 +127,8 @@ def _round(source: Path, kind: str, threads: int, target: Path, report: Report) 
 
 
 def _convert(
-    repack: Repack, tokenizer: TokenizerFiles, ends: frozenset[int], kind: str, threads: int, notes: list[str], target: Path,
-    report: Report,
+    repack: Repack, tokenizer: TokenizerFiles, ends: frozenset[int], kind: str, threads: int, notes: list[str],
+    target: Path, report: Report,
 ) -> list[str]:  # fmt: skip
     from loadstone.lab.gguf_export import write_standalone
 
