@@ -12,7 +12,7 @@ from playwright.sync_api import Page, expect
 from benchmarks.report import print_machine, spread, verdict
 from loadstone.chat.records import ChatSettings
 from loadstone.chat.store import ChatStore
-from scripts.harness import STARTER, Server, chromium, link_starter
+from scripts.harness import STARTER, Server, add_exchange, chromium, link_starter
 
 MESSAGES, TOKENS, ROUNDS, TARGET_SECONDS = 200, 128, 7, 0.3
 EARLIER_REPLY = """Here is **step {number}**, with a formula, $x^{{{number}}} + \\frac{{1}}{{2}}$, and a list:
@@ -39,7 +39,7 @@ WATCH_FOR_THE_END = """() => {
 def make_chat(store: ChatStore, title: str, messages: int) -> str:
     chat = store.create(title, ChatSettings(sampling={"temperature": 0}, max_tokens=TOKENS))
     for number in range(messages // 2):
-        reply = store.add_exchange(chat.id, f"What is step {number}?")
+        reply = add_exchange(store, chat.id, f"What is step {number}?")
         store.save_reply(reply, EARLIER_REPLY.format(number=number), "done", {})
     return chat.id
 

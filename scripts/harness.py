@@ -18,6 +18,8 @@ import psutil
 from huggingface_hub import snapshot_download
 from playwright.sync_api import Browser, sync_playwright
 
+from loadstone.chat.store import ChatStore
+
 ROOT = Path(__file__).resolve().parents[1]
 STARTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -33,6 +35,14 @@ def _link_or_copy(source: str, target: str) -> None:
         os.link(os.path.realpath(source), target)
     except OSError:
         shutil.copy(source, target)
+
+
+def add_exchange(store: ChatStore, chat_id: str, text: str) -> int:
+    """A message at a stored chat's end, with an empty reply to it. Returns the reply's id."""
+    with store.tree(chat_id) as tree:
+        reply = tree.add(tree.add(tree.head, "user", text), "assistant", "", "streaming")
+        tree.move_head(reply, touched=True)
+        return reply
 
 
 def role_of(process: psutil.Process) -> str:

@@ -22,6 +22,7 @@ from loadstone.studio.examples import Example, split
 from loadstone.studio.packing import SHARED, groups, pack
 from loadstone.studio.samples import Speller
 from loadstone.studio.saved_chats import read_chats
+from scripts.harness import add_exchange
 from tests.support.data import TINY_LLAMA, copy_model, edit_json
 
 PAIRS = [("Où?\n\nHere", 'Say "a, b"'), ("Two", "2")]
@@ -210,7 +211,7 @@ def test_saved_chats_up_to_a_reply_that_failed(shared):
         read_chats(store, [])
     chat = store.create("First", ChatSettings("Be brief."))
     for question, reply, status in (("First", "Yes", "done"), ("Second", "N", "stopped"), ("Third", "Yes", "done")):
-        store.save_reply(store.add_exchange(chat.id, question), reply, status, {})
+        store.save_reply(add_exchange(store, chat.id, question), reply, status, {})
     found = read_chats(store, ["First"])
     assert [example.turns for example in found.examples] == [(Turn("user", "First"), Turn("assistant", "Yes"))]
     assert "left out of the chat “First”" in found.notes[0]

@@ -107,13 +107,6 @@ class ChatStore:
         with self.database.transaction() as db:
             return find_message(db, message_id)
 
-    def add_exchange(self, chat_id: str, text: str) -> int:
-        """Add the user's message to the end, with an empty reply to it. Returns the reply's id."""
-        with self.tree(chat_id) as tree:
-            reply = tree.add(tree.add(tree.head, "user", text), "assistant", "", "streaming")
-            tree.move_head(reply, touched=True)
-            return reply
-
     def save_reply(
         self, message_id: int, content: str, status: Status, details: Mapping[str, Any], trace: Trace | None = None
     ) -> None:
