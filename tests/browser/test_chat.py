@@ -149,7 +149,7 @@ def test_prices_formulas_tags_images_and_code(chat_with, server):
     expect(body).to_contain_text("It costs $5 or $10.")
     expect(body.locator("math msup")).to_be_visible()
     expect(body).to_contain_text("<b>bold</b><script>f()</script>")
-    expect(app.page.locator("#history .user .body")).to_have_text("<img src=x> *as typed*")
+    expect(app.page.locator("#history .user")).to_have_text("<img src=x> *as typed*")
     expect(app.page.locator("#chat-layout img")).to_have_count(0)
     body.get_by_role("button", name="Copy").click()
     assert app.page.evaluate("navigator.clipboard.readText()") == code

@@ -1,6 +1,7 @@
 """The panel of one chat's settings: character, system prompt, soft prompt and sampling."""
 
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import gradio as gr
@@ -32,10 +33,11 @@ class SettingsPanel:
         self._mix = MixControls(shared)
         with gr.Accordion("Parameters", open=False, elem_id="parameters"):
             self._sampling = SamplingControls(shared, uploads)
-            self._max_tokens = gr.Textbox(label="Longest reply, in tokens", placeholder="No limit", max_lines=1)
-            self._seed = gr.Textbox(label="Seed", placeholder="Random", max_lines=1)
-            self._stop = gr.Textbox(label="Stop strings", lines=2, placeholder="One on each line; \\n is a line break")
-            self._start = gr.Textbox(label="Begin each reply with", lines=2, placeholder="The model carries on from it")
+            field = partial(gr.Textbox, elem_classes="field")
+            self._max_tokens = field(label="Longest reply, in tokens", placeholder="No limit", max_lines=1)
+            self._seed = field(label="Seed", placeholder="Random", max_lines=1)
+            self._stop = field(label="Stop strings", lines=2, placeholder="One on each line; \\n is a line break")
+            self._start = field(label="Begin each reply with", lines=2, placeholder="The model carries on from it")
         # What this tab was last told is stored. Only what differs from it is saved.
         self._stored = gr.JSON(asdict(ChatSettings()), visible=False)
         self._texts = [self.system_prompt, self._max_tokens, self._seed, self._stop, self._start]
