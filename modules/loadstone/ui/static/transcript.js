@@ -1,6 +1,7 @@
 // Draws the history and the live replies, and keeps the reader's place.
 let following = true; // at the end as it grows, until the reader scrolls up
 let sought = null; // the id of a message to scroll to once it is drawn
+let leaping = false; // to the end of a long chat, whose last messages have been asked for
 const drawnFrom = new WeakMap();
 
 // Children that have not changed stay as they are, with what is unfolded or being edited in them.
@@ -27,6 +28,7 @@ function showHistory(html) {
   redraw(history, html, addReplyButtons);
   const [anchor, top] = tops.find(([one]) => one.isConnected) ?? [];
   if (byId("later")) following = false;
+  else if (leaping) [following, leaping] = [true, false];
   if (anchor && !following) view.scrollTop += anchor.getBoundingClientRect().top - top;
   if (focused) history.children[place]?.querySelector(`[aria-label="${focused}"]`)?.focus({ preventScroll: true });
   showSought();
@@ -36,7 +38,7 @@ function showHistory(html) {
 function showSought() {
   const found = sought && byId("history").querySelector(`article[data-id="${sought}"]`);
   if (!found) return;
-  [sought, following] = [null, false];
+  [sought, following, leaping] = [null, false, false];
   found.scrollIntoView({ block: "center" });
   found.animate({ background: ["color-mix(in srgb, teal 18%, transparent)", "transparent"] }, 2000);
 }
@@ -91,7 +93,8 @@ function announceReply(article) {
 
 function follow() {
   following = true;
-  if (byId("later")) send("window", "");
+  leaping = Boolean(byId("later"));
+  if (leaping) send("window", "");
   byId("transcript").scrollTop = byId("transcript").scrollHeight;
 }
 
@@ -109,7 +112,7 @@ onStart(() => {
     following = !byId("later") && (below < 8 || (following && view.scrollTop >= lastTop));
     byId("to-the-end").hidden = following || (below < 200 && !byId("later"));
     const further = view.scrollTop < Math.min(400, lastTop) ? "earlier" : below < 400 && view.scrollTop > lastTop ? "later" : "";
-    const wanted = !following && byId(further)?.querySelector("button").dataset.value;
+    const wanted = !following && !leaping && byId(further)?.querySelector("button").dataset.value;
     if (wanted && wanted !== valueOf("window")) send("window", wanted);
     lastTop = view.scrollTop;
   });
