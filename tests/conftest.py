@@ -1,12 +1,14 @@
 import os
 import shutil
 from contextlib import ExitStack
+from unittest.mock import patch
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 from loadstone.catalog.hardware import detect_gpus
+from loadstone.engine.spare import Spare
 from loadstone.settings import Settings
 from loadstone.shared import SharedState
 from scripts.harness import Server, link_starter
@@ -95,9 +97,22 @@ def app_settings(tmp_path, zoo):
     )
 
 
+class _LastingSpare(Spare):
+    def close(self):
+        pass
+
+
+@pytest.fixture(scope="session")
+def spare():
+    """So that PyTorch is imported once, not for every test."""
+    yield (lasting := _LastingSpare(enabled=True))
+    lasting.dismiss()
+
+
 @pytest.fixture
-def shared(app_settings):
-    state = SharedState(app_settings)
+def shared(app_settings, spare):
+    with patch("loadstone.loaders.manager.Spare", return_value=spare):
+        state = SharedState(app_settings)
     yield state
     state.close()
 

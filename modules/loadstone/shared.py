@@ -21,7 +21,7 @@ from loadstone.errors import LoadstoneError
 from loadstone.extensions.host import Extensions
 from loadstone.install.installer import Installer, managed_records
 from loadstone.install.packages import BACKENDS, LLAMA_CPP, Package
-from loadstone.lab.evaluation import Evaluation
+from loadstone.lab.jobs import Lab
 from loadstone.loaders.manager import ModelManager
 from loadstone.settings import Settings
 from loadstone.softprompts.library import SoftPromptLibrary
@@ -61,7 +61,7 @@ class SharedState:
         self.free_text = FreeText(Notebook(store.database), self.models, self.prompter, self.extensions)
         self.training = Training(settings, self.models, self.soft_prompts)
         self.workbench = Workbench(self.models, self.soft_prompts, self.prompter, self.training.runs)
-        self.evaluation = Evaluation(settings, self.models, self.soft_prompts, self.prompter)
+        self.lab = Lab(settings, self.models, self.soft_prompts, self.prompter)
         self.installer.on_ready = self._package_ready
 
     def new_run(self, model: Model, *, is_chat: bool) -> Run:
@@ -95,6 +95,7 @@ class SharedState:
         self.installer.close()
         self.downloads.close()
         self.training.stop()
+        self.lab.cancel()
         self.chats.close()
         self.free_text.close()
         self.models.close()

@@ -5,12 +5,12 @@ import sys
 from collections.abc import Sequence
 
 from loadstone import __version__
-from loadstone.cli import bench, chat, download, evaluate, quantize, serve, softprompt
+from loadstone.cli import bench, calibrate, chat, download, evaluate, quantize, serve, softprompt
 from loadstone.cli.common import add_common_flags, start_logging
 from loadstone.errors import LoadstoneError
 
 _COMMANDS = {"serve": serve, "chat": chat, "download": download, "softprompt": softprompt, "bench": bench}
-_COMMANDS |= {"quantize": quantize, "eval": evaluate}
+_COMMANDS |= {"quantize": quantize, "calibrate": calibrate, "eval": evaluate}
 
 
 def build_parser() -> argparse.ArgumentParser:

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +48,8 @@ def add_option_flags(group: "argparse._ActionsContainer", options: Sequence[Opti
             "choices": option.choices or None,
             "metavar": "N" if option.bounds or option.check else None if option.choices else "TEXT",
         }
-        kind |= {"nargs": "?", "const": "on", "type": _switch} if option.is_switch else {}
+        kind |= {"type": partial(_as_listed, option.choices)} if option.choices else {}
+        kind |= {"nargs": "?", "const": "on", "type": _switch} if {"on", "off"} <= {*option.choices} else {}
         kind |= {"nargs": "+"} if option.check else {}
         names = ["--" + option.name.replace("_", "-"), *(["--gptq-bits"] if option.name == "wbits" else [])]
         group.add_argument(*names, **kind, help=f"{option.label}. {option.help}")
@@ -81,9 +83,10 @@ def start_logging(verbose: bool) -> None:
 
 def follow(task: Task) -> None:
     """Show a task's progress until it ends: in place on a terminal, and now and then in a log."""
-    on_terminal, shown = sys.stderr.isatty(), ""
+    on_terminal, shown, first_title = sys.stderr.isatty(), "", task.title
     while not task.ended.wait(0.25 if on_terminal else 10):
         line = task.detail if task.fraction is None else f"{task.fraction:4.0%}  {task.detail}"
+        line = line if task.title == first_title else f"{task.title}: {line.lstrip()}"
         if line != shown:
             # The cursor goes back to the start, so that a line of the log writes over this one.
             print(f"{line:<{len(shown)}}", end="\r" if on_terminal else "\n", file=sys.stderr, flush=True)
@@ -103,6 +106,10 @@ def shown_task(title: str) -> Iterator[Task]:
     finally:
         task.ended.set()
         progress.join(1)
+
+
+def _as_listed(choices: Sequence[str], text: str) -> str:
+    return next((choice for choice in choices if choice.lower() == text.strip().lower()), text)
 
 
 def _switch(text: str) -> str:

@@ -1,126 +1,104 @@
 """Measure models on your own text: quality against a reference, speed, memory and size. The results are kept."""
 
 import argparse
-import json
-from collections.abc import Sequence
-from contextlib import closing
-from dataclasses import asdict, replace
+import sys
 from itertools import product
 from typing import TYPE_CHECKING
 
-from loadstone.cli.common import absolute_path, common_settings, shown_task
-from loadstone.errors import BadFileError, LoadstoneError
-from loadstone.files import read_text
-from loadstone.units import format_bytes, format_number
+from loadstone.cli.common import absolute_path, add_option_flags, shown_task
+from loadstone.cli.lab_flags import add_lab_flags, corpus_of, given, lab_state
+from loadstone.errors import LoadstoneError
+from loadstone.files import writing_to
+from loadstone.lab.options import WINDOWING, parse_loader_options, parse_options
+from loadstone.planning.budget import parse_size
 
 if TYPE_CHECKING:
+    from loadstone.lab.comparisons import Comparison
     from loadstone.lab.measurements import Measurement
+    from loadstone.shared import SharedState
 
-USAGE = "eval MODEL... --text FILE [--reference MODEL] [options]"
-_HEADINGS = (
-    "Model",
-    "Loader",
-    "Perplexity",
-    "KL",
-    "Same top",
-    "Prompt/s",
-    "Reply/s",
-    "Load",
-    "Peak RAM",
-    "GPU",
-    "File",
-)
+USAGE = "eval MODEL... [--reference MODEL] [--text FILE] [options]"
 
 
 def add_flags(parser: argparse.ArgumentParser) -> list[argparse.ArgumentParser]:
     parser.add_argument("models", nargs="*", metavar="MODEL")
-    parser.add_argument("--text", type=absolute_path, metavar="FILE", help="plain text, like what you will use it on")
     parser.add_argument("--reference", metavar="MODEL", help="what the others are compared with")
     parser.add_argument("--reference-loader", metavar="NAME", help="default: the one that it was last loaded with")
     parser.add_argument("--loader", action="append", metavar="NAME", help="measure each model on this; may be repeated")
     parser.add_argument("--soft-prompt", action="append", metavar="NAME", help="likewise, with this; '' is none")
-    parser.add_argument("--window", type=int, default=512, metavar="N", help="tokens in a window; default: 512")
-    parser.add_argument("--windows", type=int, default=8, metavar="N", help="the most to score; default: 8")
-    parser.add_argument("--skip", type=int, default=0, metavar="N", help="leave each window's first N predictions out")
+    parser.add_argument("--options", action="append", metavar="TEXT", help="likewise, such as 'cache_8bit=on'")
+    parser.add_argument(
+        "--variants", nargs="?", const="quick", choices=("quick", "all"),
+        help="make the usual copies of one model, and measure them against it; all adds GPTQ, AWQ and bitsandbytes",
+    )  # fmt: skip
     parser.add_argument("--list", action="store_true", help="measure nothing, and print all that has been measured")
+    parser.add_argument("--budget", metavar="SIZE", help="the memory to recommend a model for; default: what is free")
+    parser.add_argument("--plot", type=absolute_path, metavar="FILE", help="draw the last table in this SVG file")
     output = parser.add_mutually_exclusive_group()
     output.add_argument("--json", action="store_true", help="print JSON")
     output.add_argument("--csv", action="store_true", help="print CSV")
-    parser.add_argument("--cpu", action="store_true", help="never use a GPU")
-    parser.add_argument("--trust-remote-code", action="store_true", help="let models run their own Python code")
+    add_option_flags(parser, WINDOWING)
+    add_lab_flags(parser, "to measure on")
     return [parser]
 
 
 def run(flags: argparse.Namespace) -> None:
-    from loadstone.lab.evaluation import Subject, Text
-    from loadstone.lab.measurements import as_csv
-    from loadstone.lab.windows import Windowing
-    from loadstone.shared import SharedState
+    from loadstone.lab.charts import as_file
+    from loadstone.lab.comparisons import comparisons
+    from loadstone.lab.measurements import as_csv, as_json
+    from loadstone.lab.plots import quality_charts
 
-    if (flags.models or flags.text or flags.reference) if flags.list else not (flags.models and flags.text):
-        raise LoadstoneError("Give one model or more and a --text; or else --list alone.")
+    _check(flags)
+    budget = parse_size("--budget", flags.budget) if flags.budget else None
+    with lab_state(flags) as shared:
+        results = shared.lab.evaluation.measurements.all() if flags.list else _measure(flags, shared)
+    tables = comparisons(results)
+    if flags.json or flags.csv:
+        print((as_json if flags.json else as_csv)(results), end="")
+    else:
+        print("\n\n".join(_table(table, budget) for table in tables) or "Nothing has been measured yet.")
+    if flags.plot and tables:
+        with writing_to(flags.plot, "--plot"):
+            flags.plot.write_bytes(as_file(quality_charts(tables[-1], tables[-1].advice(budget).choice)))
+
+
+def _check(flags: argparse.Namespace) -> None:
+    choices = flags.reference or flags.loader or flags.soft_prompt or flags.options
+    texts = flags.text or flags.dataset or flags.chats is not None or given(flags, WINDOWING)
+    if (flags.models or choices or texts or flags.variants) if flags.list else not flags.models:
+        raise LoadstoneError("Give one model or more to measure; or else --list, with nothing to measure.")
+    if flags.variants and (flags.models[1:] or choices):
+        raise LoadstoneError("--variants takes one model, and chooses the reference and the loaders itself.")
     if flags.reference_loader and not flags.reference:
         raise LoadstoneError("--reference-loader needs a --reference.")
-    chosen = {"force_cpu": flags.cpu, "trust_remote_code": flags.trust_remote_code}
-    with closing(SharedState(replace(common_settings(flags), spare_worker=False, **chosen))) as shared:
-        if flags.list:
-            results = shared.evaluation.measurements.all()
+    if flags.plot and flags.plot.suffix.lower() != ".svg":
+        raise LoadstoneError(f"The plot is an SVG file, and {flags.plot.name} is not named like one. End it in .svg.")
+
+
+def _measure(flags: argparse.Namespace, shared: "SharedState") -> list["Measurement"]:
+    from loadstone.lab.evaluation import Subject
+    from loadstone.lab.windows import Windowing
+
+    lab, how = shared.lab, Windowing(**parse_options("eval", WINDOWING, given(flags, WINDOWING)))
+    corpus, options = corpus_of(flags, shared), [*map(parse_loader_options, flags.options or [""])]
+    notes, choices = [*corpus.notes], product(flags.models, flags.loader or [None], flags.soft_prompt or [""], options)
+    with shown_task("Measuring") as task:
+        if flags.variants:
+            results = [*lab.survey(flags.models[0], corpus, how, flags.variants == "all", task, notes)]
         else:
-            text = Text(flags.text.name, read_text(flags.text), Windowing(flags.window, flags.windows, flags.skip))
-            if "\0" in text.content or text.content.startswith("%PDF-"):
-                raise BadFileError(f"{text.name} is not a text file. Save it as plain text, in UTF-8.")
-            subjects = [
-                Subject(*one) for one in product(flags.models, flags.loader or [None], flags.soft_prompt or [""])
-            ]
             reference = Subject(flags.reference, flags.reference_loader) if flags.reference else None
-            with shown_task("Measuring") as task:
-                results = list(shared.evaluation.run(subjects, reference, text, task))
-    if flags.json:
-        print(json.dumps([asdict(one) for one in results], indent=2))
-    else:
-        print(as_csv(results) if flags.csv else _tables(results), end="")
+            text = lab.texts.to_measure(flags.reference or flags.models[0], corpus, how, task)
+            results = [*lab.evaluation.run([Subject(*choice) for choice in choices], reference, text, task)]
+    print(*notes, sep="\n", end="\n" * bool(notes), file=sys.stderr)
+    return results
 
 
-def _tables(results: Sequence["Measurement"]) -> str:
-    """One for each set of windows, as perplexities on different ones cannot be compared."""
-    groups: dict[tuple[object, ...], list[Measurement]] = {}
-    for one in results:
-        groups.setdefault((one.text_digest, one.text_tokens, one.window, one.windows, one.skip), []).append(one)
-    return "\n".join(map(_table, groups.values())) or "Nothing has been measured yet.\n"
-
-
-def _table(group: Sequence["Measurement"]) -> str:
-    first, references = group[0], dict.fromkeys(one.reference for one in group if one.reference)
-    windows = f"{format_number(first.windows, 'window')} of {first.window:,}"
-    title = f"{first.text}: {windows}, of its {first.text_tokens:,} tokens"
-    title += f", skipping {first.skip:,} of each" * bool(first.skip) + "."
-    title += f" The reference: {'; '.join(references)}." * bool(references)
-    columns = [column for column in zip(_HEADINGS, *map(_cells, group), strict=True) if any(column[1:])]
+def _table(table: "Comparison", budget: int | None) -> str:
+    """Perplexities on different windows cannot be compared, so each set of them has a table."""
     padded = [
         [(cell.ljust if at < 2 else cell.rjust)(max(map(len, column))) for cell in column]
-        for at, column in enumerate(columns)
+        for at, column in enumerate(table.columns)
     ]
-    routes = dict.fromkeys(f"{_short(one.model)} on {one.loader} ({one.device}): {one.route}" for one in group)
-    return "\n".join([title, "", *("  ".join(row) for row in zip(*padded, strict=True)), "", *routes, ""])
-
-
-def _short(name: str) -> str:
-    """A folder stands for the one file in it."""
-    folder, _, file = name.rpartition("/")
-    return folder if file == f"{folder}.gguf" else name
-
-
-def _cells(one: "Measurement") -> tuple[str, ...]:
-    return (
-        _short(one.model) + f" + {one.soft_prompt}" * bool(one.soft_prompt),
-        one.loader,
-        f"{one.perplexity:,.2f} ± {one.perplexity_error:,.2f}",
-        "" if one.mean_kl is None else f"{one.mean_kl:.4f}",
-        "" if one.top_agreement is None else f"{one.top_agreement:.1%}",
-        f"{one.prompt_tokens_per_second:,.0f}",
-        f"{one.reply_tokens_per_second:,.1f}" if one.reply_tokens_per_second else "",
-        f"{one.load_seconds:.1f} s",
-        format_bytes(one.peak_ram_bytes),
-        format_bytes(one.gpu_bytes) if one.gpu_bytes else "",
-        format_bytes(one.file_bytes),
-    )
+    rows = "\n".join("  ".join(row) for row in zip(*padded, strict=True))
+    routes = "\n".join(f"{table.label(one)} ({one.device}): {one.route}" for one in table.rows)
+    return "\n\n".join(filter(None, [f"{table.caption}.", rows, routes, table.earlier, table.advice(budget).text]))

@@ -1,37 +1,31 @@
 """Make a smaller copy of a model, or a GGUF that other programs can run, in the first model folder."""
 
 import argparse
-from contextlib import closing
-from dataclasses import replace
 
-from loadstone.cli.common import common_settings, shown_task
-from loadstone.errors import LoadstoneError
-from loadstone.units import format_bytes, format_seconds
+from loadstone.cli.common import absolute_path, add_option_flags, shown_task
+from loadstone.cli.lab_flags import add_lab_flags, corpus_of, given, lab_state
+from loadstone.files import read_bytes
+from loadstone.lab.options import METHODS, QUANTIZING
 
-USAGE = "quantize MODEL --method gguf [--type TYPE]"
+USAGE = f"quantize MODEL --method {'|'.join(METHODS)} [options]"
 
 
 def add_flags(parser: argparse.ArgumentParser) -> list[argparse.ArgumentParser]:
     parser.add_argument("model", metavar="MODEL")
-    parser.add_argument("--method", required=True, type=str.lower, choices=["gguf"])
-    parser.add_argument(
-        "--type", metavar="TYPE",
-        help="from Q8_0 down to Q2_K, or keep for the weights as they are; default: Q4_K_M, or keep for GPTQ and AWQ",
-    )  # fmt: skip
+    parser.add_argument("--method", required=True, type=str.lower, choices=METHODS)
+    parser.add_argument("--awq-results", type=absolute_path, metavar="FILE", help="llm-awq's, in the place of a search")
+    add_option_flags(parser.add_argument_group("the methods' options"), QUANTIZING)
+    add_lab_flags(parser, "that gptq and awq calibrate on")
     return [parser]
 
 
 def run(flags: argparse.Namespace) -> None:
-    from loadstone.lab.quantizing import GGUF_TYPES, quantize_to_gguf
-    from loadstone.shared import SharedState
+    from loadstone.lab.torch_copies import SearchResults
 
-    kind = next((name for name in GGUF_TYPES if name.lower() == (flags.type or "").strip().lower()), None)
-    if flags.type is not None and kind is None:
-        raise LoadstoneError(f"There is no type named '{flags.type}'. Choose from {', '.join(GGUF_TYPES)}.")
-    with (
-        closing(SharedState(replace(common_settings(flags), spare_worker=False))) as shared,
-        shown_task("Quantizing") as task,
-    ):
-        made = quantize_to_gguf(shared.models, flags.model, kind, task)
-    how = f"was made in {format_seconds(made.record['seconds'])}" if made.is_new else "had been made already"
-    print("\n".join([f"{made.entry.name} ({format_bytes(made.entry.size)}) {how}.", *made.record.get("notes", ())]))
+    results = flags.awq_results and SearchResults(flags.awq_results.name, read_bytes(flags.awq_results))
+    with lab_state(flags) as shared, shown_task("Quantizing") as task:
+        quantizer, corpus = shared.lab.quantizer, corpus_of(flags, shared)
+        made = quantizer.make(
+            quantizer.order(flags.model, flags.method, given(flags, QUANTIZING), task, corpus, results)
+        )
+    print("\n".join(made.summary))

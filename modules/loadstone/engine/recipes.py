@@ -93,6 +93,7 @@ class TorchRecipe:
     scratch: Path | None = None
     policy: Policy | None = None
     zero: Zero | None = None
+    cache_ranges: Path | None = None  # a calibration, by which the cache is kept in 8 bits
     custom: tuple[Script, str] | None = None  # an extension, and the name of its loader that builds the model
 
     def open(self, report: Report) -> tuple[Runtime, Vocabulary]:

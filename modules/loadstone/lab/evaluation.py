@@ -2,12 +2,11 @@
 
 import hashlib
 import math
-import shutil
 import statistics
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from functools import partial
 from pathlib import Path
@@ -20,15 +19,15 @@ from loadstone.engine.process import run_job
 from loadstone.engine.recipes import GgmlRecipe
 from loadstone.engine.scratch import Scratch, new_scratch
 from loadstone.errors import LoadstoneError
-from loadstone.lab.measurements import Measurement, Measurements
+from loadstone.lab.measurements import CHAT_CONTEXT, Measurement, Measurements, title_of
 from loadstone.lab.pacing import with_time_left
 from loadstone.lab.scoring import KEPT_TYPE, Kept, Scores, score_window
-from loadstone.lab.windows import Windowing, Windows, cut_text, spells_alike
+from loadstone.lab.windows import Text, Windowing, Windows, cut_text, spells_alike
+from loadstone.lab.workshop import spare_disk
 from loadstone.loaders.base import Job, Loader
 from loadstone.loaders.gguf_source import vocabulary_source
 from loadstone.loaders.manager import ModelManager
 from loadstone.loaders.usage import measure_usage
-from loadstone.planning.budget import DISK_HEADROOM
 from loadstone.settings import Settings
 from loadstone.softprompts.library import SoftPromptLibrary
 from loadstone.softprompts.mixing import Part
@@ -44,13 +43,7 @@ class Subject:
     model: str
     loader: str | None = None  # None: the one that it was last loaded with
     soft_prompt: str = ""
-
-
-@dataclass(frozen=True)
-class Text:
-    name: str
-    content: str
-    how: Windowing
+    options: Mapping[str, object] = field(default_factory=dict)  # over the remembered ones
 
 
 @dataclass(frozen=True)
@@ -58,11 +51,12 @@ class _Checked:
     loader: Loader
     job: Job
     soft_prompt: str
+    options: str
     windows: Windows
 
     @property
     def title(self) -> str:
-        return f"{self.job.entry.name} on {self.loader.name}" + f" with {self.soft_prompt}" * bool(self.soft_prompt)
+        return title_of(self.job.entry.name, self.loader.name, self.soft_prompt, self.options)
 
 
 class Evaluation:
@@ -84,11 +78,15 @@ class Evaluation:
         with closing(Scratch(folder := new_scratch(self._home))):
             width = 0
             if first:
-                self._check_disk(first, text.how, folder)
+                self._check_disk(first, text.how)
                 measurement, width = self._measure(first, text, task, folder, None, 0)
                 yield measurement
             for one in others:
                 yield self._measure(one, text, task, folder if first else None, first, width)[0]
+
+    def check(self, reference: Subject, text: Text, task: Task) -> None:
+        """For a job that has other long work to do first."""
+        self._check_disk(self._checked(reference, text, None, task), text.how)
 
     def _checked(self, subject: Subject, text: Text, reference: _Checked | None, task: Task) -> _Checked:
         models, entry = self._models, self._models.catalog.get(subject.model)
@@ -105,12 +103,13 @@ class Evaluation:
             )
         # The same context for all, or their memory could not be compared.
         context = min(max(length, _SHORTEST_CONTEXT), entry.context_length or 2**31)
-        loader, options, _ = models.planner.choose(entry, subject.loader, {"context_length": context})
-        models.preview(entry.name, loader.name, {"context_length": context})
+        given = {"context_length": context, **subject.options}
+        loader, options, _ = models.planner.choose(entry, subject.loader, given)
+        models.preview(entry.name, loader.name, given)
         job = models.planner.job(entry, loader, options, models.residents, task, replacing=False)
         source = vocabulary_source(job)
         if reference is None:
-            windows = run_job(partial(cut_text, source, text.name, text.content, text.how), "tokenizer", task)
+            windows = run_job(partial(cut_text, source, text), "tokenizer", task)
         elif run_job(
             partial(spells_alike, source, reference.windows, entry.shape.vocabulary or 2**31), "tokenizer", task
         ):
@@ -120,15 +119,16 @@ class Evaluation:
                 f"{entry.name} and {reference.job.entry.name} have different vocabularies, so their predictions cannot "
                 "be compared. Choose the model that it was made from as the reference, or none."
             )
-        return _Checked(loader, job, prompt.name if prompt else "", windows)
+        chosen = " ".join(f"{name}={options[name]}" for name in sorted(subject.options) if name in options)
+        return _Checked(loader, job, prompt.name if prompt else "", chosen, windows)
 
-    def _check_disk(self, reference: _Checked, how: Windowing, folder: Path) -> None:
+    def _check_disk(self, reference: _Checked, how: Windowing) -> None:
         positions = len(reference.windows.tokens) * (how.window - 1 - how.skip)
         needed = positions * reference.job.entry.shape.vocabulary * KEPT_TYPE.itemsize
-        if needed > (free := shutil.disk_usage(folder).free - DISK_HEADROOM):
+        if needed > (free := spare_disk(self._home)):
             raise LoadstoneError(
                 f"The reference's predictions need {format_bytes(needed)} of disk space, and {self._home} has "
-                f"{format_bytes(max(free, 0))} to spare. Score fewer windows, or choose another --disk-cache-dir."
+                f"{format_bytes(free)} to spare. Score fewer windows, or choose another --disk-cache-dir."
             )
 
     def _measure(
@@ -157,6 +157,9 @@ class Evaluation:
         losses = [loss for window in scores for loss in window.losses]
         perplexity = math.exp(min(statistics.fmean(losses), 700))
         replies = [reply for _, reply in speeds if reply]
+        gpu_bytes = sum(size for place, size in used.items() if isinstance(place, int))
+        cache_per_token = sum(share.cache for share in route.memory.shares) // facts.context_length
+        further = max(0, min(CHAT_CONTEXT, one.job.entry.context_length or CHAT_CONTEXT) - facts.context_length)
         measurement = Measurement(
             model=route.model_name,
             loader=route.loader,
@@ -178,7 +181,9 @@ class Evaluation:
             reply_tokens_per_second=statistics.median(replies) if replies else None,
             load_seconds=load_seconds,
             peak_ram_bytes=ram,
-            gpu_bytes=sum(size for place, size in used.items() if isinstance(place, int)),
+            gpu_bytes=gpu_bytes,
+            chat_bytes=(gpu_bytes or ram) + cache_per_token * further,
+            options=one.options,
             file_bytes=_file_bytes(one.job, route.recipe),
             measured=datetime.now().astimezone().isoformat(timespec="seconds"),
         )

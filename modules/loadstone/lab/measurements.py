@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 import logging
 import time
 from collections.abc import Sequence
@@ -14,6 +15,8 @@ from loadstone.errors import BadFileError
 from loadstone.files import read_object, write_object, writing_to
 
 log = logging.getLogger(__name__)
+
+CHAT_CONTEXT = 4096  # tokens
 
 _VERSION = 1
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
@@ -44,6 +47,16 @@ class Measurement:
     gpu_bytes: int
     file_bytes: int
     measured: str  # the local time, in ISO 8601
+    options: str = ""  # those given for this measurement, as name=value
+    chat_bytes: int = 0  # of its GPU, or else RAM: the peak, and the rest of the cache for CHAT_CONTEXT
+
+    @property
+    def title(self) -> str:
+        return title_of(self.model, self.loader, self.soft_prompt, self.options)
+
+
+def title_of(model: str, loader: str, soft_prompt: str, options: str) -> str:
+    return f"{model} on {loader}" + f" with {soft_prompt}" * bool(soft_prompt) + f" ({options})" * bool(options)
 
 
 class Measurements:
@@ -56,16 +69,32 @@ class Measurements:
 
     def all(self) -> list[Measurement]:
         """The oldest first."""
-        found, adapter = [], TypeAdapter(Measurement)
+        return [*self._read().values()]
+
+    def forget(self, unwanted: Sequence[Measurement]) -> None:
+        with writing_to(self._folder, "--data-dir"):
+            for path in (path for path, one in self._read().items() if one in unwanted):
+                path.unlink(missing_ok=True)
+
+    def stamp(self) -> int:
+        """Changes when one is added or forgotten."""
+        return self._folder.stat().st_mtime_ns if self._folder.exists() else 0
+
+    def _read(self) -> dict[Path, Measurement]:
+        found, adapter = {}, TypeAdapter(Measurement)
         for path in sorted(self._folder.glob("[!.]*.json")):
             try:
                 if (stored := read_object(path)).pop("version", None) != _VERSION:
                     raise BadFileError("A newer Loadstone wrote it. Update this one.")
-                found.append(adapter.validate_python(stored))
+                found[path] = adapter.validate_python(stored)
             except (BadFileError, ValidationError) as error:
                 why = error if isinstance(error, BadFileError) else "It is damaged. Delete it."
                 log.warning("%s is left out. %s", path, why)
         return found
+
+
+def as_json(measurements: Sequence[Measurement]) -> str:
+    return json.dumps([asdict(one) for one in measurements], indent=2) + "\n"
 
 
 def as_csv(measurements: Sequence[Measurement]) -> str:

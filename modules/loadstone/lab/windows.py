@@ -19,23 +19,34 @@ class Windowing:
 
 
 @dataclass(frozen=True)
+class Text:
+    name: str
+    content: str
+    how: Windowing
+
+
+@dataclass(frozen=True)
 class Windows:
     tokens: list[list[int]]
     text_tokens: int
     pieces: dict[int, bytes]  # what each of those tokens spells
 
 
-def cut_text(source: VocabularySource, name: str, text: str, how: Windowing, _: Report) -> Windows:
-    """From the start of the text, end to end. As in llama-perplexity, a BOS takes each window's first place."""
-    vocabulary = source.open()
-    tokens, bos = vocabulary.encode(text), vocabulary.facts.automatic_bos
+def windows_of(tokens: list[int], length: int, bos: int | None) -> list[list[int]]:
+    """From the start, end to end. As in llama-perplexity, a BOS takes each window's first place."""
+    starts = range(0, len(tokens) - length + 1, length)
+    return [[tokens[at] if bos is None else bos, *tokens[at + 1 : at + length]] for at in starts]
+
+
+def cut_text(source: VocabularySource, text: Text, _: Report) -> Windows:
+    vocabulary, name, how = source.open(), text.name, text.how
+    tokens = vocabulary.encode(text.content)
     if len(tokens) < how.window:
         raise LoadstoneError(
             f"{name} has {len(tokens):,} tokens, and one window takes {how.window:,}. "
             "Give more text, or a smaller window."
         )
-    starts = range(0, len(tokens) - how.window + 1, how.window)[: how.windows]
-    windows = [[tokens[at] if bos is None else bos, *tokens[at + 1 : at + how.window]] for at in starts]
+    windows = windows_of(tokens[: how.window * how.windows], how.window, vocabulary.facts.automatic_bos)
     used = {token for window in windows for token in window}
     return Windows(windows, len(tokens), {token: vocabulary.piece(token) for token in used})
 

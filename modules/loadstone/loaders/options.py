@@ -6,7 +6,7 @@ from functools import partial
 from typing import cast
 
 from loadstone.errors import LoadstoneError
-from loadstone.planning.budget import parse_sizes
+from loadstone.planning.budget import parse_size, parse_sizes
 from loadstone.planning.streaming import parse_percent
 from loadstone.settings import OptionValue
 
@@ -45,11 +45,6 @@ class Option:
         return float(number) if self.fractional else int(number)
 
 
-def _one_size(text: str) -> None:
-    if len(parse_sizes("cpu_memory", text)) > 1:
-        raise LoadstoneError(f"cpu_memory takes one size, not '{text[:60]}'.")
-
-
 CONTEXT_LENGTH = Option(
     "context_length",
     "Context length",
@@ -76,7 +71,7 @@ AUTO_DEVICES = Option("auto_devices", "Spread over devices", "What one GPU canno
 GPU_MEMORY = Option(
     "gpu_memory", "GPU memory", "A cap for each card, such as 10 3500MiB.", check=partial(parse_sizes, "gpu_memory")
 )
-CPU_MEMORY = Option("cpu_memory", "RAM", "A cap, such as 16 or 900MiB.", check=_one_size)
+CPU_MEMORY = Option("cpu_memory", "RAM", "A cap, such as 16 or 900MiB.", check=partial(parse_size, "cpu_memory"))
 DISK = Option("disk", "Overflow to disk", "For what does not fit in memory.", choices=("off", "on"))
 PLACEMENT = (GPU_LAYERS, AUTO_DEVICES, GPU_MEMORY, CPU_MEMORY, DISK)
 DTYPE = Option("dtype", "Float type", "Default: as it is stored.", choices=("auto", "fp16", "bf16", "fp32"))
@@ -91,6 +86,7 @@ FLASH_ATTENTION = Option(
     "flash_attention", "Flash attention", "auto uses it wherever it runs.", choices=("auto", "on", "off")
 )
 CACHE_TYPE = Option("cache_type", "Cache type", "q8_0 halves the cache's memory.", choices=("f16", "q8_0", "q4_0"))
+CACHE_8BIT = Option("cache_8bit", "8-bit cache", "For a model that the lab has calibrated.", choices=("off", "on"))
 HINTS = (
     Option("wbits", "GPTQ bits", "Only a hint: the tensors decide.", (1, 16)),
     Option("groupsize", "GPTQ group size", "Only a hint: the tensors decide.", (-1, 2**20)),
@@ -98,7 +94,7 @@ HINTS = (
 ALL_OPTIONS = (
     CONTEXT_LENGTH, THREADS, DEVICE, PRECISION, *PLACEMENT, PERCENT, COMPRESS_WEIGHT, PIN_WEIGHT, RANKS, OFFLOAD, DTYPE,
     QUANT_TYPE, DOUBLE_QUANT, EMBEDDINGS, RWKV_STRATEGY, BASE_MODEL, TOKENIZER, LORA, LORA_SCALE, SPECULATION,
-    DRAFT_MODEL, FLASH_ATTENTION, CACHE_TYPE, *HINTS,
+    DRAFT_MODEL, FLASH_ATTENTION, CACHE_TYPE, CACHE_8BIT, *HINTS,
 )  # fmt: skip
 _ONLY_AT_START = {"trust_remote_code", "disk_cache_dir", "nvme_offload_dir", "url", "remote"}
 

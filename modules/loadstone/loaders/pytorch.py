@@ -11,8 +11,10 @@ from loadstone.engine.recipes import TorchRecipe
 from loadstone.engine.scratch import new_scratch
 from loadstone.errors import LoadError
 from loadstone.loaders.base import PACKED, Job, Loader, opening
+from loadstone.loaders.calibrated import cache_ranges
 from loadstone.loaders.options import (
     BASE_MODEL,
+    CACHE_8BIT,
     CONTEXT_LENGTH,
     DEVICE,
     DRAFT_MODEL,
@@ -34,7 +36,7 @@ from loadstone.planning.layers import Spread, place_torch
 
 TORCH_OPTIONS = (CONTEXT_LENGTH, THREADS, DEVICE, TOKENIZER, BASE_MODEL, LORA, LORA_SCALE, SPECULATION)
 CUSTOM_OPTIONS: tuple[Option, ...] = (CONTEXT_LENGTH, THREADS, DEVICE, TOKENIZER)  # of an extension's loader
-PLACED_OPTIONS = (*TORCH_OPTIONS, *PLACEMENT, DRAFT_MODEL)
+PLACED_OPTIONS = (*TORCH_OPTIONS, *PLACEMENT, DRAFT_MODEL, CACHE_8BIT)
 
 
 def plan_torch(job: Job, way: TorchWay, **quantization: Any) -> Route:
@@ -44,6 +46,10 @@ def plan_torch(job: Job, way: TorchWay, **quantization: Any) -> Route:
         notes.append("gpu_layers has no effect, as no GPU is used.")
     used = way.gpu_dtype if budget.gpus else way.cpu_dtype
     spread, footprint = _spread(job, way, budget, used), footprint_of(job, way, used)
+    if job.options.get("cache_8bit") == "on":
+        footprint = replace(footprint, cache_per_token=job.entry.cache_values_per_token)
+        quantization["cache_ranges"] = cache_ranges(job)
+        notes.append("Its cache is rounded to 8 bits.")
     place = partial(place_torch, footprint, budget, spread)
     plan, placement, fitted = fit_context(job.entry, job.options.get("context_length"), place)
     as_stored = reads_in_place(job.entry.path / job.entry.chosen[0], job.entry.base or job.entry.path)

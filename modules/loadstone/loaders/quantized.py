@@ -17,7 +17,7 @@ from loadstone.loaders.repack_cache import cached, source_identity
 from loadstone.loaders.torch_ways import TorchWay
 from loadstone.tasks import Report
 
-_KERNEL_ENVIRONMENT = {
+KERNEL_ENVIRONMENT = {
     "GPTQMODEL_CPU_WORKERS": "2",  # it refuses to start on two cores unless told
     "TORCHDYNAMO_DISABLE": "1",  # its slowest kernels would otherwise compile for minutes during a reply
 }
@@ -33,7 +33,7 @@ def plan_kernels(job: Job) -> Route:
     label = f"GPTQModel's kernels for {job.entry.precision}"
     way = TorchWay("float16", "bfloat16", label, packed_bits(checkpoint), unpacks=0, converts=16)
     route = plan_torch(job, way, kernels=True, rewritten=rewritten)
-    return replace(route, environment=_KERNEL_ENVIRONMENT)
+    return replace(route, environment=KERNEL_ENVIRONMENT)
 
 
 def packed_bits(checkpoint: Checkpoint) -> float:

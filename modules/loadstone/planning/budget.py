@@ -55,6 +55,13 @@ def gpu_room(gpu: Gpu) -> int:
     return max(0, gpu.free_memory - (0 if gpu.kind == "metal" else max(_GPU_HEADROOM, gpu.total_memory // 32)))
 
 
+def parse_size(name: str, text: str) -> int:
+    first, *more = parse_sizes(name, text)
+    if more:
+        raise LoadstoneError(f"{name} takes one size, not '{text[:60]}'.")
+    return first
+
+
 def parse_sizes(name: str, text: str) -> list[int]:
     """A bare number is GiB. GB is 10^9 bytes, as accelerate has it, and G is GiB."""
     rest, sizes = " ".join(text.lower().split()), []

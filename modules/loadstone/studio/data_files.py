@@ -20,6 +20,7 @@ EXAMPLE_FILE = "pirate.jsonl"
 _PASSAGE_CHARACTERS = 500
 _BREAKS = (r"\n\s*\n", r"(?<=[.!?。])\s+|(?<=。)", r"\n", r"\s")  # paragraphs, sentences, lines, words
 _TABLES, _JSON = (".csv", ".tsv"), (".json", ".jsonl", ".ndjson")
+RECORD_SUFFIXES = (*_TABLES, *_JSON)
 _LISTS = ("data", "train", "examples", "rows")  # under which a file may keep its records
 _SPACE = re.compile(r"\s*")
 

@@ -14,6 +14,8 @@ from loadstone.ui.chat_routes import chat_routes
 from loadstone.ui.chat_tab import ChatTab
 from loadstone.ui.extension_panels import build_tabs, head_html, takes_uploads
 from loadstone.ui.fragments import fragment
+from loadstone.ui.lab_results import lab_routes
+from loadstone.ui.lab_tab import LabTab
 from loadstone.ui.markdown import code_styles
 from loadstone.ui.models_tab import ModelsTab
 from loadstone.ui.notebook_routes import notebook_routes
@@ -37,6 +39,7 @@ def mount_ui(app: FastAPI, shared: SharedState) -> None:
 
     app.include_router(chat_routes(shared, uploads))
     app.include_router(notebook_routes(shared))
+    app.include_router(lab_routes(shared))
     first_tab = "notebook" if shared.settings.flags.get("notebook") else "chat"
 
     with Page(title="Loadstone", analytics_enabled=False, fill_width=True) as page:
@@ -49,6 +52,8 @@ def mount_ui(app: FastAPI, shared: SharedState) -> None:
                 models = ModelsTab(shared)
             with _tab("Soft prompts", "studio"):
                 studio = StudioTab(shared, uploads)
+            with _tab("Lab", "lab"):
+                lab = LabTab(shared, uploads)
             with _tab("Notebook", "notebook"):
                 panel("notebook-holder", fragment("notebook.page"))
             with _tab("Characters", "characters"):
@@ -57,7 +62,7 @@ def mount_ui(app: FastAPI, shared: SharedState) -> None:
                 panel("extension-list-holder", '<div class="cards" id="extension-list"></div>')
             build_tabs(shared.extensions)
         changed, revived = signal("changed"), signal("revive")
-        for tab in (chat, models, studio, characters):
+        for tab in (chat, models, studio, lab, characters):
             tab.wire(changed)
         on_signal(revived, shared.extensions.switch_on, revived, None)
         page.load(None, js=f"() => Loadstone._start('{first_tab}')")

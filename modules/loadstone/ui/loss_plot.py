@@ -5,6 +5,7 @@ import statistics
 from dataclasses import dataclass
 
 from loadstone.studio.runs import Run
+from loadstone.units import round_step
 
 _MOST_POINTS = 150
 Point = tuple[float, float]  # in hundredths of the plot, from its top left
@@ -28,7 +29,7 @@ def loss_plot(run: Run) -> LossPlot | None:
     parts = [losses[start : start + span] for start in range(0, len(losses), span)]
     means = [(index * span + len(part), statistics.fmean(part)) for index, part in enumerate(parts)]
     highest = max(run.loss_without, *(loss for _, loss in (*means, *checks)), 1e-6)
-    tick = _round_step(highest / 5)
+    tick = round_step(highest / 5)
     top = math.ceil(highest / tick) * tick
 
     def place(step: float, loss: float) -> Point:
@@ -40,12 +41,7 @@ def loss_plot(run: Run) -> LossPlot | None:
         best=place(*best),
         without=place(0, run.loss_without)[1],
         steps=[
-            (place(step, 0)[0], f"{step:,}") for step in range(0, run.steps + 1, math.ceil(_round_step(run.steps / 6)))
+            (place(step, 0)[0], f"{step:,}") for step in range(0, run.steps + 1, math.ceil(round_step(run.steps / 6)))
         ],
         losses=[(place(0, index * tick)[1], f"{index * tick:g}") for index in range(round(top / tick) + 1)],
     )
-
-
-def _round_step(least: float) -> float:
-    power = 10.0 ** math.floor(math.log10(least))
-    return next(factor * power for factor in (1, 2, 5, 10) if factor * power >= least)

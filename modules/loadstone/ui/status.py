@@ -33,6 +33,8 @@ class Status:
         run, training = shared.training.latest or (None, None)
         if tab == "studio":
             html["runs"] = self._runs(run, training)
+        if tab == "lab":
+            html["lab-job"] = fragment("lab.job", task=shared.lab.task, outcome=shared.lab.outcome)
         if tab == "extensions":
             html["extension-list"] = list_html(shared)
         if tab == "models":
@@ -57,13 +59,13 @@ class Status:
             html["package-list"] = fragment(
                 "status.packages", packages=packages, can_install=shared.installer.can_install
             )
-        tasks = [(id(one), one.state) for one in (task, download, training) if one]
+        tasks = [(id(one), one.state) for one in (task, download, training, shared.lab.task) if one]
         loaded = model and model.name, sorted((one.name, one.pid, one.asleep) for one in residents)
         shelves = [
             [(key, one.name) for key, one in shelf.all().items()] for shelf in (shared.presets, shared.characters)
         ]
         states = [status.state for _, status in packages], [one.is_on for one in shared.extensions.enabled]
-        facts = (loaded, tasks, states, shelves, self._on_disk())
+        facts = (loaded, tasks, states, shelves, self._on_disk(), shared.lab.evaluation.measurements.stamp())
         return {"html": html, "revision": hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]}
 
     def _runs(self, run: Run | None, task: Task | None) -> str:

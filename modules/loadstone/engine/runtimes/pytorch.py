@@ -17,6 +17,7 @@ from loadstone.engine.runtimes.torch_lora import attach_lora
 from loadstone.engine.runtimes.torch_modules import cache_argument
 from loadstone.engine.runtimes.torch_pool import Pool, can_pool
 from loadstone.engine.runtimes.torch_products import tune_products
+from loadstone.errors import LoadError
 from loadstone.tasks import Report
 
 if TYPE_CHECKING:
@@ -56,6 +57,9 @@ class TorchRuntime:
         is_long = rope.get("rope_type") == "longrope"
         self._rereading = Rereading(rope["original_max_position_embeddings"]) if is_long else None
         self._pool = self._make_pool(recipe) if can_pool(self._model) and not recipe.custom else None
+        if recipe.cache_ranges and not self._pool:
+            kind = self._model.config.model_type
+            raise LoadError(f"A model of the type {kind} keeps a cache of its own. Switch cache_8bit off.")
         # Shows a model that cannot run before it is called loaded.
         (logits,) = self.run([Span(0, 0, [0], 1)])
         self._recurrent = not self._pool and _is_recurrent(self._caches[0])
@@ -131,7 +135,8 @@ class TorchRuntime:
         plain = not (recipe.scratch or recipe.placement.blocks or recipe.bitsandbytes or recipe.checkpoint.method)
         dense = not any("expert" in name for name, _ in self._model.named_parameters())
         graphs = self._device.type == "cuda" and plain and dense
-        return Pool(self._model, self._forward, self._device, self._dtype, recipe.context_length, graphs=graphs)
+        arguments = self._model, self._forward, self._device, self._dtype, recipe.context_length
+        return Pool(*arguments, graphs=graphs, cache_ranges=recipe.cache_ranges)
 
     def _load(self, recipe: "TorchRecipe", report: Report) -> tuple[Any, tuple[str, ...]]:
         return load_model(recipe, self._device, self._dtype, report)

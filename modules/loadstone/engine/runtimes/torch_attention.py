@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
+from loadstone.engine.runtimes.torch_cache_codes import CacheGrids
+
 _MOST_FOLDED = 32  # tokens
 
 
@@ -32,9 +34,9 @@ class Layout:
 
 
 class SharedAttention:
-    def __init__(self, cell_count: int, windows: list[int]) -> None:
+    def __init__(self, cell_count: int, windows: list[int], grids: CacheGrids | None = None) -> None:
         torch.backends.cuda.enable_cudnn_sdp(False)  # it compiles for each length, and every step has another
-        self._cell_count, self._windows = cell_count, windows
+        self._cell_count, self._windows, self._grids = cell_count, windows, grids
         self.layers: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # keys and values: [1, heads, cells, width]
         self.layout: Layout | None = None
 
@@ -43,7 +45,12 @@ class SharedAttention:
         scaling: float | None = None, **__: object,
     ) -> tuple[torch.Tensor, None]:  # fmt: skip
         assert self.layout is not None
-        if (layer := module.layer_idx) not in self.layers:
+        layer, dtype = module.layer_idx, query.dtype
+        if grids := self._grids and self._grids.of(layer, query.device):
+            key, value = grids[0].codes(key), grids[1].codes(value)
+            # The codes are never decoded. The keys' steps go into the query, and their middles cancel in the softmax.
+            query = (query.unflatten(1, (key.shape[1], -1)) * grids[0].step[:, :, None]).flatten(1, 2).to(dtype)
+        if layer not in self.layers:
             self.layers[layer] = self._allocate(key), self._allocate(value)
         keys, values = self.layers[layer]
         _, heads, count, width = query.shape
@@ -53,6 +60,8 @@ class SharedAttention:
         written, seen, mask = self.layout.on(query.device, self._windows[layer], group if folded else 1)
         keys, values = keys.index_copy_(2, written, key), values.index_copy_(2, written, value)
         keys, values = keys[:, :, seen], values[:, :, seen]
+        if grids:
+            keys, values = keys.to(dtype), values.to(dtype)
         # No key is repeated for its group of query heads. They become more tokens of one head, or a batch.
         if folded:
             query = query.reshape(1, shared_heads, group * count, width)
@@ -60,6 +69,9 @@ class SharedAttention:
             query = query.reshape(shared_heads, group, count, width)
             keys, values = (part.transpose(0, 1).expand(-1, group, -1, -1) for part in (keys, values))
         output = scaled_dot_product_attention(query, keys, values, mask, scale=scaling)
+        if grids:
+            output = torch.addcmul(grids[1].middle, output.reshape(1, shared_heads, group * count, -1), grids[1].step)
+            output = output.to(dtype)
         return output.reshape(1, heads, count, -1).transpose(1, 2).contiguous(), None
 
     def _allocate(self, like: torch.Tensor) -> torch.Tensor:

@@ -34,7 +34,7 @@ def load_packed(
     """The model, the tensors that it did not use, and notes. A block's packed layers compute where `places` says."""
     checkpoint, index = recipe.checkpoint, ModuleIndex(skeleton)
     reader = WeightReader({**checkpoint.tensors, **list_tensors([recipe.rewritten] if recipe.rewritten else [])})
-    state = {name: _tensor(reader, name, dtype) for name in checkpoint.plain}
+    state = {name: stored_tensor(reader, name, dtype) for name in checkpoint.plain}
     divisors = {name: state.pop(name) for name in list(state) if name.endswith(".scales")}
     swaps, homes = {}, {}
 
@@ -95,7 +95,7 @@ def load_packed(
     return model, unused, (note,) if kernels and unpacked else ()
 
 
-def _tensor(reader: WeightReader, name: str, dtype: torch.dtype) -> torch.Tensor:
+def stored_tensor(reader: WeightReader, name: str, dtype: torch.dtype) -> torch.Tensor:
     values = reader.read(name)
     if reader.tensors[name].dtype == "bfloat16":
         return torch.tensor(values.view(np.int16)).view(torch.bfloat16).to(dtype)

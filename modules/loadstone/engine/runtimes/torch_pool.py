@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from transformers import AttentionInterface, DynamicCache
 from loadstone.engine.cells import Cells
 from loadstone.engine.runtime import Rows, Span
 from loadstone.engine.runtimes.torch_attention import Layout, SharedAttention
+from loadstone.engine.runtimes.torch_cache_codes import CacheGrids
 from loadstone.engine.runtimes.torch_graphs import Graphs
 
 # Their tokens meet only in plain attention, and learn their positions only from position_ids. Each is tested.
@@ -42,13 +44,14 @@ class _Snapshot:
 class Pool:
     def __init__(
         self, model: Any, forward: Callable[..., Any], device: torch.device, dtype: torch.dtype, context_length: int,
-        *, graphs: bool,
+        *, graphs: bool, cache_ranges: Path | None = None,
     ) -> None:  # fmt: skip
         self._model, self._forward, self._device, self._dtype = model, forward, device, dtype
         self._size, self._cells = context_length, Cells(context_length)
         windows = [getattr(layer, "sliding_window", None) or 0 for layer in DynamicCache(config=model.config).layers]
         self._windows = set(windows)
-        self._attention = SharedAttention(context_length, windows)
+        grids = CacheGrids(cache_ranges, len(windows)) if cache_ranges else None
+        self._attention = SharedAttention(context_length, windows, grids)
         self.graphs = Graphs(self._pass) if graphs else None
         # A draft model in the same process has a cache of its own.
         AttentionInterface.register(name := f"loadstone_{id(self)}", self._attention)

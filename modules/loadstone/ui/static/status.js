@@ -7,7 +7,7 @@ async function poll() {
   let delay = 1000;
   try {
     if (!document.hidden) {
-      const tab = ["models", "studio", "extensions", "notebook"].find(isShowing) ?? "chat";
+      const tab = ["models", "studio", "lab", "extensions", "notebook"].find(isShowing) ?? "chat";
       const status = await (await fetch(new URL(`ui/status?tab=${tab}`, location.origin))).json();
       for (const [id, html] of Object.entries(status.html)) {
         if (byId(id) && (shown[id] !== html || !byId(id).hasChildNodes())) patch(byId(id), (shown[id] = html));
@@ -47,6 +47,8 @@ function patch(element, html) {
 
 onClick("#load", () => byId("model-card").scrollIntoView({ behavior: "smooth", block: "nearest" }));
 onClick("[data-signal=train-further]", () => byId("train-form").scrollIntoView({ behavior: "smooth", block: "nearest" }));
+onClick("#lab-start", () => send("lab-table", ""));
+onClick("[data-signal=lab-table]", () => byId("lab-results").scrollIntoView({ behavior: "smooth", block: "start" }));
 onClick("#train", () => (showRun = true));
 onClick("button, [role=option]", () => pollIn(250));
 onStart(poll);

@@ -1,0 +1,96 @@
+"""Calibrates a model, and keeps the latest calibration of each."""
+
+import shutil
+import time
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from loadstone.errors import BadFileError, LoadstoneError
+from loadstone.files import read_object, write_object, writing_to
+from loadstone.lab.charts import as_file
+from loadstone.lab.corpus import Corpus
+from loadstone.lab.layers import Export, Layer
+from loadstone.lab.options import CALIBRATING, parse_options
+from loadstone.lab.plots import layer_charts
+from loadstone.lab.sources import job_for, layerwise_recipe
+from loadstone.lab.texts import Texts, plan_draw
+from loadstone.lab.workers import run_worker
+from loadstone.lab.workshop import beside, check_disk, flush, workshop
+from loadstone.loaders.calibrated import CALIBRATION_NAME, CALIBRATION_VERSION, calibration_folder, weights_stamp
+from loadstone.loaders.manager import ModelManager
+from loadstone.loaders.torch_ways import converted_bytes
+from loadstone.settings import Settings
+from loadstone.tasks import Task
+from loadstone.units import format_seconds
+
+
+@dataclass(frozen=True)
+class Calibration:
+    model: str
+    stamp: str
+    calibration: dict[str, Any]  # the text, as in a quantized copy's record
+    first_positions: list[int]
+    export: Export
+    layers: list[Layer]
+    notes: list[str]
+    made: str
+    seconds: float
+
+    @property
+    def summary(self) -> str:
+        return "{model} was calibrated on {samples:,} samples of {length:,} tokens of {text}, in {time}.".format(
+            model=self.model, time=format_seconds(self.seconds), **self.calibration
+        )
+
+
+class Calibrations:
+    def __init__(self, settings: Settings, models: ModelManager, texts: Texts) -> None:
+        self._settings, self._models, self._texts = settings, models, texts
+
+    def folder(self, model: str) -> Path:
+        return calibration_folder(self._settings, model)
+
+    def find(self, model: str) -> Calibration | None:
+        record = read_object(path := self.folder(model) / CALIBRATION_NAME, optional=True)
+        try:
+            if not record or record.pop("version", None) == CALIBRATION_VERSION:
+                return TypeAdapter(Calibration).validate_python(record) if record else None
+        except ValidationError:
+            pass
+        raise BadFileError(f"{path} is damaged, or a newer Loadstone wrote it. Calibrate the model again.")
+
+    def run(self, name: str, corpus: Corpus, given: Mapping[str, object], task: Task) -> Calibration:
+        started, options = time.monotonic(), parse_options("Calibration", CALIBRATING, given)
+        job = job_for(self._models, name, options, task)
+        if (entry := job.entry).kind in ("gguf", "rwkv"):
+            raise LoadstoneError(f"Calibration needs a transformers folder, which {entry.name} is not.")
+        recipe, draw, target = layerwise_recipe(job), plan_draw(job, corpus, options), self.folder(entry.name)
+        export = Export(options.get("kv_bits", 8), options.get("kv_sym") == "on", options.get("num_tp", 1))
+        statistics_bytes = 200 * entry.layers * (entry.shape.inner + entry.shape.width)
+        converted = converted_bytes(job, recipe.dtype) if entry.kind == "float" else 0
+        check_disk(target.parent, statistics_bytes + converted, "--data-dir")
+        samples, where = self._texts.samples(job, draw), (target.parent, "--data-dir")
+        with writing_to(*where), workshop(target.parent, "new") as folder:
+            arguments = recipe, samples, entry.context_length or draw.length, export, folder
+            layers, starts, notes = run_worker(self._models.spare, task, where, "statistics.collect", *arguments)
+            made = datetime.now().astimezone().isoformat(timespec="seconds")
+            result = Calibration(
+                entry.name, weights_stamp(entry), draw.record, starts, export, layers, [*corpus.notes, *notes], made,
+                round(time.monotonic() - started, 1),
+            )  # fmt: skip
+            write_object(folder / CALIBRATION_NAME, {"version": CALIBRATION_VERSION, **asdict(result)})
+            (folder / "layers.svg").write_bytes(as_file(layer_charts(layers)))
+            flush(folder)
+            if target.exists():
+                target.rename(beside(folder, "old"))
+            folder.rename(target)
+        return result
+
+    def copy_to(self, model: str, target: Path) -> None:
+        with writing_to(target, "--output"):
+            shutil.copytree(self.folder(model), target, dirs_exist_ok=True)

@@ -1,0 +1,99 @@
+"""The lab as a whole. It runs one job at a time, as two would spoil each other's timings."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from loadstone.chat.prompts import Prompter
+from loadstone.errors import BusyError, LoadstoneError
+from loadstone.lab.calibrations import Calibrations
+from loadstone.lab.corpus import Corpus
+from loadstone.lab.evaluation import Evaluation, Subject
+from loadstone.lab.gguf_copies import is_float
+from loadstone.lab.measurements import Measurement
+from loadstone.lab.quantizing import Order, Quantizer
+from loadstone.lab.sources import already_quantized, job_for
+from loadstone.lab.texts import Texts
+from loadstone.lab.windows import Windowing
+from loadstone.loaders.manager import ModelManager
+from loadstone.settings import Settings
+from loadstone.softprompts.library import SoftPromptLibrary
+from loadstone.tasks import Task
+
+_GGUF_TYPES = ("Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q3_K_M")
+
+
+class Lab:
+    def __init__(
+        self, settings: Settings, models: ModelManager, soft_prompts: SoftPromptLibrary, prompter: Prompter
+    ) -> None:
+        self.texts = Texts(models, prompter)
+        self.quantizer = Quantizer(models, self.texts)
+        self.calibrations = Calibrations(settings, models, self.texts)
+        self.evaluation = Evaluation(settings, models, soft_prompts, prompter)
+        self.task: Task | None = None
+        self.outcome: list[str] = []  # what the latest job has to say
+        self._models, self._starting = models, threading.Lock()
+
+    def start(self, title: str, work: Callable[[Task, list[str]], object]) -> Task:
+        """`work` adds what it has to say to the list."""
+
+        def run(task: Task) -> None:
+            self._models.free_unused(task)
+            work(task, self.outcome)
+
+        with self._starting:
+            if self.task and self.task.running:
+                raise BusyError(f"The lab is busy: {self.task.title}. Wait for that, or cancel it.")
+            self.outcome = []
+            self.task = Task(title).start(run)
+            return self.task
+
+    def cancel(self) -> None:
+        """Returns when it has cleared up."""
+        if task := self.task:
+            task.cancel()
+            task.ended.wait(10)
+
+    def survey(
+        self, name: str, corpus: Corpus, how: Windowing, thorough: bool, task: Task, notes: list[str]
+    ) -> Iterator[Measurement]:
+        """Makes the usual copies of a model, and measures them against it. `thorough` adds the slow ones."""
+        job = job_for(self._models, name, {}, task)
+        if not is_float(job):
+            raise already_quantized(job)
+        orders = self._orders(name, [("gguf", {"type": kind}) for kind in _GGUF_TYPES], task, notes)
+        others = ["8bit", "4bit"] * (thorough or not orders) + ["gptq", "awq"] * thorough
+        if not (orders := orders + self._orders(name, [(method, {}) for method in others], task, notes)):
+            raise LoadstoneError(f"No copy of {job.entry.name} can be made. {' '.join(notes)}")
+        self.quantizer.check_disk(*orders)
+        original = Subject(name, "auto", options={} if job.entry.kind == "gguf" else {"precision": "keep"})
+        text = self.texts.to_measure(name, corpus, how, task)
+        self.evaluation.check(original, text, task)
+        title, copies = task.title, []
+        for number, order in enumerate(orders, 1):
+            task.title = f"Making {order.way.label}, {number} of {len(orders)}"
+            with self._noting(order.way.label, task, notes):
+                copies.append(Subject(self.quantizer.make(order).entry.name, "auto"))
+        task.title = f"Measuring 1 of {len(copies) + 1}"
+        for number, measurement in enumerate(self.evaluation.run(copies, original, text, task), 2):
+            task.title = f"Measuring {number} of {len(copies) + 1}" if number <= len(copies) + 1 else title
+            yield measurement
+
+    def _orders(self, name: str, wanted: list[tuple[str, dict[str, str]]], task: Task, notes: list[str]) -> list[Order]:
+        orders = []
+        for method, options in wanted:
+            with self._noting(method, task, notes):
+                orders.append(self.quantizer.order(name, method, options, task))
+        return orders
+
+    @staticmethod
+    @contextmanager
+    def _noting(what: str, task: Task, notes: list[str]) -> Iterator[None]:
+        """One copy that cannot be made does not end the survey."""
+        try:
+            yield
+        except LoadstoneError as error:
+            task.raise_if_cancelled()
+            if (note := f"{what} is left out. {error}") not in notes:
+                notes.append(note)

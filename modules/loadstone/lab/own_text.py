@@ -1,0 +1,77 @@
+"""Has a model write the text that it is then calibrated or measured on."""
+
+import queue
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import cycle, islice
+
+from loadstone.chat.prompts import Prompter
+from loadstone.chat.templates import Turn
+from loadstone.engine.messages import Delta, End, Event, Failure, Request, Sampling
+from loadstone.engine.model import Model
+from loadstone.lab.pacing import with_time_left
+from loadstone.studio.data_files import bundled_questions
+from loadstone.tasks import Task
+
+AT_ONCE, LONGEST_PASSAGE = 16, 256
+_OPENINGS = (
+    "The", "In", "A", "When", "It", "After", "One", "This", "Many", "She", "He", "We", "I", "They", "On", "There",
+    "Although", "Scientists", "History", "Chapter", "Question:", "def", "import", "#", "1.", '"', "Dear", "According",
+    "How", "For", "By", "Yesterday",
+)  # fmt: skip
+
+
+@dataclass
+class _Passage:
+    parts: list[str]
+    outcome: "queue.SimpleQueue[End | Failure]" = field(default_factory=queue.SimpleQueue)
+
+    def hear(self, event: Event) -> None:
+        if isinstance(event, Delta):
+            self.parts.append(event.text)
+        elif isinstance(event, End | Failure):
+            self.outcome.put(event)
+
+    def finished(self, task: Task) -> str:
+        while True:
+            task.raise_if_cancelled()
+            try:
+                outcome = self.outcome.get(timeout=0.1)
+            except queue.Empty:
+                continue
+            if isinstance(outcome, Failure):
+                raise outcome.error
+            return "".join(self.parts)
+
+
+def write_passages(model: Model, prompter: Prompter, tokens: int, seed: int, task: Task) -> list[str]:
+    """At least that many tokens, counted as they will be read."""
+    report, passages, total = with_time_left(task.report, f"{model.name} is writing the text"), [], 0
+    prompts = _prompts(model, prompter, random.Random(seed))
+    while total < tokens:
+        report("", total / tokens)
+        wave = []
+        for text, request in islice(prompts, min(AT_ONCE, 1 + (tokens - total) // (LONGEST_PASSAGE // 2))):
+            wave.append(_Passage([text]))
+            model.generate(request, wave[-1].hear)
+        for passage in wave:
+            passages.append(passage.finished(task))
+            total += len(model.encode(passages[-1])) - 1  # only the first of them keeps its BOS
+    return passages
+
+
+def _prompts(model: Model, prompter: Prompter, draw: random.Random) -> Iterator[tuple[str, Request]]:
+    """For a chat model, every other one is a conversation."""
+    questions = [example.turns[-1].content for example in bundled_questions().examples]
+    most = min(LONGEST_PASSAGE, model.runtime.context_length // 2)
+
+    def base() -> Request:
+        return Request((), Sampling(min_p=0.01, seed=draw.getrandbits(32)), most, speculation=False)
+
+    shuffled = (cycle(draw.sample(choices, len(choices))) for choices in (_OPENINGS, questions))
+    for opening, question in zip(*shuffled, strict=True):
+        yield opening, prompter.completion(model, opening, base())
+        if model.vocabulary.chat_template:
+            prompt = prompter.chat_prompt(model, [Turn("user", question)], base())
+            yield prompt.text, prompt.request

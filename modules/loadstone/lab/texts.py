@@ -1,0 +1,115 @@
+"""From a corpus to calibration samples, or to a text to measure on."""
+
+import json
+import random
+from collections.abc import Mapping, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from loadstone.chat.prompts import Prompter
+from loadstone.chat.sandbox import TemplateSandbox
+from loadstone.chat.templates import render_chat
+from loadstone.engine.process import run_job
+from loadstone.engine.recipes import VocabularySource
+from loadstone.errors import LoadstoneError
+from loadstone.files import written_aside
+from loadstone.lab.corpus import Corpus, Document
+from loadstone.lab.own_text import AT_ONCE, LONGEST_PASSAGE, write_passages
+from loadstone.lab.sources import job_for
+from loadstone.lab.windows import Text, Windowing, windows_of
+from loadstone.loaders.auto import AUTO
+from loadstone.loaders.base import Job
+from loadstone.loaders.gguf_source import vocabulary_source
+from loadstone.loaders.manager import ModelManager
+from loadstone.loaders.repack_cache import source_identity
+from loadstone.settings import Limits
+from loadstone.tasks import Report, Task
+
+_CHARACTERS_TO_DRAW_FROM = 64  # for each token that is wanted
+_SEED_FOR_MEASURING = 2**32  # no calibration has it, so nothing is measured on the text that it was fitted to
+
+
+@dataclass(frozen=True)
+class Draw:
+    corpus: Corpus
+    samples: int
+    length: int
+    seed: int
+
+    @property
+    def record(self) -> dict[str, Any]:
+        named = {"text": self.corpus.name, "digest": self.corpus.digest}
+        return named | {"samples": self.samples, "length": self.length, "seed": self.seed}
+
+
+def plan_draw(job: Job, corpus: Corpus, options: Mapping[str, Any]) -> Draw:
+    samples, length = (128, 512) if job.hardware.gpus and job.device != "cpu" else (32, 256)
+    longest = job.entry.context_length or 2**31
+    if (length := options.get("length", min(length, longest))) > longest:
+        raise LoadstoneError(f"{job.entry.name} was made for {longest:,} tokens. Lower length, which is {length:,}.")
+    return Draw(corpus, options.get("samples", samples), length, options.get("seed", 0))
+
+
+class Texts:
+    def __init__(self, models: ModelManager, prompter: Prompter) -> None:
+        self._models, self._prompter = models, prompter
+
+    def samples(self, job: Job, draw: Draw) -> list[list[int]]:
+        documents = self._documents(job, draw.corpus, draw.samples * draw.length, draw.seed)
+        work = partial(_cut, vocabulary_source(job), documents, draw, job.settings.limits)
+        return run_job(work, "tokenizer", job.task)
+
+    def to_measure(self, model: str, corpus: Corpus, how: Windowing, task: Task) -> Text:
+        """`model` writes it, if none is given."""
+        documents, name = corpus.documents, corpus.name
+        if not documents:
+            job = job_for(self._models, model, {}, task)
+            documents = self._documents(job, corpus, how.window * how.windows, _SEED_FOR_MEASURING)
+            name = name if corpus.data_set else f"text that {job.entry.name} wrote"
+        parts = (one if isinstance(one, str) else "\n".join(turn.content for turn in one) for one in documents)
+        return Text(name, "\n\n".join(parts), how)
+
+    def _documents(self, job: Job, corpus: Corpus, tokens: int, seed: int) -> tuple[Document, ...]:
+        if corpus.data_set:
+            reading = partial(corpus.data_set.read, tokens * _CHARACTERS_TO_DRAW_FROM)
+            return tuple(run_job(reading, "data set", job.task, online=not corpus.data_set.copy))
+        return corpus.documents or tuple(self._written(job, tokens, seed))
+
+    def _written(self, job: Job, tokens: int, seed: int) -> list[str]:
+        """Kept, so that every copy of a model is made from, and measured on, the same text."""
+        entry, models = job.entry, self._models
+        path = job.settings.cache_dir / "own-text" / f"{source_identity(list(entry.files), tokens, seed)}.json"
+        with suppress(OSError, ValueError):
+            return list(json.loads(path.read_bytes()))
+        context = min(AT_ONCE * 2 * LONGEST_PASSAGE, entry.context_length or 2**31)
+        options = {"device": job.device, "threads": job.threads, "context_length": context}
+        beside = job_for(models, entry.name, options, job.task)
+        with models.trial(models.planner.plan(AUTO, beside), job.task) as model:
+            passages = write_passages(model, self._prompter, tokens + LONGEST_PASSAGE // 4, seed, job.task)
+        with suppress(OSError), written_aside(path) as aside:
+            aside.write_text(json.dumps(passages), encoding="ascii")
+        return passages
+
+
+def _cut(
+    source: VocabularySource, documents: Sequence[Document], draw: Draw, limits: Limits, report: Report
+) -> list[list[int]]:
+    """Stretches from all over the text. None overlaps another."""
+    report("Choosing the samples", None)
+    vocabulary, chance = source.open(), random.Random(draw.seed)
+    with closing(TemplateSandbox(limits)) as sandbox:
+        text = "\n\n".join(d if isinstance(d, str) else render_chat(sandbox, vocabulary.facts, d) for d in documents)
+    block = draw.length * _CHARACTERS_TO_DRAW_FROM
+    if len(starts := range(0, len(text) - block + 1, block)) > draw.samples:  # not all of it need be tokenized
+        text = "\n\n".join(text[at : at + block] for at in chance.sample(starts, draw.samples))
+    tokens = vocabulary.encode(text)
+    windows = windows_of(tokens, draw.length, vocabulary.facts.automatic_bos)
+    if len(windows) < draw.samples:
+        other = f"set samples to {len(windows)}" if windows else "lower length"
+        raise LoadstoneError(
+            f"There are {len(tokens):,} tokens in {draw.corpus.name}, and {draw.samples:,} samples of {draw.length:,} "
+            f"take {draw.samples * draw.length:,}. Give more text, or {other}."
+        )
+    return chance.sample(windows, draw.samples)

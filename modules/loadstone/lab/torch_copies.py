@@ -1,0 +1,129 @@
+"""Plans a copy of a model as GPTQ, AWQ or bitsandbytes weights."""
+
+import hashlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from loadstone.catalog.weight_files import reads_in_place
+from loadstone.engine.recipes import TorchRecipe
+from loadstone.errors import LoadstoneError
+from loadstone.formats.blocks import find_blocks
+from loadstone.formats.packed.bits import WIDTHS
+from loadstone.lab.companions import copy_companions
+from loadstone.lab.corpus import Corpus
+from loadstone.lab.options import SAMPLING
+from loadstone.lab.sources import already_quantized, job_for, layerwise_recipe
+from loadstone.lab.texts import Draw, Texts, plan_draw
+from loadstone.lab.workers import run_worker
+from loadstone.lab.workshop import Way
+from loadstone.loaders.base import Job
+from loadstone.loaders.manager import ModelManager
+from loadstone.loaders.quantized import EIGHT_BIT, FOUR_BIT
+from loadstone.loaders.torch_ways import float_weights
+
+_GROUP_SIZES = {"gptq": (128, 64, 32, 16, 256, 512, 1024), "awq": (128, 64, 32, 16)}  # the kernels', best first
+
+
+@dataclass(frozen=True)
+class SearchResults:
+    """llm-awq's file of scales and clips."""
+
+    name: str
+    data: bytes
+
+
+class TorchCopies:
+    def __init__(self, models: ModelManager, texts: Texts) -> None:
+        self._models, self._texts = models, texts
+
+    def way(
+        self, job: Job, method: str, options: Mapping[str, Any], corpus: Corpus, results: SearchResults | None
+    ) -> Way:
+        if job.entry.kind in ("gguf", "rwkv"):
+            raise LoadstoneError(
+                f"{method} needs a transformers folder with float weights, which {job.entry.name} is not."
+            )
+        if job.entry.kind != "float":
+            raise already_quantized(job)
+        if method in ("8bit", "4bit"):
+            return self._bitsandbytes(job, method, options)
+        bits = options.get("bits", 4)
+        if bits not in (allowed := WIDTHS if method == "gptq" else (4,)):
+            raise LoadstoneError(f"The kernels for {method} take {' or '.join(map(str, allowed))} bits, not {bits}.")
+        if results:
+            return self._from_results(job, options, results)
+        job.require("gptqmodel")
+        group_size, draw = _group_size(job, method, options.get("group_size")), plan_draw(job, corpus, options)
+        settings = {"bits": bits, "group_size": group_size, "act_order": options.get("act_order") == "on"}
+        settings["symmetric"] = options.get("symmetric", "on" if method == "gptq" else "off") == "on"
+        label = f"{method.upper()}-{bits}bit" + f"-g{group_size}" * (group_size > 0)
+        recipe, size = layerwise_recipe(job), _size(job, bits)
+        # It keeps finished layers on disk, and computes in float32 on a CPU.
+        extra = 3 * size + job.entry.size * (not reads_in_place(recipe.entry_file, recipe.folder))
+        return Way(
+            label, settings, size, extra, partial(self._search, job, recipe, method, settings, draw), draw.record
+        )
+
+    def _bitsandbytes(self, job: Job, method: str, options: Mapping[str, Any]) -> Way:
+        loader = EIGHT_BIT if method == "8bit" else FOUR_BIT
+        own = job_for(self._models, job.entry.name, {**options, "context_length": 16}, job.task, loader)
+        recipe = self._models.planner.plan(loader, own).recipe
+        assert isinstance(recipe, TorchRecipe)
+        settings = {"quant_type": options.get("quant_type", "nf4"), "double_quant": options.get("double_quant") == "on"}
+        make = self._maker(job, recipe, "bitsandbytes_saving.quantize")
+        if loader is EIGHT_BIT:
+            return Way("8bit", {}, _size(job, 8), 0, make)
+        return Way(settings["quant_type"].upper(), settings, _size(job, 4), 0, make)
+
+    def _from_results(self, job: Job, options: Mapping[str, Any], results: SearchResults) -> Way:
+        if idle := [option.name for option in SAMPLING if option.name in options]:
+            raise LoadstoneError(f"Applying search results takes no samples. Unset {', '.join(idle)}.")
+        if options.get("symmetric") == "on":
+            raise LoadstoneError("llm-awq's search is for weights with zero points. Unset symmetric.")
+        usual = _group_size(job, "awq", options.get("group_size"))  # the clips tell, if there are any
+        settings = {"search_results": results.name, "digest": hashlib.sha256(results.data).hexdigest()[:16]}
+        settings |= {"group_size": options["group_size"]} if "group_size" in options else {}
+        arguments = results.name, results.data, usual, "group_size" in options
+        make = self._maker(job, layerwise_recipe(job), "awq_results.apply", *arguments)
+        return Way("AWQ-4bit", settings, _size(job, 4), 0, make)
+
+    def _search(
+        self, job: Job, recipe: TorchRecipe, method: str, settings: Mapping[str, Any], draw: Draw, folder: Path
+    ) -> list[str]:
+        samples = self._texts.samples(job, draw)
+        make = self._maker(job, recipe, "gptqmodel_run.quantize", method, settings, samples)
+        return [*draw.corpus.notes, *make(folder)]
+
+    def _maker(self, job: Job, recipe: TorchRecipe, function: str, *arguments: object) -> Callable[[Path], list[str]]:
+        def make(folder: Path) -> list[str]:
+            where = job.settings.model_dirs[0], "--model-dir"
+            notes: list[str] = run_worker(self._models.spare, job.task, where, function, recipe, *arguments, folder)
+            copy_companions(recipe, folder)
+            return notes
+
+        return make
+
+
+def _size(job: Job, bits: int) -> int:
+    weights = float_weights(job.checkpoint, job.entry.precision or "float32")
+    return weights.outer + sum(float_weights(job.checkpoint, "float16").blocks) * (bits + 1) // 16
+
+
+def _group_size(job: Job, method: str, wanted: int | None) -> int:
+    checkpoint = job.checkpoint
+    blocks = find_blocks({name: info.elements for name, info in checkpoint.plain.items()})
+    shapes = [checkpoint.plain[name].shape for names in blocks.values() for name in names if name.endswith(".weight")]
+    widths = sorted({shape[not checkpoint.stores_linears_transposed] for shape in shapes if len(shape) == 2})
+    fitting = [size for size in _GROUP_SIZES[method] if not any(width % size for width in widths)]
+    fitting += [-1] * (method == "gptq")
+    if fitting and wanted in (None, *fitting):
+        return wanted or fitting[0]
+    cure = f"Use {' or '.join(map(str, fitting[:2]))}." if fitting else "No size fits this model: use another method."
+    if odd := [width for width in widths if (wanted or 16) > 0 and width % (wanted or 16)]:
+        raise LoadstoneError(
+            f"Groups of {wanted or 16} do not divide the rows of {job.entry.name}, which are {odd[0]:,} long. {cure}"
+        )
+    raise LoadstoneError(f"The kernels for {method} do not take a group_size of {wanted}. {cure}")

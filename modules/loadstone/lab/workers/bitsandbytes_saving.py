@@ -1,0 +1,21 @@
+"""Saves what the `8bit` and `4bit` loaders would make at every load."""
+
+from pathlib import Path
+
+import torch
+
+from loadstone.engine.recipes import TorchRecipe
+from loadstone.engine.runtimes.torch_loading import choose_device, load_model
+from loadstone.tasks import Report
+
+
+def quantize(recipe: TorchRecipe, folder: Path, report: Report) -> list[str]:
+    torch.set_num_threads(recipe.threads)
+    device, _, device_notes = choose_device(recipe, recipe.placement.main)
+    report("Quantizing it with bitsandbytes", None)
+    # In 16 bits on a CPU too, or the embeddings would be saved at twice their size.
+    model, notes = load_model(recipe, device, getattr(torch, recipe.dtype), report)
+    report("Saving it", None)
+    model.save_pretrained(folder)
+    (folder / "generation_config.json").unlink(missing_ok=True)  # the loader's empty one
+    return [*device_notes, *notes]

@@ -1,0 +1,106 @@
+"""Has GPTQModel quantize a model, and keeps only what belongs in the result."""
+
+import json
+import os
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import gptqmodel
+import torch
+from safetensors import safe_open
+
+from loadstone.catalog.weight_files import reads_in_place
+from loadstone.engine.exhaustion import explaining_exhaustion
+from loadstone.engine.recipes import TorchRecipe
+from loadstone.engine.runtimes.torch_loading import Builder, choose_device
+from loadstone.errors import LoadstoneError
+from loadstone.files import read_object, write_object
+from loadstone.lab.companions import copy_companions
+from loadstone.lab.pacing import with_time_left
+from loadstone.lab.workers.awq_search import RESULTS_NAME, follow_search
+from loadstone.lab.workers.shards import half_type, write_config, write_shards
+from loadstone.lab.workshop import beside
+from loadstone.tasks import Report
+
+
+def quantize(
+    recipe: TorchRecipe, method: str, settings: Mapping[str, Any], samples: list[list[int]], folder: Path,
+    report: Report,
+) -> list[str]:  # fmt: skip
+    torch.set_num_threads(recipe.threads)
+    device, device_name, notes = choose_device(recipe, recipe.placement.main)
+    (work := beside(folder, "gptqmodel")).mkdir()
+    os.chdir(work)  # it writes logs there
+    report("Reading the weights", None)
+    source = _plain_folder(recipe, work / "source")
+    config = (gptqmodel.GPTQConfig if method == "gptq" else gptqmodel.AWQConfig)(
+        bits=settings["bits"], group_size=settings["group_size"], desc_act=settings["act_order"],
+        sym=settings["symmetric"], device=str(device), offload_to_disk_path=str(work / "offload"),
+    )  # fmt: skip
+    dtype = getattr(torch, recipe.cpu_dtype if device.type == "cpu" else recipe.dtype)
+    try:
+        with explaining_exhaustion():
+            model = gptqmodel.GPTQModel.load(
+                str(source), config, dtype=dtype, trust_remote_code=recipe.trust_remote_code
+            )
+            layers = model.model.config.get_text_config().num_hidden_layers
+            paced = with_time_left(report, f"Quantizing it on the {device_name}")
+            paced("", 0)
+
+            def tell(layer_idx: int, submodule_finalized: bool) -> None:
+                if not submodule_finalized:
+                    paced("", min(1, (layer_idx + 1) / layers))
+
+            model.layer_callback = tell
+            found = follow_search(model.model) if method == "awq" else None
+            model.quantize([{"input_ids": tokens, "attention_mask": [1] * len(tokens)} for tokens in samples])
+            report("Saving it", None)
+            model.save(str(work / "saved"))
+    except (LoadstoneError, OSError):
+        raise
+    except Exception as error:  # it raises whatever its model classes do
+        traceback.print_exc()
+        raise LoadstoneError(
+            f"GPTQModel could not quantize it ({type(error).__name__}: {str(error)[:300]}). Try another method."
+        ) from None
+    _keep(work / "saved", half_type(recipe.dtype), folder)
+    if found:
+        torch.save(found, folder / RESULTS_NAME)
+    return [*notes, *[f"Its search's scales and clips are in {RESULTS_NAME}."] * bool(found)]
+
+
+def _plain_folder(recipe: TorchRecipe, spare: Path) -> Path:
+    """GPTQModel takes one folder with standard names. It would also run any kernels that the config names."""
+    config = recipe.checkpoint.config
+    with suppress(ValueError):
+        is_plain = json.loads((recipe.folder / "config.json").read_text("utf-8")) == config
+        is_whole = reads_in_place(recipe.entry_file, recipe.folder) and recipe.tokenizer.folder == recipe.folder
+        if is_plain and is_whole and "_implementation" not in str(config):
+            return recipe.folder
+    builder = Builder(recipe, getattr(torch, recipe.dtype))
+    model, unused = builder.build("cpu", builder.state())
+    builder.notes_on(unused)
+    model.save_pretrained(spare)
+    copy_companions(recipe, spare)
+    return spare
+
+
+def _keep(saved: Path, dtype: torch.dtype, folder: Path) -> None:
+    def tensors() -> Iterator[tuple[str, torch.Tensor]]:
+        for path in sorted(saved.glob("*.safetensors")):
+            with safe_open(path, "pt") as file:
+                for name in file.keys():  # noqa: SIM118 (it is no mapping)
+                    tensor = file.get_tensor(name)
+                    own = torch.float16 if name.endswith(".scales") else dtype
+                    yield name, tensor.to(own) if tensor.dtype == torch.float32 else tensor
+
+    write_shards(tensors(), folder)
+    config = read_object(saved / "config.json")
+    quantization = config["quantization_config"]
+    # The rest tells how the work was laid out on this machine, with its paths.
+    quantization["meta"] = {key: value for key, value in quantization["meta"].items() if key in ("quantizer", "uri")}
+    write_config(config, dtype, quantization, folder)
+    write_object(folder / "quantize_config.json", quantization)

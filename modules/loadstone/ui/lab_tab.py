@@ -1,0 +1,218 @@
+"""The Lab tab's form, and the job that it starts."""
+
+from collections.abc import Callable
+from typing import Any
+
+import gradio as gr
+
+from loadstone.errors import LoadstoneError
+from loadstone.lab.corpus import Corpus
+from loadstone.lab.data_sets import NAMED, DataSet
+from loadstone.lab.evaluation import Subject
+from loadstone.lab.options import (
+    CALIBRATING,
+    METHODS,
+    QUANTIZING,
+    SAMPLES,
+    SAMPLING,
+    WINDOWING,
+    parse_loader_options,
+    parse_options,
+)
+from loadstone.lab.torch_copies import SearchResults
+from loadstone.lab.windows import Windowing
+from loadstone.loaders.options import Option
+from loadstone.shared import SharedState
+from loadstone.studio.saved_chats import read_chats
+from loadstone.tasks import Task
+from loadstone.ui.controls import name_list, option_control, option_value, or_none
+from loadstone.ui.fragments import fragment
+from loadstone.ui.lab_results import LabResults
+from loadstone.ui.transfers import Uploads
+from loadstone.ui.wiring import AT_ONCE, IN_ORDER, Updates, on_signal, panel, signal
+from loadstone.units import format_number
+
+_BUTTONS = {"survey": "Make and measure", "quantize": "Quantize", "calibrate": "Calibrate", "measure": "Measure"}
+_METHODS = {"GGUF": "gguf", "GPTQ": "gptq", "AWQ": "awq", "bitsandbytes, 8-bit": "8bit", "bitsandbytes, 4-bit": "4bit"}
+_LISTED_CHATS = 500
+_Work = Callable[[Task, list[str]], object]
+
+
+class LabTab:
+    def __init__(self, shared: SharedState, uploads: Uploads) -> None:
+        self._shared, self._lab, self._uploads = shared, shared.lab, uploads
+        hidden: dict[str, Any] = {"visible": False}
+        with gr.Column(elem_id="lab-layout", elem_classes="cards"):
+            with gr.Column(elem_classes="card", elem_id="lab-form"):
+                self._intro = panel("lab-intro", fragment("lab.intro", job="survey"))
+                with gr.Row(elem_classes="fields", elem_id="lab-subjects"):
+                    self._model = name_list("Model", "lab-model")
+                    self._copies = _choice("Copies", "lab-copies", {"GGUF, in minutes": "", "Every method": "all"})
+                    self._method = _choice("Method", "lab-method", _METHODS, **hidden)
+                    self._models = name_list("Models", "lab-models", value=[], multiselect=True, **hidden)
+                    self._reference = name_list("Against", "lab-reference", value="", **hidden)
+                    self._loaders = name_list("Loaders", "lab-loaders", value=[], multiselect=True, **hidden)
+                    self._soft_prompt = name_list("Also with the soft prompt", "lab-soft-prompt", value="", **hidden)
+                self._texts = panel("lab-texts", fragment("lab.texts", job="survey", source="own"))
+                self._chats = name_list("Chats", "lab-chats", value=[], multiselect=True, **hidden)
+                self._data_set = gr.Dropdown(
+                    [name for name, (repository, _) in NAMED.items() if repository], label="Data set",
+                    info="Or type a repository's name.", allow_custom_value=True, elem_id="lab-data-set",
+                    elem_classes="field", **hidden,
+                )  # fmt: skip
+                with gr.Accordion("Options", open=False, elem_id="lab-options"), gr.Row(elem_classes="fields"):
+                    options = dict.fromkeys((*QUANTIZING, *CALIBRATING, *WINDOWING))
+                    self._options = {option: option_control(option, "lab") for option in options}
+                    for option, control in self._options.items():
+                        control.visible = option in WINDOWING
+                    self._loader_options = gr.Textbox(
+                        label="Also with the loader options", placeholder="cache_8bit=on", max_lines=1,
+                        elem_id="lab-loader-options", elem_classes="field", **hidden,
+                    )  # fmt: skip
+                self._notice = panel("lab-notice")
+                self._button = gr.Button(
+                    _BUTTONS["survey"], variant="primary", elem_id="lab-start", elem_classes="action"
+                )
+                panel("lab-job-holder", '<div id="lab-job"></div>')
+            self._job, self._source, self._files, self._search = map(
+                signal, ("lab-job", "lab-source", "lab-files", "lab-search")
+            )
+            self._results = LabResults(shared, self._job, self._model)
+
+    def wire(self, changed: gr.HTML) -> None:
+        choices = {self._job, self._source, self._files, self._search, self._method}
+        measuring = {self._models, self._reference, self._loaders, self._soft_prompt, self._loader_options}
+        fields = {self._model, self._copies, self._chats, self._data_set, *measuring, *self._options.values()}
+        shown = {*fields, self._method, self._intro, self._texts, self._notice, self._button}
+        for source in (self._job, self._source, self._files, self._search):
+            on_signal(source, self._view, choices, shown)
+        self._method.input(self._view, choices, shown, trigger_mode="always_last", **IN_ORDER)
+        on_signal(changed, self._refresh, {self._model}, {self._model, *measuring})
+        on_signal(signal("lab-cancel"), self._lab.cancel, None, None, **AT_ONCE)
+        self._button.click(self._start, {*choices, *fields}, self._notice, **AT_ONCE)
+        self._results.wire(changed)
+
+    def _chosen(self, values: Updates) -> tuple[str, str, tuple[Option, ...]]:
+        """The job, where its text comes from if it needs any, and its options."""
+        job, source, method = values[self._job] or "survey", values[self._source] or "own", values[self._method]
+        source = "own" if source == "search" and (job, method) != ("quantize", "awq") else source
+        if job != "quantize":
+            return job, source, CALIBRATING if job == "calibrate" else WINDOWING
+        options = tuple(option for option in METHODS[method] if source != "search" or option not in SAMPLING)
+        return job, source if SAMPLES in METHODS[method] else "", options
+
+    def _view(self, values: Updates) -> Updates:
+        job, source, options = self._chosen(values)
+        measuring = (self._models, self._reference, self._loaders, self._soft_prompt, self._loader_options)
+        visible = {self._model: job != "measure", self._copies: job == "survey", self._method: job == "quantize"}
+        visible |= {self._chats: source == "chats", self._data_set: source == "data set"}
+        visible |= dict.fromkeys(measuring, job == "measure")
+        visible |= {control: option in options for option, control in self._options.items()}
+        updates: Updates = {control: gr.update(visible=shows) for control, shows in visible.items()}
+        if source == "chats":
+            chats = self._shared.chats.store.recent(_LISTED_CHATS)
+            updates[self._chats]["choices"] = [(chat.title, chat.id) for chat in chats]
+        try:
+            upload = values[self._search if source == "search" else self._files]
+            names, notice = [*self._uploads.get(upload)] if upload and source in ("files", "search") else [], ""
+        except LoadstoneError as error:
+            names, notice = [], fragment("common.problem", text=error)
+        is_awq = (job, values[self._method]) == ("quantize", "awq")
+        return updates | {
+            self._intro: fragment("lab.intro", job=job),
+            self._texts: fragment("lab.texts", job=job, source=source, files=names, is_awq=is_awq) if source else "",
+            self._notice: notice,
+            self._button: _BUTTONS[job],
+        }
+
+    def _refresh(self, values: Updates) -> Updates:
+        shared = self._shared
+        usable = [entry for entry in shared.catalog.scan() if entry.is_local_and_usable]
+        model = gr.update(choices=(names := [entry.name for entry in usable]))
+        if values[self._model] not in names:
+            floats, current = [entry.name for entry in usable if entry.kind == "float"], shared.models.current
+            model["value"] = current.name if current and current.name in floats else next(iter(floats + names), None)
+        loaders = [loader.name for loader in shared.models.planner.loaders if loader.name != "remote"]
+        return {
+            self._model: model,
+            self._models: gr.update(choices=names),
+            self._reference: gr.update(choices=or_none(names)),
+            self._loaders: gr.update(choices=loaders),
+            self._soft_prompt: gr.update(choices=or_none(shared.soft_prompts.names())),
+        }
+
+    def _start(self, values: Updates) -> str:
+        job, source, options = self._chosen(values)
+        given = {option.name: option_value(option, values[self._options[option]]) for option in options}
+        try:
+            if not (model := next(iter(values[self._models] or ()), None) if job == "measure" else values[self._model]):
+                raise LoadstoneError("Choose a model. If there is none, add one in the Models tab.")
+            plan = {"survey": self._survey, "quantize": self._quantize, "calibrate": self._calibrate}.get(
+                job, self._measure
+            )
+            self._lab.start(*plan(model, self._corpus(source, values), given, values))
+        except LoadstoneError as error:
+            return fragment("common.problem", text=error)
+        return ""
+
+    def _corpus(self, source: str, values: Updates) -> Corpus:
+        if source == "files":
+            if not values[self._files]:
+                raise LoadstoneError("Choose a file first.")
+            return Corpus.of_files([*self._uploads.get(values[self._files]).items()], self._shared.settings.limits)
+        if source == "chats":
+            return Corpus.of_examples(read_chats(self._shared.chats.store, values[self._chats] or ()))
+        return Corpus.of_data_set(DataSet((values[self._data_set] or "").strip())) if source == "data set" else Corpus()
+
+    def _survey(self, model: str, corpus: Corpus, given: dict[str, object], values: Updates) -> tuple[str, _Work]:
+        how = Windowing(**parse_options("Measuring", WINDOWING, given))
+
+        def work(task: Task, notes: list[str]) -> None:
+            notes += corpus.notes
+            count = len([*self._lab.survey(model, corpus, how, bool(values[self._copies]), task, notes)])
+            notes.insert(0, f"{model} and {count - 1} copies were measured. The copies are in the Models tab.")
+
+        return f"Comparing copies of {model}", work
+
+    def _quantize(self, model: str, corpus: Corpus, given: dict[str, object], values: Updates) -> tuple[str, _Work]:
+        quantizer, results = self._lab.quantizer, None
+        if self._chosen(values)[1] == "search":
+            if not values[self._search]:
+                raise LoadstoneError("Choose the file of search results first.")
+            results = SearchResults(*self._uploads.one(values[self._search]))
+
+        def work(task: Task, notes: list[str]) -> None:
+            notes += quantizer.make(quantizer.order(model, values[self._method], given, task, corpus, results)).summary
+
+        return f"Quantizing {model}", work
+
+    def _calibrate(self, model: str, corpus: Corpus, given: dict[str, object], _: Updates) -> tuple[str, _Work]:
+        def work(task: Task, notes: list[str]) -> None:
+            notes.append(self._lab.calibrations.run(model, corpus, given, task).summary)
+
+        return f"Calibrating {model}", work
+
+    def _measure(self, model: str, corpus: Corpus, given: dict[str, object], values: Updates) -> tuple[str, _Work]:
+        how, reference = Windowing(**parse_options("Measuring", WINDOWING, given)), values[self._reference]
+        extra = parse_loader_options(values[self._loader_options] or "")
+        subjects = [
+            Subject(name, loader, soft_prompt, options)
+            for name in values[self._models]
+            for loader in values[self._loaders] or [None]
+            for soft_prompt in dict.fromkeys(("", values[self._soft_prompt] or ""))
+            for options in ([{}, extra] if extra else [{}])
+        ]
+
+        def work(task: Task, notes: list[str]) -> None:
+            text = self._lab.texts.to_measure(reference or model, corpus, how, task)
+            results = [*self._lab.evaluation.run(subjects, Subject(reference) if reference else None, text, task)]
+            notes += [f"{format_number(len(results), 'measurement')} added.", *corpus.notes]
+
+        return "Measuring", work
+
+
+def _choice(label: str, element_id: str, choices: dict[str, str], **more: Any) -> gr.Dropdown:
+    return gr.Dropdown(
+        [*choices.items()], label=label, filterable=False, interactive=True, elem_id=element_id, elem_classes="field",
+        **more,
+    )  # fmt: skip
