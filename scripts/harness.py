@@ -6,7 +6,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import takewhile
 from pathlib import Path
@@ -22,6 +22,7 @@ from loadstone.chat.store import ChatStore
 
 ROOT = Path(__file__).resolve().parents[1]
 STARTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_PROGRAM = (sys.executable, "-m", "loadstone")
 
 
 def link_starter(model_dir: Path) -> None:
@@ -56,13 +57,13 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-def command(home: Path, *arguments: str) -> list[str]:
+def command(home: Path, *arguments: str, program: Sequence[str] = _PROGRAM) -> list[str]:
     """`loadstone`, with its folders under `home`. They come first, so that the arguments can add model folders."""
     folders = {"model": "models", "softprompt": "softprompts", "lora": "loras", "data": "data"}
     folders["extension"] = "extensions"
     words = [*takewhile(lambda word: not word.startswith("-"), arguments)]
     flags = [f"--{flag}-dir={home / name}" for flag, name in folders.items()]
-    return [sys.executable, "-m", "loadstone", *words, *flags, *arguments[len(words) :]]
+    return [*program, *words, *flags, *arguments[len(words) :]]
 
 
 def command_environment() -> dict[str, str]:
@@ -77,8 +78,10 @@ def run_command(home: Path, *arguments: str) -> subprocess.CompletedProcess[str]
 class Server:
     """Keeps its folders under `home`, and its port from one start to the next."""
 
-    def __init__(self, home: Path, *flags: str, environment: Mapping[str, str] | None = None) -> None:
-        self.home, self.flags, self.port = home, flags, free_port()
+    def __init__(
+        self, home: Path, *flags: str, environment: Mapping[str, str] | None = None, program: Sequence[str] = _PROGRAM
+    ) -> None:
+        self.home, self.flags, self.port, self._program = home, flags, free_port(), program
         self.url = f"http://127.0.0.1:{self.port}"
         self.log, self.models = home / "server.log", home / "models"
         self.http = httpx2.Client(base_url=self.url, timeout=240, trust_env=False)
@@ -88,7 +91,7 @@ class Server:
             (home / name).mkdir(parents=True, exist_ok=True)
 
     def start(self) -> Self:
-        words = command(self.home, "--no-install", f"--listen-port={self.port}", *self.flags)
+        words = command(self.home, "--no-install", f"--listen-port={self.port}", *self.flags, program=self._program)
         with self.log.open("ab") as log:
             self.process = subprocess.Popen(words, stdout=log, stderr=log, env=self._environment)
         deadline = time.monotonic() + 120

@@ -64,7 +64,8 @@ def starter_dir(tmp_path_factory):
 
 
 def _flags(request):
-    return ["--no-spare-worker"] if request.node.get_closest_marker("no_torch") else []
+    marked = request.node.get_closest_marker
+    return ["--no-spare-worker"] * bool(marked("no_torch")) + ["--no-ui"] * (not (marked("browser") or marked("ui")))
 
 
 def _server(home, zoo, *flags, **options):

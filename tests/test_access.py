@@ -1,14 +1,27 @@
 """Host, Origin and credentials, on the API and the UI alike."""
 
 import codecs
+import io
+import select
+import socket
+import zipfile
 
 import psutil
 import pytest
+from PIL import Image, PngImagePlugin
 
-from loadstone.api.access import Access, ForbiddenError, read_users
-from loadstone.errors import BadFileError
+from loadstone.api.access import Access, read_users
+from loadstone.chat.cards import read_character, thumbnail
+from loadstone.chat.documents import read_document
+from loadstone.errors import BadFileError, ForbiddenError
+from loadstone.settings import Limits
+from loadstone.softprompts.library import zipped
+from loadstone.softprompts.reading import read_bytes
+from loadstone.units import MIB
 from tests.support.client import error_of
+from tests.support.data import DATA
 
+pytestmark = [pytest.mark.ui, pytest.mark.no_torch]
 DOORS = ("/v1/models", "/", "/config", "/ui/status", "/ui/replies/1", "/gradio_api/info")
 
 
@@ -33,23 +46,6 @@ def test_hosts_that_only_look_local(host):
         Access().check_host(host)
 
 
-def test_a_key_or_a_password_guards_every_door(start_server, tmp_path):
-    (tmp_path / "users.txt").write_text("ada:lovelace\n")
-    server = start_server(
-        "--api-key=sesame", f"--gradio-auth-path={tmp_path}/users.txt", "--allow-origin=http://a.test"
-    )
-    key = {"Authorization": "Bearer sesame"}
-    for path in DOORS:
-        for wrong in ({}, {"headers": {"Authorization": "Bearer lovelace"}}, {"auth": ("bob", "lovelace")}):
-            assert server.http.get(path, **wrong).status_code == 401
-        for right in ({"headers": key}, {"auth": ("ada", "lovelace")}, {"auth": ("anyone", "sesame")}):
-            assert server.http.get(path, **right).status_code == 200
-    assert server.client.with_options(api_key="sesame").models.list().data
-    assert server.http.get("/v1/models", headers=key | {"Origin": "http://b.test"}).status_code == 403
-    allowed = server.http.get("/v1/models", headers=key | {"Origin": "http://a.test"})
-    assert allowed.headers["Access-Control-Allow-Origin"] == "http://a.test"
-
-
 def test_gradio_serves_none_of_the_users_files(server):
     for path in (server.home / "data" / "chats.db", server.home / "softprompts" / "kobold-fp32.zip"):
         assert path.exists()
@@ -69,3 +65,54 @@ def test_a_bad_password_file_never_leaves_the_door_open(tmp_path, saved, words):
     (tmp_path / "users").write_text(saved)
     with pytest.raises(BadFileError, match=words):
         read_users(tmp_path / "users")
+
+
+def test_no_address_in_a_request_is_fetched(server):
+    with socket.create_server(("127.0.0.1", 0)) as bait:
+        url = f"http://127.0.0.1:{bait.getsockname()[1]}/a"
+        picture = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
+        schema = {"type": "json_object", "schema": {"$ref": url}}
+        for route, body in [
+            ("/v1/chat/completions", {"messages": picture}),
+            ("/v1/completions", {"model": "greeter", "prompt": "a", "response_format": schema}),
+            ("/v1/internal/model/load", {"model_name": "greeter", "args": {"remote": url}}),
+            ("/v1/internal/model/load", {"model_name": "greeter", "args": {"tokenizer": url}}),
+            ("/v1/internal/jobs", {"kind": "download", "repository": url}),
+        ]:
+            assert server.http.post(route, json=body).is_client_error, body
+        for route in ("proxy", "file"):
+            assert not server.http.get(f"/gradio_api/{route}={url}").is_success
+        assert select.select([bait], [], [], 0.2)[0] == []
+
+
+def test_an_upload_is_never_served(server):
+    page = b"<script>alert(1)</script>"
+    server.http.post("/ui/uploads", files={"file": ("a.html", page)}).raise_for_status()
+    assert not server.http.post("/gradio_api/upload", files={"files": ("a.html", page)}).is_success
+    assert [*server.home.rglob("*.html")] == []
+    download = server.http.get("/ui/export").headers
+    assert (download["content-disposition"][:10], download["x-content-type-options"]) == ("attachment", "nosniff")
+
+
+def test_an_archive_is_never_unpacked_to_disk(server):
+    with zipfile.ZipFile(DATA / "softprompts" / "kobold-fp32.zip") as good:
+        files = {name: good.read(name) for name in good.namelist()} | {"../escaped.py": b"", "inside.py": b""}
+    server.http.post("/v1/internal/soft-prompts?file_name=a.zip", content=zipped(files)).raise_for_status()
+    assert [*server.home.parent.glob("*.py"), *server.home.rglob("*.py")] == []
+
+
+def test_a_small_file_that_unpacks_to_a_huge_one_is_refused():
+    limits, archive, info = Limits(archive_member_bytes=MIB), io.BytesIO(), PngImagePlugin.PngInfo()
+    with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED) as bomb:
+        for name in ("tensor.npy", "word/document.xml"):
+            bomb.writestr(name, bytes(2 * MIB))
+    with pytest.raises(BadFileError, match="archive_member_bytes"):
+        read_bytes("a", "a.zip", archive.getvalue(), limits)
+    with pytest.raises(BadFileError, match="archive_member_bytes"):
+        read_document("a.docx", archive.getvalue(), limits)
+    info.add_text("chara", "A" * (70 * MIB), zip=True)
+    Image.new("1", (1, 1)).save(wordy := io.BytesIO(), "PNG", pnginfo=info)
+    Image.new("1", (20_000, 20_000)).save(wide := io.BytesIO(), "PNG")
+    for read in (lambda: read_character("a.png", wordy.getvalue(), []), lambda: thumbnail("a.png", wide.getvalue())):
+        with pytest.raises(BadFileError, match=r"a\.png"):
+            read()

@@ -132,7 +132,7 @@ def test_a_soft_prompt_that_cannot_work_is_refused_before_the_reply(server):
         ("completions", b'{"prompt": "a", "temperature": NaN}', "temperature must be"),
         ("chat/completions", b'{"messages": []}', "`messages`"),
         ("chat/completions", b'{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}', "Only text"),
-        ("chat/completions", b'{"messages": [{"role": "user", "content": "a"}], "tools": [{}]}', "`tools`"),
+        ("chat/completions", b'{"messages": [{"role": "user", "content": "a"}], "tools": [{}]}', "`tools.0.function`"),
         ("internal/model/load", b'{"model_name": "greeter", "args": {"loader": "fp8"}}', "Choose from auto"),
         ("internal/model/load", b'{"model_name": "greeter", "args": {"thread": 1}}', "no option thread"),
         ("internal/model/load", b'{"model_name": "greeter", "args": {"threads": 1.5}}', "whole number"),

@@ -31,7 +31,15 @@ def server(tmp_path_factory, starter_dir):
     (home / "settings.json").write_text(json.dumps(settings))
     flags = f"--model-dir={starter_dir}", f"--model={STARTER}", f"--settings={home / 'settings.json'}"
     with Server(
-        home, "--no-spare-worker", *flags, "--extensions", "documents", "voice_input", "spoken_replies", "example"
+        home,
+        "--no-spare-worker",
+        "--no-ui",
+        *flags,
+        "--extensions",
+        "documents",
+        "voice_input",
+        "spoken_replies",
+        "example",
     ) as running:
         yield running
 

@@ -13,7 +13,7 @@ from tests.support.data import TINY_LLAMA
 
 
 def test_the_public_python_api(capsys):
-    assert loadstone.__all__ == ["__version__", "main"]
+    assert loadstone.__all__ == ["LoadstoneError", "Model", "__version__", "load", "main"]
     with pytest.raises(SystemExit):
         loadstone.main(["--version"])
     assert capsys.readouterr().out == f"Loadstone {loadstone.__version__}\n"
@@ -62,7 +62,6 @@ def test_flags_choose_the_model_and_old_ones_get_a_notice(start_server):
         (["--limit=speed=3"], "request_bytes=64MiB"),
         (["--idle-timeout=soon"], "like 90s, 10m or 2h"),
         (["--api-key="], "not empty"),
-        (["--share"], "does not support --share"),
     ],
 )
 def test_a_bad_flag_is_explained(tmp_path, flags, words):

@@ -56,7 +56,9 @@ def endless(server, route):
 @pytest.fixture(scope="module")
 def alone(tmp_path_factory, zoo):
     """A server with room for one model."""
-    with Server(tmp_path_factory.mktemp("alone"), f"--model-dir={zoo}", "--limit=loaded_models=1") as running:
+    with Server(
+        tmp_path_factory.mktemp("alone"), f"--model-dir={zoo}", "--no-ui", "--limit=loaded_models=1"
+    ) as running:
         yield running
 
 

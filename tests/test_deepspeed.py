@@ -89,7 +89,9 @@ def test_two_ranks_stream_stop_and_survive_a_death(server):
 def launched(home, zoo, launcher, *flags, port):
     """The launcher's process, with all that it starts."""
     shutil.copytree(DATA / "softprompts", home / "softprompts")
-    own = command(home, "--no-install", "--cpu", "--deepspeed", f"--model-dir={zoo}", f"--listen-port={port}", *flags)
+    own = command(
+        home, "--no-install", "--cpu", "--no-ui", "--deepspeed", f"--model-dir={zoo}", f"--listen-port={port}", *flags
+    )
     with (home / "log").open("w") as log:
         process = subprocess.Popen([*launcher, *own[2:]], env=command_environment(), stdout=log, stderr=log)
     try:

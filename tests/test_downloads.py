@@ -118,6 +118,7 @@ def test_version_1_of_the_download_note_opens(tmp_path):
     assert (entry.name, entry.incomplete, entry.repository) == ("org/a/m.gguf", True, "org/a")
 
 
+@pytest.mark.ui
 def test_an_empty_model_folder_gets_the_starter(start_server, hub, zoo):
     hub.publish(STARTER, zoo / "greeter")
     server = start_server(zoo=None)
@@ -126,6 +127,7 @@ def test_an_empty_model_folder_gets_the_starter(start_server, hub, zoo):
     assert "a click away" in server.http.get("/ui/status").text
 
 
+@pytest.mark.ui
 def test_offline_it_starts_and_says_how_to_add_a_model(start_server, hub):
     server = start_server(zoo=None, environment={"HF_ENDPOINT": f"http://127.0.0.1:{free_port()}"})
     assert server.info()["model_name"] is None

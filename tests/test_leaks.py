@@ -17,7 +17,7 @@ MODELS = {"gptq": "llama-gptq-4bit-g32", "awq": "llama-awq-gemm", "rwkv": "rwkv/
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, zoo):
     with (
-        Server(tmp_path_factory.mktemp("other"), f"--model-dir={zoo}") as other,
+        Server(tmp_path_factory.mktemp("other"), f"--model-dir={zoo}", "--no-ui", "--no-spare-worker") as other,
         Server(tmp_path_factory.mktemp("server"), f"--model-dir={zoo}", f"--remote={other.url}") as running,
     ):
         yield running

@@ -28,7 +28,7 @@ REFERENCE = expected("llama-fp16")
 @contextmanager
 def in_front_of(url, home):
     shutil.copytree(DATA / "softprompts", home / "softprompts")
-    with Server(home, "--no-starter", f"--remote=box={url}") as front:
+    with Server(home, "--no-starter", "--no-ui", f"--remote=box={url}") as front:
         yield front
 
 

@@ -1,13 +1,27 @@
 """Loadstone runs language models on your own machine.
 
-The public Python API is `main`, `__version__` and the module `loadstone.extension`. Every other submodule is private
-and may change in any release.
+The public Python API is `load` with the `Model` that it returns, `LoadstoneError`, `main`, `__version__` and the module
+`loadstone.extension`. Every other submodule is private and may change in any release.
 """
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["__version__", "main"]
+from loadstone.errors import LoadstoneError
+
+if TYPE_CHECKING:
+    from loadstone._python_api import Model, load
+
+__all__ = ["LoadstoneError", "Model", "__version__", "load", "main"]
 __version__ = "0.1.0"
+
+
+def __getattr__(name: str) -> Any:
+    if name not in ("Model", "load"):
+        raise AttributeError(f"module 'loadstone' has no attribute '{name}'")
+    from loadstone import _python_api
+
+    return getattr(_python_api, name)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -22,13 +23,16 @@ class Downloads:
         self._catalog = catalog
         self._starting = threading.Lock()
 
-    def start(self, repository: str, gguf: str | None = None, token: str | None = None) -> Task:
+    def start(
+        self, repository: str, gguf: str | None = None, token: str | None = None, then: Callable[[str], object] = str
+    ) -> Task:
+        """`then` is given the model's name."""
         name = repository_name(repository)
         with self._starting:
             if self.task and self.task.running:
                 raise BusyError(f"{self.task.title} is not finished. Wait for it, or cancel it.")
             self.model_name = None
-            self.task = Task(f"Downloading {name}").start(partial(self.fetch, name, gguf, token))
+            self.task = Task(f"Downloading {name}").start(lambda task: then(self.fetch(name, gguf, token, task)))
             return self.task
 
     def fetch(self, name: str, gguf: str | None, token: str | None, task: Task) -> str:

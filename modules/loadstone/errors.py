@@ -12,6 +12,11 @@ class BadFileError(LoadstoneError):
     code = "bad_file"
 
 
+class ForbiddenError(LoadstoneError):
+    status = 403
+    code = "forbidden"
+
+
 class NotFoundError(LoadstoneError):
     status = 404
     code = "not_found"

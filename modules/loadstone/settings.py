@@ -28,6 +28,7 @@ class Limits:
     remote_seconds: int = 300
     rank_seconds: int = 20
     document_seconds: int = 120
+    stall_seconds: int = 600
 
 
 def limit_hint(name: str) -> str:
@@ -78,6 +79,7 @@ class Settings:
     launch: Launch | None = None
     remotes: tuple[Remote, ...] = ()
     spare_worker: bool = True
+    serves: bool = False  # it is the one server on its data folder, so it may mend what a crash has left
     idle_seconds: float | None = None
     extensions: tuple[str, ...] = ()
     # For extensions to read: the command line, and the settings file.
@@ -94,6 +96,13 @@ class Settings:
     @property
     def cache_dir(self) -> Path:
         return self.data_dir / "cache"
+
+
+def home_folder() -> Path:
+    """Where the models, the data and the other folders are by default."""
+    import platformdirs  # not at the top: the first run's installer needs this module before anything is installed
+
+    return checkout_root() or platformdirs.user_data_path("loadstone", appauthor=False)
 
 
 def checkout_root() -> Path | None:

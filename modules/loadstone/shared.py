@@ -8,6 +8,7 @@ from loadstone.catalog.hub import DownloadError
 from loadstone.catalog.scan import Catalog
 from loadstone.chat.cards import Characters
 from loadstone.chat.conversations import Conversations
+from loadstone.chat.desks import Desk, Desks
 from loadstone.chat.documents import read_for_extension
 from loadstone.chat.free_text import FreeText
 from loadstone.chat.notebook import Notebook
@@ -23,6 +24,7 @@ from loadstone.install.installer import Installer, managed_records
 from loadstone.install.packages import BACKENDS, LLAMA_CPP, Package
 from loadstone.lab.jobs import Lab
 from loadstone.loaders.manager import ModelManager
+from loadstone.people import acting
 from loadstone.settings import Settings
 from loadstone.softprompts.library import SoftPromptLibrary
 from loadstone.studio.training import Training
@@ -56,13 +58,25 @@ class SharedState:
         self.models.planner.added_loaders = self.extensions.loaders
         self.presets = Presets(settings.data_dir / "presets")
         self.characters = Characters(settings.data_dir / "characters")
-        store = ChatStore(settings.data_dir / "chats.db")
-        self.chats = Conversations(store, self.models, self.prompter, self.extensions, self.presets, self.characters)
-        self.free_text = FreeText(Notebook(store.database), self.models, self.prompter, self.extensions)
+        self.desks = Desks(settings, self._new_desk)
         self.training = Training(settings, self.models, self.soft_prompts)
         self.workbench = Workbench(self.models, self.soft_prompts, self.prompter, self.training.runs)
         self.lab = Lab(settings, self.models, self.soft_prompts, self.prompter)
         self.installer.on_ready = self._package_ready
+
+    @property
+    def chats(self) -> Conversations:
+        """Those of the person who is acting."""
+        return self.desks.own().chats
+
+    @property
+    def free_text(self) -> FreeText:
+        return self.desks.own().free_text
+
+    def choosable_models(self) -> list[str]:
+        if acting().is_admin:
+            return [entry.name for entry in self.catalog.scan() if not entry.problem]
+        return sorted(model.name for model in self.models.residents)
 
     def new_run(self, model: Model, *, is_chat: bool) -> Run:
         return Run(model, self.prompter, self.extensions.chain(model, is_chat=is_chat))
@@ -96,12 +110,17 @@ class SharedState:
         self.downloads.close()
         self.training.stop()
         self.lab.cancel()
-        self.chats.close()
-        self.free_text.close()
+        self.desks.stop()
         self.models.close()
         self.extensions.close()
         self.prompter.close()
-        self.chats.store.close()
+        self.desks.close()
+
+    def _new_desk(self, store: ChatStore) -> Desk:
+        return Desk(
+            Conversations(store, self.models, self.prompter, self.extensions, self.presets, self.characters),
+            FreeText(Notebook(store.database), self.models, self.prompter, self.extensions),
+        )
 
     def _model_name(self) -> str | None:
         return model.name if (model := self.models.current) else None

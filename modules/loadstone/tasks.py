@@ -2,8 +2,10 @@
 
 import logging
 import threading
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import copy_context
 from typing import Literal
 
 from loadstone.errors import CancelledError, LoadstoneError
@@ -17,7 +19,7 @@ class Task:
     """One thread does the work and writes the fields; any thread may read them or cancel."""
 
     def __init__(self, title: str) -> None:
-        self.title = title
+        self.id, self.title = uuid.uuid4().hex[:16], title
         self.state: Literal["running", "done", "failed", "cancelled"] = "running"
         self.detail = ""
         self.fraction: float | None = None
@@ -60,11 +62,11 @@ class Task:
             self.ended.set()
 
     def start(self, work: Callable[["Task"], object]) -> "Task":
-        """Do `work` on a thread of its own."""
+        """Do `work` on a thread of its own, for the person who is acting now."""
 
         def run() -> None:
             with suppress(Exception), self.recording():  # recording() has logged and kept the error
                 work(self)
 
-        threading.Thread(target=run, name=self.title, daemon=True).start()
+        threading.Thread(target=copy_context().run, args=[run], name=self.title, daemon=True).start()
         return self

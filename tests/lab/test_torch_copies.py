@@ -103,7 +103,8 @@ def test_bitsandbytes_saves_what_transformers_would_make(shared, method, options
 SEARCHES = {
     "gemma": ("model.layers", {"input_layernorm": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
                                "mlp.up_proj": ("mlp.down_proj",)}),
-    "gpt_neox": ("gpt_neox.layers", {"input_layernorm": ("attention.query_key_value",), "mlp.act": ("mlp.dense_4h_to_h",)}),
+    "gpt_neox": ("gpt_neox.layers", {"input_layernorm": ("attention.query_key_value",),
+                                     "mlp.act": ("mlp.dense_4h_to_h",)}),
     "gpt2": ("transformer.h", {"ln_1": ("attn.c_attn",), "attn.c_attn": ("attn.c_proj",)}),
 }  # fmt: skip
 

@@ -145,6 +145,7 @@ def test_a_plain_gguf_takes_rows_and_another_base_model_is_warned_of(server):
     assert_rows_equal_their_tokens(server, TINY_LLAMA, 0.003)
 
 
+@pytest.mark.ui
 def test_an_upload_has_a_limit_of_its_own(start_server):
     server = start_server("--limit=request_bytes=1KiB", "--limit=upload_bytes=8KiB")
     assert server.http.post("/ui/uploads", files={"file": ("a.npy", bytes(4096))}).status_code == 200

@@ -9,15 +9,11 @@ import socket
 from dataclasses import dataclass
 from pathlib import Path
 
-from loadstone.errors import BadFileError, LoadstoneError
-from loadstone.files import read_text
+from loadstone.errors import BadFileError, ForbiddenError, LoadstoneError
+from loadstone.files import read_object, read_text, write_object, writing_to
+from loadstone.people import OWNER, Person
 
 _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+))(?::\d+)?", re.ASCII)
-
-
-class ForbiddenError(LoadstoneError):
-    status = 403
-    code = "forbidden"
 
 
 class UnauthorizedError(LoadstoneError):
@@ -31,7 +27,8 @@ class Access:
     hosts: tuple[str, ...] = ()
     origins: tuple[str, ...] = ()
     api_key: str | None = None
-    users: tuple[tuple[str, str], ...] = ()
+    users: tuple[tuple[str, str], ...] = ()  # the first is an administrator
+    heir: str | None = None  # the user who has the chats from before there was a sign-in, if not the key's holder
 
     def check_host(self, host: str) -> None:
         """Stops DNS rebinding: a page that points its own name at this machine still sends that name."""
@@ -54,9 +51,9 @@ class Access:
                 f"The Origin '{origin}' is not allowed. Start Loadstone with --allow-origin ORIGIN to allow it."
             )
 
-    def check_credentials(self, authorization: str) -> None:
+    def identify(self, authorization: str) -> Person:
         if self.api_key is None and not self.users:
-            return
+            return OWNER
         scheme, _, value = authorization.partition(" ")
         user, password = None, value.strip() if scheme.lower() == "bearer" else ""
         if scheme.lower() == "basic":
@@ -64,11 +61,25 @@ class Access:
                 user, _, password = base64.b64decode(value).decode().partition(":")
             except (binascii.Error, ValueError):
                 password = ""
-        accepted = [self.api_key, *(known for name, known in self.users if name == user)]
-        if not any(known and secrets.compare_digest(known.encode(), password.encode()) for known in accepted):
-            raise UnauthorizedError(
-                "Sign in first. Send the API key as `Authorization: Bearer KEY`; in a browser, it is the password."
-            )
+        for name, known in self.users:
+            if secrets.compare_digest(known.encode(), password.encode()) and name == user:
+                return Person(name, is_admin=name == self.users[0][0], has_main_desk=name == self.heir)
+        if self.api_key and secrets.compare_digest(self.api_key.encode(), password.encode()):
+            return Person("", is_admin=True, has_main_desk=all(name != self.heir for name, _ in self.users))
+        raise UnauthorizedError(
+            "Sign in first. Send the API key as `Authorization: Bearer KEY`; in a browser, it is the password."
+        )
+
+
+def heir_of(data_dir: Path, users: tuple[tuple[str, str], ...], has_key: bool) -> str | None:
+    """The first user of a server with no key. It is noted, so that editing the file gives nobody their chats."""
+    if record := read_object(path := data_dir / "people" / "heir.json", optional=True):
+        return str(record.get("user"))
+    if has_key or not users:
+        return None
+    with writing_to(data_dir, "--data-dir"):
+        write_object(path, {"version": 1, "user": users[0][0]})
+    return users[0][0]
 
 
 def read_users(path: Path) -> tuple[tuple[str, str], ...]:

@@ -1,44 +1,66 @@
 """Puts the API together."""
 
 from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 
 from loadstone.api.access import Access
-from loadstone.api.completions import CompletionRoutes
+from loadstone.api.anthropic import anthropic_routes
+from loadstone.api.documentation import documentation_routes
 from loadstone.api.errors import error_response
 from loadstone.api.extension_routes import extension_routes
 from loadstone.api.guard import Guard
+from loadstone.api.jobs import job_routes
+from loadstone.api.metrics import metrics_routes
 from loadstone.api.models import model_routes
+from loadstone.api.ollama import ollama_routes
+from loadstone.api.openai.routes import openai_routes
+from loadstone.api.replies import Replies
+from loadstone.api.soft_prompts import soft_prompt_routes
+from loadstone.api.tokens import token_routes
 from loadstone.errors import LoadstoneError, NotFoundError, WorkerError
 from loadstone.shared import SharedState
 
 
 def create_app(shared: SharedState, access: Access) -> FastAPI:
-    # FastAPI's documentation pages load their scripts from another host.
     app = FastAPI(title="Loadstone", docs_url=None, redoc_url=None, openapi_url=None)
     if access.origins:
         app.add_middleware(CORSMiddleware, allow_origins=access.origins, allow_methods=["*"], allow_headers=["*"])
     app.add_middleware(Guard, access=access, limits=shared.settings.limits)
 
     @app.exception_handler(LoadstoneError)
-    async def refuse(_: Request, error: LoadstoneError) -> Response:
-        return error_response(error)
+    async def refuse(request: Request, error: LoadstoneError) -> Response:
+        return error_response(error, request.url.path)
+
+    @app.exception_handler(RequestValidationError)
+    async def refuse_parameter(request: Request, error: RequestValidationError) -> Response:
+        first = error.errors()[0]
+        return error_response(LoadstoneError(f"`{first['loc'][-1]}`: {first['msg']}."), request.url.path)
 
     @app.exception_handler(Exception)
-    async def fail(_: Request, error: Exception) -> Response:
-        return error_response(WorkerError(f"Loadstone failed: {type(error).__name__}. Its log has the details."))
+    async def fail(request: Request, error: Exception) -> Response:
+        failure = WorkerError(f"Loadstone failed: {type(error).__name__}. Its log has the details.")
+        return error_response(failure, request.url.path)
 
-    @app.get("/health")
+    @app.get("/health", tags=["Server"])
     async def health() -> dict[str, str]:
+        """It answers once the app is up, and needs no sign-in."""
         return {"status": "ok"}
 
-    app.include_router(model_routes(shared))
+    replies, limits = Replies(shared), shared.settings.limits
+    for router in (
+        openai_routes(replies, limits), anthropic_routes(replies, limits), ollama_routes(shared, replies),
+        model_routes(shared), token_routes(replies, limits), soft_prompt_routes(shared), job_routes(shared),
+        metrics_routes(shared.models),
+    ):  # fmt: skip
+        app.include_router(router)
+    app.include_router(documentation_routes(app))
     app.include_router(extension_routes(shared.extensions))
-    app.include_router(CompletionRoutes(shared).router)
 
-    @app.api_route("/v1/{path:path}", methods=["GET", "POST", "PUT", "PATCH", "DELETE"])
-    async def unknown(request: Request, path: str) -> Response:
-        raise NotFoundError(f"There is no route {request.method} /v1/{path}.")
+    async def unknown(request: Request) -> Response:
+        raise NotFoundError(f"There is no route {request.method} {request.url.path}.")
 
+    for prefix in ("/v1", "/api"):
+        app.add_api_route(f"{prefix}/{{path:path}}", unknown, methods=["GET", "POST", "PUT", "PATCH", "DELETE"])
     return app

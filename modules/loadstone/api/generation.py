@@ -1,47 +1,21 @@
 """Carries the engine's events to an HTTP client, streamed or whole."""
 
 import asyncio
-import json
-import time
-import uuid
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
 from functools import partial
 from urllib.parse import quote
 
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from loadstone.api.bodies import GenerationBody
-from loadstone.api.errors import error_body, error_response
-from loadstone.api.shapes import Json, Shape, usage
-from loadstone.chat.run import Run
-from loadstone.engine.messages import Delta, End, Event, Failure, TokenScore, Waiting
-from loadstone.engine.model import Model
+from loadstone.api.errors import error_response
+from loadstone.api.wire import Wire
+from loadstone.engine.messages import End, Event, Failure, Waiting
 from loadstone.errors import LoadstoneError
 
 _MOST_LINES = 64
-
-
-@dataclass
-class Choice:
-    run: Run
-    prompt_text: str | None = None  # what to echo, where the client sent text
-    echoed: int = 0
-    deltas: list[Delta] = field(default_factory=list)
-    end: End | None = None
-
-    def placed(self, delta: Delta) -> Delta:
-        """Echoes the prompt as it was sent, and counts the reply's offsets from its end."""
-        if delta.echo:
-            delta = delta if self.prompt_text is None else replace(delta, text=self.prompt_text)
-            self.echoed = len(delta.text)
-            return delta
-        if not self.echoed:
-            return delta
-        return replace(delta, scores=tuple(replace(s, offset=s.offset + self.echoed) for s in delta.scores))
 
 
 class GenerationResponse(Response):
@@ -49,18 +23,15 @@ class GenerationResponse(Response):
 
     def __init__(
         self,
-        model: Model,
-        body: GenerationBody,
-        shape: Shape,
-        choices: Sequence[Choice],
+        wire: Wire,
+        streams: bool,
         release: Callable[[], None],
         headers: Mapping[str, str],
         warnings: Sequence[str],
     ) -> None:
         super().__init__()
-        self._body, self._shape, self._choices = body, shape, choices
+        self._wire, self._choices, self._streams = wire, wire.choices, streams
         self._release, self._headers_out, self._warnings = release, headers, warnings
-        self._common = {"id": f"{shape.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model.name}
         self._events: asyncio.Queue[tuple[int, Event]] = asyncio.Queue()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -86,7 +57,7 @@ class GenerationResponse(Response):
         try:
             for index, choice in enumerate(self._choices):
                 cancels.append(choice.run.start(partial(listen, index), hold=True))
-            answer = self._stream(send) if self._body.stream else self._whole(scope, receive, send)
+            answer = self._stream(send) if self._streams else self._whole(scope, receive, send)
             tasks = [asyncio.ensure_future(answer), asyncio.ensure_future(_disconnection(receive))]
             for task in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:
                 task.result()
@@ -98,88 +69,54 @@ class GenerationResponse(Response):
                     cancel()
             self._release()
 
-    async def _progress(self) -> AsyncIterator[tuple[int, Waiting | Delta | End]]:
-        for _ in self._choices:
-            while True:
-                index, event = await self._events.get()
-                if isinstance(event, Failure):
-                    raise event.error
-                if isinstance(event, End):
-                    self._choices[index].end = event
-                    break
-                yield index, self._choices[index].placed(event) if isinstance(event, Delta) else event
-            if all(choice.end for choice in self._choices):
+    async def _progress(self) -> AsyncIterator[list[str]]:
+        """Each event's lines, if it streams."""
+        wire, running = self._wire, len(self._choices)
+        while running:
+            index, event = await self._events.get()
+            if isinstance(event, Failure):
+                raise event.error
+            if isinstance(event, Waiting):
+                yield wire.waiting(event)
+                continue
+            new, scores = self._choices[index].take(event)
+            if not (running := running - isinstance(event, End)):
                 self._release()  # a slow reader must not hold up a switch
-            yield index, event
+            if self._streams:
+                lines = wire.part(index, new, scores) if new or scores else []
+                yield lines + wire.end(index) if isinstance(event, End) else lines
 
     async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            async for index, event in self._progress():
-                if isinstance(event, Delta):
-                    self._choices[index].deltas.append(event)
+            async for _ in self._progress():
+                pass
+            response = JSONResponse(self._wire.whole(), headers=self._all_headers())
         except LoadstoneError as error:
-            await error_response(error)(scope, receive, send)
-            return
-        choices = []
-        for index, choice in enumerate(self._choices):
-            text = "".join(delta.text for delta in choice.deltas)
-            scores: list[TokenScore] = [score for delta in choice.deltas for score in delta.scores]
-            choices.append(self._shape.choice(index, text, scores, choice.end.reason if choice.end else None, "whole"))
-        body = self._common | {"object": self._shape.whole_object, "choices": choices, "usage": self._usage()}
-        await JSONResponse(body, headers=self._all_headers())(scope, receive, send)
+            response = error_response(error, scope["path"])
+        await response(scope, receive, send)
 
     async def _stream(self, send: Send) -> None:
-        headers = {
-            "content-type": "text/event-stream; charset=utf-8",
-            "cache-control": "no-cache",
-            **self._all_headers(),
-        }
+        headers = {"content-type": self._wire.media_type, "cache-control": "no-cache", **self._all_headers()}
         raw = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
         await send({"type": "http.response.start", "status": 200, "headers": raw})
-
-        lines: list[str] = []
-
-        async def write(*new: str) -> None:
-            """Events arrive in bundles, and leave so: each write wakes the client, which may share these cores."""
-            lines.extend(f"{line}\n\n" for line in new)
-            if lines and (self._events.empty() or len(lines) >= _MOST_LINES):
-                body = "".join(lines).encode()
-                lines.clear()
-                await send({"type": "http.response.body", "body": body, "more_body": True})
-
-        common, started = self._common | {"object": self._shape.chunk_object}, set[int]()
-        options = self._body.stream_options
+        lines = self._wire.opening()
         try:
-            async for index, event in self._progress():
-                if isinstance(event, Waiting):  # only if asked for: a simple client may take every line for JSON
-                    comment = f": queue_position {event.place}" if event.place else f": prompt_read {event.read:.2f}"
-                    await write(*[comment] if options and options.include_progress else [])
-                    continue
-                part = "next" if index in started else "first"
-                started.add(index)
-                if isinstance(event, Delta):
-                    choice = self._shape.choice(index, event.text, event.scores, None, part)
-                else:
-                    choice = self._shape.choice(index, "", (), event.reason, part)
-                await write(_data(common | {"choices": [choice]}))
-            if options and options.include_usage:
-                await write(_data(common | {"choices": [], "usage": self._usage()}))
+            async for new in self._progress():
+                lines += new
+                # Events arrive in bundles, and leave so: each write wakes the client, which may share these cores.
+                if lines and (self._events.empty() or len(lines) >= _MOST_LINES):
+                    body, lines = "".join(lines).encode(), []
+                    await send({"type": "http.response.body", "body": body, "more_body": True})
+            lines += self._wire.closing()
         except LoadstoneError as error:
-            await write(_data(error_body(error)))
-        await send({"type": "http.response.body", "body": "".join([*lines, "data: [DONE]\n\n"]).encode()})
+            lines += self._wire.failure(error)
+        await send({"type": "http.response.body", "body": "".join(lines).encode()})
 
     def _all_headers(self) -> dict[str, str]:
         notes = (note for choice in self._choices for note in choice.run.chain.notes)
         warnings = " ".join(dict.fromkeys((*self._warnings, *notes)))
         warning = {"X-Loadstone-Warning": quote(warnings[:1000], " ,.", errors="replace")} if warnings else {}
         return {**self._headers_out, **warning}
-
-    def _usage(self) -> Json:
-        return usage([choice.end for choice in self._choices if choice.end], self._body.n or 1)
-
-
-def _data(data: Json) -> str:
-    return f"data: {json.dumps(data)}"
 
 
 async def _disconnection(receive: Receive) -> None:

@@ -6,11 +6,13 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from loadstone.api.access import Access, UnauthorizedError
 from loadstone.api.errors import error_response
 from loadstone.errors import LoadstoneError, TooLargeError
+from loadstone.people import SCOPE_KEY, Person, acting_as
 from loadstone.settings import UPLOAD_PATH, Limits, limit_hint
 from loadstone.units import format_bytes
 
 # The browser itself then refuses to contact any other host. Gradio needs inline scripts and eval.
 _CONTENT_POLICY = "default-src 'self' data: blob: 'unsafe-inline' 'unsafe-eval'; frame-ancestors 'self'"
+_NOBODY = Person("", is_admin=False)
 
 
 class Guard:
@@ -24,20 +26,22 @@ class Guard:
         if scope["type"] != "http":
             await send({"type": "websocket.close", "code": 1008})
             return
-        headers = Headers(scope=scope)
+        headers, person = Headers(scope=scope), _NOBODY
         try:
             self._access.check_host(headers.get("host", ""))
             self._access.check_origin(headers.get("origin"), headers.get("host", ""))
             is_preflight = scope["method"] == "OPTIONS" and "access-control-request-method" in headers
-            if scope["path"] != "/health" and not is_preflight:
-                self._access.check_credentials(headers.get("authorization", ""))
+            if scope["path"] != "/health" and not (is_preflight and "origin" in headers and self._access.origins):
+                key = (
+                    f"Bearer {headers['x-api-key']}" if "x-api-key" in headers else ""
+                )  # as Anthropic's clients send it
+                person = self._access.identify(headers.get("authorization") or key)
             limit = "upload_bytes" if scope["path"] == UPLOAD_PATH else "request_bytes"
             pending = [await self._whole_body(headers, receive, limit)]
         except LoadstoneError as error:
             challenge = {"WWW-Authenticate": 'Basic realm="Loadstone", charset="UTF-8"'}
-            await error_response(error, challenge if isinstance(error, UnauthorizedError) else None)(
-                scope, receive, send
-            )
+            response = error_response(error, scope["path"], challenge if isinstance(error, UnauthorizedError) else None)
+            await response(scope, receive, send)
             return
 
         async def replay() -> Message:
@@ -50,7 +54,9 @@ class Guard:
                 outgoing["X-Content-Type-Options"] = "nosniff"
             await send(message)
 
-        await self._app(scope, replay, send_with_policy)
+        scope[SCOPE_KEY] = person
+        with acting_as(person):
+            await self._app(scope, replay, send_with_policy)
 
     async def _whole_body(self, headers: Headers, receive: Receive, limit: str) -> Message:
         declared, body, most_bytes = headers.get("content-length", ""), bytearray(), getattr(self._limits, limit)

@@ -9,7 +9,7 @@ from typing import Any
 import anyio
 from fastapi import APIRouter, Request
 
-from loadstone.api.bodies import LoadBody, UnloadBody, parse_body
+from loadstone.api.bodies import LoadBody, UnloadBody, described, read_body
 from loadstone.catalog.entry import NEEDS_BASE, ModelEntry
 from loadstone.catalog.hardware import detect_gpus, process_memory
 from loadstone.engine.model import Model, Route
@@ -17,32 +17,37 @@ from loadstone.engine.placement import MemoryPlan, Place
 from loadstone.errors import LoadstoneError
 from loadstone.loaders.room import NoRoomError
 from loadstone.loaders.usage import measure_usage
+from loadstone.people import require_admin
 from loadstone.shared import SharedState
 
 _INFO_FIELDS = ("model_name", "loader", "runtime", "context_length", "worker_pid")
 
 
 def model_routes(shared: SharedState) -> APIRouter:
-    router, limits, models = APIRouter(), shared.settings.limits, shared.models
+    router, limits, models = APIRouter(tags=["Models"]), shared.settings.limits, shared.models
     # Threads of their own, so that requests waiting for a load cannot starve the UI.
     waiting = anyio.CapacityLimiter(limits.waiting_requests)
 
     @router.get("/v1/models")
     def list_models() -> dict[str, Any]:
+        """Every model in the model folders, as the disk is now."""
         return {"object": "list", "data": [_listed(entry, models.residents) for entry in shared.catalog.scan()]}
 
     @router.get("/v1/models/{name:path}")
     def one_model(name: str) -> dict[str, Any]:
         return _listed(shared.catalog.get(name), models.residents)
 
-    @router.post("/v1/internal/model/load")
+    @router.post("/v1/internal/model/load", **described(LoadBody))
     async def load(request: Request) -> dict[str, Any]:
-        choice = _choice(parse_body(LoadBody, await request.body(), limits))
+        """It answers when the model is loaded. `args` holds `loader` and that loader's options."""
+        choice = _choice(await read_body(LoadBody, request, limits))
         return await anyio.to_thread.run_sync(lambda: _info(models.load(*choice), models.residents), limiter=waiting)
 
-    @router.post("/v1/internal/model/plan")
+    @router.post("/v1/internal/model/plan", **described(LoadBody))
     async def plan(request: Request) -> dict[str, Any]:
-        choice = _choice(parse_body(LoadBody, await request.body(), limits))
+        """What that load would do. For administrators."""
+        require_admin("plan a load")
+        choice = _choice(await read_body(LoadBody, request, limits))
         try:
             route = await anyio.to_thread.run_sync(models.preview, *choice, limiter=waiting)
         except NoRoomError as error:
@@ -54,15 +59,17 @@ def model_routes(shared: SharedState) -> APIRouter:
             "plan": _plan(route.memory, {}),
         }
 
-    @router.post("/v1/internal/model/unload")
+    @router.post("/v1/internal/model/unload", **described(UnloadBody))
     async def unload(request: Request, model_name: str | None = None) -> dict[str, Any]:
-        body = parse_body(UnloadBody, await request.body(), limits)
+        """It answers when the memory is back. For administrators."""
+        body = await read_body(UnloadBody, request, limits)
         work = partial(models.unload, body.model_name or model_name, everything=body.all)
         await anyio.to_thread.run_sync(work, limiter=waiting)
         return _info(None, ())
 
     @router.get("/v1/internal/model/info")
     async def info(model_name: str | None = None) -> dict[str, Any]:
+        """How the current model, or a loaded one, is run."""
         if models.current is None:
             await anyio.to_thread.run_sync(models.wait_for_loads, limiter=waiting)
         return await anyio.to_thread.run_sync(
@@ -79,14 +86,18 @@ def _choice(body: LoadBody) -> tuple[str, str | None, dict[str, Any]]:
     return body.model_name, loader, options
 
 
-def _listed(entry: ModelEntry, residents: Sequence[Model]) -> dict[str, Any]:
-    created, usable = 0, "needs_base_model" if entry.needs_base else "ready"
+def modified(entry: ModelEntry) -> int:
     with suppress(OSError):
-        created = 0 if entry.kind == "remote" else int(entry.path.stat().st_mtime)
+        return 0 if entry.kind == "remote" else int(entry.path.stat().st_mtime)
+    return 0
+
+
+def _listed(entry: ModelEntry, residents: Sequence[Model]) -> dict[str, Any]:
+    usable = "needs_base_model" if entry.needs_base else "ready"
     return {
         "id": entry.name,
         "object": "model",
-        "created": created,
+        "created": modified(entry),
         "owned_by": "local",
         "format": entry.format,
         "architecture": entry.architecture,

@@ -3,6 +3,7 @@
 import secrets
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import copy_context
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
@@ -21,6 +22,7 @@ from loadstone.errors import BusyError, LoadstoneError, NoModelError
 from loadstone.extensions.host import Extensions
 from loadstone.files import whole_text
 from loadstone.loaders.manager import ModelManager
+from loadstone.people import acting
 
 Changes = Mapping[str, Any]
 _KEPT_BY_AN_EDIT = ("attachments", "model", "loader", "runtime", "options", "soft_prompt", "sampling", "seed")
@@ -88,7 +90,9 @@ class Conversations:
             for reply in self._replies.get(chat_id, ()):
                 if reply.id != message_id:
                     reply.stop()
-            if chosen.model:
+            if chosen.model and not acting().is_admin:
+                self._models.choose_resident(chosen.model)
+            elif chosen.model:
                 load = partial(self._models.load_within, name=chosen.model, loader=chosen.loader)
                 self._models.in_background(f"Loading {chosen.model}", load)
             self.store.change_settings(chat_id, chosen.changes(self._presets))
@@ -251,7 +255,7 @@ class Conversations:
                 if self._replies.get(chat_id) is replies and not any("unsaved" in one.details for one in replies):
                     del self._replies[chat_id]
 
-        threading.Thread(target=write, name="reply", daemon=True).start()
+        threading.Thread(target=copy_context().run, args=[write], name="reply", daemon=True).start()
 
 
 def _words(old: Message, text: str) -> str:

@@ -2,9 +2,10 @@
 
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from loadstone.chat.reasoning import opened_by
@@ -59,8 +60,9 @@ class Prompter:
         return self.chat_prompt(model, turns, base).request
 
     def chat_prompt(
-        self, model: Model, turns: Sequence[Turn], base: Request, beginning: str = "", thinking: bool | None = None
-    ) -> Prompt:
+        self, model: Model, turns: Sequence[Turn], base: Request, beginning: str = "", thinking: bool | None = None,
+        tools: Sequence[Mapping[str, Any]] = (),
+    ) -> Prompt:  # fmt: skip
         """The model carries on from `beginning`, as if it had written that."""
         if isinstance(recipe := model.route.recipe, RemoteRecipe):
             if beginning:
@@ -69,7 +71,8 @@ class Prompter:
             return Prompt(replace(base, source=tuple((turn.role, turn.content) for turn in turns)), text)
         vocabulary = model.vocabulary
         plain = vocabulary.chat_template is None
-        text, has_space = render_chat(self.sandbox, vocabulary, turns, thinking), plain or vocabulary.adds_first_space
+        text = render_chat(self.sandbox, vocabulary, turns, thinking, tools)
+        has_space = plain or vocabulary.adds_first_space
         opening = opened_by(text)
         if opening and beginning.lstrip().startswith(opening.strip()):
             text, opening = text.removesuffix(opening), ""
@@ -84,6 +87,12 @@ class Prompter:
             starts_text=has_space and not beginning,
         )
         return Prompt(request, text.replace(LITERAL_MARK, ""), opening)
+
+    def extended(self, model: Model, prompt: Prompt, text: str) -> Prompt:
+        """With the first words of the reply, which may spell control tokens."""
+        anchor = model.encode("\n")  # or they would be read as the start of a text
+        tokens = prompt.request.tokens + model.encode(f"\n{text}")[len(anchor) :]
+        return Prompt(replace(prompt.request, tokens=tokens), prompt.text + text, prompt.opening)
 
     def reworded(self, model: Model, prompt: Prompt, text: str, turns: Sequence[Turn]) -> Prompt:
         """With another text, in which the control tokens that `turns` spell are still read as plain text."""

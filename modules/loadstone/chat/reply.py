@@ -123,7 +123,7 @@ class Reply:
         if isinstance(event, Failure):
             raise event.error
         figures = asdict(event) | {"tokens_per_second": event.tokens_per_second}
-        del figures["failed_scripts"]
+        del figures["failed_scripts"], figures["stop_string"]
         self._end("stopped" if event.reason == "cancelled" else "done", **figures)
 
     def _end(self, status: Status, **details: object) -> None:

@@ -4,6 +4,7 @@ import copy
 import logging
 import queue
 import threading
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,7 +12,9 @@ from typing import Any, Self
 
 from loadstone.chat.fitting import fit_chat, prompt_budget
 from loadstone.chat.prompts import Prompt, Prompter
-from loadstone.chat.templates import Turn
+from loadstone.chat.structured import Structure, Structured, structured_prompt
+from loadstone.chat.tally import counting
+from loadstone.chat.templates import ToolTurn, Turn
 from loadstone.engine.messages import Delta, End, Event, Failure, Request, TokenScore, Waiting
 from loadstone.engine.model import Model
 from loadstone.engine.text_stream import TextStream
@@ -40,6 +43,7 @@ class ChatOrder:
     reminder: str = ""
     user: str = "You"
     speaker: str = "Assistant"
+    structure: Structure | None = None  # for the API, whose client runs its own tools
 
 
 class Run:
@@ -54,23 +58,31 @@ class Run:
         self.beginning = ""  # what the reply holds before the model has written anything
         self.calls: tuple[ToolCall, ...] = ()
         self.shown: str | None = None  # the whole reply, as the output hooks have left it
+        self.structured: Structured | None = None
         self._order, self._turns = ChatOrder(()), list[Turn]()
 
     def chat(self, order: ChatOrder, base: Request) -> Self:
         chain, messages = self.chain, [Message(turn.role, turn.content) for turn in order.turns]
         last = [messages.pop()] if messages and messages[-1].role == "user" else []
         ask = chain.review(Ask(base, messages, order.user, order.speaker))
-        if last and order.is_new:
+        if last and order.is_new and not isinstance(order.turns[-1], ToolTurn):
             typed = last[0].content if order.typed is None else order.typed
             self.typed = chain.input(typed)
             last = [Message("user", last[0].content.removesuffix(typed) + self.typed[0])]
         if last and order.reminder:
             last = [Message("user", f"{last[0].content}\n\n{order.reminder}")]
-        turns = [Turn(one.role, one.content) for one in chain.messages([*ask.earlier, *last])]
-        base = ask.base
+        turns, base = _as_turns(chain.messages([*ask.earlier, *last]), order.turns), ask.base
+        if chain.tools and order.structure and order.structure != Structure():
+            chain.notes.append(
+                "The extensions' tools were not offered, as the request has tools or a schema of its own."
+            )
+            chain.tools = {}
         if chain.tools:
             system = [turns.pop(0).content] if turns and turns[0].role == "system" else []
-            turns.insert(0, Turn("system", "\n\n".join([*system, instructions(chain.tools)])))
+            turns.insert(
+                0,
+                Turn("system", "\n\n".join([*system, instructions([one.description for one in chain.tools.values()])])),
+            )
             base = replace(base, stop=(*base.stop, END_OF_CALL))
         self._order, self._turns, self._base = order, turns, replace(base, scripts=chain.scripts())
         self._build(("" if order.continues else chain.reply_prefix()) + order.beginning)
@@ -100,10 +112,10 @@ class Run:
 
     def start(self, listener: Listener, *, hold: bool) -> Callable[[], None]:
         """As `Model.generate`. With `hold`, text that an output hook may change waits until it has."""
-        chain = self.chain
+        self._model.check(self.prompt.request)
+        chain, listener = self.chain, counting(listener, self._model.name)
         if not (chain.changes_output or chain.tools or self.prompt.request.scripts):
             return self._model.generate(self.prompt.request, listener)
-        self._model.check(self.prompt.request)
         self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         threading.Thread(target=self._drive, args=(listener, hold and chain.changes_output), daemon=True).start()
         return partial(self._inbox.put, _CANCEL)
@@ -113,7 +125,11 @@ class Run:
         build = partial(
             self._prompter.chat_prompt, model, base=self._base, beginning=beginning, thinking=order.thinking
         )
-        if order.dropped_before is None:
+        if order.structure:
+            arguments = self._turns, self._base, beginning, order.thinking, order.structure
+            self.structured = structured_prompt(self._prompter, model, *arguments)
+            prompt = self.structured.prompt
+        elif order.dropped_before is None:
             prompt = build(self._turns)
         else:
             budget = prompt_budget(model.runtime.context_length, self._base.max_tokens)
@@ -209,6 +225,18 @@ class Run:
             if outcome[0] is done:
                 return outcome[1]
         return None
+
+
+def _as_turns(messages: Sequence[Message], given: Sequence[Turn]) -> list[Turn]:
+    """Hooks see only text. A call or a result whose text they have left alone gets the rest back."""
+    if not any(isinstance(turn, ToolTurn) for turn in given):
+        return [Turn(one.role, one.content) for one in messages]
+    known = defaultdict[tuple[str, str], deque[Turn]](deque)
+    for turn in given:
+        known[turn.role, turn.content].append(turn)
+    return [
+        same.popleft() if (same := known[one.role, one.content]) else Turn(one.role, one.content) for one in messages
+    ]
 
 
 def _joined(first: End, second: End) -> End:

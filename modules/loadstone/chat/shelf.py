@@ -14,6 +14,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from loadstone.errors import BadFileError, LoadstoneError, NotFoundError
 from loadstone.files import read_object, safe_file_name, write_new, writing_to, written_aside
+from loadstone.people import require_admin
 from loadstone.units import format_names
 
 log = logging.getLogger(__name__)
@@ -63,6 +64,7 @@ class Shelf(Generic[Record]):
 
     def save(self, record: Record, key: str | None = None) -> str:
         """In the place of the record with that id, or else as a new one. Returns its id."""
+        require_admin(f"save a {self._noun}, as everyone shares them")
         if not 0 < len(record.name.strip()) <= _LONGEST_NAME:
             raise LoadstoneError(f"Give the {self._noun} a name, of at most {_LONGEST_NAME} characters.")
         data = self.as_file(record)
@@ -91,6 +93,7 @@ class Shelf(Generic[Record]):
 
     def remove(self, key: str) -> str:
         """Moves it to a hidden folder. Returns what `restore` takes."""
+        require_admin(f"delete a {self._noun}")
         self.get(key)
         with self._writing, writing_to(self._folder, "--data-dir"):
             (kept := self._folder / ".deleted" / str(time.time_ns())).mkdir(parents=True)
@@ -98,6 +101,7 @@ class Shelf(Generic[Record]):
         return kept.name
 
     def restore(self, removal: str) -> str:
+        require_admin(f"bring back a {self._noun}")
         with self._writing, writing_to(self._folder, "--data-dir"):
             for path in self._folder.glob(".deleted/*/*.json"):
                 if path.parent.name == removal and not (self._folder / path.name).exists():

@@ -5,12 +5,13 @@ import sys
 from collections.abc import Sequence
 
 from loadstone import __version__
-from loadstone.cli import bench, calibrate, chat, download, evaluate, quantize, serve, softprompt
+from loadstone.cli import bench, calibrate, chat, doctor, download, evaluate, quantize, serve, softprompt
 from loadstone.cli.common import add_common_flags, start_logging
+from loadstone.cli.stored_flags import fill_from_settings, settable
 from loadstone.errors import LoadstoneError
 
 _COMMANDS = {"serve": serve, "chat": chat, "download": download, "softprompt": softprompt, "bench": bench}
-_COMMANDS |= {"quantize": quantize, "calibrate": calibrate, "eval": evaluate}
+_COMMANDS |= {"quantize": quantize, "calibrate": calibrate, "eval": evaluate, "doctor": doctor}
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -27,19 +28,34 @@ def build_parser() -> argparse.ArgumentParser:
         command.add_argument("--version", action="version", version=f"Loadstone {__version__}")
         for innermost in module.add_flags(command):  # the command's own parser, or one for each of its actions
             add_common_flags(innermost)
+            innermost.set_defaults(parser=innermost)
         command.set_defaults(run=module.run)
     return parser
 
 
-def run(arguments: Sequence[str] | None) -> int:
-    words = list(sys.argv[1:] if arguments is None else arguments)
+def _flag_names() -> set[str]:
+    """Those that the settings file mirrors."""
+    serve.add_flags(parser := argparse.ArgumentParser())
+    add_common_flags(parser)
+    return {*settable(parser)}
+
+
+def read_flags(arguments: Sequence[str]) -> argparse.Namespace:
+    """With those that the settings file holds."""
+    words = list(arguments)
     # The deepspeed launcher puts this before the command. The rank is read from its variables.
     words = words[1:] if words and words[0].startswith("--local_rank=") else words
     if not words or words[0].startswith("-"):
         words.insert(0, "serve")
     flags = build_parser().parse_args(words)
-    start_logging(flags.verbose)
+    fill_from_settings(flags, words, vars(flags).pop("parser"), _flag_names())
+    return flags
+
+
+def run(arguments: Sequence[str] | None) -> int:
     try:
+        flags = read_flags(sys.argv[1:] if arguments is None else arguments)
+        start_logging(flags.verbose)
         flags.run(flags)
     except LoadstoneError as error:
         print(f"Error: {error}", file=sys.stderr)

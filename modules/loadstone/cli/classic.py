@@ -4,7 +4,6 @@ import argparse
 import logging
 from pathlib import Path
 
-from loadstone.errors import LoadstoneError
 from loadstone.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -17,12 +16,10 @@ _NOT_NEEDED = {
     "--model_type": "the architecture is read from the model's files",
     "--gptq-model-type": "the architecture is read from the model's files",
 }
-# Carrying on without these would do something other than what was asked.
-_UNSUPPORTED = ("--share",)
 
 
 def add_classic_flags(parser: argparse.ArgumentParser) -> None:
-    for flag in (*_NOT_NEEDED, *_UNSUPPORTED):
+    for flag in _NOT_NEEDED:
         parser.add_argument(flag, dest=flag, nargs="*", help=argparse.SUPPRESS)
 
 
@@ -40,8 +37,6 @@ def flags_for_extensions(flags: argparse.Namespace, settings: Settings) -> dict[
 
 def review_classic_flags(flags: argparse.Namespace) -> None:
     given = {name for name, value in vars(flags).items() if value is not None}
-    if unsupported := [flag for flag in _UNSUPPORTED if flag in given]:
-        raise LoadstoneError(f"This version of Loadstone does not support {', '.join(unsupported)}. Leave that out.")
     for flag, why in _NOT_NEEDED.items():
         if flag in given:
             log.warning("%s is not needed: %s.", flag, why)

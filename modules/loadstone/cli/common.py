@@ -12,11 +12,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import platformdirs
-
 from loadstone.errors import LoadstoneError
 from loadstone.loaders.options import Option
-from loadstone.settings import Limits, Settings, checkout_root
+from loadstone.settings import Limits, Settings, home_folder
 from loadstone.tasks import Task
 from loadstone.units import GIB, MIB
 
@@ -38,6 +36,9 @@ def add_common_flags(parser: argparse.ArgumentParser) -> None:
         "--limit", type=_limit, action="append", default=[], metavar="NAME=VALUE",
         help="change a limit: " + ", ".join(field.name for field in fields(Limits)),
     )  # fmt: skip
+    group.add_argument(
+        "--settings", type=absolute_path, metavar="FILE", help="default: settings.json in the data folder"
+    )
     group.add_argument("--verbose", action="store_true", help="print prompts, and what the workers print")
 
 
@@ -56,7 +57,7 @@ def add_option_flags(group: "argparse._ActionsContainer", options: Sequence[Opti
 
 
 def common_settings(flags: argparse.Namespace) -> Settings:
-    home = checkout_root() or platformdirs.user_data_path("loadstone", appauthor=False)
+    home = home_folder()
     model_dirs = tuple(flags.model_dir or [home / "models"])
     for folder in model_dirs:
         if folder.is_file():

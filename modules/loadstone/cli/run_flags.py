@@ -60,9 +60,6 @@ def add_run_flags(parser: argparse.ArgumentParser) -> None:
         "--remote", action="append", default=[], metavar="[NAME=]URL", help="offer an OpenAI-compatible server's models"
     )
     whole_run.add_argument(
-        "--settings", type=absolute_path, metavar="FILE", help="default: settings.json in the data folder"
-    )
-    whole_run.add_argument(
         "--extensions", action="extend", nargs="+", default=[], metavar="NAME", help="enable these, in this order"
     )
 
@@ -108,9 +105,10 @@ def run_settings(flags: argparse.Namespace) -> tuple[Settings, Options]:
 
     _settle_loader(flags)
     settings = common_settings(flags)
-    file = flags.settings or settings.data_dir / "settings.json"
+    file, mirrored = vars(flags).pop("settings_file"), vars(flags).pop("mirrored")
     stored = read_settings_file(file, must_exist=bool(flags.settings))
     extensions = enabled_extensions(flags.extensions, stored, file)
+    stored = {key: value for key, value in stored.items() if key not in mirrored}  # a key is not for extensions
     warn_of_unknown(stored, extensions, file)
     settings = replace(
         settings,

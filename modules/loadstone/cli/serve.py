@@ -7,13 +7,17 @@ import secrets
 import socket
 import sys
 import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
-from loadstone.api.access import Access, read_users
+from loadstone.api.access import Access, heir_of, read_users
 from loadstone.cli.classic import add_classic_flags, review_classic_flags
 from loadstone.cli.common import follow
 from loadstone.cli.run_flags import add_run_flags, run_settings, start_work
 from loadstone.errors import LoadstoneError
+from loadstone.files import locked, writing_to
 from loadstone.imports import quick_imports
 
 log = logging.getLogger(__name__)
@@ -26,8 +30,10 @@ def add_flags(parser: argparse.ArgumentParser) -> list[argparse.ArgumentParser]:
     page = parser.add_argument_group("browser")
     page.add_argument("--auto-launch", action="store_true", help="open the app in a browser")
     page.add_argument("--notebook", action="store_true", help="open on the Notebook tab")
+    page.add_argument("--no-ui", "--nowebui", action="store_true", help="serve the API alone, which starts sooner")
     network = parser.add_argument_group("network")
     network.add_argument("--listen", action="store_true", help="accept other machines, with a password")
+    network.add_argument("--share", action="store_true", help="make a public link through Gradio, with a password")
     network.add_argument("--listen-port", type=int, default=7860, metavar="PORT", help="default: 7860")
     network.add_argument("--api-key", metavar="KEY", help="require this key, for the API and the browser")
     network.add_argument("--gradio-auth-path", type=Path, metavar="FILE", help="a file of user:password pairs")
@@ -49,17 +55,31 @@ def run(flags: argparse.Namespace) -> None:
         Rank(settings, {**settings.default_options, **options}).serve()
         return
     access = _access(flags)
-    with _bind(flags.listen, flags.listen_port) as listener:
-        shared = SharedState(settings)
+    with _bind(flags.listen, flags.listen_port) as listener, _sole_server(settings.data_dir):
+        access = replace(access, heir=heir_of(settings.data_dir, access.users, bool(access.api_key)))
+        if flags.share:
+            from loadstone.ui.sharing import open_public_link
+
+            access = replace(access, hosts=(*access.hosts, open_public_link(listener.getsockname()[1])))
+        shared = SharedState(replace(settings, serves=True))
         try:
-            shared.chats.store.mark_interrupted()
             if first := start_work(shared, flags, options):
                 threading.Thread(target=follow, args=(first,), daemon=True).start()
             with quick_imports():  # only now, so that the model loads meanwhile
                 from loadstone.cli.web import serve_until_stopped
-            serve_until_stopped(shared, access, listener, open_browser=flags.auto_launch)
+            serve_until_stopped(shared, access, listener, with_ui=not flags.no_ui, open_browser=flags.auto_launch)
         finally:
             shared.close()
+
+
+@contextmanager
+def _sole_server(data_dir: Path) -> Iterator[None]:
+    """A second would take the first one's replies for the remains of a crash."""
+    refusal = f"Another Loadstone is serving from {data_dir}. Use that one, stop it, or choose another --data-dir."
+    with ExitStack() as held:
+        with writing_to(data_dir, "--data-dir"):
+            held.enter_context(locked(data_dir / ".server.lock", refusal=refusal))
+        yield
 
 
 def _access(flags: argparse.Namespace) -> Access:
@@ -67,7 +87,7 @@ def _access(flags: argparse.Namespace) -> Access:
         raise LoadstoneError("--api-key must be ASCII text, and not empty.")
     users = read_users(flags.gradio_auth_path) if flags.gradio_auth_path else ()
     key = flags.api_key and flags.api_key.strip()
-    if flags.listen and not key and not users:
+    if (flags.listen or flags.share) and not key and not users:
         key = secrets.token_urlsafe(12)
         log.warning("Other machines can connect. The password (with any user name) and API key for this run: %s", key)
     hosts = tuple(host.lower() for host in flags.allow_host)

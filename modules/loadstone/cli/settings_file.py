@@ -1,4 +1,4 @@
-"""settings.json: its version, and the extensions that it enables. remotes.py reads its remotes."""
+"""settings.json: its version, and the extensions that it enables. remotes.py and stored_flags.py read the rest."""
 
 import logging
 from collections.abc import Sequence

@@ -7,11 +7,12 @@ import threading
 import webbrowser
 
 import uvicorn
+from starlette.responses import RedirectResponse
 
 from loadstone.api.access import Access
 from loadstone.api.app import create_app
+from loadstone.imports import quick_imports
 from loadstone.shared import SharedState
-from loadstone.ui.app import mount_ui
 
 log = logging.getLogger(__name__)
 
@@ -30,15 +31,21 @@ class _Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         # Ends the replies first, so that their connections close by themselves.
-        self._shared.chats.close()
-        self._shared.free_text.close()
+        self._shared.desks.stop()
         self._shared.models.close()
         await super().shutdown(sockets)
 
 
-def serve_until_stopped(shared: SharedState, access: Access, listener: socket.socket, *, open_browser: bool) -> None:
+def serve_until_stopped(
+    shared: SharedState, access: Access, listener: socket.socket, *, with_ui: bool, open_browser: bool
+) -> None:
     app = create_app(shared, access)
-    mount_ui(app, shared)
+    if with_ui:
+        with quick_imports():
+            from loadstone.ui.app import mount_ui
+        mount_ui(app, shared)
+    else:
+        app.add_api_route("/", lambda: RedirectResponse("docs"))
     config = uvicorn.Config(app, log_level="warning", ws="none", timeout_graceful_shutdown=2, timeout_keep_alive=75)
     if threading.current_thread() is threading.main_thread():
         # uvicorn raises the signal again once it has stopped. The default handlers would skip our clean-up.

@@ -6,10 +6,12 @@ import re
 import threading
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar, cast
+
+import psutil
 
 from loadstone.engine.messages import Delta, Event, Failure, Request, Waiting
 from loadstone.engine.model import Model, RemoteRecipe, Route
@@ -19,6 +21,7 @@ from loadstone.engine.scratch import Scratch
 from loadstone.engine.spare import Spare
 from loadstone.engine.worker import Adapt, Errand, Ready, serve
 from loadstone.errors import ContextOverflowError, LoadError, LoadstoneError, OutOfMemoryError, WorkerError
+from loadstone.settings import limit_hint
 from loadstone.tasks import Task
 
 T = TypeVar("T")
@@ -36,6 +39,7 @@ class LocalModel(Model):
         self._listeners: dict[int, Callable[[Any], None]] = {}
         self._cause: LoadstoneError | None = None
         self._lock = threading.Lock()  # guards `failure` and `_listeners`
+        self._heard, self._worked = time.monotonic(), (0.0, 0.0)  # its CPU time, and when that last changed
         self._held, self._clearing = ExitStack(), threading.Lock()
         try:
             if route.scratch:
@@ -64,6 +68,23 @@ class LocalModel(Model):
     def encode(self, text: str, timeout: float | None = None) -> tuple[int, ...]:
         return self._await(text, timeout)
 
+    def pieces(self, tokens: tuple[int, ...]) -> tuple[bytes, ...]:
+        self._check_ids(tokens)
+        return self._await(tokens, None)
+
+    def end_if_hung(self, seconds: float) -> None:
+        """If it owes an answer, and has been silent for that long, or for a tenth of it without any work."""
+        with suppress(psutil.Error):
+            now, worked = time.monotonic(), sum(sum(psutil.Process(pid).cpu_times()[:2]) for pid in self.pids)
+            if not self._listeners:
+                self._heard = now
+            if worked != self._worked[0]:
+                self._worked = worked, now
+            silent = now - self._heard
+            if silent > seconds or min(silent, now - self._worked[1]) > seconds / 10:
+                self._note(WorkerError(f"The model process hung for {silent:.0f} s. {limit_hint('stall_seconds')}"))
+                self._child.close()
+
     def adapt(self, route: Route) -> None:
         self._await(Adapt(route.adapter), None)
         self.route = route
@@ -71,7 +92,7 @@ class LocalModel(Model):
     def run_errand(self, work: Callable[[Runtime], T]) -> T:
         return cast(T, self._await(Errand(work), None)[0])
 
-    def _await(self, payload: str | Adapt | Errand, timeout: float | None) -> tuple[Any, ...]:
+    def _await(self, payload: str | tuple[int, ...] | Adapt | Errand, timeout: float | None) -> tuple[Any, ...]:
         answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._ask(payload, answers.put)
         answer = answers.get(timeout=timeout)
@@ -95,9 +116,13 @@ class LocalModel(Model):
                 f"The prompt has {request.length} tokens, and the context of {self.name} holds "
                 f"{facts.context_length}, reply included. Shorten it, or load the model with a larger context_length."
             )
-        for token in (*request.tokens, *(token for token, _ in request.sampling.logit_bias)):
-            if not 0 <= token < facts.vocabulary_size:
-                raise LoadstoneError(f"{self.name} has no token {token}: its ids are 0 to {facts.vocabulary_size - 1}.")
+        self._check_ids((*request.tokens, *(token for token, _ in request.sampling.logit_bias)))
+
+    def _check_ids(self, tokens: tuple[int, ...]) -> None:
+        size = self.runtime.vocabulary_size
+        for token in tokens:
+            if not 0 <= token < size:
+                raise LoadstoneError(f"{self.name} has no token {token}: its ids are 0 to {size - 1}.")
 
     def generate(self, request: Request, listener: Callable[[Event], None]) -> Callable[[], None]:
         self.check(request)
@@ -143,10 +168,11 @@ class LocalModel(Model):
         while _LOST_PEER.search(str(error)) and self.failure is None and time.monotonic() < deadline:
             time.sleep(0.05)
 
-    def _ask(self, payload: str | Request | Adapt | Errand, listener: Callable[[Any], None]) -> int:
+    def _ask(self, payload: str | tuple[int, ...] | Request | Adapt | Errand, listener: Callable[[Any], None]) -> int:
         with self._lock:
             number, failure = next(self._numbers), self.failure
             if failure is None:
+                self._heard = self._heard if self._listeners else time.monotonic()
                 self._listeners[number] = listener
         if failure is None:
             self._child.send((number, payload))
@@ -164,6 +190,7 @@ class LocalModel(Model):
                 listener(Failure(failure))
             self._clear_up()
             return
+        self._heard = time.monotonic()
         for number, answer in message:
             with self._lock:
                 more = isinstance(answer, Waiting | Delta)

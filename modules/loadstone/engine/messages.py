@@ -102,6 +102,13 @@ def parse_breakers(value: object) -> tuple[str, ...]:
 
 
 @dataclass(frozen=True)
+class Grammar:
+    source: str  # llguidance's
+    after: str = ""  # it holds only once the reply has this in it
+    is_optional: bool = False  # the reply need not come to that, and goes on freely after each match
+
+
+@dataclass(frozen=True)
 class Request:
     tokens: tuple[int, ...]
     sampling: Sampling = field(default_factory=Sampling)
@@ -115,6 +122,8 @@ class Request:
     speculation: bool = True  # if the model was loaded with it
     source: str | tuple[tuple[str, str], ...] | None = None  # text, or roles and texts, for a server that tokenizes
     scripts: tuple[Script, ...] = ()  # the extensions whose logits hooks apply
+    grammar: Grammar | None = None
+    shown_tokens: frozenset[int] = frozenset()  # control tokens that stay in the text
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None and self.max_tokens < 0:
@@ -171,6 +180,7 @@ class End:
     guessed_tokens: int = 0
     guessed_right: int = 0
     failed_scripts: tuple[tuple[str, str], ...] = ()  # extensions' names, each with what its logits hook raised
+    stop_string: str | None = None  # the one that ended it
 
     @property
     def tokens_per_second(self) -> float | None:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Literal
 
+from loadstone.engine.constraint import Constraint
 from loadstone.engine.logits_hooks import LogitsHooks
 from loadstone.engine.messages import Delta, End, Event, Failure, Request, TokenScore, Waiting
 from loadstone.engine.runtime import Rows, Span
@@ -34,6 +35,8 @@ class Sequence:
         self._hooks = LogitsHooks(request, vocabulary)
         self._text = TextStream(request.stop, drop_first_space=request.starts_text)
         self._control = {token for text, token in vocabulary.facts.control_tokens.items() if text not in REASONING_TAGS}
+        self._control -= request.shown_tokens
+        self._constraint = request.grammar and Constraint(request.grammar, vocabulary, request.end_tokens)
         self._prompt_scores: list[TokenScore] = []
         if request.echo and request.logprobs is not None and request.tokens:
             self._prompt_scores.append(TokenScore(vocabulary.piece(request.tokens[0]), None))
@@ -114,6 +117,7 @@ class Sequence:
                 guessed_tokens=self._guessed,
                 guessed_right=self._guessed_right,
                 failed_scripts=tuple(self._hooks.failures.items()),
+                stop_string=self._text.stop_string or None,
             )
         )
 
@@ -123,7 +127,8 @@ class Sequence:
         if self._budget == 0:
             self.end("length")
             return
-        token = self._sampler.sample(self._hooks.apply(logits, self.keys))
+        scores, constraint = self._hooks.apply(logits, self.keys), self._constraint
+        token = self._sampler.sample(constraint.apply(scores) if constraint else scores)
         self._last_token = time.perf_counter()
         if self._written == 0:
             self._first_token = self._last_token
@@ -131,10 +136,12 @@ class Sequence:
         if token in self._request.end_tokens:
             self.end("stop")
             return
+        if constraint:
+            constraint.accept(token)
         self.keys.append(token)
         score = None if self._request.logprobs is None else self._score(logits, token)
         self._send(self._text.push(b"" if token in self._control else self._vocabulary.piece(token), score))
-        if self._text.stopped:
+        if self._text.stopped or (constraint and constraint.is_complete):
             self.end("stop")
         elif self._written == self._budget:
             self.end("length")

@@ -10,7 +10,7 @@ from loadstone.engine.messages import Delta, TokenScore
 
 class TextStream:
     def __init__(self, stop: Iterable[str] = (), *, drop_first_space: bool = False) -> None:
-        self.stopped = False
+        self.stopped, self.stop_string = False, ""
         self._stop = [text for text in stop if text]
         self._drop_first_space = drop_first_space
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
@@ -26,8 +26,9 @@ class TextStream:
         self._held += self._decoder.decode(piece)
         # The stop string that is completed first wins, however the text was split into tokens.
         if found := [(at + len(text), at) for text in self._stop if (at := self._held.find(text)) >= 0]:
-            self.stopped = True
-            return self._release(min(found)[1])
+            end, start = min(found)
+            self.stopped, self.stop_string = True, self._held[start:end]
+            return self._release(start)
         return self._release(self._start_of_possible_stop())
 
     def finish(self) -> Delta:

@@ -54,7 +54,8 @@ class Errand:
 
 
 # Commands arrive as (request number, payload), and answers leave as lists of those. A text is answered with its
-# tokens, a Request with its events, an Adapt with an empty list, an Errand with a list of its result, and None cancels.
+# tokens, tokens with their pieces, a Request with its events, an Adapt with an empty list, and an Errand with a list of
+# its result. None cancels.
 Command = tuple[int, Request | Adapt | Errand | None]
 
 
@@ -113,10 +114,15 @@ def _sort_commands(parent: Parent, vocabulary: Vocabulary, for_the_loop: Callabl
             traceback.print_exc()
             parent.send([(number, LoadstoneError(f"The model's tokenizer cannot read this text: {error}"))])
 
+    def spell(number: int, tokens: tuple[int, ...]) -> None:
+        parent.send([(number, [*map(vocabulary.piece, tokens)])])
+
     pool = ThreadPoolExecutor(max_workers=2)
     while True:
         number, payload = parent.receive()
         if isinstance(payload, str):
             pool.submit(encode, number, payload)
+        elif isinstance(payload, tuple):
+            pool.submit(spell, number, payload)
         else:
             for_the_loop((number, payload))

@@ -2,7 +2,7 @@
 
 import inspect
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, get_type_hints
 
@@ -24,7 +24,11 @@ class ToolCall:
 
     @property
     def response(self) -> str:
-        return f"<tool_response>\n{self.result}\n</tool_response>"
+        return response_text(self.result)
+
+
+def response_text(result: str) -> str:
+    return f"<tool_response>\n{result}\n</tool_response>"
 
 
 class Tool:
@@ -37,8 +41,7 @@ class Tool:
         }
         self._arguments = create_model(self.name, __config__=ConfigDict(extra="forbid"), **fields)
         schema = self._arguments.model_json_schema()
-        self.properties: dict[str, Any] = schema["properties"]
-        for part in (schema, *self.properties.values()):  # they repeat the names, at a cost in tokens
+        for part in (schema, *schema["properties"].values()):  # they repeat the names, at a cost in tokens
             part.pop("title", None)
         self.description = {"name": self.name, "description": inspect.getdoc(function) or "", "parameters": schema}
 
@@ -53,13 +56,19 @@ class Tool:
             return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
 
 
-def instructions(tools: Mapping[str, Tool]) -> str:
-    listed = "\n".join(json.dumps(tool.description, ensure_ascii=False) for tool in tools.values())
-    first = next(iter(tools.values()))  # a small model copies the example word for word, so it is a real call
-    arguments = {name: one.get("default", _SAMPLES.get(one.get("type"))) for name, one in first.properties.items()}
+def instructions(tools: Sequence[Mapping[str, Any]]) -> str:
+    """Each has a name, a description and a schema of its parameters."""
+    listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
+    first = tools[0]  # a small model copies the example word for word, so it is a real call
+    properties = first["parameters"]["properties"]
+    arguments = {
+        name: one.get("default", _SAMPLES.get(str(one.get("type"))))
+        for name, one in (properties.items() if isinstance(properties, dict) else ())
+        if isinstance(one, dict)
+    }
     return (
         f"You can use these functions:\n<tools>\n{listed}\n</tools>\nTo call one, write, for example,\n"
-        f"{CALL}\n{json.dumps({'name': first.name, 'arguments': arguments})}\n{END_OF_CALL}\n"
+        f"{CALL}\n{json.dumps({'name': first['name'], 'arguments': arguments})}\n{END_OF_CALL}\n"
         "and you will be given its result."
     )
 

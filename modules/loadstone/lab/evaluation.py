@@ -24,6 +24,7 @@ from loadstone.lab.pacing import with_time_left
 from loadstone.lab.scoring import KEPT_TYPE, Kept, Scores, score_window
 from loadstone.lab.windows import Text, Windowing, Windows, cut_text, spells_alike
 from loadstone.lab.workshop import spare_disk
+from loadstone.loaders.auto import AUTO
 from loadstone.loaders.base import Job, Loader
 from loadstone.loaders.gguf_source import vocabulary_source
 from loadstone.loaders.manager import ModelManager
@@ -105,6 +106,8 @@ class Evaluation:
         context = min(max(length, _SHORTEST_CONTEXT), entry.context_length or 2**31)
         given = {"context_length": context, **subject.options}
         loader, options, _ = models.planner.choose(entry, subject.loader, given)
+        if loader is AUTO and entry.kind == "float" and "precision" not in options:
+            given["precision"] = options["precision"] = "keep"  # a copy that was rounded to fit is another model
         models.preview(entry.name, loader.name, given)
         job = models.planner.job(entry, loader, options, models.residents, task, replacing=False)
         source = vocabulary_source(job)

@@ -67,7 +67,7 @@ class Lab:
         if not (orders := orders + self._orders(name, [(method, {}) for method in others], task, notes)):
             raise LoadstoneError(f"No copy of {job.entry.name} can be made. {' '.join(notes)}")
         self.quantizer.check_disk(*orders)
-        original = Subject(name, "auto", options={} if job.entry.kind == "gguf" else {"precision": "keep"})
+        original = Subject(name, "auto")
         text = self.texts.to_measure(name, corpus, how, task)
         self.evaluation.check(original, text, task)
         title, copies = task.title, []

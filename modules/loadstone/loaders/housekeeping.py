@@ -1,4 +1,4 @@
-"""What happens by itself: idle models go, memory is given back when it runs short, and the spare worker starts."""
+"""What happens by itself: idle and hung models go, memory that is short is given back, and the spare worker starts."""
 
 import logging
 import threading
@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from loadstone.catalog.hardware import system_memory
 from loadstone.engine.host import ModelHost
+from loadstone.engine.local import LocalModel
 from loadstone.engine.model import Model
 from loadstone.engine.spare import Spare
 from loadstone.units import GIB
@@ -22,11 +23,11 @@ class Housekeeper:
 
     def __init__(
         self, host: ModelHost, spare: Spare, changing: threading.Lock, idle_seconds: float | None,
-        wants_spare: Callable[[], bool],
+        stall_seconds: float, wants_spare: Callable[[], bool],
     ) -> None:  # fmt: skip
         self._host, self._spare, self._changing = host, spare, changing
         self._idle_seconds, self._wants_spare = idle_seconds, wants_spare
-        self._stopped = threading.Event()
+        self._stall_seconds, self._stopped = stall_seconds, threading.Event()
         self._quiet_rounds = 0
 
     def start(self) -> None:
@@ -51,6 +52,9 @@ class Housekeeper:
 
     def _run(self) -> None:
         while not self._stopped.wait(_ROUND_SECONDS):
+            for model in self._host.residents:  # without the lock, as a load may be waiting for that very model
+                if isinstance(model, LocalModel) and model.pids:
+                    model.end_if_hung(self._stall_seconds)
             if not self._changing.acquire(blocking=False):
                 self._quiet_rounds = 0
                 continue

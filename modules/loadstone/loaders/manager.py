@@ -13,7 +13,7 @@ from loadstone.engine.model import Model, Route
 from loadstone.engine.ranks.cluster import Cluster
 from loadstone.engine.scratch import clear_abandoned
 from loadstone.engine.spare import Spare
-from loadstone.errors import CancelledError, LoadError, NoModelError, NotFoundError, OutOfMemoryError
+from loadstone.errors import CancelledError, ForbiddenError, LoadError, NoModelError, NotFoundError, OutOfMemoryError
 from loadstone.install.installer import Installer
 from loadstone.loaders.adapters import ADAPTER_OPTIONS, plan_adapter
 from loadstone.loaders.auto import AUTO
@@ -22,6 +22,7 @@ from loadstone.loaders.housekeeping import Housekeeper
 from loadstone.loaders.planner import Planner, stamp_of
 from loadstone.loaders.remembered import Remembered
 from loadstone.loaders.retry import as_second_try, tightened
+from loadstone.people import OWNER, Person, acting, acting_as, require_admin
 from loadstone.planning.residency import Tenant, who_stays
 from loadstone.settings import Settings
 from loadstone.tasks import Task
@@ -49,7 +50,9 @@ class ModelManager:
         self._changing = threading.Lock()  # held for the whole of a load or an unload, planning included
         self._tasks: list[Task] = []
         self._listing = threading.Lock()  # guards changes to `_tasks`
-        self._housekeeper = Housekeeper(self._host, self.spare, self._changing, settings.idle_seconds, self._uses_torch)
+        self._chosen: dict[Person, str] = {}  # by those who are no administrators
+        times = settings.idle_seconds, settings.limits.stall_seconds
+        self._housekeeper = Housekeeper(self._host, self.spare, self._changing, *times, self._uses_torch)
         self._housekeeper.start()
 
     @property
@@ -59,7 +62,8 @@ class ModelManager:
 
     @property
     def current(self) -> Model | None:
-        return self._host.current
+        """For the person who is acting."""
+        return self._host.find(self._chosen.get(acting(), "")) or self._host.current
 
     @property
     def task(self) -> Task | None:
@@ -73,9 +77,20 @@ class ModelManager:
 
     def load(self, name: str, loader: str | None = None, options: Mapping[str, object] | None = None) -> Model:
         """Whatever is not given is as it was the last time that this model was loaded."""
+        if not (acting().is_admin or loader or options):
+            return self.choose_resident(name)
         task = self._new_task(f"Loading {name}")
         with task.recording():
             return self.load_within(task, name, loader, options)
+
+    def choose_resident(self, name: str) -> Model:
+        """For someone who is no administrator, and for them alone."""
+        entry, names = self.catalog.get(name), [model.name for model in self.residents]
+        if (model := self._host.find(entry.name)) is None:
+            others = f" Choose from {', '.join(names)}." if names else ""
+            raise ForbiddenError(f"{entry.name} is not loaded, and only an administrator can load a model.{others}")
+        self._chosen[acting()] = model.name
+        return model
 
     def in_background(self, title: str, work: Callable[[Task], object]) -> Task:
         """Replies that are asked for meanwhile wait for it."""
@@ -126,6 +141,7 @@ class ModelManager:
 
     def unload(self, name: str | None = None, *, everything: bool = False) -> None:
         """The current model, with no name. Returns when the memory is back."""
+        require_admin("unload a model")
         with self._changing:
             named = [self.resident(name)] if name is not None else filter(None, [self.current])
             self._host.unload([model.name for model in (self.residents if everything else named)], _GRACE_SECONDS)
@@ -144,6 +160,8 @@ class ModelManager:
 
     def lease(self, name: str | None = None) -> Lease:
         """The named model, loaded on demand. For no name, or one that the catalog lacks, the current one."""
+        if not acting().is_admin:
+            return self._lease_resident(name)
         entry = None
         if name and not ((model := self.current) and model.name == name):
             entry = self.catalog.find(name)
@@ -177,7 +195,7 @@ class ModelManager:
 
     def return_to(self, model: Model) -> None:
         """Makes it the current model again, if that costs nothing."""
-        if self._host.find(model.name) is model:
+        if acting().is_admin and self._host.find(model.name) is model:
             self._host.choose(model)
 
     def free_unused(self, task: Task) -> None:
@@ -241,6 +259,19 @@ class ModelManager:
         if self._cluster:
             self._cluster.dismiss()
 
+    def _lease_resident(self, name: str | None) -> Lease:
+        """One that is asleep, or has run out of memory, is started again as its administrator left it."""
+        if not (is_named := bool(name and self.catalog.find(name))):
+            self.wait_for_loads()
+        if (model := self.choose_resident(str(name)) if is_named else self.current) is None:
+            raise NoModelError("No model is loaded. Ask an administrator to load one.")
+        if not (model.asleep or model.exhaustion):
+            return self._host.lease(model.name)
+        with acting_as(OWNER):
+            before, lease = self.current, self.lease(model.name)
+            self.return_to(before or lease.model)
+            return lease
+
     def _uses_torch(self) -> bool:
         return any(entry.kind not in ("gguf", "remote") and not entry.problem for entry in self.catalog.scan())
 
@@ -251,6 +282,7 @@ class ModelManager:
         return lease
 
     def _new_task(self, title: str) -> Task:
+        require_admin("load a model")
         task = Task(title)
         with self._listing:
             self._tasks = [*(other for other in self._tasks if other.running), task]

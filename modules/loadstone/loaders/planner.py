@@ -57,15 +57,7 @@ class Planner:
         return [*LOADERS, *self.added_loaders()]
 
     def unavailable(self) -> dict[str, str]:
-        """Each backend that cannot be used now, with the reason and the cure."""
-        reasons = {}
-        for backend, package in BACKENDS.items():
-            if (status := self._installer.status(package)).state != "ready":
-                reasons[backend] = status.explain(package.name)
-        for name in ("torch", "bitsandbytes", "rwkv"):
-            if find_spec(name) is None:
-                reasons[name] = f"{name} is not installed. Run `pip install {name}` in Loadstone's environment."
-        return reasons
+        return unavailable_backends(self._installer)
 
     def why_not(self, loader: Loader, entry: ModelEntry | None, unavailable: Mapping[str, str]) -> str | None:
         if entry and not entry.problem and not loader.opens(entry):
@@ -183,6 +175,18 @@ class Planner:
         # A path is honoured only if it came from the command line, in this run or an earlier one.
         trusted = name in (getattr(self._settings, option), self._remembered.choice(entry.name)[1].get(option))
         return borrowed_folder(name, trusted, self._catalog, self._settings, task)
+
+
+def unavailable_backends(installer: Installer) -> dict[str, str]:
+    """Each that cannot be used now, with the reason and the cure."""
+    reasons = {}
+    for backend, package in BACKENDS.items():
+        if (status := installer.status(package)).state != "ready":
+            reasons[backend] = status.explain(package.name)
+    for name in ("torch", "bitsandbytes", "rwkv"):
+        if find_spec(name) is None:
+            reasons[name] = f"{name} is not installed. Run `pip install {name}` in Loadstone's environment."
+    return reasons
 
 
 def stamp_of(entry: ModelEntry) -> str:

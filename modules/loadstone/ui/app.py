@@ -9,6 +9,7 @@ import gradio as gr
 from fastapi import FastAPI
 
 from loadstone.shared import SharedState
+from loadstone.ui.admin_gate import AdminGate
 from loadstone.ui.characters_tab import CharactersTab
 from loadstone.ui.chat_routes import chat_routes
 from loadstone.ui.chat_tab import ChatTab
@@ -62,14 +63,20 @@ def mount_ui(app: FastAPI, shared: SharedState) -> None:
                 panel("extension-list-holder", '<div class="cards" id="extension-list"></div>')
             build_tabs(shared.extensions)
         changed, revived = signal("changed"), signal("revive")
-        for tab in (chat, models, studio, lab, characters):
-            tab.wire(changed)
+        with page.open_to_all():
+            chat.wire(changed)
+            characters.wire(changed)
+        changed_for_admins = signal("changed-for-admins")
+        for tab in (models, studio, lab):
+            tab.wire(changed_for_admins)
         on_signal(revived, shared.extensions.switch_on, revived, None)
         page.load(None, js=f"() => Loadstone._start('{first_tab}')")
 
     # In the head, because Gradio rewrites the selectors of the CSS that it is given.
     styles = "\n".join([*(path.read_text("utf-8") for path in sorted(_STATIC.glob("*.css"))), code_styles()])
     scripts = "\n".join(path.read_text("utf-8") for path in sorted(_STATIC.glob("*.js")))  # they share one scope
+    app.add_middleware(AdminGate, page=page)
+    app.user_middleware.append(app.user_middleware.pop(0))  # behind the guard, which says who is asking
     gr.mount_gradio_app(
         app,
         page,

@@ -24,10 +24,10 @@ _Id = Annotated[int, Path(ge=0, le=2**62)]
 
 
 def chat_routes(shared: SharedState, uploads: Uploads) -> APIRouter:
-    router, store = APIRouter(prefix="/ui"), shared.chats.store
+    router = APIRouter(prefix="/ui")
 
     def stored(message_id: int) -> Message:
-        if (message := store.message(message_id)) is None:
+        if (message := shared.chats.store.message(message_id)) is None:
             raise NotFoundError("That message has been deleted.")
         return shared.chats.as_it_stands(message)
 
@@ -37,12 +37,12 @@ def chat_routes(shared: SharedState, uploads: Uploads) -> APIRouter:
 
     @router.get("/search")
     def find(q: str) -> HTMLResponse:
-        hits = search(store.database, q, _MOST_HITS + 1)
+        hits = search(shared.chats.store.database, q, _MOST_HITS + 1)
         return HTMLResponse(fragment("chat.hits", hits=hits[:_MOST_HITS], more=len(hits) > _MOST_HITS))
 
     @router.get("/messages/{message_id}/details")
     def details(message_id: _Id) -> HTMLResponse:
-        facts, prompt = stored(message_id).details, store.trace(message_id).prompt
+        facts, prompt = stored(message_id).details, shared.chats.store.trace(message_id).prompt
         sampling = _in_effect(facts.get("sampling", {}))
         return HTMLResponse(fragment("sheets.details", facts=facts, sampling=sampling, prompt=prompt))
 
@@ -54,7 +54,7 @@ def chat_routes(shared: SharedState, uploads: Uploads) -> APIRouter:
 
     @router.get("/messages/{message_id}/tokens")
     def tokens(message_id: _Id) -> dict[str, Any]:
-        if not (trace := store.trace(message_id)).tokens:
+        if not (trace := shared.chats.store.trace(message_id)).tokens:
             raise NotFoundError("This reply has no probabilities. Only what a local model wrote here has them.")
         listed = [
             [[piece, math.exp(logprob), piece in trace.controls] for piece, logprob in token] for token in trace.tokens
@@ -68,7 +68,7 @@ def chat_routes(shared: SharedState, uploads: Uploads) -> APIRouter:
         return HTMLResponse(
             fragment(
                 "composer.compare",
-                models=[entry.name for entry in shared.catalog.scan() if not entry.problem],
+                models=shared.choosable_models(),
                 current=current and current.name,
                 loaders=[loader.name for loader in planner.loaders if not planner.why_not(loader, None, unavailable)],
                 soft_prompts=shared.soft_prompts.names(),
@@ -83,6 +83,7 @@ def chat_routes(shared: SharedState, uploads: Uploads) -> APIRouter:
 
     @router.get("/export")
     def export(chat: str = "", format: Literal["json", "md"] = "json") -> Response:
+        store = shared.chats.store
         if not chat:
             everything = as_json(store, store.recent(-1)[::-1])
             return StreamingResponse(everything, headers=download_headers("loadstone-chats.json"))

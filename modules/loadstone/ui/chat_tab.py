@@ -6,9 +6,11 @@ from collections.abc import Callable
 import gradio as gr
 
 from loadstone.chat.contenders import Contender
+from loadstone.chat.conversations import Conversations
 from loadstone.chat.importing import import_chats
 from loadstone.chat.records import Chat, ChatSettings
 from loadstone.errors import LoadstoneError
+from loadstone.people import acting
 from loadstone.shared import SharedState
 from loadstone.ui.attachments import attached
 from loadstone.ui.chat_actions import ChatActions
@@ -24,7 +26,7 @@ _LATEST = "latest"  # what a tab with no chat of its own asks for
 
 class ChatTab:
     def __init__(self, shared: SharedState, uploads: Uploads) -> None:
-        self._shared, self._chats, self._uploads = shared, shared.chats, uploads
+        self._shared, self._uploads = shared, uploads
         with gr.Row(elem_id="chat-layout"):
             with gr.Column(elem_id="chat-sidebar", scale=0, min_width=0):
                 panel("chat-sidebar-holder", fragment("chat.sidebar"))
@@ -90,10 +92,14 @@ class ChatTab:
         settings.character.select(self._then_show(cast), inputs, outputs, **IN_ORDER)
         gr.on([self._draft.submit, self._send.click], self._then_show(self._submit), inputs, outputs, **IN_ORDER)
         self._draft.change(None, self._draft, js="(text) => Loadstone._keepDraft(text)", **AT_ONCE)
-        self._stop.click(self._chats.stop, chat, **AT_ONCE)
+        self._stop.click(lambda chat_id: self._chats.stop(chat_id), chat, **AT_ONCE)
         gr.on([self._model.select], self._switch, self._model, self._notice, **IN_ORDER)
         on_signal(changed, self._refresh, {chat, *settings.inputs}, {self._model, *settings.outputs})
         settings.wire(chat, self._notice)
+
+    @property
+    def _chats(self) -> Conversations:
+        return self._shared.chats
 
     def _then_show(self, action: Callable[[Updates], Updates]) -> Callable[[Updates], Updates]:
         def handler(values: Updates) -> Updates:
@@ -158,7 +164,7 @@ class ChatTab:
 
     def _switch(self, name: str) -> str:
         try:
-            self._shared.load_in_background(name or "")
+            (self._shared.load_in_background if acting().is_admin else self._shared.models.choose_resident)(name or "")
         except LoadstoneError as error:
             return fragment("common.problem", text=error)
         return ""
@@ -166,7 +172,7 @@ class ChatTab:
     def _refresh(self, values: Updates) -> Updates:
         models, chat = self._shared.models, self._find(values[self._chat])
         settings = self._settings.refresh(values, chat.settings if chat else ChatSettings())
-        switcher = {"choices": [entry.name for entry in self._shared.catalog.scan() if not entry.problem]}
+        switcher = {"choices": self._shared.choosable_models()}
         if models.loading:  # it keeps showing what was just chosen
             return settings | {self._model: gr.update(**switcher)}
         current = models.current

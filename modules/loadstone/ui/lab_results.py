@@ -14,6 +14,7 @@ from loadstone.lab.comparisons import Comparison, comparisons
 from loadstone.lab.measurements import as_csv, as_json
 from loadstone.lab.options import parse_loader_options
 from loadstone.lab.plots import layer_charts, quality_charts
+from loadstone.people import require_admin
 from loadstone.planning.budget import parse_size
 from loadstone.shared import SharedState
 from loadstone.softprompts.library import zipped
@@ -44,7 +45,7 @@ class LabResults:
         for source in (self._chosen, self._job, changed):
             on_signal(source, self._view, inputs, outputs)
         gr.on(
-            [self._budget.input, self._model.change],
+            [self._budget.change, self._model.change],
             self._view,
             inputs,
             outputs,
@@ -110,6 +111,7 @@ def lab_routes(shared: SharedState) -> APIRouter:
 
     @router.get("/calibration")
     def calibration(model: str) -> Response:
+        require_admin("see the lab's results")
         if shared.lab.calibrations.find(model) is None:
             raise NotFoundError(f"{model} has not been calibrated. Calibrate it in the Lab tab.")
         files = {path.name: path.read_bytes() for path in sorted(shared.lab.calibrations.folder(model).iterdir())}
@@ -119,6 +121,7 @@ def lab_routes(shared: SharedState) -> APIRouter:
 
 
 def _table(shared: SharedState, key: str) -> Comparison:
+    require_admin("see the lab's results")
     for table in comparisons(shared.lab.evaluation.measurements.all()):
         if table.key == key:
             return table

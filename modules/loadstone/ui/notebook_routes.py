@@ -26,11 +26,11 @@ class _Order(BaseModel):
 
 
 def notebook_routes(shared: SharedState) -> APIRouter:
-    router, writing = APIRouter(prefix="/ui/notebook"), shared.free_text
-    notebook = writing.notebook
+    router = APIRouter(prefix="/ui/notebook")
 
     def state(*, with_text: bool = True) -> dict[str, Any]:
-        is_writing, page, model = writing.is_writing, notebook.page(), shared.models.current
+        writing = shared.free_text
+        is_writing, page, model = writing.is_writing, writing.notebook.page(), shared.models.current
         count = fragment("notebook.count", tokens=count_tokens(model, page.text), exact=can_count(model), model=model)
         text = {"text": writing.given if is_writing else page.text} if with_text else {}
         return text | {"count": count, "undo": page.can_undo, "redo": page.can_redo, "writing": is_writing}
@@ -43,11 +43,12 @@ def notebook_routes(shared: SharedState) -> APIRouter:
 
     @router.post("/stop")
     def stop() -> dict[str, Any]:
-        writing.stop()
+        shared.free_text.stop()
         return {}
 
     @router.post("/{action}")
     def change(action: Literal["save", "undo", "redo", "continue"], order: _Order) -> dict[str, Any]:
+        writing, notebook = shared.free_text, shared.free_text.notebook
         if (text := order.text) is not None:
             writing.change(lambda: notebook.save(text, order.writer))
         if action == "continue":
@@ -62,6 +63,8 @@ def notebook_routes(shared: SharedState) -> APIRouter:
 
     @router.get("/live")
     async def live() -> StreamingResponse:
+        writing = shared.free_text
+
         async def events() -> AsyncIterator[str]:
             sent, task = 0, writing.task
             while task and task.running:

@@ -7,6 +7,7 @@ from typing import Any
 from loadstone.catalog.hardware import detect_gpus, system_memory
 from loadstone.loaders.adapters import find_adapters
 from loadstone.loaders.usage import hardware_without, measure_usage
+from loadstone.people import acting, require_admin
 from loadstone.planning.suggestions import suggest
 from loadstone.shared import STARTER_MODEL, SharedState
 from loadstone.studio.runs import Run
@@ -29,7 +30,11 @@ class Status:
         model, task, download = shared.models.current, shared.models.task, shared.downloads.task
         residents = shared.models.residents
         packages = [(package, shared.installer.status(package)) for package in shared.installer.packages]
-        html = {"model-line": fragment("status.line", model=model, task=task, starter=STARTER_MODEL)}
+        person, notice = acting(), shared.desks.own().notice
+        line = fragment("status.line", model=model, task=task, starter=STARTER_MODEL, is_admin=person.is_admin)
+        html = {"model-line": line + (fragment("common.remark", text=notice) if notice else "")}
+        if tab not in ("chat", "notebook"):
+            require_admin("see that tab")
         run, training = shared.training.latest or (None, None)
         if tab == "studio":
             html["runs"] = self._runs(run, training)
@@ -66,7 +71,8 @@ class Status:
         ]
         states = [status.state for _, status in packages], [one.is_on for one in shared.extensions.enabled]
         facts = (loaded, tasks, states, shelves, self._on_disk(), shared.lab.evaluation.measurements.stamp())
-        return {"html": html, "revision": hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]}
+        revision = hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]
+        return {"html": html, "revision": revision, "user": person.name, "is_admin": person.is_admin}
 
     def _runs(self, run: Run | None, task: Task | None) -> str:
         stored = self._shared.training.runs.all()

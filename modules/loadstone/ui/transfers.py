@@ -14,6 +14,7 @@ from starlette.responses import Response
 
 from loadstone.errors import LoadstoneError
 from loadstone.files import safe_file_name
+from loadstone.people import Person, acting
 from loadstone.settings import UPLOAD_PATH
 from loadstone.shared import SharedState
 from loadstone.softprompts.kobold import kobold_bytes
@@ -30,12 +31,12 @@ Files = dict[str, bytes]
 class Uploads:
     def __init__(self, most_bytes: int) -> None:
         self._most_bytes = most_bytes
-        self._kept: dict[str, tuple[float, Files]] = {}  # oldest first
+        self._kept: dict[str, tuple[float, Files, Person]] = {}  # oldest first
         self._lock = threading.Lock()
 
     def keep(self, files: Files) -> str:
         with self._lock:
-            self._kept[key := uuid.uuid4().hex] = time.monotonic(), files
+            self._kept[key := uuid.uuid4().hex] = time.monotonic(), files, acting()
         self.prune()
         return key
 
@@ -43,7 +44,7 @@ class Uploads:
         if signal.startswith(_FAILED):
             raise LoadstoneError(signal.removeprefix(_FAILED))
         with self._lock:
-            if signal not in self._kept:
+            if signal not in self._kept or self._kept[signal][2] != acting():
                 raise LoadstoneError("That upload is no longer kept. Choose the file again.")
             return (self._kept.pop(signal) if last_use else self._kept[signal])[1]
 
@@ -53,7 +54,7 @@ class Uploads:
     def prune(self) -> None:
         with self._lock:
             total = 0
-            for key, (arrived, files) in reversed([*self._kept.items()]):
+            for key, (arrived, files, _) in reversed([*self._kept.items()]):
                 total += sum(map(len, files.values()))
                 if total > self._most_bytes or time.monotonic() - arrived > _KEPT_SECONDS:
                     del self._kept[key]

@@ -1,11 +1,14 @@
 """Connects the page's own HTML to Gradio's events."""
 
 import asyncio
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import gradio as gr
+
+from loadstone.people import SCOPE_KEY, Person, acting_as, require_admin
 
 # Gradio's queue answers over one stream, which its client loses track of when events overlap or the server restarts.
 # Every later event then waits for ever. So an event is a plain request, unless its handler yields.
@@ -18,15 +21,30 @@ Updates = dict[Any, Any]
 
 
 class Page(gr.Blocks):  # type: ignore[misc]
-    """Gives IN_ORDER its meaning."""
+    """Gives IN_ORDER its meaning, and keeps every event for administrators unless it has been opened to all."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
-        self._turn = asyncio.Lock()
+        self._turns = defaultdict[Person, asyncio.Lock](asyncio.Lock)
+        self._open_events: set[int] = set()
+
+    @contextmanager
+    def open_to_all(self) -> Iterator[None]:
+        """For the events that are wired meanwhile."""
+        before = {*self.fns}
+        yield
+        self._open_events |= {*self.fns} - before
+
+    def is_open(self, event: object) -> bool:
+        return isinstance(event, int) and event in self._open_events
 
     async def process_api(self, block_fn: Any, *arguments: Any, **options: Any) -> Any:
-        async with self._turn if block_fn.concurrency_id == IN_ORDER["concurrency_id"] else nullcontext():
-            return await super().process_api(block_fn, *arguments, **options)
+        # A queued event runs in the queue's task, not in that of its request.
+        with acting_as(person := options["request"].request.scope[SCOPE_KEY]):
+            if not self.is_open(block_fn._id):
+                require_admin("do that")
+            async with self._turns[person] if block_fn.concurrency_id == IN_ORDER["concurrency_id"] else nullcontext():
+                return await super().process_api(block_fn, *arguments, **options)
 
 
 def panel(element_id: str, value: str = "") -> gr.HTML:

@@ -34,6 +34,8 @@ def body_of(served: Served, request: Request) -> tuple[str, dict[str, Any]]:
         raise cannot(served, "soft prompts")
     if request.echo and (request.logprobs is not None or not isinstance(request.source, str)):
         raise cannot(served, "echo with logprobs, or with token ids")
+    if request.grammar:
+        raise cannot(served, "a JSON schema or a forced tool call")
     if request.max_tokens == 0:
         raise cannot(served, "a max_tokens of 0")
     body = {"model": served.id, "stream": True, "stream_options": {"include_usage": True}}

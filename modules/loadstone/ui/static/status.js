@@ -12,7 +12,12 @@ async function poll() {
       for (const [id, html] of Object.entries(status.html)) {
         if (byId(id) && (shown[id] !== html || !byId(id).hasChildNodes())) patch(byId(id), (shown[id] = html));
       }
-      if (status.revision !== revision) send("changed", (revision = status.revision));
+      if (status.revision !== revision) {
+        if (!status.is_admin && root.dataset.role !== "user") hideAdminTabs();
+        [root.dataset.role, byId("signed-in").textContent] = [status.is_admin ? "admin" : "user", status.user];
+        send("changed", (revision = status.revision));
+        if (status.is_admin) send("changed-for-admins", revision);
+      }
       notebook.look(tab === "notebook", revision);
       if (showRun && byId("run")?.dataset.state === "running") {
         byId("run").scrollIntoView({ behavior: "smooth", block: "start" });
@@ -25,6 +30,14 @@ async function poll() {
     patch(byId("model-line"), '<p class="problem">Loadstone is not answering. Start it again: this page will carry on.</p>');
   }
   pollIn(delay);
+}
+
+// Only for the eye: the server refuses what is in them. Gradio makes its buttons anew as the window's width changes.
+function hideAdminTabs() {
+  const bar = byId("tabs").firstElementChild;
+  const hide = () => bar.querySelectorAll("button").forEach((one) => (one.hidden = !/^(|Chat|Notebook|Characters)$/.test(one.textContent.trim())));
+  new MutationObserver(hide).observe(bar, { childList: true, characterData: true, subtree: true });
+  hide();
 }
 
 function pollIn(delay) {

@@ -1,0 +1,124 @@
+"""`loadstone.load`: one model in a worker process, with no server and no stored chats."""
+
+import os
+import queue
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Self
+
+from loadstone.catalog.scan import Catalog
+from loadstone.chat.prompts import Prompter
+from loadstone.chat.templates import Turn
+from loadstone.engine.messages import BREAKERS, SAMPLING_RANGES, Delta, End, Event, Failure, Request
+from loadstone.engine.model import Model as RunningModel
+from loadstone.engine.runtime import Rows
+from loadstone.errors import CancelledError, LoadstoneError
+from loadstone.install.installer import Installer, managed_records
+from loadstone.loaders.manager import ModelManager
+from loadstone.settings import Settings, home_folder
+from loadstone.softprompts.library import SoftPromptLibrary
+from loadstone.softprompts.mixing import Part, mixed_rows
+from loadstone.softprompts.reading import read_path
+from loadstone.tasks import Task
+
+_SAMPLING = (*SAMPLING_RANGES, BREAKERS, "seed")
+
+
+class Model:
+    """Made by `load`. Several threads may stream from it at once."""
+
+    def __init__(self, running: RunningModel, settings: Settings, held: ExitStack) -> None:
+        self._running, self._settings, self._held = running, settings, held
+        self._library = SoftPromptLibrary(settings.softprompt_dir, settings.limits)
+        self._prompter = Prompter(settings, self._library)
+        self._rows: Rows | None = None
+        held.callback(self._prompter.close)
+
+    @property
+    def name(self) -> str:
+        return self._running.name
+
+    def apply_soft_prompt(self, soft_prompt: str | os.PathLike[str] | None, strength: float = 1.0) -> None:
+        """For the replies that follow. It is a file, a PEFT folder, or a name in the library. None takes it off."""
+        if soft_prompt is None:
+            self._rows = None
+            return
+        path, runtime = Path(soft_prompt), self._running.runtime
+        prompt = (
+            read_path(path.stem, path, self._settings.limits) if path.exists() else self._library.get(str(soft_prompt))
+        )
+        prompt.check_fits(self.name, runtime.width)
+        self._rows = mixed_rows(
+            (Part(prompt.name, strength),), {prompt.name: prompt}, self.name, runtime.context_length
+        )
+
+    def stream(
+        self, prompt: str | Sequence[Mapping[str, str]], *, max_tokens: int | None = None, stop: Sequence[str] = (),
+        **sampling: Any,
+    ) -> Iterator[str]:  # fmt: skip
+        """Carries on a text, or answers messages that each have a role and content. Closing the iterator cancels it."""
+        if self._running.failure:
+            raise self._running.failure
+        if unknown := sorted(sampling.keys() - {*_SAMPLING}):
+            raise LoadstoneError(f"There is no sampling option {unknown[0]}. There are {', '.join(_SAMPLING)}.")
+        stops = (stop,) if isinstance(stop, str) else tuple(stop)
+        base = Request((), self._running.sampling(**sampling), max_tokens, self._rows, stops)
+        if isinstance(prompt, str):
+            request = self._prompter.completion(self._running, prompt, base)
+        else:
+            request = self._prompter.chat(self._running, [*map(_turn, prompt)], base)
+        self._running.check(request)
+        return self._pieces(request)
+
+    def close(self) -> None:
+        """Returns when its memory is back."""
+        self._running.close(CancelledError("The model has been closed. Load it again."))
+        self._held.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _pieces(self, request: Request) -> Iterator[str]:
+        events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        cancel = self._running.generate(request, events.put)
+        try:
+            while not isinstance(event := events.get(), End):
+                if isinstance(event, Failure):
+                    raise event.error
+                if isinstance(event, Delta) and event.text:
+                    yield event.text
+        finally:
+            cancel()
+
+
+def load(
+    model: str | os.PathLike[str], loader: str = "auto", *, data_dir: str | os.PathLike[str] | None = None,
+    trust_remote_code: bool = False, **options: Any,
+) -> Model:  # fmt: skip
+    """`model` is a folder, a GGUF file, or a name in the default model folder. `options` are the loader's."""
+    home, path = home_folder(), Path(model).expanduser().absolute()
+    folder, name = (path.parent, path.name) if path.exists() else (home / "models", str(model))
+    data = Path(data_dir).absolute() if data_dir else home / "data"
+    settings = Settings(
+        (folder,), home / "softprompts", home / "extensions", data, home / "loras", trust_remote_code=trust_remote_code,
+        spare_worker=False,
+    )  # fmt: skip
+    with ExitStack() as held:
+        models, task = (
+            ModelManager(settings, Catalog(settings.model_dirs), Installer(managed_records())),
+            Task("Loading"),
+        )
+        held.callback(models.close)
+        running = held.enter_context(models.trial(models.plan(name, loader, options, task), task))
+        return Model(running, settings, held.pop_all())
+
+
+def _turn(message: Any) -> Turn:
+    is_message = isinstance(message, Mapping) and message.get("role") in ("system", "user", "assistant")
+    if not (is_message and isinstance(message.get("content"), str)):
+        raise LoadstoneError('Write each message like {"role": "user", "content": "Hello"}.')
+    return Turn(message["role"], message["content"])

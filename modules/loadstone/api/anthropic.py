@@ -1,0 +1,209 @@
+"""Anthropic's `/v1/messages`."""
+
+import json
+import uuid
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, ClassVar, Literal
+
+from fastapi import APIRouter
+from fastapi import Request as HttpRequest
+from pydantic import BaseModel, Field
+from starlette.responses import Response
+
+from loadstone.api.bodies import GenerationBody, described, read_body, text_of
+from loadstone.api.errors import anthropic_error
+from loadstone.api.replies import Order, Replies
+from loadstone.api.wire import Json, Wire
+from loadstone.chat.reply_reader import Sorted
+from loadstone.chat.run import ChatOrder
+from loadstone.chat.structured import Structure
+from loadstone.chat.templates import Call, ToolTurn, Turn
+from loadstone.chat.tool_formats import Function, Toolbox
+from loadstone.engine.messages import Request, TokenScore
+from loadstone.errors import LoadstoneError
+from loadstone.settings import Limits
+
+
+class AnthropicBlock(BaseModel):
+    type: str
+    text: str | None = None
+    id: str = ""
+    name: str = ""
+    input: dict[str, Any] = {}
+    tool_use_id: str = ""
+    content: str | list[dict[str, Any]] | None = None
+    is_error: bool | None = None
+
+
+class AnthropicMessage(BaseModel):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[AnthropicBlock]
+
+    def turns(self) -> Iterator[Turn]:
+        blocks = [AnthropicBlock(type="text", text=self.content)] if isinstance(self.content, str) else self.content
+        own = "tool_use" if self.role == "assistant" else "tool_result"
+        # Earlier reasoning is left out, as models are trained so.
+        parts = [
+            {"type": b.type, "text": b.text} for b in blocks if b.type not in (own, "thinking", "redacted_thinking")
+        ]
+        text, tool_blocks = text_of(parts), [block for block in blocks if block.type == own]
+        if tool_blocks and self.role == "assistant":
+            yield ToolTurn("assistant", text, tuple(Call(one.id, one.name, one.input) for one in tool_blocks))
+            return
+        for one in tool_blocks:
+            yield ToolTurn("user", "Error: " * bool(one.is_error) + text_of(one.content), answers=one.tool_use_id)
+        if parts or not tool_blocks:
+            yield Turn(self.role, text)
+
+
+class AnthropicTool(BaseModel):
+    type: Literal["custom"] | None = None  # the others run on Anthropic's own servers
+    name: Annotated[str, Field(min_length=1)]
+    description: str | None = None
+    input_schema: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class AnthropicToolChoice(BaseModel):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool | None = None
+
+
+class AnthropicThinking(BaseModel):
+    type: str
+
+
+class AnthropicFormat(BaseModel):
+    type: Literal["json_schema"]
+    schema_: dict[str, Any] = Field(alias="schema")
+
+
+class AnthropicOutput(BaseModel):
+    format: AnthropicFormat | None = None
+
+
+class MessagesBody(GenerationBody):
+    WITHOUT_EFFECT: ClassVar = frozenset({"metadata", "service_tier", "cache_control"})
+
+    messages: Annotated[list[AnthropicMessage], Field(min_length=1)]
+    system: str | list[dict[str, Any]] | None = None
+    max_tokens: int | None = None
+    stop_sequences: list[str] | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    tools: list[AnthropicTool] | None = None
+    tool_choice: AnthropicToolChoice | None = None
+    thinking: AnthropicThinking | None = None
+    output_config: AnthropicOutput | None = None
+
+    def order(self) -> Order:
+        turns = [Turn("system", system)] if (system := text_of(self.system)) else []
+        turns += [turn for message in self.messages for turn in message.turns()]
+        is_begun = turns[1:] and turns[-1].role == "assistant" and not isinstance(turns[-1], ToolTurn)
+        beginning = turns.pop().content if is_begun else ""
+        chat = ChatOrder(
+            turns, beginning=beginning, thinking=self.thinking.type != "disabled" if self.thinking else None
+        )
+        base = Request((), max_tokens=self.max_tokens, stop=tuple(self.stop_sequences or ()))
+        sampling = {"temperature": self.temperature, "top_p": self.top_p, "top_k": self.top_k}
+        return Order(self, base, sampling, self._structure(), chat)
+
+    def _structure(self) -> Structure:
+        choice, wanted = self.tool_choice or AnthropicToolChoice(), self.output_config and self.output_config.format
+        functions = tuple(
+            Function(t.name, t.description or "", t.input_schema or {}, bool(t.strict)) for t in self.tools or ()
+        )
+        if not functions and choice.type in ("any", "tool"):
+            raise LoadstoneError("`tool_choice` asks for a call, and there are no `tools`. Give some.")
+        forced = {"any": tuple(one.name for one in functions), "tool": (choice.name,)}.get(choice.type, ())
+        tools = Toolbox(functions, forced, not choice.disable_parallel_tool_use)
+        return Structure(tools if functions and choice.type != "none" else None, wanted.schema_ if wanted else None)
+
+
+class _MessagesWire(Wire):
+    def __init__(self, stop_sequences: Sequence[str]) -> None:
+        self._stop_sequences, self._id = stop_sequences, f"msg_{uuid.uuid4().hex}"
+        self._index, self._open = -1, ""  # of the block that is being streamed
+
+    def whole(self) -> Json:
+        return self._message([*_blocks(self.choices[0].found)], self._usage()) | self._stop()
+
+    def opening(self) -> list[str]:
+        usage = {"input_tokens": self.choices[0].run.prompt.request.length, "output_tokens": 0}
+        return [_event("message_start", message=self._message([], usage))]
+
+    def part(self, index: int, found: Sorted, scores: Sequence[TokenScore]) -> list[str]:
+        lines = []
+        for block in _blocks(found):
+            if (kind := block["type"]) == "tool_use":
+                delta = {"type": "input_json_delta", "partial_json": json.dumps(block["input"], ensure_ascii=False)}
+            else:
+                delta = {"type": f"{kind}_delta", kind: block[kind]}
+            if kind != self._open or kind == "tool_use":
+                lines += self._close_block()
+                self._index, self._open = self._index + 1, kind
+                empty = {**block, "input": {}} if kind == "tool_use" else {**block, kind: ""}
+                lines.append(_event("content_block_start", index=self._index, content_block=empty))
+            lines.append(_event("content_block_delta", index=self._index, delta=delta))
+        return lines
+
+    def end(self, index: int) -> list[str]:
+        return [
+            *self._close_block(),
+            _event("message_delta", delta=self._stop(), usage=self._usage()),
+            _event("message_stop"),
+        ]
+
+    def failure(self, error: LoadstoneError) -> list[str]:
+        return [_event("error", error=anthropic_error(error)["error"])]
+
+    def _close_block(self) -> list[str]:
+        return [_event("content_block_stop", index=self._index)] if self._open else []
+
+    def _message(self, content: list[Json], usage: Json) -> Json:
+        message = {"id": self._id, "type": "message", "role": "assistant", "model": self.model, "content": content}
+        return message | {"stop_reason": None, "stop_sequence": None, "usage": usage}
+
+    def _stop(self) -> Json:
+        end = self.choices[0].ended
+        if end.stop_string in self._stop_sequences:
+            return {"stop_reason": "stop_sequence", "stop_sequence": end.stop_string}
+        reason = "tool_use" if self.choices[0].ends_in_calls else "max_tokens" if end.reason == "length" else "end_turn"
+        return {"stop_reason": reason, "stop_sequence": None}
+
+    def _usage(self) -> Json:
+        end = self.choices[0].ended
+        inputs = {"input_tokens": end.prompt_tokens - end.cached_tokens, "cache_read_input_tokens": end.cached_tokens}
+        return inputs | {"cache_creation_input_tokens": 0, "output_tokens": end.reply_tokens}
+
+
+def anthropic_routes(replies: Replies, limits: Limits) -> APIRouter:
+    router = APIRouter(tags=["Anthropic"])
+
+    @router.post("/v1/messages", **described(MessagesBody))
+    async def messages(http: HttpRequest) -> Response:
+        """A reply to a conversation. If the last message is the assistant's, it is carried on."""
+        body = await read_body(MessagesBody, http, limits)
+        return await replies.respond(body.order(), _MessagesWire(body.stop_sequences or ()))
+
+    @router.post("/v1/messages/count_tokens", **described(MessagesBody))
+    async def count_tokens(http: HttpRequest) -> dict[str, int]:
+        """The length of the prompt that these messages and tools make."""
+        return {"input_tokens": await replies.count_tokens((await read_body(MessagesBody, http, limits)).order())}
+
+    return router
+
+
+def _blocks(found: Sorted) -> Iterator[Json]:
+    if found.reasoning:
+        yield {"type": "thinking", "thinking": found.reasoning, "signature": ""}
+    if found.answer:
+        yield {"type": "text", "text": found.answer}
+    for call in found.calls:
+        yield {"type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments}
+
+
+def _event(kind: str, **data: object) -> str:
+    return f"event: {kind}\ndata: {json.dumps({'type': kind, **data})}\n\n"

@@ -1,0 +1,197 @@
+"""OpenAI's requests, with the fields that vLLM and llama.cpp have added."""
+
+import json
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import AliasChoices, BaseModel, Field, StrictInt
+
+from loadstone.api.bodies import GenerationBody, text_of
+from loadstone.chat.structured import Structure
+from loadstone.chat.templates import Call, ToolTurn, Turn
+from loadstone.chat.tool_formats import Function, Toolbox
+from loadstone.engine.messages import BREAKERS, SAMPLING_RANGES
+from loadstone.errors import LoadstoneError
+
+
+class StreamOptions(BaseModel):
+    include_progress: bool | None = None
+    include_usage: bool | None = None
+
+
+class NamedSchema(BaseModel):
+    schema_: dict[str, Any] = Field({"type": "object"}, alias="schema")
+
+
+class ResponseFormat(BaseModel):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+    schema_: dict[str, Any] | None = Field(None, alias="schema")  # where llama.cpp has it
+
+
+class SampledBody(GenerationBody):
+    WITHOUT_EFFECT: ClassVar = frozenset({
+        "user", "metadata", "store", "service_tier", "parallel_tool_calls", "safety_identifier", "prompt_cache_key",
+    })  # fmt: skip
+    UNSUPPORTED: ClassVar = {
+        "tools": ([],), "functions": ([],), "tool_choice": ("none", "auto"), "function_call": ("none", "auto"),
+        "modalities": (["text"],), "suffix": ("",), "best_of": (1,),
+    }  # fmt: skip
+
+    response_format: ResponseFormat | None = None
+    stream_options: StreamOptions | None = None
+    n: Annotated[int, Field(ge=1, le=128)] | None = None
+    stop: str | list[str] | None = None
+    seed: int | None = None
+    speculation: bool | None = None
+    logit_bias: dict[int, float] | None = None
+    temperature: float | None = None
+    top_k: Annotated[int, Field(ge=-1)] | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    typical_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    dry_multiplier: float | None = None
+    dry_base: float | None = None
+    dry_allowed_length: int | None = None
+    dry_sequence_breakers: str | list[str] | None = None
+    xtc_probability: float | None = None
+    xtc_threshold: float | None = None
+    mirostat_mode: Annotated[int | None, Field(validation_alias=AliasChoices("mirostat_mode", "mirostat"))] = None
+    mirostat_tau: float | None = None
+    mirostat_eta: float | None = None
+
+    def sampling(self) -> dict[str, Any]:
+        chosen = {name: getattr(self, name) for name in (*SAMPLING_RANGES, BREAKERS)}
+        top_k = 0 if self.top_k == -1 else self.top_k  # vLLM's way to switch it off
+        return chosen | {"top_k": top_k, "seed": self.seed, "logit_bias": tuple((self.logit_bias or {}).items())}
+
+    def stop_strings(self) -> tuple[str, ...]:
+        return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
+
+    def answer_schema(self) -> dict[str, Any] | None:
+        if (wanted := self.response_format) is None or wanted.type == "text":
+            return None
+        if wanted.type == "json_schema" and not (wanted.json_schema or wanted.schema_):
+            raise LoadstoneError("`response_format` of the type json_schema needs `json_schema.schema`.")
+        return wanted.json_schema.schema_ if wanted.json_schema else wanted.schema_ or {"type": "object"}
+
+
+class CompletionBody(SampledBody):
+    prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
+    max_tokens: int | None = 16
+    echo: bool | None = None
+    logprobs: int | None = None
+
+    def prompts(self) -> list[Any]:
+        several = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
+        return list(self.prompt) if several else [self.prompt]
+
+
+class FunctionBody(BaseModel):
+    name: Annotated[str, Field(min_length=1)]
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class ToolBody(BaseModel):
+    type: Literal["function"] = "function"
+    function: FunctionBody
+
+    def as_function(self) -> Function:
+        own = self.function
+        parameters = {key: value for key, value in (own.parameters or {}).items() if value is not None}
+        return Function(own.name, own.description or "", parameters, bool(own.strict))
+
+
+class AllowedTools(BaseModel):
+    mode: Literal["auto", "required"]
+    tools: list[ToolBody]
+
+
+class AllowedChoice(BaseModel):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
+class Invocation(BaseModel):
+    name: str
+    arguments: str | dict[str, Any] | None = None
+
+
+class CallBody(BaseModel):
+    id: str | None = None
+    function: Invocation
+
+    def call(self) -> Call:
+        name, arguments = self.function.name, self.function.arguments or {}
+        try:
+            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+            json.dumps(arguments, ensure_ascii=False).encode()
+        except (ValueError, RecursionError):
+            arguments = ""
+        if not isinstance(arguments, dict):
+            raise LoadstoneError(f"The arguments of the earlier call of {name} must be a JSON object.")
+        return Call(self.id or name, name, arguments)
+
+
+class ChatMessage(BaseModel):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[dict[str, Any]] | None = None
+    tool_calls: list[CallBody] | None = None
+    tool_call_id: Annotated[str | None, Field(validation_alias=AliasChoices("tool_call_id", "tool_name", "name"))] = (
+        None
+    )
+
+    def turn(self) -> Turn:
+        if self.content is None and self.role not in ("assistant", "tool"):
+            raise LoadstoneError(f"A {self.role} message needs `content`.")
+        text = text_of(self.content)
+        if self.role == "tool":
+            return ToolTurn("user", text, answers=self.tool_call_id or "")
+        if self.tool_calls and self.role != "assistant":
+            raise LoadstoneError(f"A {self.role} message cannot have `tool_calls`.")
+        if self.tool_calls:
+            return ToolTurn("assistant", text, tuple(one.call() for one in self.tool_calls))
+        return Turn("system" if self.role == "developer" else self.role, text)
+
+
+class ChatBody(SampledBody):
+    messages: Annotated[list[ChatMessage], Field(min_length=1)]
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    logprobs: bool | None = None
+    top_logprobs: int | None = None
+    tools: list[ToolBody] | None = None
+    tool_choice: Literal["none", "auto", "required"] | ToolBody | AllowedChoice | None = None
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: str | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+    def thinking(self) -> bool | None:
+        given = self.chat_template_kwargs or {}
+        switch = given.get("enable_thinking", given.get("thinking"))
+        if switch is None and self.reasoning_effort:
+            return self.reasoning_effort != "none"
+        return None if switch is None else bool(switch)
+
+    def unknown_fields(self) -> list[str]:
+        others = (self.chat_template_kwargs or {}).keys() - {"enable_thinking", "thinking"}
+        return [*super().unknown_fields(), *(f"chat_template_kwargs.{name}" for name in sorted(others))]
+
+    def structure(self) -> Structure:
+        choice, functions = self.tool_choice, tuple(tool.as_function() for tool in self.tools or ())
+        if isinstance(choice, AllowedChoice):
+            allowed = {tool.function.name for tool in choice.allowed_tools.tools}
+            choice, functions = choice.allowed_tools.mode, tuple(one for one in functions if one.name in allowed)
+        if not functions and choice not in (None, "none", "auto"):
+            raise LoadstoneError("`tool_choice` asks for a call, and there are no `tools`. Give some.")
+        forced = (
+            [choice.function.name]
+            if isinstance(choice, ToolBody)
+            else [one.name for one in functions if choice == "required"]
+        )
+        tools = Toolbox(functions, tuple(forced), self.parallel_tool_calls is not False)
+        return Structure(tools if functions and choice != "none" else None, self.answer_schema())

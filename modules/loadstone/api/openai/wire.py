@@ -1,0 +1,170 @@
+"""OpenAI's reply shapes, for completions and for chat."""
+
+import json
+import time
+import uuid
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import ClassVar
+
+from loadstone.api.errors import openai_error
+from loadstone.api.openai.bodies import SampledBody, StreamOptions
+from loadstone.api.wire import Choice, Json, Wire
+from loadstone.chat.reply_reader import Sorted
+from loadstone.engine.messages import End, TokenScore, Waiting
+from loadstone.errors import LoadstoneError
+
+_DONE = "data: [DONE]\n\n"
+
+
+class _OpenAiWire(Wire):
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, body: SampledBody, with_logprobs: bool) -> None:
+        self._options, self._copies = body.stream_options or StreamOptions(), body.n or 1
+        self._with_logprobs, self._started = with_logprobs, set[int]()
+        self._common = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time())}
+
+    def whole(self) -> Json:
+        choices = [
+            {"index": index, **self._whole(choice.found), "logprobs": self._scored(choice.scores, always=True)}
+            | {"finish_reason": _reason(choice)}
+            for index, choice in enumerate(self.choices)
+        ]
+        return self._common | {"model": self.model, "object": self.whole_object, "choices": choices} | self._counts()
+
+    def waiting(self, event: Waiting) -> list[str]:
+        """Only if asked for: a simple client may take every line for JSON."""
+        comment = f": queue_position {event.place}" if event.place else f": prompt_read {event.read:.2f}"
+        return [f"{comment}\n\n"] if self._options.include_progress else []
+
+    def part(self, index: int, found: Sorted, scores: Sequence[TokenScore]) -> list[str]:
+        return [self._chunk(index, found, scores, None)]
+
+    def end(self, index: int) -> list[str]:
+        return [self._chunk(index, Sorted(), (), _reason(self.choices[index]))]
+
+    def closing(self) -> list[str]:
+        return [self._line({"choices": []} | self._counts()), _DONE] if self._options.include_usage else [_DONE]
+
+    def failure(self, error: LoadstoneError) -> list[str]:
+        return [f"data: {json.dumps(openai_error(error))}\n\n", _DONE]
+
+    def _chunk(self, index: int, found: Sorted, scores: Sequence[TokenScore], reason: str | None) -> str:
+        choice = {
+            "index": index,
+            **self._delta(index, found),
+            "logprobs": self._scored(scores),
+            "finish_reason": reason,
+        }
+        self._started.add(index)
+        return self._line({"choices": [choice]})
+
+    def _line(self, data: Json) -> str:
+        return f"data: {json.dumps(self._common | {'model': self.model, 'object': self.chunk_object} | data)}\n\n"
+
+    def _scored(self, scores: Sequence[TokenScore], *, always: bool = False) -> Json | None:
+        return self._logprobs(scores) if self._with_logprobs and (scores or always) else None
+
+    def _counts(self) -> Json:
+        return {"usage": _usage([choice.ended for choice in self.choices], self._copies)}
+
+    @abstractmethod
+    def _whole(self, found: Sorted) -> Json: ...
+
+    @abstractmethod
+    def _delta(self, index: int, found: Sorted) -> Json: ...
+
+    @abstractmethod
+    def _logprobs(self, scores: Sequence[TokenScore]) -> Json: ...
+
+
+class CompletionWire(_OpenAiWire):
+    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+
+    def _whole(self, found: Sorted) -> Json:
+        return {"text": found.answer}
+
+    def _delta(self, index: int, found: Sorted) -> Json:
+        return {"text": found.answer}
+
+    def _logprobs(self, scores: Sequence[TokenScore]) -> Json:
+        return {
+            "tokens": [_label(score.piece) for score in scores],
+            "token_logprobs": [score.logprob for score in scores],
+            "top_logprobs": [_alternatives(score) for score in scores],
+            "text_offset": [score.offset for score in scores],
+        }
+
+
+class ChatWire(_OpenAiWire):
+    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def _whole(self, found: Sorted) -> Json:
+        return {"message": {"role": "assistant", "content": None if found.calls else ""} | _message(found)}
+
+    def _delta(self, index: int, found: Sorted) -> Json:
+        delta: Json = ({} if index in self._started else {"role": "assistant", "content": ""}) | _message(found)
+        first = len(self.choices[index].found.calls) - len(found.calls)
+        for number, call in enumerate(delta.get("tool_calls", ()), first):
+            call["index"] = number
+        return {"delta": delta}
+
+    def _logprobs(self, scores: Sequence[TokenScore]) -> Json:
+        def entry(piece: bytes, logprob: float | None) -> Json:
+            return {"token": _label(piece), "logprob": logprob, "bytes": list(piece)}
+
+        return {
+            "content": [
+                entry(score.piece, score.logprob) | {"top_logprobs": [entry(*other) for other in score.alternatives]}
+                for score in scores
+            ]
+        }
+
+
+def _message(found: Sorted) -> Json:
+    calls = [
+        {"id": call.id, "type": "function"}
+        | {"function": {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}}
+        for call in found.calls
+    ]
+    parts = {"content": found.answer, "reasoning_content": found.reasoning, "tool_calls": calls}
+    return {name: part for name, part in parts.items() if part}
+
+
+def _reason(choice: Choice) -> str:
+    return "tool_calls" if choice.ends_in_calls else choice.ended.reason
+
+
+def _usage(ends: Sequence[End], copies: int) -> Json:
+    """Each prompt counts once, however many `copies` of a reply were asked for."""
+    prompt, reply = sum(end.prompt_tokens for end in ends[::copies]), sum(end.reply_tokens for end in ends)
+    right = sum(end.guessed_right for end in ends)
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": reply,
+        "total_tokens": prompt + reply,
+        "prompt_tokens_details": {"cached_tokens": sum(end.cached_tokens for end in ends[::copies])},
+        "completion_tokens_details": {
+            "accepted_prediction_tokens": right,
+            "rejected_prediction_tokens": sum(end.guessed_tokens for end in ends) - right,
+        },
+    }
+
+
+def _alternatives(score: TokenScore) -> dict[str, float] | None:
+    if score.logprob is None:
+        return None
+    labelled: dict[str, float] = {}
+    for piece, logprob in (*score.alternatives, (score.piece, score.logprob)):  # the chosen token is always there
+        labelled.setdefault(_label(piece), logprob)
+    return labelled
+
+
+def _label(piece: bytes) -> str:
+    try:
+        return piece.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)

@@ -1,0 +1,54 @@
+"""Text to token ids, and back."""
+
+from typing import Any
+
+from fastapi import APIRouter, Request
+from pydantic import BaseModel, ConfigDict, StrictInt
+
+from loadstone.api.bodies import described, read_body
+from loadstone.api.replies import Replies
+from loadstone.engine.local import LocalModel
+from loadstone.engine.model import Model
+from loadstone.errors import LoadstoneError
+from loadstone.settings import Limits
+
+
+class EncodeBody(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+    model: str | None = None
+    text: str
+
+
+class DecodeBody(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+    model: str | None = None
+    tokens: list[StrictInt]
+
+
+def token_routes(replies: Replies, limits: Limits) -> APIRouter:
+    router = APIRouter(prefix="/v1/internal", tags=["Tokens"])
+
+    @router.post("/encode", **described(EncodeBody))
+    async def encode(request: Request) -> dict[str, Any]:
+        """A text's tokens, as `/v1/completions` would read it."""
+        body = await read_body(EncodeBody, request, limits)
+        name, tokens = await replies.with_model(body.model, lambda model: (model.name, model.encode(body.text)))
+        return {"model": name, "tokens": tokens, "length": len(tokens)}
+
+    @router.post("/decode", **described(DecodeBody))
+    async def decode(request: Request) -> dict[str, str]:
+        """The text that these tokens were made from."""
+        body = await read_body(DecodeBody, request, limits)
+        return await replies.with_model(
+            body.model, lambda model: {"model": model.name, "text": _text(model, body.tokens)}
+        )
+
+    return router
+
+
+def _text(model: Model, tokens: list[int]) -> str:
+    if not isinstance(model, LocalModel):
+        raise LoadstoneError(f"{model.name} is on another server, which keeps its tokenizer. Use a local model.")
+    facts = model.vocabulary
+    data = b"".join(model.pieces(tuple(tokens[tokens[:1] == [facts.automatic_bos] :])))
+    return (data.removeprefix(b" ") if facts.adds_first_space else data).decode(errors="replace")

@@ -1,0 +1,114 @@
+"""Report the hardware, which loaders work, and how to mend the others."""
+
+import argparse
+import os
+import platform
+import shutil
+import sys
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+
+from loadstone import __version__
+from loadstone.cli.common import common_settings
+from loadstone.errors import LoadstoneError
+from loadstone.settings import Settings
+from loadstone.tasks import Report, Task
+from loadstone.units import format_bytes, format_number
+
+USAGE = "doctor [options]"
+_MODULES = {
+    "ggml": "llama_cpp", "torch": "loadstone.engine.runtimes.warm", "bitsandbytes": "bitsandbytes", "rwkv": "rwkv",
+    "gptqmodel": "gptqmodel", "deepspeed": "deepspeed",
+}  # fmt: skip
+
+
+def add_flags(parser: argparse.ArgumentParser) -> list[argparse.ArgumentParser]:
+    return [parser]
+
+
+def run(flags: argparse.Namespace) -> None:
+    from loadstone.catalog.hardware import detect_gpus
+    from loadstone.loaders.usage import hardware_without
+
+    settings = common_settings(flags)
+    hardware = hardware_without((), settings.data_dir)
+    print(f"Loadstone {__version__}, on Python {platform.python_version()} and {platform.platform(terse=True)}")
+    cpu = f"{platform.machine()}, {format_number(hardware.cores, 'core')}" + ", with bfloat16" * hardware.fast_bf16
+    memory = f"{format_bytes(hardware.free_memory)} free of {format_bytes(hardware.total_memory)}"
+    gpus = [
+        f"{gpu.name} ({gpu.kind}), {format_bytes(gpu.free_memory)} free of {format_bytes(gpu.total_memory)}"
+        for gpu in detect_gpus()
+    ]
+    _section("Hardware", [("CPU", cpu), ("RAM", memory), *(("GPU", one) for one in gpus or ["none was found"])])
+    _section("Folders", _folders(settings))
+    loaders = _loaders(has_gpu=bool(gpus))
+    _section("Loaders", loaders)
+    if not dict(loaders)["auto"].startswith("works"):
+        raise SystemExit(1)
+
+
+def _section(title: str, rows: list[tuple[str, str]]) -> None:
+    width = max(len(label) for label, _ in rows)
+    print(f"\n{title}", *(f"  {label:{width}}  {text}" for label, text in rows), sep="\n", flush=True)
+
+
+def _folders(settings: Settings) -> list[tuple[str, str]]:
+    from loadstone.catalog.scan import Catalog
+
+    def described(folder: Path, flag: str) -> str:
+        existing = next(one for one in (folder, *folder.parents) if one.exists())
+        if not (existing.is_dir() and os.access(existing, os.W_OK)):
+            return f"{folder} cannot be written to. Change its permissions, or choose another {flag}."
+        return f"{folder}, with {format_bytes(shutil.disk_usage(existing).free)} free"
+
+    entries = Catalog(settings.model_dirs).scan()
+    rows = [("Data", described(settings.data_dir, "--data-dir"))]
+    rows += [("Models", described(folder, "--model-dir")) for folder in settings.model_dirs]
+    rows.append(
+        ("", f"{sum(not entry.problem for entry in entries)} of {format_number(len(entries), 'model')} can be loaded.")
+    )
+    return rows + [("", f"{entry.name}: {entry.problem}") for entry in entries if entry.problem]
+
+
+def _loaders(has_gpu: bool) -> list[tuple[str, str]]:
+    from loadstone.engine.process import run_job
+    from loadstone.install.installer import Installer, managed_records
+    from loadstone.loaders.planner import unavailable_backends
+    from loadstone.loaders.registry import LOADERS
+
+    print("\nTrying each library, which takes a while.", file=sys.stderr)
+    problems, on_gpu = unavailable_backends(Installer(managed_records())), {}
+    for backend in (name for name in _MODULES if name not in problems):
+        try:
+            on_gpu[backend] = run_job(partial(_try, backend), backend, Task("Trying"))
+        except LoadstoneError as error:
+            problems[backend] = f"{backend} is installed, but does not start. {error} Install it again."
+    cures = {
+        "ggml": "This llama.cpp was built without GPU support. Install the CUDA or ROCm toolkit, and build it again.",
+        "torch": "PyTorch cannot use the GPU. Update the driver, or install the PyTorch build for this card.",
+    }
+    rows = []
+    for loader in LOADERS:
+        needs = loader.needs or (("ggml" if "ggml" not in problems else "torch",) if loader.name == "auto" else ())
+        if why := next((problems[backend] for backend in needs if backend in problems), None):
+            rows.append((loader.name, f"does not work. {why}"))
+        elif has_gpu and (slow := next((one for one in needs if one in cures and not on_gpu[one]), None)):
+            rows.append((loader.name, f"works on the CPU alone. {cures[slow]}"))
+        else:
+            rows.append((loader.name, "works"))
+    return rows
+
+
+def _try(backend: str, report: Report) -> bool:
+    """In a process of its own, as a broken library may crash it. Returns whether it reaches a GPU."""
+    from loadstone.loaders.ggml import reaches_a_gpu
+    from loadstone.loaders.quantized import KERNEL_ENVIRONMENT
+
+    os.environ.update(KERNEL_ENVIRONMENT)
+    import_module(_MODULES[backend])
+    if backend == "torch":
+        torch = import_module("torch")
+        device = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+        return bool(torch.ones(2, device=device).sum() == 2) and device != "cpu"  # a wrong build fails only here
+    return backend == "ggml" and reaches_a_gpu(report)

@@ -1,0 +1,115 @@
+"""Keeps a reply to a grammar, by llguidance's masks. It works on logits, so on every runtime alike."""
+
+import json
+from collections.abc import Collection
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from loadstone.engine.messages import Grammar
+from loadstone.engine.runtime import Rows
+from loadstone.engine.vocabulary import Vocabulary
+from loadstone.errors import LoadstoneError
+
+_SPECIAL = b"\xff"  # llguidance's mark for a token that is no text
+
+
+class Constraint:
+    def __init__(self, grammar: Grammar, vocabulary: Vocabulary, end_tokens: Collection[int]) -> None:
+        self._grammar, self._vocabulary, self._end_tokens = grammar, vocabulary, frozenset(end_tokens)
+        self._trigger, self._recent = grammar.after.encode(), b""
+        self._is_on = not self._trigger
+        self._matcher: Any = None
+
+    @property
+    def is_complete(self) -> bool:
+        return bool(self._matcher and self._matcher.is_stopped())
+
+    def apply(self, logits: Rows) -> Rows:
+        if not self._is_on:
+            if self._grammar.is_optional:
+                return logits
+            barred = logits.copy()  # the reply must not end before the grammar has begun
+            barred[[token for token in self._end_tokens if token < len(logits)]] = -np.inf
+            return barred
+        if self._matcher is None:
+            from llguidance import LLMatcher
+
+            tokenizer = _tokenizer(self._vocabulary, len(logits), self._end_tokens)
+            self._matcher = LLMatcher(tokenizer, self._grammar.source, log_level=0)
+        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        self._check()
+        return np.where(np.unpackbits(mask, bitorder="little")[: len(logits)], logits, np.float32(-np.inf))
+
+    def accept(self, token: int) -> None:
+        if self._is_on:
+            self._matcher.consume_token(token)
+            self._check()
+            if self._grammar.is_optional and self.is_complete:
+                self._is_on, self._matcher, self._recent = False, None, b""
+            return
+        self._recent = (self._recent + self._vocabulary.piece(token))[-len(self._trigger) - 256 :]
+        _, found, rest = self._recent.rpartition(self._trigger)
+        # A token may run on past the trigger. A grammar can take only what comes after that token.
+        self._is_on = bool(found) and not (self._grammar.is_optional and rest.strip())
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            raise LoadstoneError(f"The reply could not be kept to its schema: {self._matcher.get_error()[:300]}")
+
+
+def checked_grammar(rules: str) -> str:
+    """From llguidance's Lark. It is compiled here, so that a schema that it cannot keep is refused at once."""
+    from llguidance import LLMatcher
+
+    source = LLMatcher.grammar_from_lark(rules)
+    if problem := LLMatcher.validate_grammar(source):
+        why = problem.split("\n")[0].rpartition("JSON schema: ")[2]
+        raise LoadstoneError(f"That JSON schema cannot be enforced: {why[:300]}. Change that part, or leave it out.")
+    return source
+
+
+def json_rule(schema: dict[str, Any]) -> str:
+    """On one line. A small model that may add white space can go on adding it for ever."""
+    layout = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
+    return f"%json {json.dumps({**schema, 'x-guidance': layout})}"
+
+
+class _Pieces:
+    """A vocabulary, as llguidance asks for it."""
+
+    bos_token_id = None
+
+    def __init__(self, vocabulary: Vocabulary, size: int, end_tokens: list[int]) -> None:
+        special = {*vocabulary.facts.control_tokens.values(), *end_tokens}
+        pieces = map(vocabulary.piece, range(size))
+        self.tokens = [
+            _SPECIAL + piece if token in special or not piece else piece for token, piece in enumerate(pieces)
+        ]
+        self.eos_token_id, self._vocabulary = end_tokens[0], vocabulary
+        self._anchor = len(vocabulary.split("\n"))
+        self._by_piece = {piece: token for token, piece in enumerate(self.tokens)}
+
+    def __call__(self, data: bytes) -> list[int]:
+        """As in the middle of a text. Where the tokenizer would change the bytes, by the longest pieces."""
+        tokens = self._vocabulary.split("\n" + data.decode(errors="replace"))[self._anchor :]
+        if max(tokens, default=0) < len(self.tokens) and b"".join(self.tokens[token] for token in tokens) == data:
+            return tokens
+        tokens = []
+        while data:
+            length = next((n for n in range(min(len(data), 64), 0, -1) if data[:n] in self._by_piece), 0)
+            if not length:
+                raise ValueError(f"the model has no token for {data[:1]!r}")
+            tokens.append(self._by_piece[data[:length]])
+            data = data[length:]
+        return tokens
+
+
+@lru_cache(maxsize=2)
+def _tokenizer(vocabulary: Vocabulary, size: int, end_tokens: frozenset[int]) -> Any:
+    from llguidance import LLTokenizer, TokenizerWrapper
+
+    if not (ends := sorted(token for token in end_tokens if token < size)):
+        raise LoadstoneError("This model has no token that ends a reply, which a schema needs. Check its tokenizer.")
+    return LLTokenizer(TokenizerWrapper(_Pieces(vocabulary, size, ends)), eos_token=ends)

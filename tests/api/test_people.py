@@ -1,0 +1,157 @@
+"""A server with a key and several users: the doors, what is each one's own, and what is for administrators."""
+
+import json
+import logging
+import re
+
+import anthropic
+import httpx2
+import ollama
+import pytest
+
+from loadstone import main
+from loadstone.api.access import Access, heir_of
+from loadstone.cli import web
+from scripts.harness import Server
+from scripts.page_events import fire
+from tests.support.client import HELLO, error_of
+from tests.support.data import DATA
+
+DOORS = (
+    "/v1/models", "/", "/config", "/ui/status", "/ui/replies/1", "/gradio_api/info", "/api/tags", "/metrics", "/docs",
+    "/openapi.json", "/theme.css",
+)  # fmt: skip
+
+
+@pytest.fixture(scope="module")
+def house(tmp_path_factory, zoo):
+    (users := (home := tmp_path_factory.mktemp("house")) / "users.txt").write_text("ada:lovelace\nbob:b\nBob:c\n")
+    flags = "--api-key=sesame", f"--gradio-auth-path={users}", "--allow-origin=http://a.test", "--no-spare-worker"
+    with Server(home, f"--model-dir={zoo}", *flags) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def people(house):
+    pairs = {"ada": "lovelace", "bob": "b", "Bob": "c", "key": "sesame"}
+    return [httpx2.Client(base_url=house.url, auth=pair, trust_env=False, timeout=120) for pair in pairs.items()]
+
+
+def test_a_key_or_a_password_guards_every_door(house):
+    key = {"Authorization": "Bearer sesame"}
+    for path in DOORS:
+        for wrong in ({}, {"headers": {"Authorization": "Bearer lovelace"}}, {"auth": ("bob", "lovelace")}):
+            assert house.http.get(path, **wrong).status_code == 401
+        assert house.http.options(path, headers={"Access-Control-Request-Method": "GET"}).status_code == 401
+        for right in ({"headers": key}, {"auth": ("ada", "lovelace")}, {"auth": ("anyone", "sesame")}):
+            assert house.http.get(path, **right).status_code == 200
+    assert house.client.with_options(api_key="sesame").models.list().data
+    assert ollama.Client(house.url, auth=("bob", "b"), trust_env=False).list().models
+    asked = {"model": "greeter", "messages": HELLO, "max_tokens": 1}
+    assert anthropic.Anthropic(base_url=house.url, api_key="sesame").messages.create(**asked).content[0].text == "Good"
+    with pytest.raises(anthropic.AuthenticationError):
+        anthropic.Anthropic(base_url=house.url, api_key="wrong").messages.create(**asked)
+    assert house.http.get("/v1/models", headers=key | {"Origin": "http://b.test"}).status_code == 403
+    allowed = house.http.get("/v1/models", headers=key | {"Origin": "http://a.test"})
+    assert allowed.headers["Access-Control-Allow-Origin"] == "http://a.test"
+
+
+def test_chats_notebooks_and_uploads_are_each_persons_own(people):
+    owner, others = people[1], [people[0], *people[2:]]
+    log = json.dumps([{"role": "user", "content": "zebrafish"}, {"role": "assistant", "content": "secret"}])
+    upload = owner.post("/ui/uploads", files={"file": ("log.json", log)}).json()["id"]
+    for other in others:
+        assert "no longer kept" in error_of(other.post(f"/ui/attachments/{upload}"))
+    assert "Imported 1 chat" in fire(owner, "import-chats", import_chats=upload).text
+    owner.post("/ui/notebook/save", json={"text": "secret"}).raise_for_status()
+    chat_id = re.search("[0-9a-f]{32}", owner.get("/ui/search?q=zebra").text)[0]
+    for path in ("/ui/export", f"/ui/export?chat={chat_id}", "/ui/search?q=secret", "/ui/replies/2", "/ui/notebook"):
+        assert ["secret" in one.get(path).text for one in (owner, *others)] == [True, False, False, False], path
+    assert ["secret" in fire(one, "chat", chat=chat_id).text for one in (owner, *others)] == [
+        True,
+        False,
+        False,
+        False,
+    ]
+
+
+def test_a_user_chooses_among_the_loaded_models_for_themselves_alone(people):
+    ada, bob, other, _ = people
+
+    def answering(client, model=None):
+        return client.post("/v1/chat/completions", json={"model": model, "messages": HELLO, "max_tokens": 1})
+
+    for name in ("llama.gguf", "greeter"):
+        ada.post("/v1/internal/model/load", json={"model_name": name}).raise_for_status()
+    assert "Choose from" in error_of(answering(bob, "endless"), 403)
+    assert answering(bob, "llama.gguf").json()["model"] == "llama.gguf"
+    assert [answering(one).json()["model"] for one in (ada, bob, other)] == ["greeter", "llama.gguf", "greeter"]
+    ada.post("/v1/internal/model/unload", json={"model_name": "llama.gguf"}).raise_for_status()
+    assert answering(bob).json()["model"] == "greeter"
+
+
+def test_only_an_administrator_changes_anything_that_is_shared(people, house):
+    ada, bob = people[:2]
+    ada.post("/v1/internal/model/load", json={"model_name": "greeter"}).raise_for_status()
+    zipped = (DATA / "softprompts" / "kobold-fp32.zip").read_bytes()
+    for method, path, options in [
+        ("POST", "/v1/internal/model/load", {"json": {"model_name": "endless"}}),
+        ("POST", "/v1/internal/model/load", {"json": {"model_name": "greeter", "args": {"threads": 1}}}),
+        ("POST", "/v1/internal/model/unload", {}),
+        ("POST", "/api/generate", {"json": {"model": "greeter", "keep_alive": 0}}),
+        ("POST", "/api/chat", {"json": {"model": "endless"}}),
+        ("POST", "/v1/internal/encode", {"json": {"model": "endless", "text": "a"}}),
+        ("POST", "/v1/internal/jobs", {"json": {"kind": "calibrate", "model": "greeter"}}),
+        ("POST", "/v1/internal/soft-prompts?file_name=a.zip", {"content": zipped}),
+        ("DELETE", "/v1/internal/soft-prompts/a", {}),
+        ("GET", "/ui/status?tab=studio", {}),
+        ("GET", "/ui/lab/calibration?model=greeter", {}),
+        ("GET", "/metrics", {}),
+        ("POST", "/gradio_api/queue/join", {"json": {}}),
+        ("GET", "/gradio_api/file=a", {}),
+    ]:
+        assert bob.request(method, path, **options).status_code == 403, path
+    for signal, value in {
+        "command": "unload",
+        "library-remove": "a",
+        "run": "stop",
+        "revive": "a",
+        "lab-forget": "a",
+    }.items():
+        assert fire(bob, signal, **{signal: value}).status_code == 403, signal
+    saving = json.dumps({"do": "save", "text": "mine"})
+    assert "Only an administrator can save a preset" in fire(bob, "preset", preset=saving).text
+    assert bob.get("/v1/internal/model/info").json()["model_name"] == "greeter"
+    assert fire(ada, "command", command="unload").is_success
+    assert bob.get("/v1/internal/model/info").json()["model_name"] is None
+    assert "Traceback" not in house.log.read_text()
+
+
+def test_the_chats_from_before_a_sign_in_have_one_heir(tmp_path):
+    users = ("ada", "a"), ("bob", "b")
+
+    def with_main_desk(users, key):
+        access = Access(api_key=key, users=users, heir=heir_of(tmp_path, users, bool(key)))
+        signs = [httpx2.BasicAuth(*pair)._auth_header for pair in (*users, *[("", key)] * bool(key))]
+        return [person.name for person in map(access.identify, signs) if person.has_main_desk]
+
+    assert with_main_desk(users, "key") == [""]
+    assert with_main_desk(users, None) == with_main_desk(users[::-1], "key") == ["ada"]
+    assert json.loads((tmp_path / "people" / "heir.json").read_text()) == {"version": 1, "user": "ada"}
+    assert with_main_desk((), "key") == [""]
+
+
+def test_share_lets_its_link_in_with_a_password_that_it_prints(tmp_path, monkeypatch, caplog):
+    """No tunnel is opened: Gradio's function for that is replaced."""
+    served = []
+    monkeypatch.setattr(web, "serve_until_stopped", lambda _, access, *__, **___: served.append(access))
+    monkeypatch.setattr(logging.getLogger("loadstone"), "propagate", True)
+    folders = [f"--{name}-dir={tmp_path}" for name in ("model", "data")]
+    words = ["serve", "--share", "--listen-port=0", "--no-install", "--no-starter", *folders]
+    monkeypatch.setattr("loadstone.cli.start_logging", lambda _: None)
+    monkeypatch.setattr("gradio.networking.setup_tunnel", lambda *_: "http://abc.share.test")
+    assert main(words) == 0
+    served[0].check_host("abc.share.test")
+    assert (served[0].api_key in caplog.text, "https://abc.share.test" in caplog.text) == (True, True)
+    monkeypatch.setattr("gradio.networking.setup_tunnel", lambda *_: 1 / 0)
+    assert (main(words), len(served)) == (1, 1)
