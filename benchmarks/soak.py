@@ -8,6 +8,7 @@ import asyncio
 import json
 import pydoc_data.topics
 import random
+import re
 import statistics
 import sys
 import tempfile
@@ -23,7 +24,7 @@ from benchmarks.report import print_machine, verdict
 from loadstone.units import MIB
 from scripts.harness import ROOT, Server
 
-CLIENTS, TOKENS, TOLERANCE = 32, 24, 0.05
+CLIENTS, TOKENS, TOLERANCE = 32, 24, 0.2
 MODELS = {"llama-fp16": "llama.cpp", "llama-gptq-4bit-g32": "llama.cpp", "gpt2-fp16": "fp32"}
 TEXT = " ".join(pydoc_data.topics.topics["class"].split())
 Reference = dict[tuple[str, int], tuple[str, list[float]]]
@@ -34,13 +35,25 @@ def request_of(client: int) -> dict[str, Any]:
     return {"prompt": prompt, "max_tokens": TOKENS, "logit_bias": {300 + client: 100}, "logprobs": 0, "temperature": 0}
 
 
+def distance(scores: list[float], wanted: list[float]) -> float:
+    return max(abs(one - other) for one, other in zip(scores, wanted, strict=False))
+
+
 def references(server: Server) -> Reference:
-    found = {}
+    """Also prints how often the check notices a reply that was computed from the next client's prompt."""
+    found, noticed = {}, 0
+
+    def answer(body: dict[str, Any]) -> tuple[str, list[float]]:
+        (choice,) = server.http.post("/v1/completions", json=body).json()["choices"]
+        return choice["text"], choice["logprobs"]["token_logprobs"]
+
     for name, loader in MODELS.items():
         server.load(name, loader=loader, threads=1)
         for client in range(CLIENTS):
-            (choice,) = server.http.post("/v1/completions", json=request_of(client)).json()["choices"]
-            found[name, client] = choice["text"], choice["logprobs"]["token_logprobs"]
+            found[name, client] = answer(request_of(client))
+            mixed_up = answer(request_of(client) | {"prompt": request_of(client + 1)["prompt"]})
+            noticed += distance(mixed_up[1], found[name, client][1]) > TOLERANCE
+    print(f"Of {len(found)} prompts that were mixed up on purpose, {noticed} were noticed.")
     return found
 
 
@@ -72,9 +85,8 @@ async def ask(http: httpx2.AsyncClient, client: int, wanted: Reference, draw: ra
     choices = [answer["choices"][0] for answer in answers]
     text, scores = wanted[answers[0]["model"], client]
     own = [score for choice in choices if choice["logprobs"] for score in choice["logprobs"]["token_logprobs"]]
-    off = statistics.fmean(abs(one - other) for one, other in zip(own, scores, strict=False))
     written = "".join(choice["text"] for choice in choices)
-    if off > TOLERANCE or not (text.startswith(written) if way == "cancel" else text == written):
+    if distance(own, scores) > TOLERANCE or not (text.startswith(written) if way == "cancel" else text == written):
         return "FAULT: another text"
     return "cancelled" if way == "cancel" else "answered"
 
@@ -111,16 +123,13 @@ def main() -> int:
     flags = f"--model-dir={ROOT / 'tests' / 'data' / 'checkpoints'}", "--limit=loaded_models=2"
     with tempfile.TemporaryDirectory() as home, Server(Path(home), *flags) as server:
         wanted = references(server)
-        apart = min(
-            statistics.fmean(abs(a - b) for a, b in zip(one[1], other[1], strict=True))
-            for key, one in wanted.items() for other_key, other in wanted.items() if key != other_key
-        )  # fmt: skip
         outcomes, samples = asyncio.run(run(server, wanted, 60 * float(sys.argv[1] if sys.argv[1:] else 10)))
         time.sleep(2)
-        left_open = "loadstone_open_replies 0.0" not in server.http.get("/metrics").text
-        tracebacks = server.log.read_text().count("Traceback")
+        if "loadstone_open_replies 0.0" not in server.http.get("/metrics").text:
+            outcomes["FAULT: a reply was left open"] += 1
+        for last_line in re.findall(r"^Traceback.*\n(?: .*\n)*(.*)", server.log.read_text(), re.MULTILINE):
+            outcomes[f"FAULT: the log has {last_line}"] += 1
     print(*(f"{count:>8,}  {outcome}" for outcome, count in outcomes.most_common()), sep="\n")
-    print(f"The nearest two references differ by {apart:.2f}, and a reply may be off by {TOLERANCE}.")
     fifth, ratios = max(1, len(samples) // 5), []
     for at, name in enumerate(("Server's RAM, MiB", "Open files", "Threads")):
         early, late = (
@@ -128,7 +137,7 @@ def main() -> int:
         )
         ratios.append(late / early)
         print(f"{name}: {early:.0f} in the second fifth, {late:.0f} in the last")
-    sound = not (left_open or tracebacks or any("FAULT" in outcome for outcome in outcomes))
+    sound = not any("FAULT" in outcome for outcome in outcomes)
     return verdict("Every request ended well", sound) | verdict("Flat within 10%", max(ratios[:2]) <= 1.1)
 
 

@@ -22,6 +22,7 @@ from tests.support.client import (
 from tests.support.data import DATA, TINY_LLAMA, TOKENS, expected, mean_difference, read_json
 from tests.support.models import transformers_logprobs
 from tests.support.soft_prompts import assert_rows_equal_their_tokens, embeddings, write_kobold
+from tests.support.tools import assert_keeps_to_a_schema
 
 REFERENCE = expected("llama-fp16")
 PROMPT, IDS = REFERENCE["prompt"], REFERENCE["prompt_ids"]
@@ -195,3 +196,7 @@ def test_a_switch_mid_stream_ends_the_reply_with_its_reason(route, alone):
         assert switch.result()["model_name"] == "greeter"
     assert not is_running(pid)
     assert say(endless) == "Good morning to you!!"
+
+
+def test_a_schema_holds(tiny):
+    assert_keeps_to_a_schema(tiny)

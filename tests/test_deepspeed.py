@@ -17,6 +17,7 @@ from safetensors.numpy import load_file, save_file
 from scripts.harness import Server, command, command_environment, free_port, role_of
 from tests.support.client import assert_matches, complete, error_of, is_idle, is_running, pieces, wait_until
 from tests.support.data import DATA, copy_model, expected, read_json
+from tests.support.tools import assert_keeps_to_a_schema
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="DeepSpeed runs on Linux")
 
@@ -69,6 +70,7 @@ def test_without_libaio_the_current_model_stays(start_server):
 def test_two_ranks_stream_stop_and_survive_a_death(server):
     server.load("llama-fp16", loader="deepspeed", ranks=2, device="cpu")
     assert_computes_rightly(server)
+    assert_keeps_to_a_schema(server)
     ranks = ranks_under(server.process.pid)
     assert ranks.keys() == {"model", "rank 1"}
     next(pieces(stream := complete(server, "Hi", **ENDLESS)))

@@ -16,6 +16,7 @@ from tests.support.client import HELLO, chat, complete, error_of, prompt_logprob
 from tests.support.data import TINY_LLAMA, TOKENS, mean_difference
 from tests.support.recurrent import write_mamba_gguf, write_rwkv
 from tests.support.soft_prompts import write_kobold
+from tests.support.tools import assert_keeps_to_a_schema
 
 
 def package_logprobs(path, version, monkeypatch):
@@ -49,6 +50,7 @@ def test_a_raw_checkpoint_computes_what_the_package_does(server, version, device
     info = server.load(path.name, device=device)
     assert (info["runtime"], info["route"][:6]) == ("rwkv", f"RWKV {version}")
     assert_goes_on_from_its_state(server, wanted, tolerance)
+    assert_keeps_to_a_schema(server)
 
     first_ids = prompt_logprobs(server, [*range(8)])  # which the rows borrow, and must give back
     write_kobold(server.home / "softprompts" / "rows.zip", torch.load(path)["emb.weight"][TOKENS[:8]].float().numpy())

@@ -26,7 +26,7 @@ def flags_with(tmp_path, stored, *words):
 def test_the_file_says_what_flags_would_and_the_command_line_outranks_it(tmp_path, caplog):
     stored = {
         "Listen-Port": "7000", "listen": True, "cpu": "no", "model_dir": ["a", "~/b"], "api_key": "secret", "model": "x",
-        "limit": {"json_depth": 9, "loaded_models": 1}, "gpu_memory": [10, "3500MiB"], "auto_devices": True,
+        "limit": {"json_depth": 9.0, "loaded_models": 1}, "gpu_memory": [10, "3500MiB"], "auto_devices": True,
         "idle_timeout": "2m", "allow_host": "a.test", "context_length": 512.0, "threads": None,
     }  # fmt: skip
     words = [

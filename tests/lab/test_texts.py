@@ -48,6 +48,10 @@ def test_samples_come_from_all_over_the_text_never_twice_and_by_the_seed(shared,
     )
 
 
+def test_old_line_ends_give_the_same_text():
+    assert Corpus.of_files([("a.txt", b"One\r\rTwo\r")], Limits()).documents == ("One\n\nTwo",)
+
+
 def test_conversations_are_spelt_as_the_chat_spells_them(shared):
     rows = "prompt;response\n" + "Who?;Me.\n" * 20
     template = AutoTokenizer.from_pretrained(TINY_LLAMA).apply_chat_template

@@ -1,6 +1,9 @@
 """Tools, and models that are scripted to call them."""
 
+import json
+
 from tests.support import models
+from tests.support.client import chat
 from tests.support.chats import with_template
 
 CITY = {"type": "object", "properties": {"city": {"type": "string", "maxLength": 8}}, "required": ["city"]}
@@ -27,3 +30,9 @@ def write_callers(folder):
 
 def fits_schema(value):
     return value.keys() == {"age", "pet"} and 3 <= value["age"] <= 90 and value["pet"] in ("cat", "naïve dog")
+
+
+def assert_keeps_to_a_schema(server):
+    wanted = {"type": "json_schema", "json_schema": {"name": "person", "schema": SCHEMA}}
+    replies = chat(server, response_format=wanted, temperature=1.5, n=3, max_tokens=99).choices
+    assert [fits_schema(json.loads(one.message.content)) for one in replies] == [True] * 3

@@ -61,7 +61,7 @@ def read_document(name: str, data: bytes, limits: Limits) -> tuple[str, str]:
         text, remark = _plain(name, data)
     if not text.strip():
         raise BadFileError(f"{name} has no text in it." + " If it is a scan, run it through OCR first." * is_pdf)
-    return whole_text(text).replace("\0", "").strip("\n"), remark
+    return whole_text(text).replace("\0", "").replace("\r", "\n").strip("\n"), remark
 
 
 def _plain(name: str, data: bytes) -> tuple[str, str]:

@@ -49,7 +49,7 @@ def _apply(
     parser: argparse.ArgumentParser, flag: str, action: argparse.Action, value: Any, folder: Path,
     flags: argparse.Namespace,
 ) -> None:  # fmt: skip
-    values = [f"{name}={one}" for name, one in value.items()] if isinstance(value, dict) else value
+    values = [f"{name}={_word(one)}" for name, one in value.items()] if isinstance(value, dict) else value
     words = [_word(one) for one in (values if isinstance(values, list) else [values])]
     if action.type in (Path, absolute_path):
         words = [str(folder / Path(word).expanduser()) for word in words]

@@ -9,7 +9,7 @@ from typing import Any
 
 from loadstone.catalog.weight_files import reads_in_place
 from loadstone.engine.recipes import TorchRecipe
-from loadstone.errors import LoadstoneError
+from loadstone.errors import LoadstoneError, WorkerError
 from loadstone.formats.blocks import find_blocks
 from loadstone.formats.packed.bits import WIDTHS
 from loadstone.lab.companions import copy_companions
@@ -95,7 +95,11 @@ class TorchCopies:
     ) -> list[str]:
         samples = self._texts.samples(job, draw)
         make = self._maker(job, recipe, "gptqmodel_run.quantize", method, settings, samples)
-        return [*draw.corpus.notes, *make(folder)]
+        try:
+            return [*draw.corpus.notes, *make(folder)]
+        except WorkerError as error:  # when one of its threads fails, it ends the process
+            why = str(error).rpartition("\n")[2]
+            raise LoadstoneError(f"GPTQModel could not quantize it ({why}). Try another method.") from None
 
     def _maker(self, job: Job, recipe: TorchRecipe, function: str, *arguments: object) -> Callable[[Path], list[str]]:
         def make(folder: Path) -> list[str]:

@@ -1,6 +1,6 @@
 """Listens in on GPTQModel's AWQ search, which keeps no results, and mends what makes it slow or wrong.
 
-These are its private parts. Its version is pinned, and a test compares each with what it replaces.
+These are its private parts. Its version is pinned, and tests compare the results with its own.
 """
 
 from typing import Any

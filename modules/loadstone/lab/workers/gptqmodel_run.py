@@ -34,11 +34,16 @@ def quantize(
     device, device_name, notes = choose_device(recipe, recipe.placement.main)
     (work := beside(folder, "gptqmodel")).mkdir()
     os.chdir(work)  # it writes logs there
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # its progress bars would bury the cause of a failure
     report("Reading the weights", None)
     source = _plain_folder(recipe, work / "source")
+    # It can leave the weights on disk only if transformers renames none of them, and finds that out only as it saves.
+    names = {name for name, _ in Builder(recipe, torch.float32).skeleton().named_parameters()}
+    is_lazy = names <= recipe.checkpoint.tensors.keys()
     config = (gptqmodel.GPTQConfig if method == "gptq" else gptqmodel.AWQConfig)(
         bits=settings["bits"], group_size=settings["group_size"], desc_act=settings["act_order"],
-        sym=settings["symmetric"], device=str(device), offload_to_disk_path=str(work / "offload"),
+        sym=settings["symmetric"], device=str(device), offload_to_disk=is_lazy,
+        offload_to_disk_path=str(work / "offload"),
     )  # fmt: skip
     dtype = getattr(torch, recipe.cpu_dtype if device.type == "cpu" else recipe.dtype)
     try:
@@ -59,9 +64,9 @@ def quantize(
             model.quantize([{"input_ids": tokens, "attention_mask": [1] * len(tokens)} for tokens in samples])
             report("Saving it", None)
             model.save(str(work / "saved"))
-    except (LoadstoneError, OSError):
-        raise
     except Exception as error:  # it raises whatever its model classes do
+        if isinstance(error, LoadstoneError) or (isinstance(error, OSError) and error.errno):
+            raise
         traceback.print_exc()
         raise LoadstoneError(
             f"GPTQModel could not quantize it ({type(error).__name__}: {str(error)[:300]}). Try another method."
