@@ -157,7 +157,7 @@ def chat_log(_: Path) -> Callable[[], object]:
             for chat in store.recent(-1):
                 as_markdown(chat, thread := store.thread(chat.id))
                 for message in thread:
-                    message_html(message), message.for_model  # noqa: B018
+                    message_html(message), message.for_model
 
     return attempt
 

@@ -69,7 +69,8 @@ def streaming(server: Server) -> Check:
         message = next(one for one in stored(server) if one["id"] == reply)
         kept = len(message["content"].split())
         lost = killed - next((when for when, words in seen if words > kept), killed)
-        assert message["status"] == "interrupted" and kept and lost <= 1, f"{lost:.2f} s of a reply were lost"
+        assert (message["status"], bool(kept)) == ("interrupted", True), "the reply was not kept as interrupted"
+        assert lost <= 1, f"{lost:.2f} s of a reply were lost"
         return f"lost under {max(0.25, -(-lost // 0.25) * 0.25):g} s"
 
     return check

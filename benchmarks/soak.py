@@ -1,7 +1,7 @@
 """32 clients for 10 minutes, with cancels, disconnects and model switches. Give another number of minutes to change it.
 
-Each client has a prompt and a forced token of its own. The tokens' log-probabilities depend on all of the prompt, so they
-show whether a reply was computed from another client's text.
+Each client has a prompt and a forced token of its own. The tokens' log-probabilities depend on all of the prompt, so
+they show whether a reply was computed from another client's text.
 """
 
 import asyncio
@@ -78,10 +78,9 @@ async def ask(http: httpx2.AsyncClient, client: int, wanted: Reference, draw: ra
     except httpx2.HTTPError as error:
         return f"FAULT: {type(error).__name__}"
     if error_body := answers[-1].get("error"):
-        is_clear = error_body["code"] in ("cancelled", "no_model_loaded")
-        return f"{'error' if is_clear else 'FAULT'}: {error_body['code']}" + f", {error_body['message']}" * (
-            not is_clear
-        )
+        if error_body["code"] in ("cancelled", "no_model_loaded"):
+            return f"error: {error_body['code']}"
+        return f"FAULT: {error_body['code']}, {error_body['message']}"
     choices = [answer["choices"][0] for answer in answers]
     text, scores = wanted[answers[0]["model"], client]
     own = [score for choice in choices if choice["logprobs"] for score in choice["logprobs"]["token_logprobs"]]
@@ -91,7 +90,7 @@ async def ask(http: httpx2.AsyncClient, client: int, wanted: Reference, draw: ra
     return "cancelled" if way == "cancel" else "answered"
 
 
-async def run(server: Server, wanted: Reference, seconds: float) -> tuple[Counter[str], list[tuple[int, ...]]]:
+async def run(server: Server, wanted: Reference, seconds: float) -> tuple[Counter[str], list[tuple[int, int, int]]]:
     outcomes, samples, deadline = Counter[str](), [], time.monotonic() + seconds
     process = psutil.Process(server.process.pid)
     async with httpx2.AsyncClient(base_url=server.url, timeout=None, trust_env=False) as http:

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 from contextlib import closing
 
 import openai
@@ -35,6 +36,15 @@ def test_a_hung_worker_is_ended_and_a_second_server_is_turned_away(start_server,
         list(stream)
     assert (is_running(pid), say(server, max_tokens=1)) == (False, " tick")
     assert "Another Loadstone is serving from" in run_command(tmp_path, "--no-install", "--listen-port=0").stderr
+
+
+def test_a_client_that_leaves_in_the_middle_of_its_request_is_no_fault(start_server):
+    server = start_server()
+    with socket.create_connection(("127.0.0.1", server.port)) as connection:
+        connection.sendall(b"POST /v1/messages HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99\r\n\r\n{")
+        server.http.get("/health").raise_for_status()
+    server.stop()
+    assert "Traceback" not in server.log.read_text()
 
 
 def test_a_damaged_database_is_kept_aside_and_what_can_be_read_is_saved(tmp_path):

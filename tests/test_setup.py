@@ -25,7 +25,8 @@ def flags_with(tmp_path, stored, *words):
 
 def test_the_file_says_what_flags_would_and_the_command_line_outranks_it(tmp_path, caplog):
     stored = {
-        "Listen-Port": "7000", "listen": True, "cpu": "no", "model_dir": ["a", "~/b"], "api_key": "secret", "model": "x",
+        "Listen-Port": "7000", "listen": True, "cpu": "no", "model_dir": ["a", "~/b"], "api_key": "secret",
+        "model": "x",
         "limit": {"json_depth": 9.0, "loaded_models": 1}, "gpu_memory": [10, "3500MiB"], "auto_devices": True,
         "idle_timeout": "2m", "allow_host": "a.test", "context_length": 512.0, "threads": None,
     }  # fmt: skip
@@ -50,7 +51,8 @@ def test_the_file_says_what_flags_would_and_the_command_line_outranks_it(tmp_pat
 
 @pytest.mark.parametrize(
     ("stored", "words"),
-    [({"listen": "maybe"}, "true or false"), ({"listen_port": "x"}, "invalid int"), ({"device": "tpu"}, "invalid choice"),
+    [({"listen": "maybe"}, "true or false"), ({"listen_port": "x"}, "invalid int"),
+     ({"device": "tpu"}, "invalid choice"),
      ({"model": ["a", "b"]}, "one value"), ({"limit": {"speed": 1}}, "request_bytes=64MiB")],
 )  # fmt: skip
 def test_a_bad_setting_is_named(tmp_path, stored, words):
@@ -88,7 +90,8 @@ def test_doctor_names_a_library_that_is_broken(tmp_path, monkeypatch):
     done = run_command(tmp_path, "doctor")
     rows = dict(line.split(None, 1) for line in done.stdout.partition("Loaders\n")[2].splitlines())
     assert (done.returncode, rows["llama.cpp"][:5], "0 of 1 model can be loaded" in done.stdout) == (0, "works", True)
-    assert rows["fp16"].startswith("does not work") and "libmissing.so" in rows["fp16"]
+    assert rows["fp16"].startswith("does not work")
+    assert "libmissing.so" in rows["fp16"]
 
 
 def test_a_wheel_serves_a_chat_with_its_page_and_extensions(tmp_path, zoo, monkeypatch):

@@ -72,7 +72,8 @@ def test_a_templates_format_is_read_from_it_and_what_a_client_sends_stays_text(s
 def test_published_templates(sandbox, name, wanted):
     template = read_json(outside(f"templates/{name}.json"))["chat_template"]
     vocabulary = facts(template, "<|im_end|>", "<|eot_id|>", "</s>", "[TOOL_CALLS]", bos_token="<s>", eos_token="</s>")
-    assert (form := own_format(sandbox, vocabulary)) == wanted
+    form = own_format(sandbox, vocabulary)
+    assert form == wanted
     if not form.is_native:
         text = render_chat(sandbox, vocabulary, in_generic_format(HISTORY, [Function("weather", "Today's", CITY)]))
     else:

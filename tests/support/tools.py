@@ -3,8 +3,8 @@
 import json
 
 from tests.support import models
-from tests.support.client import chat
 from tests.support.chats import with_template
+from tests.support.client import chat
 
 CITY = {"type": "object", "properties": {"city": {"type": "string", "maxLength": 8}}, "required": ["city"]}
 WEATHER = {"type": "function", "function": {"name": "weather", "description": "Today's.", "parameters": CITY}}

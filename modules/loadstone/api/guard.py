@@ -32,9 +32,8 @@ class Guard:
             self._access.check_origin(headers.get("origin"), headers.get("host", ""))
             is_preflight = scope["method"] == "OPTIONS" and "access-control-request-method" in headers
             if scope["path"] != "/health" and not (is_preflight and "origin" in headers and self._access.origins):
-                key = (
-                    f"Bearer {headers['x-api-key']}" if "x-api-key" in headers else ""
-                )  # as Anthropic's clients send it
+                # Anthropic's clients send the key in a header of their own.
+                key = f"Bearer {headers['x-api-key']}" if "x-api-key" in headers else ""
                 person = self._access.identify(headers.get("authorization") or key)
             limit = "upload_bytes" if scope["path"] == UPLOAD_PATH else "request_bytes"
             pending = [await self._whole_body(headers, receive, limit)]
@@ -43,6 +42,8 @@ class Guard:
             response = error_response(error, scope["path"], challenge if isinstance(error, UnauthorizedError) else None)
             await response(scope, receive, send)
             return
+        if pending[0]["type"] == "http.disconnect":
+            return  # The client left before it had asked. Starlette would log that as a fault.
 
         async def replay() -> Message:
             return pending.pop() if pending else await receive()
