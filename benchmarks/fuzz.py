@@ -30,8 +30,8 @@ from loadstone.chat.exporting import as_markdown
 from loadstone.chat.importing import import_chats
 from loadstone.chat.store import ChatStore
 from loadstone.errors import LoadstoneError
+from loadstone.formats.archives import zipped
 from loadstone.settings import Limits
-from loadstone.softprompts.library import zipped
 from loadstone.softprompts.reading import read_bytes
 from loadstone.ui.transcript import message_html
 from scripts.harness import ROOT

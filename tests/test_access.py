@@ -14,8 +14,8 @@ from loadstone.api.access import Access, read_users
 from loadstone.chat.cards import read_character, thumbnail
 from loadstone.chat.documents import read_document
 from loadstone.errors import BadFileError, ForbiddenError
+from loadstone.formats.archives import zipped
 from loadstone.settings import Limits
-from loadstone.softprompts.library import zipped
 from loadstone.softprompts.reading import read_bytes
 from loadstone.units import MIB
 from tests.support.client import error_of

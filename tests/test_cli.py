@@ -27,6 +27,8 @@ def test_bench_measures_a_model_and_remembers_nothing(tmp_path, zoo):
     assert re.search(r"8 replies at once, summed +[\d.]+ tokens/s +\([\d.]+ to", run(tmp_path, *flags).stdout)
     assert "holds 512. Lower --prompt-tokens" in run(tmp_path, *flags, "--prompt-tokens=600").stderr
     assert "Name one with --model" in run(tmp_path, "bench").stderr
+    (tmp_path / "other.json").write_text('{"remotes": 1}')
+    assert "The remotes in other.json" in run(tmp_path, "bench", f"--settings={tmp_path / 'other.json'}").stderr
 
 
 def test_flags_choose_the_model_and_old_ones_get_a_notice(start_server):

@@ -12,6 +12,7 @@ import pytest
 from loadstone import main
 from loadstone.api.access import Access, heir_of
 from loadstone.cli import web
+from loadstone.errors import BadFileError
 from scripts.harness import Server
 from scripts.page_events import fire
 from tests.support.client import HELLO, error_of
@@ -138,6 +139,9 @@ def test_the_chats_from_before_a_sign_in_have_one_heir(tmp_path):
     assert with_main_desk(users, "key") == [""]
     assert with_main_desk(users, None) == with_main_desk(users[::-1], "key") == ["ada"]
     assert json.loads((tmp_path / "people" / "heir.json").read_text()) == {"version": 1, "user": "ada"}
+    (tmp_path / "people" / "heir.json").write_text('{"version": 2}')
+    with pytest.raises(BadFileError, match="newer Loadstone"):
+        heir_of(tmp_path, (), has_key=False)
     assert with_main_desk((), "key") == [""]
 
 

@@ -74,6 +74,8 @@ class Access:
 def heir_of(data_dir: Path, users: tuple[tuple[str, str], ...], has_key: bool) -> str | None:
     """The first user of a server with no key. It is noted, so that editing the file gives nobody their chats."""
     if record := read_object(path := data_dir / "people" / "heir.json", optional=True):
+        if record.get("version") != 1:
+            raise BadFileError(f"{path} was written by a newer Loadstone. Update this one.")
         return str(record.get("user"))
     if has_key or not users:
         return None

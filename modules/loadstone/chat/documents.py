@@ -2,18 +2,15 @@
 
 import io
 import logging
-import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from xml.etree import ElementTree
 
-import psutil
-
 from loadstone.chat.prompts import count_tokens
 from loadstone.chat.records import Attachment
-from loadstone.engine.child import Parent
+from loadstone.engine.child import Parent, limit_memory
 from loadstone.engine.model import Model
 from loadstone.engine.process import Child
 from loadstone.errors import BadFileError, OutOfMemoryError, WorkerError
@@ -91,11 +88,7 @@ def _read_aside(name: str, data: bytes, is_pdf: bool, limits: Limits) -> tuple[s
 
 
 def _serve(name: str, data: bytes, is_pdf: bool, limits: Limits, parent: Parent) -> None:
-    if sys.platform == "linux":
-        import resource
-
-        if resource.getrlimit(resource.RLIMIT_AS)[1] == resource.RLIM_INFINITY:
-            resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 4 * GIB,) * 2)
+    limit_memory(4 * GIB)
     parent.send(_pdf(name, data) if is_pdf else _word(Archive(data, name, limits.archive_member_bytes)))
 
 

@@ -4,7 +4,6 @@ The sandbox stops a template from reaching Python. Only a process can stop it fr
 """
 
 import json
-import sys
 import threading
 from collections.abc import Callable, Mapping
 from datetime import datetime
@@ -12,12 +11,11 @@ from functools import lru_cache, partial
 from typing import Any, NoReturn
 
 import jinja2
-import psutil
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from loadstone.engine.child import Parent
+from loadstone.engine.child import Parent, limit_memory
 from loadstone.engine.process import Child
 from loadstone.errors import LoadstoneError, WorkerError
 from loadstone.settings import Limits, limit_hint
@@ -69,12 +67,7 @@ class TemplateSandbox:
 
 
 def _serve(most_bytes: int, parent: Parent) -> None:
-    if sys.platform == "linux":
-        import resource
-
-        ceiling = psutil.Process().memory_info().vms + 256 * MIB + 32 * most_bytes
-        if resource.getrlimit(resource.RLIMIT_AS)[1] == resource.RLIM_INFINITY:
-            resource.setrlimit(resource.RLIMIT_AS, (ceiling, ceiling))
+    limit_memory(256 * MIB + 32 * most_bytes)
     compiled = lru_cache(maxsize=8)(_environment().from_string)
     parent.send("ready")
     while True:

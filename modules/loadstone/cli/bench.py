@@ -4,10 +4,11 @@ import argparse
 import json
 import statistics
 import time
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
-from loadstone.cli.common import add_option_flags, common_settings, shown_task
+from loadstone.cli.common import add_option_flags, given, shown_task
+from loadstone.cli.state import add_permission_flags, command_state
 from loadstone.errors import LoadstoneError
 from loadstone.loaders.options import ALL_OPTIONS
 from loadstone.tasks import Task
@@ -25,8 +26,7 @@ def add_flags(parser: argparse.ArgumentParser) -> list[argparse.ArgumentParser]:
     parser.add_argument("--streams", type=_count, default=8, metavar="N", help="replies at once; default: 8")
     parser.add_argument("--rounds", type=_count, default=3, metavar="N", help="default: 3")
     parser.add_argument("--json", action="store_true", help="print every round's figures as JSON")
-    parser.add_argument("--cpu", action="store_true", help="never use a GPU")
-    parser.add_argument("--trust-remote-code", action="store_true", help="let models run their own Python code")
+    add_permission_flags(parser)
     add_option_flags(parser.add_argument_group("the loader's options"), ALL_OPTIONS)
     return [parser]
 
@@ -41,21 +41,11 @@ def _measure(flags: argparse.Namespace, task: Task) -> dict[str, Any]:
     from loadstone.bench import Bench, Sizes
     from loadstone.catalog.hardware import peak_memory
     from loadstone.cli.remotes import read_remotes
-    from loadstone.shared import SharedState
 
-    settings = common_settings(flags)
-    remotes = read_remotes([], settings.data_dir / "settings.json", must_exist=False)
-    shared = SharedState(
-        replace(
-            settings, force_cpu=flags.cpu, trust_remote_code=flags.trust_remote_code, remotes=remotes,
-            spare_worker=False,
-        )
-    )  # fmt: skip
-    try:
+    with command_state(flags, read_remotes([], flags.settings_file, must_exist=False)) as shared:
         if not (name := flags.model or shared.models.remembered.last_model):
             raise LoadstoneError("No model has been used yet. Name one with --model.")
-        given = {option.name: value for option in ALL_OPTIONS if (value := getattr(flags, option.name)) is not None}
-        route = shared.models.plan(name, flags.loader, given, task)
+        route = shared.models.plan(name, flags.loader, given(flags, ALL_OPTIONS), task)
         started = time.perf_counter()
         with shared.models.trial(route, task) as model:
             load_seconds, context = time.perf_counter() - started, model.runtime.context_length
@@ -72,8 +62,6 @@ def _measure(flags: argparse.Namespace, task: Task) -> dict[str, Any]:
                 "peak_memory": sum(map(peak_memory, model.pids)),
                 "rounds": [asdict(one) for one in rounds],
             }
-    finally:
-        shared.close()
 
 
 def _table(results: dict[str, Any]) -> str:

@@ -2,8 +2,9 @@
 
 import argparse
 
-from loadstone.cli.common import absolute_path, add_option_flags, shown_task
-from loadstone.cli.lab_flags import add_lab_flags, corpus_of, given, lab_state
+from loadstone.cli.common import absolute_path, add_option_flags, given, shown_task
+from loadstone.cli.lab_flags import add_lab_flags, corpus_of
+from loadstone.cli.state import command_state
 from loadstone.errors import LoadstoneError
 from loadstone.lab.options import CALIBRATING
 
@@ -21,7 +22,7 @@ def add_flags(parser: argparse.ArgumentParser) -> list[argparse.ArgumentParser]:
 def run(flags: argparse.Namespace) -> None:
     if (output := flags.output) and output.exists() and (output.is_file() or any(output.iterdir())):
         raise LoadstoneError(f"{output} is there already. Give a new or empty folder as --output.")
-    with lab_state(flags) as shared, shown_task("Calibrating") as task:
+    with command_state(flags) as shared, shown_task("Calibrating") as task:
         calibrations = shared.lab.calibrations
         result = calibrations.run(flags.model, corpus_of(flags, shared), given(flags, CALIBRATING), task)
         if output:

@@ -18,6 +18,7 @@ from loadstone.settings import Limits, Settings, home_folder
 from loadstone.tasks import Task
 from loadstone.units import GIB, MIB
 
+_CONTROL = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f]")
 _UNITS = {"": 1, "kib": 1024, "mib": MIB, "gib": GIB}
 
 
@@ -56,6 +57,10 @@ def add_option_flags(group: "argparse._ActionsContainer", options: Sequence[Opti
         group.add_argument(*names, **kind, help=f"{option.label}. {option.help}")
 
 
+def given(flags: argparse.Namespace, options: Sequence[Option]) -> dict[str, object]:
+    return {option.name: value for option in options if (value := getattr(flags, option.name)) is not None}
+
+
 def common_settings(flags: argparse.Namespace) -> Settings:
     home = home_folder()
     model_dirs = tuple(flags.model_dir or [home / "models"])
@@ -80,6 +85,13 @@ def start_logging(verbose: bool) -> None:
     log = logging.getLogger("loadstone")
     log.handlers, log.propagate = [logging.StreamHandler()], False
     log.setLevel(logging.DEBUG if verbose else logging.INFO)
+
+
+def harmless(text: str) -> str:
+    """Text from files and models must not steer the terminal."""
+    shown = _CONTROL.sub(lambda match: "" if match[0] == "\r" else ascii(match[0])[1:-1], text)
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    return shown.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def follow(task: Task) -> None:

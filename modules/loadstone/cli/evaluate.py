@@ -5,8 +5,9 @@ import sys
 from itertools import product
 from typing import TYPE_CHECKING
 
-from loadstone.cli.common import absolute_path, add_option_flags, shown_task
-from loadstone.cli.lab_flags import add_lab_flags, corpus_of, given, lab_state
+from loadstone.cli.common import absolute_path, add_option_flags, given, shown_task
+from loadstone.cli.lab_flags import add_lab_flags, corpus_of
+from loadstone.cli.state import command_state
 from loadstone.errors import LoadstoneError
 from loadstone.files import writing_to
 from loadstone.lab.options import WINDOWING, parse_loader_options, parse_options
@@ -50,7 +51,7 @@ def run(flags: argparse.Namespace) -> None:
 
     _check(flags)
     budget = parse_size("--budget", flags.budget) if flags.budget else None
-    with lab_state(flags) as shared:
+    with command_state(flags) as shared:
         results = shared.lab.evaluation.measurements.all() if flags.list else _measure(flags, shared)
     tables = comparisons(results)
     if flags.json or flags.csv:

@@ -1,16 +1,13 @@
-"""What the lab's three commands share: where their text comes from, and the state that they run in."""
+"""Where the text of the lab's three commands comes from."""
 
 import argparse
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from loadstone.cli.common import absolute_path, common_settings
+from loadstone.cli.common import absolute_path
+from loadstone.cli.state import add_permission_flags
 from loadstone.errors import LoadstoneError
 from loadstone.files import read_bytes
 from loadstone.lab.data_sets import NAMED, DataSet
-from loadstone.loaders.options import Option
 
 if TYPE_CHECKING:
     from loadstone.lab.corpus import Corpus
@@ -27,21 +24,7 @@ def add_lab_flags(parser: argparse.ArgumentParser, purpose: str) -> None:
     source.add_argument("--chats", nargs="*", metavar="TITLE", help="these saved chats, or all of them")
     source.add_argument("--dataset", metavar="NAME", help=f"{', '.join(NAMED)}, or a repository's name")
     group.add_argument("--dataset-dir", type=absolute_path, metavar="DIR", help="a local copy of that data set")
-    parser.add_argument("--cpu", action="store_true", help="never use a GPU")
-    parser.add_argument("--trust-remote-code", action="store_true", help="let models run their own Python code")
-
-
-def given(flags: argparse.Namespace, options: Sequence[Option]) -> dict[str, object]:
-    return {option.name: value for option in options if (value := getattr(flags, option.name)) is not None}
-
-
-@contextmanager
-def lab_state(flags: argparse.Namespace) -> Iterator["SharedState"]:
-    from loadstone.shared import SharedState
-
-    chosen = {"force_cpu": flags.cpu, "trust_remote_code": flags.trust_remote_code}
-    with closing(SharedState(replace(common_settings(flags), spare_worker=False, **chosen))) as shared:
-        yield shared
+    add_permission_flags(parser)
 
 
 def corpus_of(flags: argparse.Namespace, shared: "SharedState") -> "Corpus":

@@ -2,8 +2,9 @@
 
 import argparse
 
-from loadstone.cli.common import absolute_path, add_option_flags, shown_task
-from loadstone.cli.lab_flags import add_lab_flags, corpus_of, given, lab_state
+from loadstone.cli.common import absolute_path, add_option_flags, given, shown_task
+from loadstone.cli.lab_flags import add_lab_flags, corpus_of
+from loadstone.cli.state import command_state
 from loadstone.files import read_bytes
 from loadstone.lab.options import METHODS, QUANTIZING
 
@@ -23,7 +24,7 @@ def run(flags: argparse.Namespace) -> None:
     from loadstone.lab.torch_copies import SearchResults
 
     results = flags.awq_results and SearchResults(flags.awq_results.name, read_bytes(flags.awq_results))
-    with lab_state(flags) as shared, shown_task("Quantizing") as task:
+    with command_state(flags) as shared, shown_task("Quantizing") as task:
         quantizer, corpus = shared.lab.quantizer, corpus_of(flags, shared)
         made = quantizer.make(
             quantizer.order(flags.model, flags.method, given(flags, QUANTIZING), task, corpus, results)

@@ -12,6 +12,7 @@ from loadstone.cli.classic import flags_for_extensions
 from loadstone.cli.common import absolute_path, add_option_flags, common_settings
 from loadstone.cli.remotes import read_remotes
 from loadstone.cli.settings_file import enabled_extensions, read_settings_file, warn_of_unknown
+from loadstone.cli.state import add_permission_flags
 from loadstone.errors import LoadstoneError
 from loadstone.loaders.options import ALL_OPTIONS, DTYPE, resolve_options
 from loadstone.settings import Options, Settings
@@ -43,8 +44,7 @@ def add_run_flags(parser: argparse.ArgumentParser) -> None:
     add_option_flags(model, ALL_OPTIONS)
     model.add_argument("--pre_layer", "--gptq-pre-layer", type=int, metavar="N", help="put only N layers on the GPU")
     whole_run = parser.add_argument_group("this run")
-    whole_run.add_argument("--cpu", action="store_true", help="never use a GPU")
-    whole_run.add_argument("--trust-remote-code", action="store_true", help="let models run their own Python code")
+    add_permission_flags(whole_run)
     whole_run.add_argument("--rwkv-cuda-on", action="store_true", help="build RWKV's CUDA kernel")
     whole_run.add_argument("--no-starter", action="store_true", help="download no model when there is none")
     whole_run.add_argument("--no-install", action="store_true", help="install no packages in the background")

@@ -1,10 +1,10 @@
 """Train, list, inspect, compare, move and export soft prompts."""
 
 import argparse
-from dataclasses import replace
 from pathlib import Path
 
-from loadstone.cli.common import add_option_flags, common_settings
+from loadstone.cli.common import add_option_flags
+from loadstone.cli.state import add_permission_flags, command_state
 from loadstone.studio.options import MACHINE_OPTIONS, TRAINING_OPTIONS
 
 USAGE = "softprompt {train,resume,list,inspect,compare,move,export} [options]"
@@ -19,8 +19,7 @@ def add_flags(parser: argparse.ArgumentParser) -> list[argparse.ArgumentParser]:
             own.add_argument("name", help="the soft prompt's name")
         if model:
             own.add_argument("--model", metavar="NAME", help=f"default: {model}")
-        own.add_argument("--cpu", action="store_true", help="never use a GPU")
-        own.add_argument("--trust-remote-code", action="store_true", help="let models run their own Python code")
+        add_permission_flags(own)
         return own
 
     train = action("train", "Train a new one. Ctrl+C stops, and keeps the best step.", model="the last one used")
@@ -58,14 +57,6 @@ def add_flags(parser: argparse.ArgumentParser) -> list[argparse.ArgumentParser]:
 
 def run(flags: argparse.Namespace) -> None:
     from loadstone.cli.softprompt_actions import ACTIONS
-    from loadstone.shared import SharedState
 
-    shared = SharedState(
-        replace(
-            common_settings(flags), force_cpu=flags.cpu, trust_remote_code=flags.trust_remote_code, spare_worker=False
-        )
-    )
-    try:
+    with command_state(flags) as shared:
         ACTIONS[flags.action](shared, flags)
-    finally:
-        shared.close()

@@ -3,7 +3,6 @@
 import argparse
 import shlex
 import signal
-import sys
 import textwrap
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from loadstone.cli.common import follow
+from loadstone.cli.common import follow, harmless
 from loadstone.errors import BadFileError, LoadstoneError
 from loadstone.files import read_bytes, read_text, write_new
 from loadstone.shared import SharedState
@@ -174,11 +173,8 @@ def _last_model(shared: SharedState) -> str:
 
 
 def _say(*lines: str) -> None:
-    """Text from files and models must not steer the terminal."""
     for line in filter(None, lines):
-        text = "".join(x if x.isprintable() or x == "\n" else ascii(x)[1:-1] for x in line)
-        encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+        print(harmless(line), flush=True)
 
 
 ACTIONS: dict[str, Callable[[SharedState, Flags], None]] = {

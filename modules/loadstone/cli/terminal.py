@@ -9,14 +9,13 @@ from typing import Any
 
 from loadstone.chat.documents import attachment_of
 from loadstone.chat.records import Attachment, Message
-from loadstone.cli.common import follow
+from loadstone.cli.common import follow, harmless
 from loadstone.errors import LoadstoneError
 from loadstone.files import read_bytes
 from loadstone.shared import SharedState
 
 _LOOK_SECONDS = 0.03
 _BLOCK = '"""'
-_CONTROL = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f]")  # a model's text must not be able to steer the terminal
 _LISTED = 20
 
 
@@ -94,11 +93,11 @@ class Terminal:
             try:
                 if not reply.ended.wait(_LOOK_SECONDS) and not held and (text := reply.text) != printed:
                     new, printed = text[len(printed) :], text
-                    print(_harmless(new), end="", flush=True)
+                    print(harmless(new), end="", flush=True)
             except KeyboardInterrupt:
                 reply.stop()
         message = self._chats.as_it_stands(self._chats.store.thread(self._chat_id, 1)[0])
-        print(_harmless(message.content.removeprefix(printed)), flush=True)
+        print(harmless(message.content.removeprefix(printed)), flush=True)
         _report(message)
 
     def _recall(self) -> None:
@@ -174,9 +173,4 @@ def _report(message: Message) -> None:
 
 
 def _tell(text: str) -> None:
-    print(_harmless(text), file=sys.stderr, flush=True)
-
-
-def _harmless(text: str) -> str:
-    shown = _CONTROL.sub(lambda match: "" if match[0] == "\r" else ascii(match[0])[1:-1], text)
-    return shown.encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding)
+    print(harmless(text), file=sys.stderr, flush=True)

@@ -69,6 +69,17 @@ def _die(leftovers: Path | None) -> NoReturn:
     os._exit(1)
 
 
+def limit_memory(more_bytes: int) -> None:
+    """Only Linux can. A limit that the user has set stands."""
+    if sys.platform == "linux":
+        import resource
+
+        import psutil
+
+        if resource.getrlimit(resource.RLIMIT_AS)[1] == resource.RLIM_INFINITY:
+            resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + more_bytes,) * 2)
+
+
 def name_process(role: str) -> None:
     """For `top` and the like. A fork's command line is the spare worker's."""
     with suppress(OSError):

@@ -1,10 +1,10 @@
-"""Zip files, read in memory and within a limit. Nothing is extracted to disk."""
+"""Zip files, made in memory, and read there within a limit. Nothing is extracted to disk."""
 
 import io
 import lzma
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from loadstone.errors import BadFileError
@@ -43,3 +43,11 @@ class Archive:
             yield
         except (zipfile.BadZipFile, lzma.LZMAError, zlib.error, EOFError, OSError, RuntimeError, ValueError) as error:
             raise BadFileError(f"{self.name} is not a readable zip file ({error}). Download it again.") from None
+
+
+def zipped(files: Mapping[str, bytes]) -> bytes:
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w") as archive:
+        for name, data in files.items():
+            archive.writestr(name, data)
+    return packed.getvalue()

@@ -1,8 +1,6 @@
 """The soft prompts in the user's folder. Nothing here writes over a file."""
 
-import io
 import time
-import zipfile
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
@@ -11,6 +9,7 @@ from pathlib import Path
 
 from loadstone.errors import BadFileError, LoadstoneError, NotFoundError
 from loadstone.files import safe_file_name, write_new, writing_to
+from loadstone.formats.archives import zipped
 from loadstone.settings import Limits
 from loadstone.softprompts import peft
 from loadstone.softprompts.kobold import kobold_bytes
@@ -129,11 +128,3 @@ class SoftPromptLibrary:
             return Entry(name, path, stamp, read_path(name, path, self._limits))
         except BadFileError as error:
             return Entry(name, path, stamp, problem=type(error)(str(error)))  # its traceback would hold the file
-
-
-def zipped(files: Mapping[str, bytes]) -> bytes:
-    packed = io.BytesIO()
-    with zipfile.ZipFile(packed, "w") as archive:
-        for name, data in files.items():
-            archive.writestr(name, data)
-    return packed.getvalue()

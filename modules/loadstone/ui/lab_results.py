@@ -9,6 +9,7 @@ from starlette.responses import Response
 
 from loadstone.errors import LoadstoneError, NotFoundError
 from loadstone.files import safe_file_name
+from loadstone.formats.archives import zipped
 from loadstone.lab.charts import as_file
 from loadstone.lab.comparisons import Comparison, comparisons
 from loadstone.lab.measurements import as_csv, as_json
@@ -17,7 +18,6 @@ from loadstone.lab.plots import layer_charts, quality_charts
 from loadstone.people import require_admin
 from loadstone.planning.budget import parse_size
 from loadstone.shared import SharedState
-from loadstone.softprompts.library import zipped
 from loadstone.ui.fragments import fragment
 from loadstone.ui.transfers import file_download
 from loadstone.ui.wiring import IN_ORDER, Updates, on_signal, panel, signal

@@ -14,11 +14,11 @@ from starlette.responses import Response
 
 from loadstone.errors import LoadstoneError
 from loadstone.files import safe_file_name
+from loadstone.formats.archives import zipped
 from loadstone.people import Person, acting
 from loadstone.settings import UPLOAD_PATH
 from loadstone.shared import SharedState
 from loadstone.softprompts.kobold import kobold_bytes
-from loadstone.softprompts.library import zipped
 from loadstone.softprompts.peft import peft_files
 from loadstone.studio.data_files import EXAMPLE_FILE, bundled
 

@@ -80,7 +80,7 @@ def quantize(
 def _plain_folder(recipe: TorchRecipe, spare: Path) -> Path:
     """GPTQModel takes one folder with standard names. It would also run any kernels that the config names."""
     config = recipe.checkpoint.config
-    with suppress(ValueError):
+    with suppress(ValueError, FileNotFoundError):
         is_plain = json.loads((recipe.folder / "config.json").read_text("utf-8")) == config
         is_whole = reads_in_place(recipe.entry_file, recipe.folder) and recipe.tokenizer.folder == recipe.folder
         if is_plain and is_whole and "_implementation" not in str(config):
