@@ -1,13 +1,25 @@
 """`loadstone.load`, as docs/api.md shows it."""
 
+import io
+import zipfile
+
 import numpy as np
 import psutil
 import pytest
-from transformers import AutoTokenizer
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import loadstone
 from tests.support.client import HELLO
-from tests.support.data import DATA, TINY_LLAMA, expected, read_json
+from tests.support.data import DATA, TINY_LLAMA, expected
+
+
+def carried_on(text, rows):
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(TINY_LLAMA), AutoTokenizer.from_pretrained(TINY_LLAMA)
+    tokens = tokenizer.encode(text)
+    inputs = torch.cat([torch.tensor(rows), model.float().get_input_embeddings()(torch.tensor(tokens))])
+    written = model.generate(inputs_embeds=inputs[None], max_new_tokens=6, do_sample=False)[0].tolist()
+    return tokenizer.decode(tokens + written, skip_special_tokens=True).removeprefix(text)
 
 
 def test_load_stream_apply_a_soft_prompt_and_close(tmp_path):
@@ -18,12 +30,12 @@ def test_load_stream_apply_a_soft_prompt_and_close(tmp_path):
             return "".join(model.stream(prompt, max_tokens=6, temperature=0))
 
         assert reference["greedy_text"].startswith(plain := reply())
-        model.apply_soft_prompt(DATA / "softprompts" / "kobold-fp32.zip")
-        prompted = read_json(DATA / "softprompts" / "expected.json")
-        best = AutoTokenizer.from_pretrained(TINY_LLAMA).decode(int(np.argmax(prompted["next_token_logprobs"])))
-        assert (steered := reply(prompted["prompt"])).startswith(best)
+        with zipfile.ZipFile(soft_prompt := DATA / "softprompts" / "kobold-fp32.zip") as archive:
+            rows = np.load(io.BytesIO(archive.read("tensor.npy")))
+        model.apply_soft_prompt(soft_prompt)
+        assert (steered := reply("The")) == carried_on("The", rows)
         model.apply_soft_prompt(None)
-        assert reply(prompted["prompt"]) != steered
+        assert steered != reply("The") == carried_on("The", rows[:0])
         next(unfinished := model.stream(HELLO))
         unfinished.close()
         assert (reply(), len(plain) > 5) == (plain, True)
