@@ -40,7 +40,10 @@ def test_piped_text_gets_the_reply_alone_with_nothing_that_steers_a_terminal(tmp
 def test_a_conversation_with_commands_and_ctrl_c(tmp_path, zoo):
     ours, theirs = pytest.importorskip("pty").openpty()
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
+    # A shell's background job ignores Ctrl+C, and so would its children.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
     process, seen = subprocess.Popen(words(tmp_path, zoo, "--model=endless"), env=command_environment(), **streams), []
+    signal.signal(signal.SIGINT, inherited)
 
     def after(typed, wanted):
         seen.clear()
