@@ -139,10 +139,10 @@ def test_the_chats_from_before_a_sign_in_have_one_heir(tmp_path):
     assert with_main_desk(users, "key") == [""]
     assert with_main_desk(users, None) == with_main_desk(users[::-1], "key") == ["ada"]
     assert json.loads((tmp_path / "people" / "heir.json").read_text()) == {"version": 1, "user": "ada"}
+    assert with_main_desk((), "key") == [""]
     (tmp_path / "people" / "heir.json").write_text('{"version": 2}')
     with pytest.raises(BadFileError, match="newer Loadstone"):
         heir_of(tmp_path, (), has_key=False)
-    assert with_main_desk((), "key") == [""]
 
 
 def test_share_lets_its_link_in_with_a_password_that_it_prints(tmp_path, monkeypatch, caplog):
