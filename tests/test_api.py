@@ -7,9 +7,8 @@ import pytest
 
 from tests.support.client import HELLO, chat, complete, error_of, say
 from tests.support.data import copy_model, edit_json, expected
+from tests.support.models import GREETING
 from tests.support.soft_prompts import write_kobold
-
-GREETING = "Good morning to you!!"
 
 
 def test_health(server):

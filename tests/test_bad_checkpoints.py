@@ -10,6 +10,7 @@ from safetensors.numpy import load_file
 from tests.support import packing
 from tests.support.client import error_of, say
 from tests.support.data import CHECKPOINTS, copy_model, edit_json, read_json
+from tests.support.models import GREETING
 
 FILE, LAYER = "gptq_model-4bit-32g.safetensors", "model.layers.1.mlp.up_proj"
 
@@ -60,7 +61,7 @@ def assert_refused(server, name, *words, **options):
     server.load("greeter")
     message = error_of(server.try_load(name, **options))
     assert all(part in message for part in words), message
-    assert say(server) == "Good morning to you!!"
+    assert say(server) == GREETING
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,7 @@ from loadstone.formats.weights import list_tensors
 from tests.support import models
 from tests.support.client import assert_matches, error_of, say
 from tests.support.data import TINY_LLAMA, copy_model, edit_json, expected, outside
+from tests.support.models import GREETING
 
 REFERENCE = expected("llama-fp16")
 STATE = load_file(TINY_LLAMA / "model.safetensors")
@@ -112,7 +113,7 @@ def test_a_file_that_is_no_model_is_called_what_it_is(server, make, words):
     message = error_of(server.try_load("odd.gguf"))
     assert "odd.gguf" in message
     assert words in message
-    assert say(server) == "Good morning to you!!"
+    assert say(server) == GREETING
 
 
 def test_missing_and_empty_shards_are_named(tmp_path):

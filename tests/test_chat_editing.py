@@ -21,8 +21,7 @@ from loadstone.shared import SharedState
 from tests.support.chats import TURNS, answer, prompt_of, texts, with_template
 from tests.support.client import wait_until
 from tests.support.data import outside, read_json
-
-GREETING = "Good morning to you!!"
+from tests.support.models import GREETING
 
 
 @pytest.fixture

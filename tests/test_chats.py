@@ -15,9 +15,8 @@ from loadstone.loaders.remembered import Remembered
 from tests.support.chats import answer
 from tests.support.client import wait_until
 from tests.support.data import DATA, read_json
+from tests.support.models import GREETING
 from tests.support.soft_prompts import write_kobold
-
-GREETING = "Good morning to you!!"
 
 
 def test_a_message_that_cannot_be_answered_is_not_stored(shared):

@@ -10,6 +10,7 @@ import loadstone
 from scripts.harness import run_command as run
 from tests.support.client import say
 from tests.support.data import TINY_LLAMA
+from tests.support.models import GREETING
 
 
 def test_the_public_python_api(capsys):
@@ -46,7 +47,7 @@ def test_flags_choose_the_model_and_old_ones_get_a_notice(start_server):
         "--pre_layer=1",
         "--cpu",
     )
-    assert say(server) == "Good morning to you!!"
+    assert say(server) == GREETING
     assert (server.info()["loader"], server.info()["context_length"]) == ("llama.cpp", 256)
     server.stop()
     assert server.process.returncode == 0

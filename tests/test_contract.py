@@ -20,7 +20,7 @@ from tests.support.client import (
     wait_until,
 )
 from tests.support.data import DATA, TINY_LLAMA, TOKENS, expected, mean_difference, read_json
-from tests.support.models import transformers_logprobs
+from tests.support.models import GREETING, transformers_logprobs
 from tests.support.soft_prompts import assert_rows_equal_their_tokens, embeddings, write_kobold
 from tests.support.tools import assert_keeps_to_a_schema
 
@@ -195,7 +195,7 @@ def test_a_switch_mid_stream_ends_the_reply_with_its_reason(route, alone):
             list(stream)
         assert switch.result()["model_name"] == "greeter"
     assert not is_running(pid)
-    assert say(endless) == "Good morning to you!!"
+    assert say(endless) == GREETING
 
 
 def test_a_schema_holds(tiny):

@@ -16,7 +16,7 @@ from safetensors.numpy import load_file, save_file
 
 from scripts.harness import Server, command, command_environment, free_port, role_of
 from tests.support.client import assert_matches, complete, error_of, is_idle, is_running, pieces, wait_until
-from tests.support.data import DATA, copy_model, expected, read_json
+from tests.support.data import DATA, DEVICES, copy_model, expected, read_json
 from tests.support.tools import assert_keeps_to_a_schema
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="DeepSpeed runs on Linux")
@@ -39,7 +39,7 @@ def ranks_under(pid):
     return found
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("device", DEVICES)
 def test_one_rank_in_ram_and_on_nvme(start_server, tmp_path, device):
     # DeepSpeed swaps no tensor under 1 MiB. More feed-forward units, all zero, leave the model's results as they are.
     file = copy_model(tmp_path / "models" / "wide", intermediate_size=8192) / "model.safetensors"

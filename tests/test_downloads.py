@@ -11,6 +11,7 @@ from scripts.harness import STARTER, free_port
 from tests.support.client import say, wait_until
 from tests.support.data import DATA, TINY_LLAMA
 from tests.support.hub import TOKEN
+from tests.support.models import GREETING
 
 WEIGHTS = (TINY_LLAMA / "model.safetensors").read_bytes()
 
@@ -122,7 +123,7 @@ def test_version_1_of_the_download_note_opens(tmp_path):
 def test_an_empty_model_folder_gets_the_starter(start_server, hub, zoo):
     hub.publish(STARTER, zoo / "greeter")
     server = start_server(zoo=None)
-    assert say(server) == "Good morning to you!!"
+    assert say(server) == GREETING
     assert server.info()["model_name"] == STARTER
     assert "a click away" in server.http.get("/ui/status").text
 

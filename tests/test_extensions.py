@@ -16,8 +16,8 @@ from loadstone.shared import SharedState
 from scripts.harness import ROOT
 from tests.support.chats import answer, prompt_of, texts, with_template, write_extension
 from tests.support.client import HELLO, chat, complete, error_of, is_running, pieces, say, wait_until
+from tests.support.models import GREETING
 
-GREETING = "Good morning to you!!"
 EVERY_HOOK = """
     import os
     @extension.input

@@ -7,10 +7,8 @@ from safetensors.numpy import load_file, save_file
 
 from tests.support import models
 from tests.support.client import assert_matches, chat, complete, error_of, is_running, pieces, say
-from tests.support.data import TINY_LLAMA, copy_model, expected, mean_difference
-
-GREETING = "Good morning to you!!"
-DEVICES = ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)]
+from tests.support.data import DEVICES, TINY_LLAMA, copy_model, expected, mean_difference
+from tests.support.models import GREETING
 
 
 @pytest.mark.parametrize("device", DEVICES)

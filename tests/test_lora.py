@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from tests.support import models, packing
 from tests.support.adapters import IDS, with_lora
 from tests.support.client import complete, error_of, prompt_logprobs
-from tests.support.data import CHECKPOINTS, TINY_LLAMA, edit_json, mean_difference
+from tests.support.data import CHECKPOINTS, DEVICES, TINY_LLAMA, edit_json, mean_difference
 
 
 @pytest.fixture(scope="module")
@@ -17,7 +17,7 @@ def adapter(server):
     return {scale: with_lora(TINY_LLAMA, server.home / "loras" / "style", scale, **settings) for scale in (0, 0.5, 1)}
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("name", "loader"), [("llama-fp16", "fp32"), ("llama-fp16", "auto"), ("llama.gguf", "auto")])
 def test_it_is_applied_scaled_and_removed_with_no_reload(server, adapter, name, loader, device):
     assert min(mean_difference(adapter[0.5], adapter[other]) for other in (0, 1)) > 0.025

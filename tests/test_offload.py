@@ -22,6 +22,7 @@ from loadstone.units import GIB, MIB
 from tests.support import models
 from tests.support.client import assert_matches, complete, error_of, is_running, say, wait_until
 from tests.support.data import DATA, TINY_LLAMA, TOKENS, copy_model, expected, mean_difference, read_json
+from tests.support.models import GREETING
 from tests.support.planning import plan
 
 PLAIN, SOFTENED = expected("llama-fp16"), read_json(DATA / "softprompts" / "expected.json")
@@ -189,14 +190,14 @@ def test_offload_files_go_however_the_model_ends(start_server, tmp_path):
     flags = "--flexgen", "--percent", *ALL_ON_DISK.split(), "--pin-weight", "No", "--bf16", "--cpu", "--disk"
     server = start_server("--model=greeter", *flags)
     assert (say(server), server.info()["route"]) == (
-        "Good morning to you!!",
+        GREETING,
         f"FlexGen's policy, bfloat16, percent {ALL_ON_DISK}",
     )
     assert len(offload_files(tmp_path)) > 2
     psutil.Process(server.info()["worker_pid"]).kill()
     wait_until(lambda: not offload_files(tmp_path), 5)
 
-    assert say(server) == "Good morning to you!!"
+    assert say(server) == GREETING
     folder, pid = offload_files(tmp_path)[0], server.info()["worker_pid"]
     left = shutil.copytree(folder, folder.with_name(f"{folder.name}0"))  # as a power cut would leave it
     (own := folder.with_name("the user's own")).mkdir()

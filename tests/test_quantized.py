@@ -10,11 +10,10 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from tests.support import models, packing
 from tests.support.client import assert_matches, prompt_logprobs
-from tests.support.data import CHECKPOINTS, TINY_LLAMA, edit_json, expected, mean_difference
+from tests.support.data import CHECKPOINTS, DEVICES, TINY_LLAMA, edit_json, expected, mean_difference
 from tests.support.soft_prompts import assert_rows_equal_their_tokens
 
 PACKED = sorted(path.name for path in CHECKPOINTS.iterdir() if "fp16" not in path.name)
-DEVICES = ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)]
 IDS = expected("llama-fp16")["prompt_ids"]
 
 

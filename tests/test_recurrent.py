@@ -13,7 +13,7 @@ from rwkv.rwkv_tokenizer import TRIE_TOKENIZER
 from loadstone.engine.world_vocabulary import WorldVocabulary
 from tests.support import models
 from tests.support.client import HELLO, chat, complete, error_of, prompt_logprobs
-from tests.support.data import TINY_LLAMA, TOKENS, mean_difference
+from tests.support.data import DEVICES, TINY_LLAMA, TOKENS, mean_difference
 from tests.support.recurrent import write_mamba_gguf, write_rwkv
 from tests.support.soft_prompts import write_kobold
 from tests.support.tools import assert_keeps_to_a_schema
@@ -42,7 +42,7 @@ def assert_goes_on_from_its_state(server, wanted, tolerance):
     assert second.usage.prompt_tokens_details.cached_tokens >= first.usage.prompt_tokens - 6
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("version", [4, 5, 6, 7])
 def test_a_raw_checkpoint_computes_what_the_package_does(server, version, device, monkeypatch):
     path = write_rwkv(server.models / f"model-{version}.pth", version)

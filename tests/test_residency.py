@@ -16,8 +16,9 @@ from loadstone.units import GIB
 from scripts.harness import role_of
 from tests.support import models
 from tests.support.client import chat, error_of, is_running, pieces, say, wait_until
+from tests.support.data import DEVICES
+from tests.support.models import GREETING
 
-GREETING = "Good morning to you!!"
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
 
 
@@ -126,7 +127,7 @@ def test_who_stays(kind, new, residents, staying):
 
 
 @on_linux
-@pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("device", DEVICES)
 def test_torch_workers_come_from_the_spare_and_outlive_it(empty, device):
     worker = psutil.Process(empty.load("endless", loader="fp32", device=device)["worker_pid"])
     (spare,) = spares(empty)

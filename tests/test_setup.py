@@ -16,6 +16,7 @@ from loadstone.cli.run_flags import run_settings
 from loadstone.errors import BadFileError
 from scripts.harness import ROOT, Server, run_command
 from tests.support.client import say
+from tests.support.models import GREETING
 
 
 def flags_with(tmp_path, stored, *words):
@@ -111,7 +112,7 @@ def test_a_wheel_serves_a_chat_with_its_page_and_extensions(tmp_path, zoo, monke
     monkeypatch.chdir(tmp_path)
     flags = f"--model-dir={zoo}", "--no-spare-worker", "--extensions=example"
     with Server(tmp_path, *flags, environment={"PYTHONPATH": ""}, program=[python.with_name("loadstone")]) as server:
-        assert say(server, model="greeter") == "Good morning to you!!"
+        assert say(server, model="greeter") == GREETING
         assert all(part in server.http.get("/").text for part in ("Loadstone._start", "#lab-layout"))
         listed = server.http.get("/ui/status?tab=extensions").json()["html"]["extension-list"]
         assert all(name in listed for name in ("example", "documents", "voice_input", "spoken_replies"))

@@ -10,6 +10,7 @@ from loadstone.engine.text_stream import TextStream
 from tests.support import models
 from tests.support.client import chat, complete, pieces, say
 from tests.support.data import TINY_LLAMA, edit_json
+from tests.support.models import GREETING
 
 TEXT = st.text("ab \né🙂", max_size=24)
 
@@ -53,7 +54,7 @@ def test_characters_that_span_tokens_arrive_whole(server):
 
 @pytest.mark.parametrize(
     ("stop", "wanted"),
-    [("ning to y", "Good mor"), ("ning to me", "Good morning to you!!"), ("!!?", "Good morning to you!!"), ("Go", "")],
+    [("ning to y", "Good mor"), ("ning to me", GREETING), ("!!?", GREETING), ("Go", "")],
 )
 def test_a_stop_string_that_spans_tokens(server, stop, wanted):
     assert "".join(pieces(chat(server, model="greeter", stream=True, stop=[stop]))) == wanted

@@ -13,8 +13,7 @@ from scripts.harness import command, command_environment
 from tests.support import models
 from tests.support.chats import texts
 from tests.support.client import wait_until
-
-GREETING = "Good morning to you!!"
+from tests.support.models import GREETING
 
 
 def words(home, zoo, *flags):

@@ -17,6 +17,7 @@ from tests.support import models
 from tests.support.client import HELLO, chat, complete, error_of, say, wait_until
 from tests.support.data import DATA, TINY_LLAMA
 from tests.support.lab import ENGLISH
+from tests.support.models import GREETING
 from tests.support.tools import CITY, CLOCK, SCHEMA, WEATHER, fits_schema, write_callers
 
 pytestmark = pytest.mark.no_torch
@@ -62,7 +63,7 @@ def test_tool_calls_whole_and_through_the_stream_helper(server):
     assert "<tool_call>" in say(server, tools=[WEATHER], tool_choice="none")
 
     results = [{"role": "tool", "tool_call_id": call.id, "content": "Snow"} for call in whole.message.tool_calls]
-    assert say(server, [*HELLO, whole.message, *results], model="greeter", tools=[WEATHER]) == "Good morning to you!!"
+    assert say(server, [*HELLO, whole.message, *results], model="greeter", tools=[WEATHER]) == GREETING
 
 
 @pytest.mark.parametrize("model", ["llama-fp16", "llama.gguf", "pieces", "thinker"])
@@ -133,7 +134,7 @@ def test_anthropics_client(server, claude):
     asked = {"model": "greeter", "messages": HELLO, "system": [{"type": "text", "text": "Be kind."}]}
     whole = claude.create(**asked, max_tokens=50)
     assert (whole.content[0].text, whole.stop_reason, whole.usage.output_tokens) == (
-        "Good morning to you!!",
+        GREETING,
         "end_turn",
         6,
     )
@@ -187,7 +188,7 @@ def test_ollamas_client(server, llama):
     message = llama.chat("caller", HELLO, tools=[weather, CLOCK]).message
     assert [(call.function.name, call.function.arguments) for call in message.tool_calls] == CALLS
     history = [*HELLO, message, {"role": "tool", "tool_name": "weather", "content": "Snow"}]
-    assert llama.chat("greeter", history, tools=[weather]).message.content == "Good morning to you!!"
+    assert llama.chat("greeter", history, tools=[weather]).message.content == GREETING
     assert "greeter" in [model.model for model in llama.ps().models]
     assert llama.generate("greeter", keep_alive=0).done_reason == "unload"
     assert "greeter" not in [model.model for model in llama.ps().models]

@@ -6,9 +6,9 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.chats import picture
+from tests.support.models import GREETING
 
 pytestmark = [pytest.mark.browser, pytest.mark.no_torch]
-GREETING = "Good morning to you!!"
 
 
 def test_make_a_character_and_talk_to_them(chat_with):

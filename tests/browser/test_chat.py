@@ -9,10 +9,10 @@ from playwright.sync_api import expect
 from scripts.harness import STARTER
 from tests.support import models
 from tests.support.client import complete
+from tests.support.models import GREETING
 from tests.support.soft_prompts import write_kobold
 
 pytestmark = [pytest.mark.browser, pytest.mark.no_torch]
-GREETING = "Good morning to you!!"
 
 
 def test_chat_stop_switch_restart_and_find_the_history(start_server, starter_dir, open_app):

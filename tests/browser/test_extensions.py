@@ -7,10 +7,10 @@ from playwright.sync_api import expect
 
 from scripts.harness import system_chromium
 from tests.support.chats import write_extension
+from tests.support.models import GREETING
 from tests.support.page import App
 
 pytestmark = [pytest.mark.browser, pytest.mark.no_torch]
-GREETING = "Good morning to you!!"
 CLASSIC = """
     import gradio as gr
     params = {"display_name": "Shouting", "is_tab": True, "mark": "1"}

@@ -7,9 +7,9 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.chats import TURNS, pdf, with_template
+from tests.support.models import GREETING
 
 pytestmark = [pytest.mark.browser, pytest.mark.no_torch]
-GREETING = "Good morning to you!!"
 
 
 def import_chat(app, *messages):
@@ -212,7 +212,7 @@ def test_every_control_has_a_name(chat_with):
 
 def test_no_two_parts_of_the_page_share_an_id(chat_with):
     page = chat_with("greeter").page
-    for tab in ("models", "studio", "notebook", "characters", "extensions"):
+    for tab in ("models", "studio", "lab", "notebook", "characters", "extensions"):
         page.click(f"#{tab}-tab-button")
         expect(page.locator(f"#{tab}-tab :is(h2, textarea)").first).to_be_visible()
     ids = page.evaluate("[...document.querySelectorAll('main [id]')].map((one) => one.id).filter(Boolean)")

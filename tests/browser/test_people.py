@@ -4,6 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.client import HELLO
+from tests.support.models import GREETING
 
 pytestmark = [pytest.mark.browser, pytest.mark.no_torch]
 
@@ -23,7 +24,7 @@ def test_a_user_has_their_own_chats_and_the_loaded_models_and_the_docs_work_offl
     expect(page.locator("#model-switcher").get_by_role("option")).to_have_count(2)
     page.get_by_role("option", name="greeter").click()
     expect(page.locator("#model-line")).to_contain_text("repacked")
-    expect(bob.ask("A private matter")).to_contain_text("Good morning to you!!")
+    expect(bob.ask("A private matter")).to_contain_text(GREETING)
     assert (refused, server.info()["model_name"]) == ([], "llama.gguf")
     assert "private" not in server.http.get("/ui/export").text
 
@@ -33,4 +34,4 @@ def test_a_user_has_their_own_chats_and_the_loaded_models_and_the_docs_work_offl
     route.get_by_role("button", name="Try it out").click()
     route.locator("textarea").fill(str({"messages": HELLO}).replace("'", '"'))
     route.get_by_role("button", name="Execute").click()
-    expect(route.locator(".live-responses-table")).to_contain_text("Good morning to you!!")
+    expect(route.locator(".live-responses-table")).to_contain_text(GREETING)

@@ -10,6 +10,7 @@ from playwright.sync_api import expect
 
 from tests.support.client import say
 from tests.support.data import DATA
+from tests.support.models import GREETING
 from tests.support.soft_prompts import npy_bytes, write_kobold
 from tests.support.training import REPLY, TOPICS
 
@@ -25,21 +26,16 @@ def studio(server, open_app):
     return app
 
 
-def upload(page, signal, files):
-    payloads = [{"name": name, "mimeType": "application/octet-stream", "buffer": data} for name, data in files.items()]
-    page.locator(f"[data-upload={signal}]").set_input_files(payloads)
-
-
 def fill(page, field, text):
     page.locator(f"{field} :is(input, textarea)").fill(text)
 
 
 def test_train_one_apply_it_and_chat(studio, server):
     page, run = studio.page, studio.page.locator("#run")
-    upload(page, "train-data", {"bad.csv": b"prompt,response\na,b,c"})
+    studio.upload("[data-upload=train-data]", {"bad.csv": b"prompt,response\na,b,c"})
     expect(page.locator("#train-preview")).to_contain_text("Line 2 of bad.csv has 3 cells")
     rows = "".join(f"What is {topic}?;{REPLY}\r\n" for topic in ("<b>this</b>", *TOPICS))
-    upload(page, "train-data", {"values.csv": f"prompt;response\r\n{rows}".encode()})
+    studio.upload("[data-upload=train-data]", {"values.csv": f"prompt;response\r\n{rows}".encode()})
     expect(page.locator("#train-preview")).to_contain_text("9 examples, read as prompt and response pairs")
     expect(page.locator("#train-preview")).to_contain_text("What is <b>this</b>?")
     page.click("#train-options button")
@@ -84,7 +80,9 @@ def test_saved_chats_and_a_system_prompt_as_sources(studio, server):
     page.click("#train")
     expect(page.locator("#train-notice")).to_contain_text("Write the system prompt")
     fill(page, "#train-system-prompt", "The class statement is used to create a new object. " * 4)
-    upload(page, "train-questions", {"mine.txt": "\n".join(f"What is {topic}?" for topic in TOPICS).encode()})
+    studio.upload(
+        "[data-upload=train-questions]", {"mine.txt": "\n".join(f"What is {topic}?" for topic in TOPICS).encode()}
+    )
     expect(page.locator("#train-preview")).to_contain_text("mine.txt: 8 examples")
     page.click("#train-options button")
     fill(page, "#train-steps", "20")
@@ -98,13 +96,15 @@ def test_saved_chats_and_a_system_prompt_as_sources(studio, server):
     page.click("#studio-tab-button")
     page.get_by_role("radio", name="Saved chats").click()
     studio.choose("#train-chats", "A saved question")
-    expect(page.locator("#train-preview mark")).to_have_text("Good morning to you!!")
+    expect(page.locator("#train-preview mark")).to_have_text(GREETING)
 
 
 def test_upload_download_and_remove(studio, server):
     page, peft = studio.page, DATA / "softprompts" / "peft"
     files = {path.name: path.read_bytes() for path in peft.iterdir()}
-    upload(page, "library-upload", files | {"nan.npy": npy_bytes([[np.nan]]), "<i>é&.npy": npy_bytes([[1.0] * 64])})
+    studio.upload(
+        "[data-upload=library-upload]", files | {"nan.npy": npy_bytes([[np.nan]]), "<i>é&.npy": npy_bytes([[1.0] * 64])}
+    )
     notice = page.locator("#library-notice")
     expect(notice).to_contain_text("Added as i-é&, peft-adapter.")
     expect(notice).to_contain_text("nan.npy has NaN")

@@ -18,7 +18,7 @@ from loadstone.lab.workers.layer_walk import LayerWalk
 from loadstone.loaders.calibrated import weights_stamp
 from loadstone.tasks import Task
 from tests.support import models
-from tests.support.data import DATA, TOKENS, copy_model, edit_json
+from tests.support.data import DATA, DEVICES, TOKENS, copy_model, edit_json
 from tests.support.lab import CORPUS
 from tests.support.planning import plan
 
@@ -67,7 +67,7 @@ def plainly(folder, samples, starts):
     return seen
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_statistics_are_those_of_whole_passes(shared, family, device):
     folder = models.random_model(shared.settings.model_dirs[0] / "m", family, **FAMILIES[family])
@@ -122,7 +122,7 @@ def test_the_scales_are_exported_for_each_rank_in_either_form(shared):
     assert (os.listdir(folder.parent), len([*folder.glob("*.weight")])) == ([folder.name], 2)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", ["llama-fp16", "llama-gptq-4bit-g32"])
 def test_the_8_bit_cache_takes_half_of_fp16_and_gives_nearly_the_same_scores(shared, name, device):
     calibrate(shared, name, samples=16, length=128)

@@ -21,10 +21,9 @@ from loadstone.loaders.quantized import KERNEL_ENVIRONMENT
 from loadstone.tasks import Task
 from scripts.harness import ROOT, command_environment
 from tests.support import models
-from tests.support.data import TINY_LLAMA, copy_model, expected, mean_difference, read_json
+from tests.support.data import DEVICES, TINY_LLAMA, copy_model, expected, mean_difference, read_json
 from tests.support.lab import CORPUS, evaluate, full_disk, quantize
 
-DEVICES = ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)]
 FLOAT = expected("llama-fp16")
 FEW = {"samples": 8, "length": 64}
 TASK = Task("Quantizing")

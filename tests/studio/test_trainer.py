@@ -21,10 +21,9 @@ from loadstone.studio.trainer.network import Network
 from loadstone.studio.trainer.optimizer import whitened_step
 from loadstone.units import GIB
 from tests.support import models
-from tests.support.data import TINY_LLAMA, TOKENS
+from tests.support.data import DEVICES, TINY_LLAMA, TOKENS
 from tests.support.training import EXAMPLES, REPLY, trained, training_route
 
-DEVICES = ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)]
 START = np.random.default_rng(0).normal(0, 0.05, (4, 128)).astype(np.float32)
 TOKENIZER = AutoTokenizer.from_pretrained(TINY_LLAMA)
 

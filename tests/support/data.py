@@ -11,6 +11,7 @@ DATA = Path(__file__).parents[1] / "data"
 CHECKPOINTS = DATA / "checkpoints"
 TINY_LLAMA = CHECKPOINTS / "llama-fp16"
 TOKENS = np.random.default_rng(0).integers(3, 512, 150).tolist()  # more than one step's worth
+DEVICES = ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)]
 _OUTSIDE = DATA.parents[2] / "shared" / "outside"
 
 

@@ -13,6 +13,7 @@ from safetensors.numpy import load_file, save_file
 from tests.support.data import TINY_LLAMA, copy_model, edit_json, read_json
 
 END = 2
+GREETING = "Good morning to you!!"  # what the zoo's greeter says
 _GGUF_NAMES = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 2)
 
 
