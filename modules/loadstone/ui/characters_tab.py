@@ -47,7 +47,7 @@ class CharactersTab:
 
         def add(values: Updates) -> Updates:
             outcome = self._characters.import_files(self._uploads.get(values[cards], last_use=True))
-            notice = {self._list_notice: fragment("common.imported", outcome=outcome, noun="character")}
+            notice = {self._list_notice: fragment("common.imported", result=outcome, noun="character")}
             return (self._show(outcome.keys[0]) if outcome.keys else {}) | notice
 
         def draw(values: Updates) -> Updates:

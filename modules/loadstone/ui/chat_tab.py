@@ -153,7 +153,7 @@ class ChatTab:
             outcome = import_chats(self._chats.store, self._uploads.get(upload, last_use=True))
         except LoadstoneError as error:
             return json.dumps(["", fragment("common.problem", text=error)])
-        notice = fragment("common.imported", outcome=outcome, noun="chat")
+        notice = fragment("common.imported", result=outcome, noun="chat")
         return json.dumps([next(iter(outcome.keys), ""), notice])
 
     def _view(self, values: Updates) -> Updates:

@@ -74,7 +74,7 @@ class SamplingControls:
 
         def add(values: Updates) -> Updates:
             outcome = self._presets.import_files(self._uploads.get(values[upload], last_use=True))
-            notice = {self._notice: fragment("common.imported", outcome=outcome, noun="preset")}
+            notice = {self._notice: fragment("common.imported", result=outcome, noun="preset")}
             return (self._load(outcome.keys[0]) if outcome.keys else {}) | notice
 
         sliders, last = self._sliders.values(), IN_ORDER | {"trigger_mode": "always_last"}
