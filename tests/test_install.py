@@ -1,10 +1,12 @@
 """The first run and the background installs, with the real venv and pip, on wheels made here."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import pytest
 
@@ -23,6 +25,7 @@ def run(arguments):
     import sys
     installer = Installer(managed_records(), [Package(n, "1", n, "", "Fetch a compiler.") for n in ("broken", "good")])
     installer.on_ready = lambda package: print("ready:", package.name)
+    print("before:", installer.status(installer.packages[0]).detail)
     tasks = installer.start(retry="retry" in sys.argv)
     print("at first:", [installer.status(package).state for package in installer.packages])
     for task in tasks:
@@ -30,6 +33,8 @@ def run(arguments):
     for package in installer.packages:
         print(package.name, installer.status(package))
 """
+AUTOGROUP = Path("/proc/self/autogroup")
+TELLS_PRIORITY = f"import os; print(os.nice(0), open('{AUTOGROUP}').read().strip())" * AUTOGROUP.exists()
 
 
 def make_wheel(folder, name, version="1", code=""):
@@ -85,9 +90,15 @@ def test_a_package_that_fails_holds_up_nothing_and_names_its_cure(checkout):
 
     shutil.copytree(psutil.__path__[0], checkout / "modules" / "psutil")
     (checkout / "modules/loadstone/cli/__init__.py").write_text(INSTALLS)
-    for name, code in (("needed", ""), ("good", ""), ("broken", "raise OSError('no libfoo')")):
+    for name, code in (("needed", ""), ("good", TELLS_PRIORITY), ("broken", "raise OSError('no libfoo')")):
         make_wheel(checkout / "wheels", name, code=code)
+    own_priority = AUTOGROUP.exists() and AUTOGROUP.read_text()
     first = run_server(checkout)
+    assert "before: `python server.py` installs it in the background" in first
+    if own_priority:
+        told = (checkout / ".venv/loadstone/good.log").read_text().splitlines()[-1]
+        assert re.fullmatch(r"19 /autogroup-\d+ nice 19", told)
+        assert AUTOGROUP.read_text() == own_priority
     assert "at first: ['installing', 'installing']" in first
     assert "broken PackageStatus(state='failed', detail='OSError: no libfoo. Fetch a compiler." in first
     assert "ready: good" in first

@@ -80,6 +80,16 @@ def limit_memory(more_bytes: int) -> None:
             resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + more_bytes,) * 2)
 
 
+def give_way() -> None:
+    """Take the lowest priority. Linux weighs sessions against each other first, so one of our own is lowered too."""
+    import psutil
+
+    with suppress(OSError, psutil.Error):
+        psutil.Process().nice(getattr(psutil, "IDLE_PRIORITY_CLASS", 19))
+        if sys.platform == "linux" and os.getsid(0) == os.getpid():
+            Path("/proc/self/autogroup").write_text("19")
+
+
 def name_process(role: str) -> None:
     """For `top` and the like. A fork's command line is the spare worker's."""
     with suppress(OSError):

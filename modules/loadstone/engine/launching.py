@@ -30,13 +30,16 @@ def child_environment(defaults: Mapping[str, str], *, online: bool = False) -> d
     return {**defaults, **os.environ, **_ENVIRONMENT, **({} if online else {"HF_HUB_OFFLINE": "1"})}
 
 
-def launch(module: str, role: str, environment: Mapping[str, str], **streams: Any) -> "subprocess.Popen[bytes]":
+def launch(
+    module: str, role: str, environment: Mapping[str, str], *, own_session: bool = False, **streams: Any
+) -> "subprocess.Popen[bytes]":
     """Runs that module's `main` in a new interpreter."""
     return subprocess.Popen(
         [sys.executable, "-P", "-c", _START.format(module=module), str(Path(loadstone.__file__).parents[1]), role],
         env=environment,
         # A group of its own: Ctrl+C reaches the server alone, and one signal ends all that the child started.
-        process_group=None if sys.platform == "win32" else 0,
+        process_group=None if sys.platform == "win32" or own_session else 0,
+        start_new_session=own_session,
         creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         **streams,
     )

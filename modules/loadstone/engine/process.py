@@ -44,12 +44,14 @@ class Child:
         role: str,
         *,
         online: bool = False,
+        own_session: bool = False,
         environment: Mapping[str, str] | None = None,
         process: "Fork | None" = None,
     ) -> None:
         self.role, self._kills_before = role, kills_for_memory()
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-        self._process = process or launch("child", role, child_environment(environment or {}, online=online), **pipes)
+        variables = child_environment(environment or {}, online=online)
+        self._process = process or launch("child", role, variables, own_session=own_session, **pipes)
         self._stdin, self._stdout, self._stderr = cast(
             tuple[IO[bytes], ...], (self._process.stdin, self._process.stdout, self._process.stderr)
         )
@@ -147,9 +149,11 @@ class Child:
         return OutOfMemoryError(message, on_gpu=True) if aborted else WorkerError(message)
 
 
-def run_job(function: Callable[[Report], T], role: str, task: Task, *, online: bool = False) -> T:
+def run_job(
+    function: Callable[[Report], T], role: str, task: Task, *, online: bool = False, own_session: bool = False
+) -> T:
     """Run `function` in a process of its own, with progress and cancel through `task`."""
-    child = Child(partial(_send_result, function), role, online=online)
+    child = Child(partial(_send_result, function), role, online=online, own_session=own_session)
     try:
         return cast(T, child.wait(task))
     finally:

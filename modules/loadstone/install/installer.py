@@ -66,7 +66,11 @@ class Installer:
             return PackageStatus("ready")
         if record.get("state") in ("ready", "failed") and (stamp or record["state"] == "failed"):
             return PackageStatus(record["state"], record.get("detail", ""))
-        return PackageStatus("missing", f"Run `pip install {package.requirement}` in Loadstone's environment.")
+        by_hand = f"`pip install {package.requirement}` in Loadstone's environment."
+        if self.can_install:  # a server may be building it now, and a second pip would get in its way
+            by_itself = "`python server.py` installs it in the background, and the Models tab shows how far that is."
+            return PackageStatus("missing", f"{by_itself} With --no-install, run {by_hand}")
+        return PackageStatus("missing", f"Run {by_hand}")
 
     def start(self, *, retry: bool = False) -> list[Task]:
         """Install whatever is due, one at a time. A failed build is repeated only with `retry`."""
@@ -114,7 +118,7 @@ class Installer:
     def _run_pip(self, package: Package, log_path: Path, task: Task) -> None:
         job = partial(install, package, builds_for(package, detect_gpus()), log_path)
         try:
-            build = run_job(job, "installer", task)
+            build = run_job(job, "installer", task, own_session=True)
         except CancelledError:
             raise
         except LoadstoneError as error:

@@ -8,8 +8,7 @@ from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
-import psutil
-
+from loadstone.engine.child import give_way
 from loadstone.errors import LoadstoneError
 from loadstone.install.environment import forget_half_installed
 from loadstone.install.packages import Build, Package
@@ -27,7 +26,7 @@ class PassingInstallError(InstallError):
 
 
 def install(package: Package, builds: Sequence[Build], log_path: Path, report: Report) -> Build:
-    psutil.Process().nice(getattr(psutil, "IDLE_PRIORITY_CLASS", 19))
+    give_way()
     log_path.write_text("")
     for build in builds[:-1]:
         try:

@@ -1,16 +1,13 @@
 """One stretch of a run, as the web process or the command sees it: it keeps every step that the trainer sends."""
 
 import math
-import sys
 import time
 from contextlib import suppress
 from functools import partial
 
-import psutil
-
 from loadstone import __version__
 from loadstone.chat.sandbox import TemplateSandbox
-from loadstone.engine.child import Parent
+from loadstone.engine.child import Parent, give_way
 from loadstone.engine.spare import Spare
 from loadstone.errors import DivergedError, LoadstoneError
 from loadstone.imports import quick_imports
@@ -116,14 +113,8 @@ class Session:
 
 def _serve(plan: Plan, limits: Limits, parent: Parent) -> None:
     if plan.in_background:
-        _give_way()
+        give_way()  # a reply's threads wait for each other at every layer, so even a small share would stall them
     parent.report("Starting PyTorch")
     with quick_imports():
         from loadstone.studio.trainer.loop import train
     train(plan, TemplateSandbox(limits), parent.send, parent.report)
-
-
-def _give_way() -> None:
-    """A reply's threads wait for each other at every layer, so even a small share for training would stall them."""
-    with suppress(OSError, psutil.Error):
-        psutil.Process().nice(psutil.IDLE_PRIORITY_CLASS if sys.platform == "win32" else 19)
