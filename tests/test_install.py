@@ -34,7 +34,7 @@ def run(arguments):
         print(package.name, installer.status(package))
 """
 AUTOGROUP = Path("/proc/self/autogroup")
-TELLS_PRIORITY = f"import os; print(os.nice(0), open('{AUTOGROUP}').read().strip())" * AUTOGROUP.exists()
+TELLS_PRIORITY = f"import os; print(os.nice(0), open('{AUTOGROUP}').read().strip())" if AUTOGROUP.exists() else ""
 
 
 def make_wheel(folder, name, version="1", code=""):
