@@ -10,7 +10,8 @@ import psutil
 import pytest
 from PIL import Image, PngImagePlugin
 
-from loadstone.api.access import Access, read_users
+from loadstone.api.access import Access
+from loadstone.api.auth.password_file import read_users
 from loadstone.chat.cards import read_character, thumbnail
 from loadstone.chat.documents import read_document
 from loadstone.errors import BadFileError, ForbiddenError

@@ -17,6 +17,7 @@ class Person:
 
 OWNER = Person("", is_admin=True, has_main_desk=True)  # whoever runs a command, or the app without a sign-in
 SCOPE_KEY = "loadstone.person"  # in a request's ASGI scope
+SESSION_KEY = "loadstone.session"  # likewise, if the request came from a browser that has signed in
 
 _acting = ContextVar("acting", default=OWNER)
 

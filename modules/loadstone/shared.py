@@ -18,13 +18,13 @@ from loadstone.chat.run import Run
 from loadstone.chat.store import ChatStore
 from loadstone.downloads import Downloads
 from loadstone.engine.model import Model
-from loadstone.errors import LoadstoneError
 from loadstone.extensions.host import Extensions
 from loadstone.install.installer import Installer, managed_records
 from loadstone.install.packages import BACKENDS, LLAMA_CPP, Package
 from loadstone.lab.jobs import Lab
 from loadstone.loaders.manager import ModelManager
 from loadstone.people import acting
+from loadstone.privacy import make_private
 from loadstone.settings import Settings
 from loadstone.softprompts.library import SoftPromptLibrary
 from loadstone.studio.training import Training
@@ -40,12 +40,7 @@ class SharedState:
     """`models` loads, unloads, reloads, switches and leases; `chats` holds the conversations."""
 
     def __init__(self, settings: Settings, installer: Installer | None = None) -> None:
-        try:
-            settings.data_dir.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise LoadstoneError(
-                f"The data folder {settings.data_dir} cannot be made: {error.strerror}. Choose another --data-dir."
-            ) from None
+        make_private(settings.data_dir)
         self.settings = settings
         self.installer = installer or Installer(managed_records())
         self.catalog = Catalog(settings.model_dirs, settings.remotes)

@@ -10,9 +10,7 @@ import ollama
 import pytest
 
 from loadstone import main
-from loadstone.api.access import Access, heir_of
 from loadstone.cli import web
-from loadstone.errors import BadFileError
 from scripts.harness import Server
 from scripts.page_events import fire
 from tests.support.client import HELLO, error_of
@@ -126,23 +124,6 @@ def test_only_an_administrator_changes_anything_that_is_shared(people, house):
     assert fire(ada, "command", command="unload").is_success
     assert bob.get("/v1/internal/model/info").json()["model_name"] is None
     assert "Traceback" not in house.log.read_text()
-
-
-def test_the_chats_from_before_a_sign_in_have_one_heir(tmp_path):
-    users = ("ada", "a"), ("bob", "b")
-
-    def with_main_desk(users, key):
-        access = Access(api_key=key, users=users, heir=heir_of(tmp_path, users, bool(key)))
-        signs = [httpx2.BasicAuth(*pair)._auth_header for pair in (*users, *[("", key)] * bool(key))]
-        return [person.name for person in map(access.identify, signs) if person.has_main_desk]
-
-    assert with_main_desk(users, "key") == [""]
-    assert with_main_desk(users, None) == with_main_desk(users[::-1], "key") == ["ada"]
-    assert json.loads((tmp_path / "people" / "heir.json").read_text()) == {"version": 1, "user": "ada"}
-    assert with_main_desk((), "key") == [""]
-    (tmp_path / "people" / "heir.json").write_text('{"version": 2}')
-    with pytest.raises(BadFileError, match="newer Loadstone"):
-        heir_of(tmp_path, (), has_key=False)
 
 
 def test_share_lets_its_link_in_with_a_password_that_it_prints(tmp_path, monkeypatch, caplog):

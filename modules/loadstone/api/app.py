@@ -7,6 +7,8 @@ from starlette.responses import Response
 
 from loadstone.api.access import Access
 from loadstone.api.anthropic import anthropic_routes
+from loadstone.api.auth.accounts import Accounts
+from loadstone.api.auth.sign_in import sign_in_routes
 from loadstone.api.documentation import documentation_routes
 from loadstone.api.errors import error_response
 from loadstone.api.extension_routes import extension_routes
@@ -27,7 +29,8 @@ def create_app(shared: SharedState, access: Access) -> FastAPI:
     app = FastAPI(title="Loadstone", docs_url=None, redoc_url=None, openapi_url=None)
     if access.origins:
         app.add_middleware(CORSMiddleware, allow_origins=access.origins, allow_methods=["*"], allow_headers=["*"])
-    app.add_middleware(Guard, access=access, limits=shared.settings.limits)
+    accounts = Accounts(access, shared.settings.data_dir)
+    app.add_middleware(Guard, accounts=accounts, limits=shared.settings.limits)
 
     @app.exception_handler(LoadstoneError)
     async def refuse(request: Request, error: LoadstoneError) -> Response:
@@ -52,7 +55,7 @@ def create_app(shared: SharedState, access: Access) -> FastAPI:
     for router in (
         openai_routes(replies, limits), anthropic_routes(replies, limits), ollama_routes(shared, replies),
         model_routes(shared), token_routes(replies, limits), soft_prompt_routes(shared), job_routes(shared),
-        metrics_routes(shared.models),
+        metrics_routes(shared.models), sign_in_routes(accounts),
     ):  # fmt: skip
         app.include_router(router)
     app.include_router(documentation_routes(app))

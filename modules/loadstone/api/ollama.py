@@ -75,7 +75,6 @@ class OllamaBody(GenerationBody):
         options = self.options or OllamaOptions()
         sampling = {name: getattr(options, name) for name in OllamaOptions.model_fields}
         most, stop = sampling.pop("num_predict"), tuple(sampling.pop("stop") or ())
-        sampling["seed"] = None if options.seed == -1 else options.seed
         schema = {"type": "object"} if self.format == "json" else self.format if isinstance(self.format, dict) else None
         structure = Structure(Toolbox(tuple(tool.as_function() for tool in tools)) if tools else None, schema)
         thinking = None if self.think is None else bool(self.think)

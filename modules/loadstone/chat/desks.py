@@ -50,10 +50,8 @@ class Desks:
             desk.chats.store.close()
 
     def _path(self, person: Person) -> Path:
-        if person.has_main_desk:
-            return self._settings.data_dir / "chats.db"
-        digest = hashlib.sha256(person.name.encode()).hexdigest()[:12]  # names may differ in case alone
-        return self._settings.data_dir / "people" / f"{safe_file_name(person.name or 'key')[:40]}-{digest}.db"
+        data_dir = self._settings.data_dir
+        return main_database(data_dir) if person.has_main_desk else own_database(data_dir, person.name)
 
     def _open(self, path: Path) -> Desk:
         with writing_to(path.parent, "--data-dir"):
@@ -64,3 +62,13 @@ class Desks:
         desk = self._furnish(store)
         desk.notice = notice
         return desk
+
+
+def main_database(data_dir: Path) -> Path:
+    """The one that is used when there is no sign-in."""
+    return data_dir / "chats.db"
+
+
+def own_database(data_dir: Path, user: str) -> Path:
+    digest = hashlib.sha256(user.encode()).hexdigest()[:12]  # names may differ in case alone
+    return data_dir / "people" / f"{safe_file_name(user or 'key')[:40]}-{digest}.db"

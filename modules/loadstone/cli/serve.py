@@ -12,13 +12,15 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from loadstone.api.access import Access, heir_of, read_users
+from loadstone.api.access import Access
+from loadstone.api.auth.password_file import read_users
 from loadstone.cli.classic import add_classic_flags, review_classic_flags
 from loadstone.cli.common import follow
 from loadstone.cli.run_flags import add_run_flags, run_settings, start_work
 from loadstone.errors import LoadstoneError
 from loadstone.files import locked, writing_to
 from loadstone.imports import quick_imports
+from loadstone.privacy import make_private
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +47,7 @@ def add_flags(parser: argparse.ArgumentParser) -> list[argparse.ArgumentParser]:
 
 def run(flags: argparse.Namespace) -> None:
     with quick_imports():
+        from loadstone.api.auth.heir import settle_heir
         from loadstone.shared import SharedState
 
     review_classic_flags(flags)
@@ -56,7 +59,7 @@ def run(flags: argparse.Namespace) -> None:
         return
     access = _access(flags)
     with _bind(flags.listen, flags.listen_port) as listener, _sole_server(settings.data_dir):
-        access = replace(access, heir=heir_of(settings.data_dir, access.users, bool(access.api_key)))
+        access = replace(access, heir=settle_heir(settings.data_dir, access.users, bool(access.api_key)))
         if flags.share:
             from loadstone.ui.sharing import open_public_link
 
@@ -76,6 +79,7 @@ def run(flags: argparse.Namespace) -> None:
 def _sole_server(data_dir: Path) -> Iterator[None]:
     """A second would take the first one's replies for the remains of a crash."""
     refusal = f"Another Loadstone is serving from {data_dir}. Use that one, stop it, or choose another --data-dir."
+    make_private(data_dir)
     with ExitStack() as held:
         with writing_to(data_dir, "--data-dir"):
             held.enter_context(locked(data_dir / ".server.lock", refusal=refusal))
@@ -89,7 +93,7 @@ def _access(flags: argparse.Namespace) -> Access:
     key = flags.api_key and flags.api_key.strip()
     if (flags.listen or flags.share) and not key and not users:
         key = secrets.token_urlsafe(12)
-        log.warning("Other machines can connect. The password (with any user name) and API key for this run: %s", key)
+        log.warning("Other machines can connect. The password and API key for this run: %s", key)
     hosts = tuple(host.lower() for host in flags.allow_host)
     origins = tuple(origin.lower().rstrip("/") for origin in flags.allow_origin)
     if bad := [origin for origin in origins if "://" not in origin]:

@@ -1,6 +1,7 @@
 """The flags that settings.json holds. Any flag of `serve` may stand there, and the command line outranks it."""
 
 import argparse
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from loadstone.errors import BadFileError
 from loadstone.settings import home_folder
 
 _NOT_MIRRORED = ("help", "version", "settings", "extensions", "trust_remote_code")  # no file may allow a model's code
+_GUARDS = ("api_key", "gradio_auth_path")
 _YES, _NO = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
 
 
@@ -31,6 +33,7 @@ def fill_from_settings(
         own = {name: one for name, one in own.items() if name in (*settable(common), "cpu")}
     typed = {word.partition("=")[0] for word in words}
     given = {action.dest for flag, action in own.values() if flag in typed}
+    _check_guards(stored, [name for name in _GUARDS if name in own and name not in given], file)
     for key in flags.mirrored:
         flag, action = own.get(_name(key), ("", None))
         if action and stored[key] not in (None, "") and (action.dest not in given or action.dest == "limit"):
@@ -39,6 +42,17 @@ def fill_from_settings(
             except (argparse.ArgumentError, ValueError) as error:
                 why = error.message if isinstance(error, argparse.ArgumentError) else error
                 raise BadFileError(f"In {file.name}, {key} is wrong: {why}. It takes what {flag} does.") from None
+
+
+def _check_guards(stored: dict[str, Any], guards: list[str], file: Path) -> None:
+    """Any other setting that is blank or misspelt is passed over. For these, that would start an open server."""
+    for key, value in stored.items():
+        if value is None or not (meant := get_close_matches(_name(key), guards, 1, 0.85)):
+            continue
+        if _name(key) != meant[0]:
+            raise BadFileError(f"{file.name} has a setting {key}, which guards nothing. Call it {meant[0]}.")
+        if isinstance(value, bool) or value in ([], {}) or not str(value).strip():
+            raise BadFileError(f"In {file.name}, {key} has no text. Fill it in, or remove it to have no sign-in.")
 
 
 def _name(text: str) -> str:

@@ -38,6 +38,7 @@ SWITCHED_BY = {
     "dry_base": "dry_multiplier", "dry_allowed_length": "dry_multiplier", BREAKERS: "dry_multiplier",
     "xtc_threshold": "xtc_probability", "mirostat_tau": "mirostat_mode", "mirostat_eta": "mirostat_mode",
 }  # fmt: skip
+RANDOM_SEED = -1  # as in llama.cpp, Ollama and text-generation-webui
 MOST_LOGPROBS = 100
 MOST_STOP_STRINGS = 64
 LONGEST_STOP_STRING = 1024
@@ -76,6 +77,8 @@ class Sampling:
                 raise LoadstoneError(f"{name} needs a number.")
             if name in WHOLE_NUMBERS and math.isfinite(typed[name]):
                 typed[name] = int(typed[name])
+        if typed.get("seed") == RANDOM_SEED:
+            typed["seed"] = None
         if BREAKERS in typed:
             typed[BREAKERS] = parse_breakers(typed[BREAKERS])
         return cls(**typed)

@@ -1,0 +1,1 @@
+"""Who a request is from: the key, passwords, browser sessions, and the sign-in page."""
