@@ -7,6 +7,8 @@ import textwrap
 
 from PIL import Image, PngImagePlugin
 
+from loadstone.chat.cards import Characters
+from loadstone.chat.characters import Character
 from tests.support import models
 from tests.support.client import wait_until
 from tests.support.data import edit_json
@@ -31,6 +33,10 @@ def with_template(folder, script, template=TURNS, **options):
     models.scripted(folder, script, **options)
     (folder / "chat_template.jinja").unlink(missing_ok=True)
     edit_json(folder / "tokenizer_config.json", chat_template=template)
+
+
+def add_character(server, name, **fields):
+    return Characters(server.home / "data" / "characters").save(Character(name, **fields))
 
 
 def picture(**chunks):

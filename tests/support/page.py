@@ -53,6 +53,19 @@ class App:
         self.page.click(f"{dropdown} input")
         self.page.locator(dropdown).get_by_role("option", name=option, exact=True).click()
 
+    def choose_by_keys(self, dropdown, option):
+        box = self.page.locator(f"{dropdown} input")
+        box.focus()
+        wanted = self.page.locator(dropdown).get_by_role("option", name=option, exact=True).get_attribute("id")
+        while (active := box.get_attribute("aria-activedescendant")) != wanted:
+            box.press("ArrowDown")
+            expect(box).not_to_have_attribute("aria-activedescendant", active or "")
+        box.press("Enter")
+
+    def stored_settings(self):
+        """Those of the chat that was last written in, as the server holds them."""
+        return self.server.http.get("/ui/export").json()["chats"][-1]["settings"]
+
     def switch_to(self, name):
         self.choose("#model-switcher", name)
         wait_until(lambda: self.server.info()["model_name"] == name, 60)

@@ -11,12 +11,12 @@ from loadstone.chat.templates import thinking_switch
 from loadstone.engine.messages import Request
 from loadstone.errors import LoadstoneError
 from loadstone.shared import SharedState
-from loadstone.ui.controls import name_list, or_none
+from loadstone.ui.controls import name_list, on_commit, or_none
 from loadstone.ui.fragments import fragment
 from loadstone.ui.mix_controls import MixControls
 from loadstone.ui.sampling_controls import SamplingControls
 from loadstone.ui.transfers import Uploads
-from loadstone.ui.wiring import IN_ORDER, Updates
+from loadstone.ui.wiring import Updates
 
 
 class SettingsPanel:
@@ -58,9 +58,8 @@ class SettingsPanel:
             return save(values | checked) | checked
 
         inputs, outputs = {chat, *self.inputs}, {notice, *self.outputs}
-        options: dict[str, Any] = IN_ORDER | {"trigger_mode": "always_last"}
-        gr.on([*(box.blur for box in self._texts), self._thinking.input], save, inputs, outputs, **options)
-        gr.on(self._mix.events, choose, inputs, outputs, **options)
+        on_commit("settings", [*self._texts, self._thinking], save, inputs, outputs)
+        on_commit("mix", self._mix.inputs, choose, inputs, outputs)
         self._sampling.wire(save, inputs, outputs)
 
     def save(self, values: Updates, chat_id: str) -> Updates:

@@ -16,6 +16,7 @@ from loadstone.ui.attachments import attached
 from loadstone.ui.chat_actions import ChatActions
 from loadstone.ui.chat_settings import SettingsPanel
 from loadstone.ui.chat_view import LIST_STEP, Window, history_html, list_html
+from loadstone.ui.controls import on_commit
 from loadstone.ui.extension_panels import build_side_panels
 from loadstone.ui.fragments import fragment
 from loadstone.ui.transfers import Uploads
@@ -89,11 +90,11 @@ class ChatTab:
         # Not in order, as a large file would hold up every other event.
         importing = on_signal(upload, self._import, upload, imported, **AT_ONCE)
         importing.then(self._then_show(show_imported), inputs, outputs, **IN_ORDER)
-        settings.character.select(self._then_show(cast), inputs, outputs, **IN_ORDER)
+        on_commit("cast", [settings.character], self._then_show(cast), inputs, outputs)
         gr.on([self._draft.submit, self._send.click], self._then_show(self._submit), inputs, outputs, **IN_ORDER)
         self._draft.change(None, self._draft, js="(text) => Loadstone._keepDraft(text)", **AT_ONCE)
         self._stop.click(lambda chat_id: self._chats.stop(chat_id), chat, **AT_ONCE)
-        gr.on([self._model.select], self._switch, self._model, self._notice, **IN_ORDER)
+        on_commit("switch", [self._model], self._switch, self._model, {self._model, self._notice})
         on_signal(changed, self._refresh, {chat, *settings.inputs}, {self._model, *settings.outputs})
         settings.wire(chat, self._notice)
 
@@ -162,12 +163,13 @@ class ChatTab:
         listed = list_html(self._shared, chat.id if chat else "", int(values[self._listed] or LIST_STEP))
         return {self._list: listed, self._history: history, self._live: live}
 
-    def _switch(self, name: str) -> str:
+    def _switch(self, name: str) -> Updates:
         try:
             (self._shared.load_in_background if acting().is_admin else self._shared.models.choose_resident)(name or "")
         except LoadstoneError as error:
-            return fragment("common.problem", text=error)
-        return ""
+            current = self._shared.models.current
+            return {self._model: current and current.name, self._notice: fragment("common.problem", text=error)}
+        return {self._notice: ""}
 
     def _refresh(self, values: Updates) -> Updates:
         models, chat = self._shared.models, self._find(values[self._chat])

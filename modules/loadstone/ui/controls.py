@@ -1,18 +1,48 @@
 """Form controls that several tabs use."""
 
+from abc import ABCMeta
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import gradio as gr
+from gradio.component_meta import ComponentMeta
 
 from loadstone.loaders.options import Option
+from loadstone.ui.wiring import IN_ORDER, signal
+
+
+def on_commit(name: str, controls: Iterable[Any], handler: Callable[..., Any], inputs: Any, outputs: Any) -> Any:
+    """Calls `handler` when a person has changed one of the controls, whether by mouse, keyboard or touch.
+
+    Use it in place of Gradio's events: `select` and `release` miss the keyboard, `input` fires when a list is only
+    tabbed through, and `change` fires when a handler sets the value. A handler that refuses the change must return
+    the value in force to the control. `name` names a new signal, which static/controls.js sends.
+    """
+    for control in controls:
+        kind = ["multiple-choice"] if getattr(control, "multiselect", False) else []
+        control.elem_classes = [*(control.elem_classes or ()), *kind, f"commits-{name}"]
+    return signal(name).select(handler, inputs, outputs, trigger_mode="always_last", **IN_ORDER)
+
+
+class _WithoutStubFile(ComponentMeta):  # type: ignore[misc]
+    """Gradio's own metaclass writes a .pyi file beside the source of every subclass."""
+
+    def __new__(cls, name: str, bases: tuple[type, ...], attributes: dict[str, Any]) -> Any:
+        return ABCMeta.__new__(cls, name, bases, attributes)
+
+
+class _Slider(gr.Slider, metaclass=_WithoutStubFile):  # type: ignore[misc]
+    """Its ends are a convenience: a model's own default may lie past them, and whatever takes the value checks it."""
+
+    is_template = True  # so that the page draws it as Gradio's own
+
+    def preprocess(self, payload: float | None) -> float | None:
+        return payload
 
 
 def slider(label: str, lowest: float, highest: float, step: float, value: float, **more: Any) -> gr.Slider:
-    control = gr.Slider(lowest, highest, value, step=step, label=label, buttons=[], elem_classes="field", **more)
-    # Its ends are a convenience: a model's own default may lie past them, and whatever takes the value checks it.
-    # Not a subclass, because Gradio writes a stub file beside the source of each.
-    control.preprocess = lambda payload: payload
-    return control
+    classes = ["field", "field-slider"]
+    return _Slider(lowest, highest, value, step=step, label=label, buttons=[], elem_classes=classes, **more)
 
 
 def name_list(label: str, element_id: str, **more: Any) -> gr.Dropdown:

@@ -30,7 +30,6 @@ class MixControls:
         self._lists = {"soft_prompt": chosen, "blend_with": blend_with, "stacked": stacked}
         self._controls: dict[str, Any] = {**self._lists, "strength": strength, "blend": blend}
         self.inputs, self.outputs = set(self._controls.values()), {*self._controls.values(), self._about}
-        self.events = [*(control.input for control in self._lists.values()), strength.release, blend.release]
 
     def read(self, values: Updates) -> dict[str, Any]:
         chosen = {name: values[control] for name, control in self._controls.items()}

@@ -11,10 +11,10 @@ from loadstone.chat.presets import complete_sampling
 from loadstone.engine.messages import BREAKERS, Sampling, parse_breakers
 from loadstone.errors import LoadstoneError
 from loadstone.shared import SharedState
-from loadstone.ui.controls import name_list, or_none, slider
+from loadstone.ui.controls import name_list, on_commit, or_none, slider
 from loadstone.ui.fragments import fragment
 from loadstone.ui.transfers import Uploads
-from loadstone.ui.wiring import AT_ONCE, IN_ORDER, Updates, on_signal, panel, signal
+from loadstone.ui.wiring import AT_ONCE, Updates, on_signal, panel, signal
 
 # name -> label, lowest, highest, step
 _USUAL = {
@@ -70,20 +70,22 @@ class SamplingControls:
             return handler
 
         def slide(values: Updates) -> Updates:
-            return save(values) | self._matching(values)
+            own = {self.defaults: False}  # the page unticks it too, but after a key that comes too late
+            return own | save(values | own) | self._matching(values | own)
 
         def add(values: Updates) -> Updates:
             outcome = self._presets.import_files(self._uploads.get(values[upload], last_use=True))
             notice = {self._notice: fragment("common.imported", result=outcome, noun="preset")}
             return (self._load(outcome.keys[0]) if outcome.keys else {}) | notice
 
-        sliders, last = self._sliders.values(), IN_ORDER | {"trigger_mode": "always_last"}
+        sliders = self._sliders.values()
         touched = [self._breakers.input, *(one.input for one in sliders)]
         gr.on(touched, None, None, self.defaults, js="() => false", **AT_ONCE)
-        gr.on([self._breakers.blur, *(one.release for one in sliders)], slide, inputs, outputs, **last)
+        on_commit("sampling", [self._breakers, *sliders], slide, inputs, outputs)
         toggle = saving(lambda values: self.show({}) if values[self.defaults] else {})
-        self.defaults.input(toggle, inputs, outputs, **last)
-        self._preset.select(saving(lambda values: self._load(values[self._preset])), inputs, outputs, **last)
+        on_commit("sampling-defaults", [self.defaults], toggle, inputs, outputs)
+        choose = saving(lambda values: self._load(values[self._preset]))
+        on_commit("choose-preset", [self._preset], choose, inputs, outputs)
         on_signal(
             order, saving(lambda values: self._do(values, **json.loads(values[order]))), {order, *inputs}, outputs
         )
