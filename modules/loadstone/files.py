@@ -1,6 +1,5 @@
-"""Reading files as people save them, and writing files that are whole or absent. Standard library only."""
+"""Reading files as people save them, and writing files that are whole or absent."""
 
-import codecs
 import json
 import os
 import re
@@ -15,15 +14,27 @@ from typing import Any
 from loadstone.errors import BadFileError, BusyError, LoadstoneError
 
 _WINDOWS_DEVICES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(?=\.|$)", re.IGNORECASE)
+# Unicode, and the code pages in which Excel and Notepad save. Rarer ones would only win wrong guesses on short files.
+_ENCODINGS = (
+    "ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32",
+    "cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp1258",
+    "cp874", "cp932", "cp949", "gb18030", "big5hkscs",
+)  # fmt: skip
 
 
-def decode_text(data: bytes, name: str) -> str:
-    """Decode UTF-8, or the UTF-16 that Notepad and PowerShell write. Line ends become LF."""
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+def decode_text(data: bytes, name: str, notes: list[str] | None = None) -> str:
+    """Line ends become LF. A code page can only be guessed, so `notes` gets a line that names the guess."""
+    import chardet  # not at the top: the first-run installer imports this file before any package is there
+
+    found = chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=len(data) + 1, compat_names=False)
+    encoding = found["encoding"] or "utf-8"  # chardet names none for text with control codes, such as a coloured log
     try:
-        return data.decode(encoding).replace("\r\n", "\n")
-    except UnicodeDecodeError as error:
-        raise BadFileError(f"{name} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
+        text = data.decode(encoding)
+    except UnicodeDecodeError:
+        raise BadFileError(f"{name} is not text, or is damaged. Save it as UTF-8 text.") from None
+    if notes is not None and not (encoding.startswith("utf") or text.isascii()):
+        notes.append(f"{name} is not UTF-8, and was read as {encoding}. If letters look wrong, save it as UTF-8.")
+    return text.replace("\r\n", "\n")
 
 
 def read_text(path: Path) -> str:
@@ -42,6 +53,14 @@ def parse_json(text: str, name: str) -> Any:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
         raise BadFileError(f"{name} is not valid JSON ({error}). Correct it or fetch it again.") from None
+
+
+def without_fence(text: str) -> str:
+    """What is copied from a chat often comes inside a Markdown fence. The lines keep their numbers."""
+    fence = re.match(r"\s*+```\w*+", text)
+    if fence and (body := text[fence.end() :].rstrip()).endswith("\n```"):
+        return "\n" * fence[0].count("\n") + body.removesuffix("```")
+    return text
 
 
 def whole_text(text: str) -> str:
@@ -90,14 +109,18 @@ def writing_to(folder: Path, flag: str) -> Iterator[None]:
 
 def write_new(path: Path, data: bytes) -> bool:
     """Write a whole file, unless there is one of that name. Returns whether it did."""
+    claimed = False
     try:
         with written_aside(path) as aside:
             aside.write_bytes(data)
             path.touch(exist_ok=False)  # claims the name, against other processes too
-    except FileExistsError:
-        if not os.path.lexists(path):
-            raise  # what exists is a file in the place of its folder
-        return False
+            claimed = True
+    except OSError as error:
+        if claimed:
+            path.unlink(missing_ok=True)
+        elif isinstance(error, FileExistsError) and os.path.lexists(path):  # else a file is in its folder's place
+            return False
+        raise
     return True
 
 

@@ -62,14 +62,14 @@ def read_document(name: str, data: bytes, limits: Limits) -> tuple[str, str]:
 
 
 def _plain(name: str, data: bytes) -> tuple[str, str]:
+    notes: list[str] = []
     try:
-        text, remark = decode_text(data, name), ""
+        text = decode_text(data, name, notes)
     except BadFileError:
-        text = data.decode("cp1252", errors="replace").replace("\r\n", "\n")
-        remark = f"{name} is not UTF-8, and was read as Windows-1252. If letters look wrong, save it as UTF-8."
+        raise BadFileError(f"{name} is damaged, or is not a kind of file that can be read. {_KINDS}") from None
     if "\0" in text[:8192]:
         raise BadFileError(f"{name} is not a kind of file that can be read. {_KINDS}")
-    return text, remark
+    return text, " ".join(notes)
 
 
 def _read_aside(name: str, data: bytes, is_pdf: bool, limits: Limits) -> tuple[str, str]:

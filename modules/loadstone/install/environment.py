@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from loadstone.errors import LoadstoneError
-from loadstone.files import locked, read_text
+from loadstone.files import locked
 
 
 def environment_of(root: Path) -> Path:
@@ -66,7 +66,7 @@ def _stamp(environment: Path, file: Path) -> Path:
 
 
 def _digest(file: Path) -> str:
-    return hashlib.sha256(read_text(file).encode()).hexdigest()
+    return hashlib.sha256(file.read_bytes()).hexdigest()
 
 
 def _is_installed(environment: Path, file: Path) -> bool:
@@ -113,7 +113,7 @@ def needs_vendor_torch(platform: str, has_nvidia: bool, has_amd: bool) -> bool:
 
 
 def _install_gpu_torch(python: Path, file: Path) -> None:
-    pin = re.search(r"^torch==[\w.]+", read_text(file), re.MULTILINE)
+    pin = re.search(r"^torch==[\w.]+", file.read_text("utf-8", errors="replace"), re.MULTILINE)
     has_amd = Path("/dev/kfd").exists() and bool(shutil.which("rocminfo") or Path("/opt/rocm").exists())
     if not pin or not needs_vendor_torch(sys.platform, bool(shutil.which("nvidia-smi")), has_amd):
         return

@@ -1,5 +1,6 @@
 """Installs the optional packages in the background, and knows the state of each."""
 
+import json
 import logging
 import os
 import sys
@@ -13,8 +14,8 @@ from typing import Any, Literal
 
 from loadstone.catalog.hardware import detect_gpus
 from loadstone.engine.process import run_job
-from loadstone.errors import BadFileError, CancelledError, LoadstoneError
-from loadstone.files import locked, read_object, write_object
+from loadstone.errors import CancelledError, LoadstoneError
+from loadstone.files import locked, write_object
 from loadstone.install.environment import environment_of, is_inside, records_of
 from loadstone.install.packages import PACKAGES, Package, builds_for
 from loadstone.install.pip_job import PassingInstallError, install
@@ -136,8 +137,8 @@ class Installer:
 
     def _record(self, package: Package) -> dict[str, Any]:
         try:
-            return read_object(self._records / f"{package.name}.json", optional=True) if self._records else {}
-        except BadFileError:
+            return dict(json.loads((self._records / f"{package.name}.json").read_bytes())) if self._records else {}
+        except (OSError, ValueError, TypeError):
             return {}
 
 

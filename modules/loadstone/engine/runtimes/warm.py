@@ -3,3 +3,6 @@
 import transformers.models.llama.modeling_llama  # noqa: F401
 
 import loadstone.engine.runtimes.pytorch  # noqa: F401
+from loadstone.files import decode_text
+
+decode_text(b"{}", "")  # its first call loads chardet's tables
