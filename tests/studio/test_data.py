@@ -4,6 +4,7 @@ import codecs
 import csv
 import io
 import json
+import random
 from contextlib import closing, suppress
 
 import pytest
@@ -16,6 +17,7 @@ from loadstone.chat.sandbox import TemplateSandbox
 from loadstone.chat.templates import Turn
 from loadstone.engine.json_vocabulary import JsonVocabulary, TokenizerFiles
 from loadstone.errors import BadFileError, LoadstoneError
+from loadstone.lab.corpus import Corpus
 from loadstone.settings import Limits
 from loadstone.studio.data_files import read_dataset
 from loadstone.studio.examples import Example, split
@@ -23,8 +25,9 @@ from loadstone.studio.packing import SHARED, groups, pack
 from loadstone.studio.samples import Speller
 from loadstone.studio.saved_chats import read_chats
 from scripts.harness import add_exchange
-from tests.support.data import TINY_LLAMA, copy_model, edit_json
+from tests.support.data import DATA, TINY_LLAMA, copy_model, edit_json
 
+INPUTS = DATA / "inputs"
 PAIRS = [("Où?\n\nHere", 'Say "a, b"'), ("Two", "2")]
 
 
@@ -56,6 +59,10 @@ FILES = {
     "commas.csv": table(("prompt", "response"), ","),
     "excel.CSV": "sep=;\n" + table((" Question", "ANSWER "), ";"),
     "tabs.tsv": "\n" + table(("input", "output"), "\t"),
+    "titled.csv": 'Questions\n"Tea, gold and more, 2nd "edition";;\n;\n' + table(("Questions", "Answers:"), ";"),
+    "unicode text.txt": "Report\t\n" + table(("Q", "A"), "\t"),
+    "joined.csv": table(("prompt", "response"), ",").replace("\n,\n", "\nprompt,response\n") + "\x1a",
+    "copied.jsonl": f"```json\n{lines(ALPACA)}\n```\n",
 }
 
 
@@ -70,6 +77,39 @@ def test_every_format_however_it_was_saved(name, saved):
     }[saved]
     found = read_dataset(name, data)
     assert [example.turns for example in found.examples] == [(Turn("user", q), Turn("assistant", a)) for q, a in PAIRS]
+
+
+@pytest.mark.parametrize(
+    ("name", "pair", "count", "note"),
+    [
+        ("windows-1252.csv", ("Café?", "Oui"), 2, "was read as cp125"),
+        ("title-rows.csv", ("What is tea?", "A hot drink, matey"), 3, "a title above the header: line 1."),
+        ("tabs.txt", ("What is tea?", "A hot drink"), 2, ""),
+    ],
+)
+def test_a_spreadsheets_files_serve_training_and_the_lab(name, pair, count, note):
+    corpus = Corpus.of_files([(name, (INPUTS / name).read_bytes())], Limits())
+    found = read_dataset(name, (INPUTS / name).read_bytes())
+    assert corpus.documents == tuple(example.turns for example in found.examples)
+    assert (tuple(turn.content for turn in found.examples[0].turns), len(found.examples)) == (pair, count)
+    assert note in " ".join(found.notes)
+
+
+def test_any_table_that_pythons_csv_module_writes_is_read_back():
+    chance, parts = random.Random(0), ["word", "é", ",", ";", "\t", "|", '"', "\n", " ", "question", "answer"]
+    for _ in range(200):
+        pairs = [tuple(f"a{''.join(chance.choices(parts, k=4))}z" for _ in "qa") for _ in range(chance.randint(1, 4))]
+        above = chance.choices([[], ["", ""], ["A title, or; two"], ["Exported", "today"]], k=chance.randint(0, 3))
+        quoting, written = chance.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]), io.StringIO()
+        writer = csv.writer(written, delimiter=chance.choice(",;\t|"), quoting=quoting)
+        writer.writerows([*above, ("", "Question", "Answer"), *((at, *pair) for at, pair in enumerate(pairs))])
+        found = read_dataset("a.csv", written.getvalue().encode())
+        assert [tuple(turn.content for turn in example.turns) for example in found.examples] == pairs
+
+
+def test_numbers_in_json_stay_as_they_were_written():
+    found = read_dataset("a.jsonl", b'{"prompt": "price", "response": 1.50}\n{"prompt": "gap", "response": NaN}')
+    assert [example.turns[-1].content for example in found.examples] == ["1.50"]
 
 
 GOOD = '{"prompt": "a", "response": "b"}'
@@ -93,7 +133,12 @@ GOOD = '{"prompt": "a", "response": "b"}'
         ("a.json", "[" * 10**5, "Line 1 .* too deep"),
         ("a.csv", 'prompt,response\n"a\nb",c\nd,e,f', "Line 4 of a.csv has 3 cells"),
         ("a.csv", 'prompt,response\na,"b\nc,d', "Line 2 of a.csv is not valid CSV"),
-        ("a.csv", "x,y\na,b", "Line 2 of a.csv has x, y, and none of the shapes"),
+        ("a.csv", "x,y\na,b", "a.csv has no header row .* line 1 holds 'x', 'y'"),
+        ("a.csv", "What is tea?;A drink\nWhat is this?;text", "a.csv has no header row .* 'What is tea.', 'A drink'"),
+        ("a.csv", (INPUTS / "repeated-column.csv").read_text(), "a.csv has more than one column named `answer`"),
+        ("a.csv", "Prompt,response,prompt \na,b,c", "more than one column named `prompt`"),
+        ("a.jsonl", f'{GOOD}\n{GOOD[:-1]}, "Response": "c"}}', "Line 2 .* more than one field named `response`"),
+        ("a.csv", "Title\n\nprompt,response\na,b,c", "Line 4 of a.csv has 3 cells"),
         ("a.docx", "PK\x03\x04", "not a text file"),
     ],
     ids=lambda value: value[:40],

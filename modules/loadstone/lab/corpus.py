@@ -3,14 +3,13 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import PurePath
 from typing import Self
 
 from loadstone.chat.documents import read_document
 from loadstone.chat.templates import Turn
 from loadstone.lab.data_sets import DataSet
 from loadstone.settings import Limits
-from loadstone.studio.data_files import RECORD_SUFFIXES, read_dataset
+from loadstone.studio.data_files import holds_records, read_dataset
 from loadstone.studio.examples import Dataset
 from loadstone.units import format_names
 
@@ -28,7 +27,7 @@ class Corpus:
     def of_files(cls, files: Sequence[tuple[str, bytes]], limits: Limits) -> Self:
         documents, notes = list[Document](), list[str]()
         for name, data in files:
-            if PurePath(name).suffix.lower() in RECORD_SUFFIXES:
+            if holds_records(name, data):
                 records = cls.of_examples(read_dataset(name, data))
                 documents += records.documents
                 notes += records.notes

@@ -1,7 +1,5 @@
 """Reads training data as people keep it. The content tells the format, and every fault names its line."""
 
-import csv
-import io
 import json
 import re
 from collections.abc import Iterator
@@ -11,16 +9,21 @@ from pathlib import PurePath
 from typing import Any
 
 from loadstone.errors import BadFileError
-from loadstone.files import decode_text
+from loadstone.files import decode_text, without_fence
 from loadstone.studio.examples import Dataset, Example
+from loadstone.studio.fields import usual_names
 from loadstone.studio.records import RecordReader
+from loadstone.studio.tables import looks_like_table, read_table
+from loadstone.units import format_names
 
 EXAMPLE_FILE = "pirate.jsonl"
 
 _PASSAGE_CHARACTERS = 500
 _BREAKS = (r"\n\s*\n", r"(?<=[.!?。])\s+|(?<=。)", r"\n", r"\s")  # paragraphs, sentences, lines, words
 _TABLES, _JSON = (".csv", ".tsv"), (".json", ".jsonl", ".ndjson")
-RECORD_SUFFIXES = (*_TABLES, *_JSON)
+_PLAIN = (".txt", ".tab", "")  # spreadsheets save tables under these too
+_NOT_TEXT = (b"PK\x03\x04", b"%PDF", b"PAR1", b"\x1f\x8b")
+_LONGEST_INDENT = 100
 _LISTS = ("data", "train", "examples", "rows")  # under which a file may keep its records
 _SPACE = re.compile(r"\s*")
 
@@ -41,19 +44,23 @@ def bundled_questions() -> Dataset:
     )
 
 
+def holds_records(name: str, data: bytes) -> bool:
+    """Whether it is a file of examples, and not a document."""
+    suffix = PurePath(name).suffix.lower()
+    if suffix in _PLAIN and not data.startswith(_NOT_TEXT):
+        return looks_like_table(_text(name, data, []))
+    return suffix in (*_TABLES, *_JSON)
+
+
 def read_dataset(name: str, data: bytes, *, replies: bool = True) -> Dataset:
     """Without `replies`, only the users' messages matter, and plain text has one on each line."""
-    suffix = PurePath(name).suffix.lower()
-    if data.startswith((b"PK\x03\x04", b"%PDF", b"PAR1", b"\x1f\x8b")):
-        raise BadFileError(f"{name} is not a text file. Save it as plain text, CSV or JSONL.")
-    text = decode_text(data, name).replace("\r", "\n")
-    if "\0" in text:
-        raise BadFileError(f"{name} is not UTF-8 text. Save it as UTF-8.")
-    reader = RecordReader(name, replies)
-    if suffix in _TABLES:
-        records = _table(name, text)
-    elif suffix in _JSON or re.match(r'\s*(\[\s*)*\{\s*"', text):
-        records = _json(name, text)
+    suffix, notes = PurePath(name).suffix.lower(), list[str]()
+    text, reader = _text(name, data, notes), RecordReader(name, replies)
+    bare = without_fence(text)
+    if suffix in _JSON or re.match(r'\s*(\[\s*)*\{\s*"', bare):
+        records = _json(name, bare, notes)
+    elif suffix in _TABLES or (suffix in _PLAIN and looks_like_table(bare)):
+        records = read_table(name, bare, notes)
     elif replies:
         records = ((line, {"text": passage}) for line, passage in _passages(text))
     else:
@@ -63,18 +70,31 @@ def read_dataset(name: str, data: bytes, *, replies: bool = True) -> Dataset:
         examples = [Example(whole.where, text=passage) for whole in examples for _, passage in _passages(whole.text)]
     if not examples:
         raise BadFileError(f"{name} has no examples in it. {' '.join(reader.notes) or 'Add a few dozen.'}")
-    return Dataset(name, reader.kind, tuple(examples), reader.notes)
+    return Dataset(name, reader.kind, tuple(examples), (*notes, *reader.notes))
 
 
-def _json(name: str, text: str) -> Records:
+def _text(name: str, data: bytes, notes: list[str]) -> str:
+    if data.startswith(_NOT_TEXT):
+        raise BadFileError(f"{name} is not a text file. Save it as plain text, CSV or JSONL.")
+    text = decode_text(data, name, notes)
+    if (nul := text.find("\0")) >= 0:
+        line = text.count("\n", 0, nul) + 1
+        raise BadFileError(f"Line {line} of {name} has a NUL character, which is not text. Save it as plain text.")
+    return text.replace("\r", "\n").removesuffix("\x1a")  # which `copy` on Windows adds to files that it joins
+
+
+def _json(name: str, text: str, notes: list[str]) -> Records:
     """One value on each line, or a list of them, or an object around that list."""
     values = list(_values(name, text, 0, None))
     if len(values) != 1:
         yield from values
         return
     line, value = values[0]
-    wrapped = [key for key in _LISTS if isinstance(value, dict) and isinstance(value.get(key), list)]
-    if wrapped and (opening := re.search(rf'"{wrapped[0]}"\s*:\s*\[', text)):
+    lists = [key for key, held in value.items() if isinstance(held, list)] if isinstance(value, dict) else []
+    wrapped = [key for key in _LISTS if key in lists]
+    if wrapped and (opening := re.search(rf'"\s*{wrapped[0]}\s*"\s*:\s*\[', text, re.IGNORECASE)):
+        if others := [key for key in value if key != wrapped[0]]:
+            notes.append(f"Only `{wrapped[0]}` is read. These fields beside it are not used: {format_names(others)}.")
         yield from _values(name, text, opening.end(), "]")
     elif isinstance(value, list):
         yield from _values(name, text, text.index("[") + 1, "]")
@@ -83,7 +103,12 @@ def _json(name: str, text: str) -> Records:
 
 
 def _values(name: str, text: str, at: int, closing: str | None) -> Records:
-    decoder, line, counted = json.JSONDecoder(), 1, 0
+    def record(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        return dict(usual_names(pairs, f"Line {line} of {name}", "field"))
+
+    # Numbers stay as they were written: 1.50 is not 1.5. NaN is how pandas writes an empty cell.
+    decoder = json.JSONDecoder(object_pairs_hook=record, parse_float=str, parse_int=str, parse_constant=lambda _: None)
+    line, counted = 1, 0
     while (at := _past_space(text, at)) < len(text) and text[at] != closing:
         line, counted = line + text.count("\n", counted, at), at
         try:
@@ -94,8 +119,8 @@ def _values(name: str, text: str, at: int, closing: str | None) -> Records:
             raise BadFileError(
                 f"Line {line if unclosed else error.lineno} of {name} is not valid JSON: {error.msg}. Correct it."
             ) from None
-        except (RecursionError, ValueError):
-            raise BadFileError(f"Line {line} of {name} is nested too deep, or has too long a number.") from None
+        except RecursionError:
+            raise BadFileError(f"Line {line} of {name} is nested too deep.") from None
         yield line, value
         at = _past_space(text, at)
         at += text[at : at + 1] == ","
@@ -106,36 +131,13 @@ def _past_space(text: str, at: int) -> int:
     return match.end() if match else at
 
 
-def _table(name: str, text: str) -> Records:
-    first = next((line for line in text.split("\n") if line.strip(" ,;\t|")), "")
-    stated = re.fullmatch(r"sep=(.)", first)  # Excel's own hint
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    delimiter = stated[1] if stated else max(",;\t|", key=first.count)
-    rows = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
-    header: list[str] = []
-    line = 1
-    try:
-        for row in rows:
-            if not any(cell.strip() for cell in row) or (not header and stated and row == ["sep=", ""]):
-                pass
-            elif not header:
-                header = row
-            elif any(cell.strip() for cell in row[len(header) :]):
-                raise BadFileError(
-                    f"Line {line} of {name} has {len(row)} cells, and its first row has {len(header)}. "
-                    f"The first row must name the columns, and text with a {delimiter!r} in it needs quotes."
-                )
-            else:
-                yield line, dict(zip(header, [*row, *[""] * len(header)], strict=False))
-            line = rows.line_num + 1
-    except csv.Error as error:
-        raise BadFileError(f"Line {line} of {name} is not valid CSV ({error}). Check its quotes.") from None
-
-
 def _passages(text: str) -> Iterator[tuple[int, str]]:
     """Text in pieces that are short enough to learn from quickly. Only the space between them is dropped."""
     start, line, counted = 0, 1, 0
-    while (start := _past_space(text, start)) < len(text):
+    while (first := _past_space(text, start)) < len(text):
+        line_start = text.rfind("\n", start, first) + 1
+        is_indent = (line_start or not start) and first - line_start <= _LONGEST_INDENT
+        start = line_start if is_indent else first
         window = text[start : start + _PASSAGE_CHARACTERS]
         ends = (m.start() for pattern in _BREAKS for m in reversed([*re.finditer(pattern, window)]))
         fits = start + len(window) == len(text)
