@@ -1,12 +1,14 @@
 """Downloads, from a hub on loopback."""
 
 import shutil
+from email.utils import formatdate
 
 import pytest
 
 from loadstone.catalog.hub import DownloadError, repository_name
 from loadstone.catalog.scan import Catalog
 from loadstone.downloads import Downloads
+from loadstone.tasks import Task
 from scripts.harness import STARTER, free_port
 from tests.support.client import say, wait_until
 from tests.support.data import DATA, TINY_LLAMA
@@ -65,6 +67,40 @@ def test_damaged_bytes_never_pass_for_a_model(catalog, hub):
     hub.fault = "damage"
     assert "model.safetensors arrived damaged" in download(catalog, "org/tiny").detail
     assert catalog.get("org/tiny").incomplete
+
+
+PAGE = b"<!DOCTYPE html><title>Guest Wi-Fi</title>Sign in", {"Content-Type": "text/html; charset=utf-8"}
+
+
+@pytest.mark.parametrize("status", [200, 403])
+def test_a_sign_in_page_is_called_that(catalog, hub, status):
+    hub.interruptions["/api/"] = [(status, *PAGE)]
+    assert "network may want you to sign in" in download(catalog, "org/tiny").detail
+
+
+def test_a_sign_in_page_in_mid_download_costs_none_of_it(catalog, hub):
+    half = len(WEIGHTS) // 2
+    hub.interruptions["model.safetensors"] = [(200, WEIGHTS, {}, "drop"), (200, *PAGE)]
+    assert "network may want you to sign in" in download(catalog, "org/tiny").detail
+    assert download(catalog, "org/tiny").state == "done"
+    assert [start for name, start in hub.fetched if name == "model.safetensors"] == [half]
+
+
+def test_a_download_waits_for_a_busy_hub_and_goes_on(catalog, hub):
+    hub.interruptions["/tree/"] = [(503, b"", {"Retry-After": formatdate(0, usegmt=True)})]
+    hub.interruptions["model.safetensors"] = [(429, PAGE[0], PAGE[1] | {"Retry-After": "1"})]
+    said, task = [], Task("Downloading")
+    task.report = lambda detail, fraction=None: said.append(detail)
+    Downloads(catalog).fetch("org/tiny", None, None, task)
+    refused, again = (when for path, when in hub.asked if path.endswith("model.safetensors"))
+    assert again - refused >= 1
+    assert "Hugging Face is busy. Going on in 1 s" in said
+    assert catalog.get("org/tiny").files[0].read_bytes() == WEIGHTS
+
+
+def test_a_wait_of_hours_is_left_to_the_user(catalog, hub):
+    hub.interruptions["/api/"] = [(429, b"", {"Retry-After": "7200"})]
+    assert download(catalog, "org/tiny").detail.endswith("too many requests from here. Try org/tiny again in 2 h.")
 
 
 def test_only_the_empty_file_of_a_folder_is_fetched_again(catalog, hub):

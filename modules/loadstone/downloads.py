@@ -53,7 +53,7 @@ class Downloads:
 
 
 def _download(name: str, gguf: str | None, token: str | None, folder: Path, report: Report) -> str:
-    repository = look_up(name, token)
+    repository = look_up(name, token, report)
     variant = repository.variant(gguf)
     download_model(repository, variant, folder, token, report)
     return f"{name}/{variant.gguf}" if variant.gguf else name

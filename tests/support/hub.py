@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import threading
+import time
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
@@ -23,6 +24,8 @@ class Hub(ThreadingHTTPServer):
         }
         self.repositories, self.gated, self.fetched = {}, set(), []
         self.fault = None  # for large files: "drop" or "stall" halfway, or "damage"
+        self.interruptions = {}  # a part of a path -> the (status, body, headers) of the next answers to it
+        self.asked = []  # each request's path and time
         self.released = threading.Event()
 
     def publish(self, name, folder):
@@ -57,7 +60,11 @@ class _Handler(BaseHTTPRequestHandler):
         route = _ROUTE.fullmatch(unquote(urlsplit(self.path).path))
         _, name, kind, file = route.groups() if route else [None] * 4
         files = self.server.repositories.get(name)
-        if files is None:
+        self.server.asked.append((self.path, time.monotonic()))
+        waiting = [answers for part, answers in self.server.interruptions.items() if part in self.path and answers]
+        if waiting:
+            self._send(*waiting[0].pop(0))
+        elif files is None:
             self._send(404, b"{}", {"X-Error-Code": "RepoNotFound"})
         elif kind is None:
             self._send(200, json.dumps({"id": name, "sha": "c" * 40}).encode())

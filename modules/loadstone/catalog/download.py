@@ -14,7 +14,16 @@ import httpx2
 from huggingface_hub import get_session, hf_hub_url
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
-from loadstone.catalog.hub import DownloadError, RemoteFile, Repository, Variant, hub_errors
+from loadstone.catalog.hub import (
+    DownloadError,
+    RemoteFile,
+    Repository,
+    Variant,
+    WebPageError,
+    hub_errors,
+    is_web_page,
+    patiently,
+)
 from loadstone.catalog.manifest import MANIFEST_NAME, Manifest, write_manifest
 from loadstone.formats.signatures import first_bytes, is_lfs_pointer
 from loadstone.tasks import Report
@@ -58,17 +67,24 @@ def download_files(
             speed, reported = format_bytes(fetched / max(now - started, 0.1)), now
             report(f"{format_bytes(done + have)} of {format_bytes(total)}, {speed} a second", (done + have) / total)
 
-    for file in wanted:
+    def fetch(file: RemoteFile) -> None:
         partial = _partial(folder, file)
         partial.parent.mkdir(parents=True, exist_ok=True)
-        with hub_errors(repository.name):
-            url = hf_hub_url(repository.name, file.name, revision=repository.revision)
-            _fetch(url, file.size, partial, token, progress)
+        url = hf_hub_url(repository.name, file.name, revision=repository.revision)
+
+        def attempt() -> None:
+            with hub_errors(repository.name):
+                _fetch(url, file.size, partial, token, progress)
+
+        patiently(attempt, report, lambda: _size(partial))
         report(f"Checking {file.name}", (done + file.size) / total)
         if _checksum(partial, file) != file.checksum:
             partial.unlink()
             raise DownloadError(f"{file.name} arrived damaged: its checksum is wrong. Download it again.")
         partial.replace(folder / file.name)
+
+    for file in wanted:
+        fetch(file)
         done += file.size
 
 
@@ -99,6 +115,8 @@ def _fetch(url: str, size: int, partial: Path, token: str | None, progress: Call
         try:
             with get_session().stream("GET", url, headers=headers, timeout=_SILENCE_SECONDS) as response:
                 hf_raise_for_status(response)
+                if is_web_page(response):  # before the file is opened, which would drop what has come so far
+                    raise WebPageError
                 with partial.open("ab" if response.status_code == httpx2.codes.PARTIAL_CONTENT else "wb") as output:
                     for chunk in response.iter_bytes():
                         output.write(chunk)
