@@ -6,13 +6,16 @@ from functools import lru_cache
 from html import escape
 
 from markdown_it import MarkdownIt
+from markdown_it.rules_core import StateCore
 from markdown_it.token import Token
 from pygments import highlight
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import find_lexer_class_by_name
 from pygments.util import ClassNotFound
 
+from loadstone.ui.emphasis import keep_operators
 from loadstone.ui.maths import add_maths
+from loadstone.ui.table_bars import keep_table_text
 
 _LONGEST_HIGHLIGHTED = 50_000
 _NEW_TAB = 'target="_blank" rel="noopener noreferrer"'
@@ -21,7 +24,7 @@ _NEW_TAB = 'target="_blank" rel="noopener noreferrer"'
 def _code(_: object, tokens: Sequence[Token], at: int, *__: object) -> str:
     code, language = tokens[at].content, next(iter(tokens[at].info.split()), "")
     return (
-        f'<div class="code"><div class="code-bar"><span>{escape(language)}</span>'
+        f'<div class="code"><div class="code-bar"><span>{escape(tokens[at].info.strip())}</span>'
         '<button type="button" data-copy="code">Copy</button></div>'
         f"<pre><code>{_highlighted(code, language).removesuffix(chr(10))}</code></pre></div>"
     )
@@ -50,6 +53,24 @@ def _link(_: object, tokens: Sequence[Token], at: int, *__: object) -> str:
     return f'<a href="{escape(str(tokens[at].attrGet("href")))}" {_NEW_TAB}>'
 
 
+def _number_items(state: StateCore) -> None:
+    """A browser counts up from a list's first number, which would turn 1990 and 2005 into 1990 and 1991."""
+    first: dict[int, str] = {}  # by level
+    for token in state.tokens:
+        if token.type == "ordered_list_open":
+            first.pop(token.level + 1, None)
+        elif token.type == "list_item_open" and token.info:
+            start = first.setdefault(token.level, token.info)
+            if not token.info == start == "1":  # some write every item as 1.
+                token.attrSet("value", token.info)
+
+
+class _ReplyMarkdown(MarkdownIt):
+    def validateLink(self, url: str) -> bool:
+        """Code such as `table[i](x)` looks like a link, and would lose its brackets and what is in them."""
+        return bool(re.search(r"[:/#]|\w\.[A-Za-z]", url)) and super().validateLink(url)
+
+
 def _parser(markdown: MarkdownIt) -> MarkdownIt:
     add_maths(markdown)
     for rule, render in (("fence", _code), ("code_block", _code), ("image", _image_as_link), ("link_open", _link)):
@@ -58,7 +79,8 @@ def _parser(markdown: MarkdownIt) -> MarkdownIt:
 
 
 # Link definitions would vanish from the text, and an entity would not show as it was written.
-_FULL = _parser(MarkdownIt("js-default", {"breaks": True}).disable(["reference", "entity"]))
+_FULL = _parser(_ReplyMarkdown("js-default", {"breaks": True}).disable(["reference", "entity"]))
+_FULL.use(keep_operators).use(keep_table_text).core.ruler.push("number_items", _number_items)
 # People paste logs and code. What they typed keeps its stars, hashes and backslashes.
 _AS_TYPED = _parser(MarkdownIt("zero").enable(["fence", "backticks"]))
 

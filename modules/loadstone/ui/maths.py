@@ -78,7 +78,9 @@ def _html(formula: str, display: str) -> str:
         return source
     try:
         # The converter knows `aligned` only under this name, and numbers no equation in it.
-        drawn = _serialize(convert_to_element(formula.replace("{aligned}", "{align*}"), display=display))
+        latex = formula.replace("{aligned}", "{align*}")
+        latex = re.sub(r"(?<!\\)%", r"\\%", latex)  # a bare one would hide the rest of its line, as a comment
+        drawn = _serialize(convert_to_element(latex, display=display))
     except Exception:  # it has an exception class for each way that LaTeX can be wrong
         return source
     return f'<span class="formula {display}" title="{escape(formula)}">{drawn}</span>'
