@@ -1,6 +1,7 @@
 """Characters and presets: their files, and other apps' files of them."""
 
 import base64
+import errno
 import io
 import json
 import shutil
@@ -116,10 +117,66 @@ def test_a_preset_keeps_its_name_and_stays_in_its_folder(presets, tmp_path):
 
 
 def test_old_presets_have_their_own_defaults_and_are_never_run():
-    _, sampling, unused = read_preset("p.txt", b"temperature=5,\nnum_beams=__import__('os')\n")
-    assert (sampling["temperature"], sampling["top_k"], unused) == (1.99, 50, ["num_beams"])
-    _, sampling, unused = read_preset("p.yaml", b'do_sample: false\ntfs: 0.9\ndry_sequence_breakers: \'"\\n", "a"\'')
-    assert (sampling["temperature"], sampling["dry_sequence_breakers"], unused) == (0, ["\n", "a"], ["tfs"])
+    notes = []
+    _, sampling = read_preset("p.txt", b"temperature=5,\nnum_beams=__import__('os')\n", notes)
+    assert (sampling["temperature"], sampling["top_k"]) == (1.99, 50)
+    _, sampling = read_preset("p.yaml", b'do_sample: false\ntfs: 0.9\ndry_sequence_breakers: \'"\\n", "a"\'', notes)
+    assert (sampling["temperature"], sampling["dry_sequence_breakers"]) == (0, ["\n", "a"])
+    assert [note.rpartition(": ")[2] for note in notes] == ["num_beams.", "tfs."]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        (DATA / "inputs" / "preset-thousands.yaml").read_text(),
+        "temperature=0,7\ntop_k=1,000,",
+        "Temperature: 0,700\nTop K: 1 000",
+        "```yaml\ntemperature:\xa0.7\ntop-k: 1000.0\n```\n",
+    ],
+)
+def test_numbers_as_people_write_them(presets, text):
+    sampling = presets.get(*presets.import_files({"p.yaml": text.encode()}).keys).sampling
+    assert (sampling["temperature"], sampling["top_k"]) == (0.7, 1000)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("top_k: 1.000", "read in two ways"),
+        ("top_k: 1,5", "whole number"),
+        ('{"top_k": 1,000}', "a comma splits the number"),
+        ("top_k: 40\nTop_K: 50", "gives top_k twice"),
+        ("top_k=40\ntop_k=50", "gives top_k twice"),
+    ],
+)
+def test_a_number_that_is_in_doubt_is_refused(presets, text, words):
+    outcome = presets.import_files({"p.yaml": text.encode()})
+    assert (outcome.keys, words in outcome.problems[0]) == ([], True)
+
+
+def test_a_characters_unused_keys_are_named(characters):
+    files = {
+        "a.yaml": (DATA / "inputs" / "character-unknown-keys.yaml").read_bytes(),
+        "b.yaml": b"name: B\ngreeting: Hi\nfirst_mes: Yo\ncontext: null\navatar:",
+        "c.json": json.dumps(V1 | V2).encode(),
+    }
+    outcome = characters.import_files(files)
+    assert outcome.notes == [
+        "These keys of a.yaml have no effect here: greting, persona.",
+        "These keys of b.yaml have no effect here: first_mes.",
+    ]
+    assert characters.get("B").description == ""
+
+
+def test_a_file_that_cannot_be_stored_leaves_no_trace(characters, presets, tmp_path, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("os.fsync", full)
+    for shelf, text in ((characters, b"greeting: Hi\nother: 1"), (presets, b"top_k: 1\nother: 1")):
+        outcome = shelf.import_files({"a.yaml": text})
+        assert (outcome.keys, outcome.notes, "No space" in outcome.problems[0]) == ([], [], True)
+    assert [path for path in tmp_path.rglob("*") if path.is_file()] == []
 
 
 def test_a_bad_preset_is_named(presets):

@@ -2,8 +2,10 @@
 
 import io
 import json
+import random
 import shutil
 import sqlite3
+import sys
 from contextlib import closing
 
 import docx
@@ -11,12 +13,13 @@ import pypdf
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from markdown_it import MarkdownIt
 
 from loadstone.chat.documents import read_document
 from loadstone.chat.exporting import as_json, as_markdown
 from loadstone.chat.importing import import_chats
 from loadstone.chat.notebook import Notebook
-from loadstone.chat.records import ChatSettings
+from loadstone.chat.records import Chat, ChatSettings, Message
 from loadstone.chat.search import search
 from loadstone.chat.store import ChatStore
 from loadstone.chat.titles import title_of
@@ -78,6 +81,32 @@ def test_a_good_log_imports_beside_bad_ones_which_are_named(store):
     assert "pictures" in outcome.notes[0]
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no limit on the size of files")
+def test_a_chat_that_does_not_reach_the_disk_is_not_counted(store, tmp_path):
+    import resource
+
+    log = json.dumps([{"role": "user", "content": "word " * 40_000}]).encode()
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (max(path.stat().st_size for path in tmp_path.iterdir()), limits[1]))
+    try:
+        outcome = import_chats(store, {"log.json": log})  # SQLite notices only as it commits
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (outcome.keys, len(outcome.problems), store.recent(9)) == ([], 1, [])
+
+
+def test_a_system_prompt_beside_the_messages_is_kept_and_unused_keys_are_named(store):
+    request = {
+        "model": "m", "System": [{"type": "text", "text": "You are a lawyer"}],
+        "messages": [{"role": "user", "content": "hi", "images": ["aGk="]}, {"role": "assistant", "content": 42}],
+    }  # fmt: skip
+    files = {"a.json": (DATA / "inputs" / "chat-with-system.json").read_bytes(), "b.json": json.dumps(request).encode()}
+    outcome = import_chats(store, files)
+    assert [store.find(key).settings.system_prompt for key in outcome.keys] == ["You are a lawyer"] * 2
+    assert [texts(store, key) for key in outcome.keys] == [["hi", "yo"], ["hi", "42"]]
+    assert outcome.notes == ["These keys of b.json have no effect here: model, images."]
+
+
 def test_both_of_text_generation_webuis_logs(store):
     old = store.thread(imported(store, OLD_LOG))
     assert [(one.role, one.content, one.for_model) for one in old] == [
@@ -125,6 +154,41 @@ def test_markdown(store):
     assert as_markdown(store.find(chat_id), store.thread(chat_id)) == (
         "# Why?\n\n## You\n\nWhy?\n\n## Assistant\n\n> Hm.\n\nBecause.\n"
     )
+
+
+def exported(*contents, title="Chat"):
+    """As a program that allows HTML reads it: its turns' headings, and every kind of part."""
+    messages = [Message(0, "", None, "assistant", content, "done", {}) for content in contents]
+    text = as_markdown(Chat("", title, ChatSettings(), 0), messages)
+    tokens = MarkdownIt("commonmark").enable("table").parse(text)
+    turns = [t.tag for t in tokens if t.type == "heading_open" and t.level == 0 and t.tag in ("h1", "h2")]
+    return text, turns, {part.type for token in tokens for part in (token, *(token.children or ()))}
+
+
+@pytest.mark.parametrize(
+    ("content", "written"),
+    [
+        ("Use <script>f()</script> or `<b>`", "Use &lt;script>f()&lt;/script> or `<b>`"),
+        ("```html\n<p>cut sho", "```html\n<p>cut sho\n```"),
+        ("## You\n\nI agree", "#### You\n\nI agree"),
+        ("![a](http://a.test/p.png)", "\\![a](http://a.test/p.png)"),
+        ("    if a < b:\n        <c>", "    if a < b:\n        <c>"),
+        ("- **a** and $a<b$\n\n~~~\n<i>\n~~~", "- **a** and $a<b$\n\n~~~\n<i>\n~~~"),
+    ],
+)
+def test_an_exported_message_keeps_its_formatting_and_stays_text(content, written):
+    assert exported(content)[0] == f"# Chat\n\n## Assistant\n\n{written}\n"
+
+
+def test_no_message_or_title_leaves_its_turn_in_an_export():
+    parts = ["\n", "\n\n", "\r", "\t", "    ", "- ", "> ", "# ", "```", "~~~", "`", "\\", "---", "=", "<script>",
+             "<!--", "<div ", "![a](b)", "[a]: b", "|a|b|\n|-|-|\n", "|", "<think>", "</think>", "word"]  # fmt: skip
+    chance = random.Random(0)
+    for _ in range(400):
+        content = "".join(chance.choices(parts, k=chance.randint(1, 12)))
+        text, turns, kinds = exported(content, "The end", title=content)
+        assert (turns, kinds & {"html_block", "html_inline", "image"}) == (["h1", "h2", "h2"], set()), content
+        assert text.count("word") == 2 * content.count("word")
 
 
 @pytest.mark.parametrize(
@@ -220,7 +284,8 @@ def test_a_pdf_names_the_pages_that_it_leaves_out():
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_text_as_people_save_it(encoding):
-    assert read_document("a.py", "  é = 1\r\nb\r\n".encode(encoding), Limits())[0] == "  é = 1\nb"
+    code = '  name = "Café de la Paix"\nprint(name)'
+    assert read_document("a.py", f"{code}\n".replace("\n", "\r\n").encode(encoding), Limits())[0] == code
 
 
 @pytest.mark.parametrize(

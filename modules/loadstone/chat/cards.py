@@ -4,7 +4,7 @@ import base64
 import io
 import struct
 import zlib
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,17 +12,17 @@ from PIL import Image, ImageOps
 from pydantic import TypeAdapter, ValidationError
 
 from loadstone.chat.characters import Character, Lore
-from loadstone.chat.loose_files import Imported, import_each, parse_mapping
+from loadstone.chat.loose_files import Imported, import_each, note_unused, parse_mapping, text_of, unknown_keys
 from loadstone.chat.shelf import Shelf, first_problem
 from loadstone.errors import BadFileError
-from loadstone.files import decode_text, lowered, whole_text
+from loadstone.files import lowered, whole_text
 from loadstone.units import MIB
 
 _PNG = b"\x89PNG\r\n\x1a\n"
 _PICTURES = (".png", ".jpg", ".jpeg", ".webp", ".gif")
 _PICTURE_SIDE, _MOST_PIXELS, _LARGEST_CARD = 384, 64_000_000, 16 * MIB
 _CREDITS = ("creator", "creator_notes", "character_version")
-_WITHOUT_EFFECT = ("end_of_turn", "instruction_template", "group_only_greetings", "assets", "nickname")
+_STRUCTURE = ("spec", "spec_version", "data", "character_book", "alternate_greetings", "tags")
 
 
 class Characters(Shelf[Character]):
@@ -34,25 +34,30 @@ class Characters(Shelf[Character]):
         texts = {Path(name).stem.lower() for name in files if not _is_picture(name, files[name])}
         pictures = {Path(name).stem.lower(): name for name in files if _is_picture(name, files[name])}
 
-        def read(file: str, data: bytes, outcome: Imported) -> None:
-            character = read_character(file, data, outcome.notes)
+        def add(file: str, data: bytes, notes: list[str]) -> list[str]:
+            character = read_character(file, data, notes)
             if not character.picture and (picture := pictures.get(Path(file).stem.lower())):
                 character = replace(character, picture=thumbnail(picture, files[picture]))
-            outcome.keys.append(self.add(character.name, lambda free: replace(character, name=free)))
+            return [self.add(character.name, lambda free: replace(character, name=free))]
 
         paired = {name for stem, name in pictures.items() if stem in texts}
-        return import_each({name: data for name, data in files.items() if name not in paired}, read)
+        return import_each({name: data for name, data in files.items() if name not in paired}, add)
 
 
 def read_character(file: str, data: bytes, notes: list[str]) -> Character:
     is_picture = _is_picture(file, data)
-    fields = parse_mapping(decode_text(_card_in(file, data) if is_picture else data, file), file)
+    fields = parse_mapping(text_of(file, _card_in(file, data) if is_picture else data, notes), file)
     if "greetings" in fields and "version" in fields:
-        return _own(file, fields)
+        return _own(file, fields, notes)
     fields |= lowered(fields["data"]) if isinstance(fields.get("data"), dict) else {}
+    used = set(_STRUCTURE)
 
     def text(*keys: str) -> str:
-        return next((found for key in keys if (found := _text(file, key, fields.get(key)))), "")
+        """Under the first of these keys that has any. Another text under a later one stays unused."""
+        given = {key: _text(file, key, fields.get(key)) for key in keys}
+        found = next(filter(None, given.values()), "")
+        used.update(key for key in keys if given[key] in (found, ""))
+        return found
 
     name = text("name", "bot", "<|bot|>", "char_name")
     parts = (
@@ -81,8 +86,7 @@ def read_character(file: str, data: bytes, notes: list[str]) -> Character:
         raise BadFileError(f"{file} holds no character: it has no name, description, context or greeting.")
     if not name:
         notes.append(f"The character in {file} has no name, so it is called {character.name}.")
-    if unused := [key for key in _WITHOUT_EFFECT if fields.get(key)]:
-        notes.append(f"These parts of {file} have no effect here: {', '.join(unused)}.")
+    note_unused(file, unknown_keys(fields, used), notes)
     return character
 
 
@@ -130,8 +134,8 @@ def _card_in(file: str, data: bytes) -> bytes:
         raise BadFileError(f"The card in {file} is damaged. Fetch it again.") from None
 
 
-def _own(file: str, fields: dict[str, Any]) -> Character:
-    if fields.pop("version") != 1:
+def _own(file: str, fields: dict[str, Any], notes: list[str]) -> Character:
+    if str(fields.pop("version")).removesuffix(".0") != "1":
         raise BadFileError(f"{file} was written by a newer Loadstone. Update this one.")
     try:
         character = TypeAdapter(Character).validate_python(fields)
@@ -139,13 +143,14 @@ def _own(file: str, fields: dict[str, Any]) -> Character:
     except ValueError as error:
         why = first_problem(error) if isinstance(error, ValidationError) else "its picture"
         raise BadFileError(f"{file} is damaged: {why}. Export it again.") from None
+    note_unused(file, unknown_keys(fields, asdict(character)), notes)
     return replace(character, name=character.name.strip() or Path(file).stem, picture=picture)
 
 
 def _text(file: str, key: str, value: object) -> str:
     if isinstance(value, list | dict) and value:
         raise BadFileError(f"In {file}, {key} must be text. Put it in quotes.")
-    return whole_text(str(value)).replace("\r\n", "\n").strip() if value else ""
+    return whole_text(str(value)).replace("\r\n", "\n").strip() if value or type(value) is int else ""
 
 
 def _texts(file: str, fields: dict[str, Any], key: str) -> list[str]:
@@ -163,7 +168,7 @@ def _lore(file: str, listed: object) -> list[Lore]:
     entries = [lowered(entry) for entry in listed if isinstance(entry, dict)]
 
     def is_on(entry: dict[str, Any], key: str, default: bool = False) -> bool:
-        return entry.get(key, default) in (True, "true", "True")
+        return str(entry.get(key, default)).strip().lower() in ("true", "yes", "on", "1")
 
     return [
         Lore(

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 
+from loadstone.chat.contained_markdown import contained, fenced, one_line
 from loadstone.chat.reasoning import split_reasoning
 from loadstone.chat.records import Chat, Message
 from loadstone.chat.store import ChatStore
@@ -35,22 +36,23 @@ def as_json(store: ChatStore, chats: Sequence[Chat]) -> Iterator[str]:
 
 
 def as_markdown(chat: Chat, messages: Sequence[Message], speaker: str = "") -> str:
-    blocks = [f"# {chat.title}"]
+    blocks = [f"# {one_line(chat.title)}"]
     if chat.settings.system_prompt.strip():
-        blocks += ["## System", chat.settings.system_prompt.strip()]
+        blocks += ["## System", contained(chat.settings.system_prompt)]
     for message in messages:
-        model = message.details.get("model")
-        blocks.append(
-            "## You" if message.role == "user" else f"## {speaker or 'Assistant'}{f' ({model})' * bool(model)}"
-        )
+        blocks.append(f"## {one_line(_heading(message, speaker))}")
         for file in message.details.get("attachments", ()):
-            fence = "```"
-            while fence in file["text"]:
-                fence += "`"
-            blocks.append(f"Attached: {file['name']}\n\n{fence}\n{file['text']}\n{fence}")
+            blocks += [f"Attached: {one_line(file['name'])}", fenced(file["text"])]
         parts = split_reasoning(message.content)
         if message.role == "assistant" and parts.reasoning is not None:
-            blocks += ["\n".join(f"> {line}".rstrip() for line in parts.reasoning.splitlines()), parts.answer.strip()]
+            blocks += [contained(parts.reasoning, quoted=True), contained(parts.answer)]
         else:
-            blocks.append(message.content.strip())
+            blocks.append(contained(message.content))
     return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _heading(message: Message, speaker: str) -> str:
+    if message.role == "user":
+        return "You"
+    name, model = speaker or "Assistant", message.details.get("model")
+    return f"{name} ({model})" if model else name

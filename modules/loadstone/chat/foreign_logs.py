@@ -5,12 +5,17 @@ import json
 from datetime import datetime
 from typing import Any
 
+from loadstone.chat.loose_files import note_unused, unknown_keys
 from loadstone.errors import BadFileError
 from loadstone.files import lowered
 
 Json = dict[str, Any]
 
 _GREETING = "<|BEGIN-VISIBLE-CHAT|>"
+_TEXTGEN_KEYS = ("internal", "visible", "metadata", "data", "data_visible")
+_SYSTEM_KEYS = ("system", "system_prompt", "systemprompt", "system_message", "instructions")  # beside the messages
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_MESSAGE_KEYS = ("role", "content", "tool_calls", "function_call", "tool_call_id", *_REASONING_KEYS)
 
 
 def from_textgen(file: str, log: Json, notes: list[str]) -> Json:
@@ -38,18 +43,21 @@ def from_textgen(file: str, log: Json, notes: list[str]) -> Json:
             head = first + at
             if facts.get("tool_sequence"):
                 notes.append(f"The tool calls in {file} are left out.")
+    note_unused(file, unknown_keys(log, _TEXTGEN_KEYS), notes)
     return {"head_id": head, "messages": messages}
 
 
-def from_openai(file: str, listed: list[Any], notes: list[str]) -> Json:
-    system, messages = [], list[Json]()
-    for number, entry in enumerate(map(_mapping, listed), 1):
+def from_openai(file: str, chat: Json, notes: list[str]) -> Json:
+    system = [_content(file, chat[key], notes) for key in _SYSTEM_KEYS if chat.get(key)]
+    unused, messages = unknown_keys(chat, ("messages", "title", *_SYSTEM_KEYS)), list[Json]()
+    for number, entry in enumerate(map(_mapping, chat["messages"]), 1):
+        unused += unknown_keys(entry, _MESSAGE_KEYS)
         role, text = str(entry.get("role")).strip().lower(), _content(file, entry.get("content"), notes)
         if role not in ("system", "developer", "user", "assistant", "tool", "function"):
             raise BadFileError(f"Message {number} of {file} needs a role: system, user, assistant or tool.")
         if calls := entry.get("tool_calls") or entry.get("function_call"):
             text = f"{text}\n\n```json\n{json.dumps(calls, indent=2, ensure_ascii=False)}\n```".lstrip()
-        if isinstance(reasoning := entry.get("reasoning_content"), str) and reasoning:
+        if reasoning := _content(file, next(filter(None, map(entry.get, _REASONING_KEYS)), None), notes):
             text = f"<think>{reasoning}</think>{text}"
         if role in ("tool", "function"):
             notes.append(f"The tool results in {file} are shown as messages of yours.")
@@ -59,13 +67,17 @@ def from_openai(file: str, listed: list[Any], notes: list[str]) -> Json:
             parent = len(messages) - 1 if messages else None
             role = "assistant" if role == "assistant" else "user"
             messages.append({"id": len(messages), "parent_id": parent, "role": role, "content": text})
-    return {"settings": {"system_prompt": "\n\n".join(system)}, "messages": messages}
+    note_unused(file, unused, notes)
+    title = chat["title"] if isinstance(chat.get("title"), str) else ""
+    return {"title": title, "settings": {"system_prompt": "\n\n".join(dict.fromkeys(system))}, "messages": messages}
 
 
 def _content(file: str, content: object, notes: list[str]) -> str:
     texts = []
     for part in content if isinstance(content, list) else [] if content is None else [content]:
-        if isinstance(text := part if isinstance(part, str) else _mapping(part).get("text"), str):
+        if isinstance(part, int | float):  # a reply of 42, as a script writes it
+            texts.append(json.dumps(part))
+        elif isinstance(text := part if isinstance(part, str) else _mapping(part).get("text"), str):
             texts.append(text)
         else:
             notes.append(f"The parts of {file} that are not text, such as pictures, are left out.")
@@ -79,7 +91,7 @@ def _version(version: Json, files: list[Json], is_escaped: bool) -> Json:
     details |= {"attachments": files} if files else {}
     details |= {"model": version["model_name"]} if version.get("model_name") else {}
     try:
-        created = datetime.strptime(str(version.get("timestamp")), "%b %d, %Y %H:%M").timestamp()
+        created = datetime.strptime(str(version.get("timestamp")).strip(), "%b %d, %Y %H:%M").timestamp()
     except (ValueError, OverflowError, OSError):
         created = 0
     return {"content": shown, "details": details, "created": created if created > 0 else None}

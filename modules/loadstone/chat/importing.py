@@ -12,33 +12,32 @@ from pydantic import ValidationError
 from loadstone.chat.chat_files import FiledChat
 from loadstone.chat.exporting import FORMAT, VERSION
 from loadstone.chat.foreign_logs import from_openai, from_textgen
-from loadstone.chat.loose_files import Imported, import_each
+from loadstone.chat.loose_files import Imported, import_each, text_of
 from loadstone.chat.presets import complete_sampling
 from loadstone.chat.records import Chat
 from loadstone.chat.shelf import first_problem
 from loadstone.chat.store import ChatStore, add_chat
 from loadstone.chat.titles import title_of
 from loadstone.errors import BadFileError
-from loadstone.files import decode_text, lowered, parse_json, whole_text
+from loadstone.files import lowered, parse_json, whole_text
 
 _ROWS_AT_ONCE = 100  # the search index is written out after each statement
 _KNOWN = "Loadstone reads its own exports, text-generation-webui's logs, and lists of OpenAI-style messages."
 
 
 def import_chats(store: ChatStore, files: dict[str, bytes]) -> Imported:
-    def read(file: str, data: bytes, outcome: Imported) -> None:
-        notes: list[str] = []
+    def add(file: str, data: bytes, notes: list[str]) -> list[str]:
         chats = read_chat_file(file, data, notes)
         with store.database.transaction() as db:
-            outcome.keys += [_add(db, file, chat) for chat in chats]
-        outcome.notes += dict.fromkeys(notes)
+            return [_add(db, file, chat) for chat in chats]
 
-    return import_each(files, read)
+    return import_each(files, add)
 
 
 def read_chat_file(file: str, data: bytes, notes: list[str]) -> list[FiledChat]:
+    text = text_of(file, data, notes)
     try:
-        chats = [FiledChat.model_validate(chat) for chat in _chats(file, _parsed(file, decode_text(data, file)), notes)]
+        chats = [FiledChat.model_validate(chat) for chat in _chats(file, _parsed(file, text), notes)]
     except ValidationError as error:
         raise BadFileError(f"{file} is damaged: {first_problem(error)}. Export it again.") from None
     except RecursionError:
@@ -61,7 +60,7 @@ def _parsed(file: str, text: str) -> Any:
 def _chats(file: str, value: Any, notes: list[str]) -> list[Any]:
     if isinstance(value, list):
         if any(isinstance(one, dict) and "role" in lowered(one) for one in value):
-            return [from_openai(file, value, notes)]
+            return [from_openai(file, {"messages": value}, notes)]
         return [chat for one in value for chat in _chats(file, one, notes)]
     fields = lowered(value) if isinstance(value, dict) else {}
     if fields.get("format") == FORMAT and isinstance(fields.get("chats"), list):
@@ -71,8 +70,7 @@ def _chats(file: str, value: Any, notes: list[str]) -> list[Any]:
     if "internal" in fields or "data" in fields:
         return [from_textgen(file, fields, notes)]
     if isinstance(fields.get("messages"), list):
-        title = fields["title"] if isinstance(fields.get("title"), str) else ""
-        return [from_openai(file, fields["messages"], notes) | {"title": title}]
+        return [from_openai(file, fields, notes)]
     raise BadFileError(f"{file} holds no chat. {_KNOWN}")
 
 

@@ -5,15 +5,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from loadstone.chat.loose_files import Imported, import_each, parse_mapping
+from loadstone.chat.loose_files import Imported, import_each, note_unused, parse_mapping, plain_keys, text_of
 from loadstone.chat.shelf import Shelf
-from loadstone.engine.messages import BREAKERS, SAMPLING_RANGES, Sampling
+from loadstone.engine.messages import BREAKERS, SAMPLING_RANGES, WHOLE_NUMBERS, Sampling
 from loadstone.errors import BadFileError, LoadstoneError
-from loadstone.files import decode_text, whole_text
+from loadstone.files import whole_text
 
 PARAMETERS = (*SAMPLING_RANGES, BREAKERS)
 _ASSIGNMENT = re.compile(r"\s*(\w+)\s*=\s*(.*?)[\s,]*")
-_TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_TRUTHS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
+_IN_THOUSANDS = re.compile(r"[1-9]\d{0,2}([,.'\s])\d{3}(\1\d{3})*")
 _OLD_TOP_K, _OLD_HOTTEST = 50, 1.99  # as the .txt presets of 2023 were read
 
 
@@ -43,28 +44,28 @@ class Presets(Shelf[Preset]):
         return self.save(Preset(name.strip(), sampling), self.find(name))
 
     def import_files(self, files: dict[str, bytes]) -> Imported:
-        def read(file: str, data: bytes, outcome: Imported) -> None:
-            name, sampling, unused = read_preset(file, data)
-            outcome.keys.append(self.add(name, lambda free: Preset(free, sampling)))
-            if unused:
-                outcome.notes.append(f"These keys of {file} have no effect here: {', '.join(unused)}.")
+        def add(file: str, data: bytes, notes: list[str]) -> list[str]:
+            name, sampling = read_preset(file, data, notes)
+            return [self.add(name, lambda free: Preset(free, sampling))]
 
-        return import_each(files, read)
+        return import_each(files, add)
 
 
-def read_preset(file: str, data: bytes) -> tuple[str, dict[str, Any], list[str]]:
-    """Its name, its parameters, and the keys that have no effect here."""
-    text, name = decode_text(data, file), Path(file).stem.strip() or "Preset"
+def read_preset(file: str, data: bytes, notes: list[str]) -> tuple[str, dict[str, Any]]:
+    """Its name and its parameters."""
+    text, name = text_of(file, data, notes), Path(file).stem.strip() or "Preset"
     lines = [line for line in text.splitlines() if line.strip() and not line.lstrip().startswith("#")]
     assignments = [_ASSIGNMENT.fullmatch(line.partition("#")[0]) for line in lines]
     if is_old := any(assignments[:1]):
         if None in assignments:
             raise BadFileError(f"In {file}, '{lines[assignments.index(None)][:60]}' should be written as name=value.")
-        given: dict[str, Any] = {match[1].lower(): match[2] for match in assignments if match}
+        given = plain_keys(file, [(match[1], match[2]) for match in assignments if match])
     else:
         given = parse_mapping(text, file)
     if isinstance(given.get("sampling"), dict):  # one of our own
-        name, given = str(given.get("name") or name), given["sampling"]
+        name, given = str(given.get("name") or name), plain_keys(file, given["sampling"].items())
+    if digits := next((key for key in given if key.isdecimal()), None):  # YAML reads {a: 1,000} as two keys
+        raise BadFileError(f"In {file}, a comma splits the number that ends in {digits[:20]}. Write it with none.")
     sampling: dict[str, Any] = {key: _number(file, key, given[key]) for key in SAMPLING_RANGES if key in given}
     sampling |= {BREAKERS: given[BREAKERS]} if BREAKERS in given else {}
     if not sampling and "do_sample" not in given:
@@ -76,14 +77,23 @@ def read_preset(file: str, data: bytes) -> tuple[str, dict[str, Any], list[str]]
     if not isinstance(samples, str | int) or str(samples).strip().lower() not in _TRUTHS:
         raise BadFileError(f"In {file}, do_sample must be true or false.")
     sampling |= {} if _TRUTHS[str(samples).strip().lower()] else {"temperature": 0}
-    unused = [whole_text(key) for key in given if key not in (*PARAMETERS, "do_sample")]
-    return whole_text(name), complete_sampling(sampling), unused
+    note_unused(file, [key for key in given if key not in (*PARAMETERS, "do_sample")], notes)
+    return whole_text(name), complete_sampling(sampling)
 
 
 def _number(file: str, key: str, value: object) -> float:
+    """A comma is a decimal point, except in a count: no other parameter can reach a thousand."""
+    text = whole_text(str(value)).strip("'\" ") if isinstance(value, str | int | float) else ""
+    if key in WHOLE_NUMBERS and (grouped := _IN_THOUSANDS.fullmatch(text)):
+        if grouped[1] == "." and not grouped[2]:
+            raise BadFileError(
+                f"In {file}, {key} is {text}, which can be read in two ways. Write it with digits alone."
+            )
+        text = text.replace(grouped[1], "")
     try:
-        if isinstance(value, str | int | float):
-            return float(str(value).strip("'\"").replace(",", "."))
+        number = float(text.replace(",", "."))
     except ValueError:
-        pass
-    raise BadFileError(f"In {file}, {key} must be a number.")
+        raise BadFileError(f"In {file}, {key} must be a number{f', not {text[:40]}' if text else ''}.") from None
+    if key in WHOLE_NUMBERS and not number.is_integer():
+        raise BadFileError(f"In {file}, {key} must be a whole number, not {text[:40]}.")
+    return number

@@ -22,7 +22,7 @@ def read_peft(name: str, place: str, read: Callable[[str], bytes | None], member
     if (kind := str(config.get("peft_type")).upper()) not in _INPUT_ROWS:
         cure = "Put it in the LoRA folder." if kind == "LORA" else "Use one of PROMPT_TUNING."
         raise BadFileError(f"{place} is a PEFT adapter of type {kind}, which is not a soft prompt. {cure}")
-    if config.get("num_transformer_submodules") not in (1, None):
+    if config.get("num_transformer_submodules") not in (1, "1", None):
         raise BadFileError(f"{place} was trained for a model with an encoder, such as T5. Use one for CAUSAL_LM.")
     if (data := read(WEIGHTS)) is not None:
         tensors = read_safetensors(data, where := f"{WEIGHTS} in {place}")
