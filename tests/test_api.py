@@ -160,5 +160,5 @@ def test_limits_are_quick_refusals_that_name_the_setting(start_server):
     server = start_server("--limit", "request_bytes=1KiB", "--limit", "waiting_requests=2")
     assert "request_bytes" in error_of(server.http.post("/v1/completions", json={"prompt": "a" * 2000}), 413)
     assert "request_bytes" in error_of(server.http.post("/v1/completions", content=iter([b" " * 900] * 2)), 413)
-    assert "waiting_requests" in error_of(server.http.post("/v1/completions", json={"prompt": "a", "n": 3}), 429)
+    assert "waiting_requests" in error_of(server.http.post("/v1/completions", json={"prompt": "a", "n": 3}), 413)
     assert len(chat(server, model="greeter", n=2).choices) == 2

@@ -75,7 +75,7 @@ class HashingRuntime:
 
 
 class HalfRightGuesser:
-    def guess(self, keys, most, costs):
+    def guess(self, keys, owner, most, costs):
         guess = []
         while len(guess) < min(most, len(keys) % 9):
             guess.append(following(keys + guess) if (len(keys) + len(guess)) % 5 else 0)
@@ -91,16 +91,20 @@ def alone(request):
 
 
 REQUESTS = st.builds(
-    lambda opening, rest, most, rows: Request(
+    lambda opening, rest, most, rows, owner, group: Request(
         (0,) * opening + tuple(rest),
         Sampling(temperature=0),
         most,
         None if rows is None else np.full((20, 1), rows, np.float32),
+        owner=owner,
+        group=group,
     ),
     st.sampled_from([0, 10, 70, 110]),
     st.lists(st.integers(0, 3), min_size=1, max_size=8),
     st.sampled_from([0, 1, 9, 90, 500]),
     st.sampled_from([None, None, 0.5, 1.5]),
+    st.sampled_from(["", "", "bob"]),
+    st.sampled_from(["", "many"]),
 )
 
 
@@ -148,6 +152,38 @@ def test_parking_keeps_to_its_limit_and_drops_the_oldest():
     chats = [Request((letter,) * 100, max_tokens=1) for letter in range(4)]
     assert [finish(scheduler, chat).cached_tokens for chat in chats] == [0] * 4
     assert [finish(scheduler, chats[at]).cached_tokens for at in (3, 2, 1, 0)] == [99, 99, 99, 0]
+
+
+@settings(max_examples=150)
+@given(st.lists(st.tuples(st.sampled_from("ab"), st.sampled_from([40, 100]), st.booleans()), max_size=8))
+def test_nothing_that_was_read_for_one_person_is_reused_for_another(plan):
+    """Whether it is being read, is still in the context, or is parked."""
+    scheduler, events = Scheduler(HashingRuntime(3, parks=True), parking_bytes=400), []
+    for number, (owner, length, waits) in enumerate([*plan, ("new", 100, True)]):
+        request = Request((0,) * length + (number % 4,), max_tokens=1, owner=owner)
+        scheduler.add(Sequence(request, Letters(), CONTEXT, events.append if owner == "new" else lambda _: None))
+        while waits and scheduler.busy:
+            scheduler.step()
+    assert events[-1].cached_tokens == 0
+    assert finish(scheduler, request).cached_tokens == 100
+
+
+@pytest.mark.parametrize(("greedy", "other"), [({"group": "many"}, {}), ({"owner": "a"}, {"owner": "b"})])
+@pytest.mark.parametrize("length", [1, 40])
+def test_a_newcomer_is_served_at_once_beside_one_who_has_taken_every_place(greedy, other, length):
+    scheduler, events, theirs = Scheduler(HashingRuntime(3)), [], [[] for _ in range(20)]
+    for number, own in enumerate(theirs):
+        request = Request((number % 4,) * length, Sampling(temperature=0), 30, **greedy)
+        scheduler.add(Sequence(request, Letters(), CONTEXT, own.append))
+    for _ in range(10):
+        scheduler.step()
+    scheduler.add(Sequence(Request((1, 2, 3), max_tokens=5, **other), Letters(), CONTEXT, events.append))
+    for _ in range(5):
+        scheduler.step()
+    assert [type(event) for event in events] == [Delta] * 5 + [End]
+    while scheduler.busy:
+        scheduler.step()
+    assert {own[-1].reply_tokens for own in theirs} == {30}
 
 
 class TimedRuntime:

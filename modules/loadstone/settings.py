@@ -20,6 +20,8 @@ class Limits:
     archive_member_bytes: int = 256 * MIB
     json_depth: int = 64
     waiting_requests: int = 256
+    reply_logprobs: int = 1_000_000
+    unread_bytes: int = 64 * MIB
     template_seconds: int = 2
     template_bytes: int = 16 * MIB
     repack_cache_bytes: int = 64 * GIB
@@ -57,6 +59,12 @@ class Remote:
 
 
 @dataclass(frozen=True)
+class Alias:
+    pattern: str
+    target: str | None  # None is whichever model is the current one
+
+
+@dataclass(frozen=True)
 class Settings:
     model_dirs: tuple[Path, ...]
     softprompt_dir: Path
@@ -78,6 +86,7 @@ class Settings:
     nvme_offload_dir: Path | None = None
     launch: Launch | None = None
     remotes: tuple[Remote, ...] = ()
+    aliases: tuple[Alias, ...] = ()
     spare_worker: bool = True
     serves: bool = False  # it is the one server on its data folder, so it may mend what a crash has left
     idle_seconds: float | None = None

@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+from contextlib import ExitStack
 
 import anthropic
 import httpx2
@@ -87,6 +88,25 @@ def test_a_user_chooses_among_the_loaded_models_for_themselves_alone(people):
     assert [answering(one).json()["model"] for one in (ada, bob, other)] == ["greeter", "llama.gguf", "greeter"]
     ada.post("/v1/internal/model/unload", json={"model_name": "llama.gguf"}).raise_for_status()
     assert answering(bob).json()["model"] == "greeter"
+
+
+def test_a_persons_cached_prompts_serve_nobody_else(people):
+    def cached(client, code):
+        asked = {"model": "llama.gguf", "prompt": f"The code of the safe is {code}", "max_tokens": 1}
+        return client.post("/v1/completions", json=asked).json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    assert [cached(one, 481516) for one in people] == [0] * 4
+    assert all(cached(one, 481516) > 5 for one in people)
+
+
+def test_a_persons_place_in_the_queue_is_their_own(people):
+    ada, bob = people[:2]
+    asked = {"model": "endless", "prompt": "a", "n": 128, "max_tokens": 4000, "stream": True}
+    with ExitStack() as held:
+        answers = [held.enter_context(ada.stream("POST", "/v1/completions", json=asked)) for _ in range(9)]
+        assert [one.status_code for one in answers] == [200] * 8 + [429]
+        assert bob.post("/v1/completions", json=asked | {"n": 1, "max_tokens": 1}).is_success
+    ada.post("/v1/internal/model/unload").raise_for_status()
 
 
 def test_only_an_administrator_changes_anything_that_is_shared(people, house):

@@ -1,6 +1,7 @@
 """The API's request bodies, and how they are read."""
 
 import json
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, TypeVar
 
 import anyio
@@ -13,6 +14,33 @@ from loadstone.settings import Limits, limit_hint
 from loadstone.softprompts.mixing import Mix, Part
 
 DESCRIBED: set[type[BaseModel]] = set()
+
+# What any of today's servers takes to bound a reply's form, words or length, each with its values that ask for
+# nothing. A client relies on these, so a route that does not have one refuses it. Blank values ask for nothing too.
+_CONSTRAINTS: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(("grammar", "grammar_string", "grammar_lazy", "grammar_triggers", "ebnf", "regex"), ()),
+    **dict.fromkeys(("json_schema", "format", "output_format", "output_config", "structured_outputs"), ()),
+    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structural_tag"), ()),
+    **dict.fromkeys(("allowed_token_ids", "bad_words", "banned_strings", "custom_token_bans", "logit_bias"), ()),
+    **dict.fromkeys(("stop", "stop_sequences", "stopping_strings", "stop_token_ids"), ()),
+    **dict.fromkeys(("ignore_eos", "ban_eos_token", "min_tokens", "continue_final_message", "tools"), ()),
+    **dict.fromkeys(("max_tokens", "max_completion_tokens", "max_new_tokens", "max_output_tokens"), (-1,)),
+    **dict.fromkeys(("n_predict", "num_predict"), (-1,)),
+    "add_generation_prompt": (True,),
+    "response_format": ({"type": "text"},),
+    "tool_choice": ("none", "auto"),
+}
+
+
+def refuse_constraints(extra: Mapping[str, object], prefix: str = "") -> None:
+    """`extra` holds the fields that the route does not have."""
+    for name, value in extra.items():
+        asks = value or (name == "add_generation_prompt" and value is not None)
+        if asks and name in _CONSTRAINTS and value not in _CONSTRAINTS[name]:
+            raise LoadstoneError(
+                f"`{prefix}{name}` would constrain the reply, and this route cannot honour it. Leave it out, or see "
+                "/docs for the fields that it takes."
+            )
 
 
 def _as_parts(value: object) -> list[object]:
@@ -65,6 +93,7 @@ class GenerationBody(BaseModel):
     def unknown_fields(self) -> list[str]:
         """Clients send other servers' extensions, so these are reported, not refused."""
         extra = {name: value for name, value in (self.model_extra or {}).items() if value is not None}
+        refuse_constraints(extra)
         for name, harmless in self.UNSUPPORTED.items():
             if name in extra and extra[name] not in harmless:
                 raise LoadstoneError(f"Loadstone does not support `{name}`. Leave it out.")

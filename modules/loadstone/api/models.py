@@ -31,11 +31,12 @@ def model_routes(shared: SharedState) -> APIRouter:
     @router.get("/v1/models")
     def list_models() -> dict[str, Any]:
         """Every model in the model folders, as the disk is now."""
-        return {"object": "list", "data": [_listed(entry, models.residents) for entry in shared.catalog.scan()]}
+        return {"object": "list", "data": [_listed(entry, models.is_loaded(entry)) for entry in shared.catalog.scan()]}
 
     @router.get("/v1/models/{name:path}")
     def one_model(name: str) -> dict[str, Any]:
-        return _listed(shared.catalog.get(name), models.residents)
+        entry = models.entry_of(name)
+        return _listed(entry, models.is_loaded(entry))
 
     @router.post("/v1/internal/model/load", **described(LoadBody))
     async def load(request: Request) -> dict[str, Any]:
@@ -92,7 +93,7 @@ def modified(entry: ModelEntry) -> int:
     return 0
 
 
-def _listed(entry: ModelEntry, residents: Sequence[Model]) -> dict[str, Any]:
+def _listed(entry: ModelEntry, is_loaded: bool) -> dict[str, Any]:
     usable = "needs_base_model" if entry.needs_base else "ready"
     return {
         "id": entry.name,
@@ -107,7 +108,7 @@ def _listed(entry: ModelEntry, residents: Sequence[Model]) -> dict[str, Any]:
         "context_length": entry.context_length,
         "status": "incomplete" if entry.incomplete else "unusable" if entry.problem else usable,
         "problem": NEEDS_BASE if entry.needs_base else entry.problem,
-        "loaded": any(model.name == entry.name and not model.asleep for model in residents),
+        "loaded": is_loaded,
     }
 
 

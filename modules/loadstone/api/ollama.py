@@ -13,7 +13,7 @@ from fastapi import Request as HttpRequest
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 from starlette.responses import JSONResponse, Response
 
-from loadstone.api.bodies import GenerationBody, described, read_body
+from loadstone.api.bodies import GenerationBody, described, read_body, refuse_constraints
 from loadstone.api.errors import ollama_error
 from loadstone.api.models import modified
 from loadstone.api.openai.bodies import ChatMessage, ToolBody
@@ -68,6 +68,7 @@ class OllamaBody(GenerationBody):
 
     def unknown_fields(self) -> list[str]:
         extra = (self.options.model_extra if self.options else None) or {}
+        refuse_constraints(extra, "options.")
         others = [f"options.{name}" for name, value in extra.items() if value is not None]
         return [*super().unknown_fields(), *others, *["keep_alive"] * (self.keep_alive is not None)]
 
@@ -143,11 +144,8 @@ class _OllamaWire(Wire):
 def ollama_routes(shared: SharedState, replies: Replies) -> APIRouter:
     router, limits, models = APIRouter(prefix="/api", tags=["Ollama"]), shared.settings.limits, shared.models
 
-    def entry_of(name: str) -> ModelEntry:
-        return shared.catalog.find(name.removesuffix(":latest")) or shared.catalog.get(name)
-
     async def respond(body: OllamaBody, prompt: list[Turn] | str, tools: Sequence[ToolBody], is_chat: bool) -> Response:
-        body.model = (await anyio.to_thread.run_sync(entry_of, body.model)).name if body.model else None
+        body.model = await anyio.to_thread.run_sync(models.resolve, body.model)
         wire = _OllamaWire(is_chat=is_chat)
         if prompt:
             return await replies.respond(body.order(prompt, tools), wire)
@@ -183,13 +181,13 @@ def ollama_routes(shared: SharedState, replies: Replies) -> APIRouter:
     @router.get("/ps")
     def running() -> Json:
         """The models that are loaded."""
-        names = [model.name for model in models.residents if not model.asleep]
-        return {"models": [_listed(entry) for entry in shared.catalog.scan() if entry.name in names]}
+        entries = filter(None, (shared.catalog.find(model.name) for model in models.residents))
+        return {"models": [_listed(entry) for entry in entries if models.is_loaded(entry)]}
 
     @router.post("/show", **described(OllamaShowBody))
     async def show(http: HttpRequest) -> Json:
         """One model's details. It is not loaded for this."""
-        entry = await anyio.to_thread.run_sync(entry_of, (await read_body(OllamaShowBody, http, limits)).model)
+        entry = await anyio.to_thread.run_sync(models.entry_of, (await read_body(OllamaShowBody, http, limits)).model)
         listed, family = _listed(entry), entry.architecture or "unknown"
         facts = {"general.architecture": family, "general.parameter_count": entry.parameters}
         facts |= {f"{family}.context_length": entry.context_length, f"{family}.block_count": entry.layers}

@@ -1,9 +1,8 @@
 """Text to token ids, and back."""
 
-from typing import Any
-
 from fastapi import APIRouter, Request
 from pydantic import BaseModel, ConfigDict, StrictInt
+from starlette.responses import JSONResponse, Response
 
 from loadstone.api.bodies import described, read_body
 from loadstone.api.replies import Replies
@@ -29,11 +28,15 @@ def token_routes(replies: Replies, limits: Limits) -> APIRouter:
     router = APIRouter(prefix="/v1/internal", tags=["Tokens"])
 
     @router.post("/encode", **described(EncodeBody))
-    async def encode(request: Request) -> dict[str, Any]:
+    async def encode(request: Request) -> Response:
         """A text's tokens, as `/v1/completions` would read it."""
         body = await read_body(EncodeBody, request, limits)
-        name, tokens = await replies.with_model(body.model, lambda model: (model.name, model.encode(body.text)))
-        return {"model": name, "tokens": tokens, "length": len(tokens)}
+
+        def answer(model: Model) -> Response:  # spelt on this thread: there may be millions
+            tokens = model.encode(body.text)
+            return JSONResponse({"model": model.name, "tokens": tokens, "length": len(tokens)})
+
+        return await replies.with_model(body.model, answer)
 
     @router.post("/decode", **described(DecodeBody))
     async def decode(request: Request) -> dict[str, str]:

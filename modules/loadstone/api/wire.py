@@ -1,5 +1,6 @@
 """What a protocol has to do to carry a reply: spell it whole, or as the lines of a stream."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -11,6 +12,16 @@ from loadstone.engine.messages import Delta, End, TokenScore, Waiting
 from loadstone.errors import LoadstoneError
 
 Json = dict[str, Any]
+FEW_SCORES = 1000  # log-probabilities that are spelt in a millisecond or two
+
+
+def count_scores(scores: Sequence[TokenScore]) -> int:
+    return sum(1 + len(score.alternatives) for score in scores)
+
+
+def to_json(value: Json, scores: int) -> str:
+    """For many scores it takes the slower encoder, since no other thread can run during `json.dumps`."""
+    return json.dumps(value) if scores <= FEW_SCORES else "".join(json.JSONEncoder().iterencode(value))
 
 
 @dataclass
@@ -20,7 +31,7 @@ class Choice:
     run: Run
     prompt_text: str | None = None  # what to echo, where the client sent text
     found: Sorted = field(default_factory=Sorted)
-    scores: list[TokenScore] = field(default_factory=list)
+    scores: list[TokenScore] = field(default_factory=list)  # kept only for a whole answer
     end: End | None = None
 
     def __post_init__(self) -> None:
@@ -46,7 +57,6 @@ class Choice:
             scores, new = event.scores, self._reader.push(event.text) if self._reader else Sorted(answer=event.text)
         del new.calls[self._most_calls - len(self.found.calls) :]
         self.found.add(new)
-        self.scores += scores
         return new, scores
 
     def _placed(self, delta: Delta) -> Delta:

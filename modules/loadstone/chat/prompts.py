@@ -69,6 +69,8 @@ class Prompter:
                 raise cannot(recipe.served, "the beginning of a reply to carry on from")
             text = json.dumps([vars(turn) for turn in turns], indent=2, ensure_ascii=False)
             return Prompt(replace(base, source=tuple((turn.role, turn.content) for turn in turns)), text)
+        if tokens := _far_too_long(model, turns):  # it cannot run, so the template is spared it
+            return Prompt(replace(base, tokens=tokens), "")
         vocabulary = model.vocabulary
         plain = vocabulary.chat_template is None
         text = render_chat(self.sandbox, vocabulary, turns, thinking, tools)
@@ -116,7 +118,7 @@ class Prompter:
     def _encode(self, model: Model, text: str) -> tuple[int, ...]:
         if self._verbose:
             log.info("Prompt:\n%s", text.replace(LITERAL_MARK, ""))
-        return model.encode(text)
+        return model.encode(text, model.most_counted)
 
     def _end_tokens(self, model: Model) -> frozenset[int]:
         if model not in self._ends:
@@ -124,16 +126,24 @@ class Prompter:
         return self._ends[model]
 
 
+def _far_too_long(model: Model, turns: Sequence[Turn]) -> tuple[int, ...]:
+    """The first tokens of a message that has more than `most_counted`. Of a reply, a template may drop the most."""
+    most = model.most_counted
+    long = (turn.content for turn in turns if turn.role != "assistant" and len(turn.content) > 4 * most)
+    return next((tokens for text in long if len(tokens := model.encode(text, most)) > most), ())
+
+
 def can_count(model: Model | None) -> bool:
     return bool(model and not model.failure and model.route.runtime != "remote")
 
 
 def count_tokens(model: Model | None, text: str) -> int:
-    """An estimate, unless `can_count`."""
+    """An estimate, unless `can_count`. A text that is far past the context is judged by its start."""
     if model and can_count(model):
         with suppress(LoadstoneError):  # it has just been unloaded
-            tokens = model.encode(text)
-            return len(tokens) - (tokens[:1] == (model.vocabulary.automatic_bos,))
+            tokens = model.encode(start := text[: 8 * model.most_counted])
+            count = len(tokens) - (tokens[:1] == (model.vocabulary.automatic_bos,))
+            return count * len(text) // len(start) if start else 0
     return -(-len(text.encode(errors="replace")) // 4)
 
 

@@ -6,12 +6,13 @@ import queue
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
+from contextvars import copy_context
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
 
 from loadstone.chat.fitting import fit_chat, prompt_budget
-from loadstone.chat.prompts import Prompt, Prompter
+from loadstone.chat.prompts import Prompt, Prompter, can_count
 from loadstone.chat.structured import Structure, Structured, structured_prompt
 from loadstone.chat.tally import counting
 from loadstone.chat.templates import ToolTurn, Turn
@@ -96,12 +97,11 @@ class Run:
             text = chain.prompt(chain.input(text)[0])
         else:
             chain.pass_over_text()
-        request = self._prompter.completion(model, text, base)
         budget = prompt_budget(model.runtime.context_length, base.max_tokens)
-        if fit and request.source is None and 0 < request.length - budget < len(request.tokens) - 1:
-            self.dropped = request.length - budget
-            first = request.tokens[: request.tokens[0] == model.vocabulary.automatic_bos]
-            request = replace(request, tokens=first + request.tokens[len(first) + self.dropped :])
+        if fit and isinstance(text, str) and can_count(model):
+            request = self._end_of(text, base, budget)
+        else:
+            request = self._prompter.completion(model, text, base)
         self.prompt = Prompt(request, text if isinstance(text, str) else "")
         return self
 
@@ -117,8 +117,21 @@ class Run:
         if not (chain.changes_output or chain.tools or self.prompt.request.scripts):
             return self._model.generate(self.prompt.request, listener)
         self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        threading.Thread(target=self._drive, args=(listener, hold and chain.changes_output), daemon=True).start()
+        _on_a_thread(partial(self._drive, listener, hold and chain.changes_output))
         return partial(self._inbox.put, _CANCEL)
+
+    def _end_of(self, text: str, base: Request, budget: int) -> Request:
+        """As much of a text's end as fits. What lies far before that is not tokenized, and its count is estimated."""
+        model = self._model
+        end = text[-2 * model.most_counted :]
+        while len(end) < len(text) and len(model.encode(end)) <= 2 * budget:
+            end = text[-2 * len(end) :]
+        request = self._prompter.completion(model, model.encode(end) if end else "", base)
+        if not 0 < (excess := request.length - budget) < len(request.tokens) - 1:
+            return request
+        self.dropped = excess + len(request.tokens) * (len(text) - len(end)) // len(end)
+        first = request.tokens[: request.tokens[0] == model.vocabulary.automatic_bos]
+        return replace(request, tokens=first + request.tokens[len(first) + excess :])
 
     def _build(self, beginning: str) -> None:
         model, order = self._model, self._order
@@ -220,11 +233,16 @@ class Run:
     def _unless_cancelled(self, work: Callable[[], Any]) -> Any:
         """An extension's code cannot be stopped, but it need not be waited for."""
         inbox, done = self._inbox, object()
-        threading.Thread(target=lambda: inbox.put((done, work())), daemon=True).start()
+        _on_a_thread(lambda: inbox.put((done, work())))
         while (outcome := inbox.get()) is not _CANCEL:
             if outcome[0] is done:
                 return outcome[1]
         return None
+
+
+def _on_a_thread(work: Callable[[], object]) -> None:
+    """For the person who is acting now."""
+    threading.Thread(target=copy_context().run, args=[work], daemon=True).start()
 
 
 def _as_turns(messages: Sequence[Message], given: Sequence[Turn]) -> list[Turn]:

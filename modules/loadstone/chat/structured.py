@@ -11,7 +11,7 @@ from loadstone.chat.reply_reader import ReplyReader
 from loadstone.chat.sandbox import TemplateRefusalError
 from loadstone.chat.templates import ToolTurn, Turn
 from loadstone.chat.tool_formats import GENERIC, CallFormat, Toolbox, in_generic_format, own_format
-from loadstone.engine.constraint import checked_grammar, json_rule
+from loadstone.engine.constraint import checked_gbnf, checked_grammar, json_rule
 from loadstone.engine.messages import Grammar, Request
 from loadstone.engine.model import Model
 from loadstone.engine.vocabulary import REASONING_BLOCKS
@@ -24,9 +24,12 @@ _MADE_UP_RESULTS = tuple(f"{GENERIC.closing.strip()}{gap}<tool_response>" for ga
 class Structure:
     tools: Toolbox | None = None
     schema: dict[str, Any] | None = None  # of the answer
+    gbnf: str | None = None  # a grammar for it, in the place of a schema
 
     def check(self) -> str:
         """Raises on what cannot be enforced, before a model is loaded for it. Returns the generic format's grammar."""
+        if self.gbnf and (self.tools or self.schema is not None):
+            raise LoadstoneError("A `grammar` cannot be combined with tools or a JSON schema. Give one of them.")
         if tools := self.tools:
             names = [function.name for function in tools.functions]
             if len({*names}) < len(names):
@@ -37,6 +40,8 @@ class Structure:
 
     def grammar(self, form: CallFormat) -> str:
         """Empty if the model is left to itself."""
+        if self.gbnf:
+            return checked_gbnf(self.gbnf)
         functions, forced = (self.tools.functions, self.tools.forced) if self.tools else ((), ())
         rules = {} if self.schema is None or forced else {"answer": json_rule(self.schema)}
         choices = [*rules]

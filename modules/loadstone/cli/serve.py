@@ -20,6 +20,7 @@ from loadstone.cli.run_flags import add_run_flags, run_settings, start_work
 from loadstone.errors import LoadstoneError
 from loadstone.files import locked, writing_to
 from loadstone.imports import quick_imports
+from loadstone.loaders.aliases import CURRENT, parse_alias
 from loadstone.privacy import make_private
 
 log = logging.getLogger(__name__)
@@ -41,6 +42,10 @@ def add_flags(parser: argparse.ArgumentParser) -> list[argparse.ArgumentParser]:
     network.add_argument("--gradio-auth-path", type=Path, metavar="FILE", help="a file of user:password pairs")
     network.add_argument("--allow-host", action="append", default=[], metavar="NAME", help="accept this Host")
     network.add_argument("--allow-origin", action="append", default=[], metavar="URL", help="accept this Origin")
+    network.add_argument(
+        "--alias", action="append", default=[], metavar="PATTERN=NAME",
+        help=f"answer for another model name, such as 'claude-*=NAME' or 'gpt-*={CURRENT}'",
+    )  # fmt: skip
     add_classic_flags(parser)
     return [parser]
 
@@ -57,14 +62,14 @@ def run(flags: argparse.Namespace) -> None:
 
         Rank(settings, {**settings.default_options, **options}).serve()
         return
-    access = _access(flags)
+    access, aliases = _access(flags), tuple(map(parse_alias, flags.alias))
     with _bind(flags.listen, flags.listen_port) as listener, _sole_server(settings.data_dir):
         access = replace(access, heir=settle_heir(settings.data_dir, access.users, bool(access.api_key)))
         if flags.share:
             from loadstone.ui.sharing import open_public_link
 
             access = replace(access, hosts=(*access.hosts, open_public_link(listener.getsockname()[1])))
-        shared = SharedState(replace(settings, serves=True))
+        shared = SharedState(replace(settings, serves=True, aliases=aliases))
         try:
             if first := start_work(shared, flags, options):
                 threading.Thread(target=follow, args=(first,), daemon=True).start()

@@ -13,6 +13,7 @@ from loadstone.engine.vocabulary import Vocabulary
 from loadstone.errors import LoadstoneError
 
 _SPECIAL = b"\xff"  # llguidance's mark for a token that is no text
+_MOST_PROPERTIES = 2000  # of one object. The time to compile it grows with their square
 
 
 class Constraint:
@@ -34,10 +35,8 @@ class Constraint:
             barred[[token for token in self._end_tokens if token < len(logits)]] = -np.inf
             return barred
         if self._matcher is None:
-            from llguidance import LLMatcher
-
             tokenizer = _tokenizer(self._vocabulary, len(logits), self._end_tokens)
-            self._matcher = LLMatcher(tokenizer, self._grammar.source, log_level=0)
+            self._matcher = _compiled(tokenizer, self._grammar.source).deep_copy()
         mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()
         return np.where(np.unpackbits(mask, bitorder="little")[: len(logits)], logits, np.float32(-np.inf))
@@ -59,21 +58,59 @@ class Constraint:
             raise LoadstoneError(f"The reply could not be kept to its schema: {self._matcher.get_error()[:300]}")
 
 
-def checked_grammar(rules: str) -> str:
+def checked_grammar(rules: str, what: str = "JSON schema") -> str:
     """From llguidance's Lark. It is compiled here, so that a schema that it cannot keep is refused at once."""
     from llguidance import LLMatcher
 
     source = LLMatcher.grammar_from_lark(rules)
-    if problem := LLMatcher.validate_grammar(source):
-        why = problem.split("\n")[0].rpartition("JSON schema: ")[2]
-        raise LoadstoneError(f"That JSON schema cannot be enforced: {why[:300]}. Change that part, or leave it out.")
+    if problem := LLMatcher.validate_grammar(source, limits=_parser_limits()):
+        raise _unenforceable(what, problem.split("\n")[0].rpartition("JSON schema: ")[2])
     return source
+
+
+def checked_gbnf(text: str) -> str:
+    """From a grammar in llama.cpp's notation."""
+    from llguidance.gbnf_to_lark import gbnf_to_lark
+
+    try:
+        rules = gbnf_to_lark(text)
+    except Exception as error:  # the library raises nothing narrower
+        raise _unenforceable("grammar", str(error).split("\n")[0]) from None
+    return checked_grammar(rules, "grammar")
 
 
 def json_rule(schema: dict[str, Any]) -> str:
     """On one line. A small model that may add white space can go on adding it for ever."""
+    if (count := _most_properties(schema)) > _MOST_PROPERTIES:
+        raise _unenforceable("JSON schema", f"an object has {count:,} properties, and {_MOST_PROPERTIES:,} is the most")
     layout = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
     return f"%json {json.dumps({**schema, 'x-guidance': layout})}"
+
+
+def _most_properties(part: object) -> int:
+    inner = part.values() if isinstance(part, dict) else part if isinstance(part, list) else ()
+    own = part.get("properties") if isinstance(part, dict) else None
+    return max([len(own) if isinstance(own, dict) else 0, *map(_most_properties, inner)])
+
+
+def _unenforceable(what: str, why: str) -> LoadstoneError:
+    return LoadstoneError(f"That {what} cannot be enforced: {why[:300]}. Change that part, or leave it out.")
+
+
+def _parser_limits() -> Any:
+    """The usual ones for a step are far below what a grammar that compiles can need, and would fail it mid-reply."""
+    from llguidance import LLParserLimits
+
+    size = LLParserLimits().max_grammar_size
+    return LLParserLimits(max_items_in_row=size, step_max_items=20 * size, step_lexer_fuel=20 * size)
+
+
+@lru_cache(maxsize=4)
+def _compiled(tokenizer: Any, source: str) -> Any:
+    """Every other request waits while this is made, so copies of a reply share it."""
+    from llguidance import LLMatcher
+
+    return LLMatcher(tokenizer, source, log_level=0, limits=_parser_limits())
 
 
 class _Pieces:

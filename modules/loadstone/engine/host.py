@@ -24,6 +24,11 @@ class Lease:
     def __init__(self, host: "ModelHost", model: Model) -> None:
         self._host, self.model = host, model
 
+    @property
+    def is_wanted_back(self) -> bool:
+        """A switch or an unload is waiting for it."""
+        return self._host.is_changing(self.model)
+
     def release(self) -> None:
         self._host.release(self)
 
@@ -59,7 +64,10 @@ class ModelHost:
 
     def idle_seconds(self, model: Model) -> float:
         with self._changed:
-            return 0.0 if self._is_leased([model]) else time.monotonic() - self._used.get(model.name, 0)
+            return 0.0 if self._is_leased([model]) else time.monotonic() - self._used.get(model.key, 0)
+
+    def is_changing(self, model: Model) -> bool:
+        return model.key in (self._changing or ())
 
     def find(self, name: str) -> Model | None:
         return self._models.get(name)
@@ -68,14 +76,14 @@ class ModelHost:
         """A model that is not kept here."""
         return RemoteModel(route) if isinstance(route.recipe, RemoteRecipe) else LocalModel(route, self._spare, task)
 
-    def lease(self, name: str | None = None) -> Lease:
-        """Of the current model, with no name. Waits out a change, and starts a worker that has died again."""
+    def lease(self, name: str) -> Lease:
+        """Waits out a change, and starts a worker that has died again."""
         lease = self._take(name)
         if (model := lease.model).responds(_HUNG_SECONDS):
             return lease
         lease.release()
-        with self._change([model.name]):
-            if self.find(model.name) is model and not self._closed:
+        with self._change([model.key]):
+            if self.find(model.key) is model and not (self._closed or model.asleep):
                 self._stop([model], WorkerError("The model process stopped answering, and was started again."))
                 self._keep(self.start(model.route))
         return self._take(name)
@@ -84,19 +92,19 @@ class ModelHost:
         with self._changed:
             if lease in self._leases:
                 self._leases.remove(lease)
-                self._used[lease.model.name] = time.monotonic()
+                self._used[lease.model.key] = time.monotonic()
                 self._changed.notify_all()
 
     def choose(self, model: Model) -> None:
         """Makes a resident model the current one."""
         with self._changed:
-            self._current, self._used[model.name] = model.name, time.monotonic()
+            self._current, self._used[model.key] = model.key, time.monotonic()
 
     def switch(
         self, route: Route, leaving: Collection[str], task: Task, grace: float | None, fallback: Fallback
     ) -> Model:
         """Replies of those that leave get `grace` seconds to finish, or as long as they need if it is None."""
-        with self._change([route.model_name, *leaving]) as names:
+        with self._change([route.key, *leaving]) as names:
             old, reason = self.current, CancelledError(f"The reply was cut short to load {route.model_name}.")
             self._remove(names, grace, task, reason)
             task.report("Starting the model")
@@ -114,10 +122,30 @@ class ModelHost:
             self.choose(model)
             return model
 
+    def start_aside(self, route: Route, resting: Collection[str], task: Task, fallback: Fallback) -> Model:
+        """As `switch`, but nobody's choice changes: those that make room keep their places, asleep."""
+
+        def make_room(keys: Collection[str]) -> None:
+            with self._changed:
+                changing.update(keys)
+            models = [model for model in self.residents if model.key in keys]
+            self._drain(models, None, task)
+            reason = CancelledError(f"The model has made room for {route.model_name}.")
+            self._stop([model for model in models if model.route.is_variant], reason)
+            for model in models:
+                model.asleep = True
+                model.close(reason)
+
+        with self._change(()) as changing:
+            make_room([route.key, *resting])
+            task.report("Starting the model")
+            self._keep(model := self._start_somehow(route, task, fallback, lambda: make_room([*self._models])))
+            return model
+
     def adapt(self, route: Route, task: Task) -> None:
         """Change a model's adapter. Replies in progress end first, with the one that they began with."""
-        with self._change([route.model_name]):
-            if model := self.find(route.model_name):
+        with self._change([route.key]):
+            if model := self.find(route.key):
                 self._drain([model], None, task)
                 model.adapt(route)
 
@@ -127,12 +155,12 @@ class ModelHost:
 
     def retire(self, model: Model) -> bool:
         """Frees its memory, unless it is in use. The current model keeps its place, asleep."""
-        with self._change([model.name]):
+        with self._change([model.key]):
             with self._changed:
-                if self._is_leased([model]) or self.find(model.name) is not model:
+                if self._is_leased([model]) or self.find(model.key) is not model:
                     return False
                 if not (asleep := model is self.current):
-                    del self._models[model.name]
+                    del self._models[model.key]
             model.asleep = asleep
             model.close(CancelledError(f"{model.name} was not in use, and has been unloaded."))
             return True
@@ -154,10 +182,10 @@ class ModelHost:
                 else:
                     route = other
 
-    def _take(self, name: str | None) -> Lease:
+    def _take(self, name: str) -> Lease:
         with self._changed:
-            self._changed.wait_for(lambda: self._changing is None or (name is not None and name not in self._changing))
-            if (model := self.find(name) if name else self.current) is None:
+            self._changed.wait_for(lambda: name not in (self._changing or ()))
+            if (model := self.find(name)) is None or model.asleep:
                 raise NoModelError
             self._leases.add(lease := Lease(self, model))
             return lease
@@ -179,7 +207,7 @@ class ModelHost:
 
     def _keep(self, model: Model) -> None:
         with self._changed:
-            self._models[model.name], self._used[model.name] = model, time.monotonic()
+            self._models[model.key], self._used[model.key] = model, time.monotonic()
 
     def _remove_all(self, grace: float | None, task: Task, reason: LoadstoneError) -> None:
         with self._changed:
@@ -188,7 +216,7 @@ class ModelHost:
         self._remove(names, grace, task, reason)
 
     def _remove(self, names: Collection[str], grace: float | None, task: Task | None, reason: LoadstoneError) -> None:
-        models = [model for model in self.residents if model.name in names]
+        models = [model for model in self.residents if model.key in names]
         self._drain(models, grace, task)
         self._stop(models, reason)
 
@@ -205,7 +233,7 @@ class ModelHost:
     def _stop(self, models: Collection[Model], reason: LoadstoneError) -> None:
         for model in models:
             with self._changed:
-                del self._models[model.name]
+                del self._models[model.key]
                 self._leases = {lease for lease in self._leases if lease.model is not model}
             model.close(reason)
 

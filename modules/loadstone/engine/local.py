@@ -13,6 +13,7 @@ from typing import Any, TypeVar, cast
 
 import psutil
 
+from loadstone.engine.long_texts import encode_in_pieces
 from loadstone.engine.messages import Delta, Event, Failure, Request, Waiting
 from loadstone.engine.model import Model, RemoteRecipe, Route
 from loadstone.engine.process import Child
@@ -21,11 +22,13 @@ from loadstone.engine.scratch import Scratch
 from loadstone.engine.spare import Spare
 from loadstone.engine.worker import Adapt, Errand, Ready, serve
 from loadstone.errors import ContextOverflowError, LoadError, LoadstoneError, OutOfMemoryError, WorkerError
+from loadstone.people import acting
 from loadstone.settings import limit_hint
 from loadstone.tasks import Task
 
 T = TypeVar("T")
 
+_SPELT_AT_ONCE = 8192
 _LOST_PEER = re.compile("Connection (closed|reset)|Broken pipe|NCCL error")
 
 
@@ -65,12 +68,19 @@ class LocalModel(Model):
     def pids(self) -> list[int]:
         return [] if self.failure or not self.pid else [self.pid, *(self._crew.pids if self._crew else ())]
 
-    def encode(self, text: str, timeout: float | None = None) -> tuple[int, ...]:
-        return self._await(text, timeout)
+    def encode(self, text: str, most: int | None = None) -> tuple[int, ...]:
+        tokens: list[int] = []
+        # A prompt that fits the context is nearly always one piece. Between pieces, others get their turn.
+        for piece in encode_in_pieces(partial(self._await, timeout=None), text, 3 * self.most_counted):
+            tokens += piece
+            if most is not None and len(tokens) > most:
+                break
+        return tuple(tokens)
 
     def pieces(self, tokens: tuple[int, ...]) -> tuple[bytes, ...]:
         self._check_ids(tokens)
-        return self._await(tokens, None)
+        parts = (tokens[start : start + _SPELT_AT_ONCE] for start in range(0, len(tokens), _SPELT_AT_ONCE))
+        return tuple(piece for part in parts for piece in self._await(part, None))
 
     def end_if_hung(self, seconds: float) -> None:
         """If it owes an answer, and has been silent for that long, or for a tenth of it without any work."""
@@ -102,7 +112,7 @@ class LocalModel(Model):
 
     def responds(self, timeout: float) -> bool:
         try:
-            self.encode("", timeout)
+            self._await("", timeout)
         except (queue.Empty, LoadstoneError):
             return False
         return True
@@ -112,8 +122,9 @@ class LocalModel(Model):
         if request.length == 0:
             raise LoadstoneError("The prompt is empty. Give at least one token.")
         if request.length + (request.max_tokens != 0) > facts.context_length:
+            count = f"more than {self.most_counted}" if request.length > self.most_counted else request.length
             raise ContextOverflowError(
-                f"The prompt has {request.length} tokens, and the context of {self.name} holds "
+                f"The prompt has {count} tokens, and the context of {self.name} holds "
                 f"{facts.context_length}, reply included. Shorten it, or load the model with a larger context_length."
             )
         self._check_ids((*request.tokens, *(token for token, _ in request.sampling.logit_bias)))
@@ -129,7 +140,7 @@ class LocalModel(Model):
         # Control tokens leave no text, so a stop string that spells one has to match the token itself.
         spelled = {self.vocabulary.control_tokens[s] for s in request.stop if s in self.vocabulary.control_tokens}
         ends = request.end_tokens | self.route.end_tokens | self.vocabulary.end_tokens | spelled
-        number = self._ask(replace(request, end_tokens=ends), listener)
+        number = self._ask(replace(request, end_tokens=ends, owner=acting().name), listener)
         return partial(self._child.send, (number, None))
 
     def close(self, reason: LoadstoneError) -> None:

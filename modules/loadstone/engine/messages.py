@@ -127,6 +127,8 @@ class Request:
     scripts: tuple[Script, ...] = ()  # the extensions whose logits hooks apply
     grammar: Grammar | None = None
     shown_tokens: frozenset[int] = frozenset()  # control tokens that stay in the text
+    owner: str = ""  # the person. What the model has read for one is never reused for another
+    group: str = ""  # the same for all the replies of one API request, which share one turn
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None and self.max_tokens < 0:

@@ -63,6 +63,16 @@ class Route:
     stamp: str = ""  # of the model's files
     from_spare: bool = True  # if it needs PyTorch
     tuning: Tuning = field(default_factory=Tuning)
+    is_variant: bool = False  # on another loader than the one in force, for a comparison. It answers nobody else
+
+    @property
+    def key(self) -> str:
+        """Tells loaded models apart."""
+        return variant_key(self.model_name, self.loader) if self.is_variant else self.model_name
+
+
+def variant_key(model_name: str, loader: str) -> str:
+    return f"{model_name}\0{loader}"
 
 
 class Model(ABC):
@@ -74,7 +84,7 @@ class Model(ABC):
     pid: int | None = None
     failure: LoadstoneError | None = None  # set once it can answer no more
     exhaustion: OutOfMemoryError | None = None  # if that is why
-    asleep: bool = False  # or if it was idle for too long
+    asleep: bool = False  # or if it was idle for too long, or has made room for a while
 
     @property
     def pids(self) -> list[int]:
@@ -84,6 +94,10 @@ class Model(ABC):
     @property
     def name(self) -> str:
         return self.route.model_name
+
+    @property
+    def key(self) -> str:
+        return self.route.key
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -99,8 +113,14 @@ class Model(ABC):
         }
         return Sampling.of(values | {name: value for name, value in chosen.items() if value is not None})
 
+    @property
+    def most_counted(self) -> int:
+        """A prompt with more tokens than this is so far past the context that the rest is not read."""
+        return 2 * self.runtime.context_length + 16384
+
     @abstractmethod
-    def encode(self, text: str, timeout: float | None = None) -> tuple[int, ...]: ...
+    def encode(self, text: str, most: int | None = None) -> tuple[int, ...]:
+        """With `most`, it may stop once it has more tokens than that."""
 
     @abstractmethod
     def adapt(self, route: Route) -> None:

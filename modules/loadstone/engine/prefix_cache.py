@@ -1,6 +1,7 @@
 """Remembers what the runtime has read, so that a prompt's known start is not read again.
 
 Recent texts stay in the runtime's sequences, which share its context. Those that have to make way are parked in RAM.
+Each has an owner, and serves nobody else: a hit shows in the reply's counts and timing, and would give the text away.
 """
 
 from bisect import bisect_left
@@ -20,11 +21,13 @@ _SHORTEST_BRANCH, _SMALLEST_BRANCH_SHARE = 32, 1 / 16
 class Slot:
     number: int
     keys: list[int] = field(default_factory=list)
+    owner: str = ""
 
 
 @dataclass(eq=False, frozen=True)
 class _Parked:
     keys: list[int]
+    owner: str
     snapshot: Snapshot
 
 
@@ -40,11 +43,11 @@ class PrefixCache:
     def has_idle_slot(self) -> bool:
         return bool(self._idle)
 
-    def acquire(self, keys: Sequence[int], idle_room: int) -> Slot:
+    def acquire(self, keys: Sequence[int], owner: str, idle_room: int) -> Slot:
         """A slot that holds the longest known start of `keys`, and nothing more. The idle ones may keep `idle_room`."""
-        shared = {slot: self._usable(slot, shared_length(slot.keys, keys)) for slot in self._slots}
+        shared = {slot: self._usable(slot, keys) if slot.owner == owner else 0 for slot in self._slots}
         source = max(self._slots, key=lambda slot: (shared[slot], slot in self._idle, -len(slot.keys)))
-        if parked := self._worth_restoring(keys, shared[source], idle_room + len(keys)):
+        if parked := self._worth_restoring(keys, owner, shared[source], idle_room + len(keys)):
             return self._restore(parked, keys, idle_room)
         # A slot that goes on to say much else belongs to another chat, which may come back: work on a copy.
         same_chat = source in self._idle and 2 * shared[source] >= len(source.keys)
@@ -57,6 +60,7 @@ class PrefixCache:
             self._runtime.copy(source.number, target.number)
             target.keys = list(source.keys)
         self.cut(target, shared[source])
+        target.owner = owner
         self._idle.remove(target)
         return target
 
@@ -80,8 +84,8 @@ class PrefixCache:
         if length < len(slot.keys):
             del slot.keys[self._runtime.cut(slot.number, length) :]
 
-    def _usable(self, slot: Slot, length: int) -> int:
-        runtime = self._runtime
+    def _usable(self, slot: Slot, keys: Sequence[int]) -> int:
+        runtime, length = self._runtime, shared_length(slot.keys, keys)
         return (
             runtime.reach(slot.number, length) if length < len(slot.keys) and isinstance(runtime, Rewinding) else length
         )
@@ -97,17 +101,19 @@ class PrefixCache:
         keys = slot.keys
         if len(keys) < _FEWEST_TO_PARK or not self._parking_bytes:
             return
-        if any(parked.keys[: len(keys)] == keys for parked in self._parked):
+        own = [parked for parked in self._parked if parked.owner == slot.owner]
+        if any(parked.keys[: len(keys)] == keys for parked in own):
             return
         if (size := self._parking.snapshot_bytes(slot.number)) > self._parking_bytes:
             return
-        self._parked = [parked for parked in self._parked if keys[: len(parked.keys)] != parked.keys]
+        outgrown = {parked for parked in own if keys[: len(parked.keys)] == parked.keys}
+        self._parked = [parked for parked in self._parked if parked not in outgrown]
         while size + sum(parked.snapshot.nbytes for parked in self._parked) > self._parking_bytes:
             del self._parked[0]
-        self._parked.append(_Parked(list(keys), self._parking.snapshot(slot.number)))
+        self._parked.append(_Parked(list(keys), slot.owner, self._parking.snapshot(slot.number)))
 
-    def _worth_restoring(self, keys: Sequence[int], at_hand: int, room: int) -> _Parked | None:
-        fitting = [parked for parked in self._parked if len(parked.keys) <= room]
+    def _worth_restoring(self, keys: Sequence[int], owner: str, at_hand: int, room: int) -> _Parked | None:
+        fitting = [parked for parked in self._parked if parked.owner == owner and len(parked.keys) <= room]
         gains = {parked: shared_length(parked.keys, keys) - at_hand for parked in fitting}
         worthwhile = [one for one in fitting if gains[one] >= max(_SHORTEST_BRANCH, len(one.keys) / 64)]
         return max(worthwhile, key=lambda parked: (gains[parked], -len(parked.keys)), default=None)
@@ -115,6 +121,7 @@ class PrefixCache:
     def _restore(self, parked: _Parked, keys: Sequence[int], idle_room: int) -> Slot:
         self._parked.remove(parked)  # or making room could push it out
         self._evict(target := self._spare_slot())
+        target.owner = parked.owner
         self._idle.remove(target)
         self.shrink_idle_to(idle_room + len(keys) - len(parked.keys))
         if self._parking.restore(target.number, parked.snapshot):

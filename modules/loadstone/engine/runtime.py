@@ -46,6 +46,7 @@ class Adapter:
     name: str
     path: Path
     scale: float
+    stamp: str = ""  # of the files that it was made from
 
 
 class Runtime(Protocol):

@@ -1,9 +1,9 @@
 """The generation loop: which requests run in each step, and how much of each. It touches no tensor."""
 
 import time
-from collections import deque
 from collections.abc import Callable
 
+from loadstone.engine.fairness import fair_order, surplus, who_gives_way
 from loadstone.engine.prefix_cache import PrefixCache, Slot, shared_length
 from loadstone.engine.runtime import Runtime, Span
 from loadstone.engine.sequence import Sequence
@@ -17,7 +17,7 @@ _WORTH_SHARING = 32
 
 
 class Scheduler:
-    """Running requests share the context. When it fills, the newest goes back to wait, and resumes later."""
+    """Running requests share the context. When it fills, the last in fair order waits, and resumes later."""
 
     def __init__(
         self,
@@ -30,8 +30,10 @@ class Scheduler:
         self._guesser = guesser if runtime.facts.checks_guesses else None
         self._cache = PrefixCache(runtime, parking_bytes)
         self._costs = StepCosts(on_cpu="CPU" in runtime.facts.device)
-        self._waiting: deque[Sequence] = deque()
+        self._waiting: list[Sequence] = []
         self._running: dict[Sequence, Slot] = {}  # oldest first
+        self._last_served: dict[Sequence, int] = {}  # the number of the step, for those that are running
+        self._steps = 0
 
     @property
     def busy(self) -> bool:
@@ -42,7 +44,7 @@ class Scheduler:
 
     def cancel(self, sequence: Sequence) -> None:
         if sequence in self._running:
-            self._cache.release(self._running.pop(sequence))
+            self._leave(sequence)
         else:
             self._waiting.remove(sequence)
         sequence.end("cancelled")
@@ -54,6 +56,8 @@ class Scheduler:
     def step(self) -> None:
         self._share_context()
         batch = self._batch()
+        self._steps += 1
+        self._last_served |= dict.fromkeys(batch, self._steps)
         guess = self._guess()
         if guess:
             ((sequence, span),) = batch.items()
@@ -72,7 +76,7 @@ class Scheduler:
             if sequence.failed:  # what it has read may hold NaNs
                 self._cache.cut(slot, 0)
             if sequence.done:
-                self._cache.release(self._running.pop(sequence))
+                self._leave(sequence)
             elif not len(logits):
                 sequence.report_reading(end)
 
@@ -80,16 +84,31 @@ class Scheduler:
         return len(sequence.keys) - len(self._running[sequence].keys)
 
     def _batch(self) -> dict[Sequence, Span]:
+        """Whoever runs more replies than someone else gets, for those, only what hardly slows the step."""
+        extra, batch = surplus(self._running), dict[Sequence, Span]()
         # Those with the least to read go first, so that a long prompt holds up no reply.
-        in_order, budget, batch = sorted(self._running, key=self._unread), self._runtime.facts.step_tokens, {}
-        if replies := sum(sequence.is_writing and self._unread(sequence) == 1 for sequence in in_order):
+        first = sorted((one for one in self._running if one not in extra), key=self._unread)
+        budget = self._runtime.facts.step_tokens
+        if replies := sum(sequence.is_writing and self._unread(sequence) == 1 for sequence in self._running):
             budget = min(budget, replies + self._costs.chunk_beside_replies())
-        for sequence in in_order:
-            if budget > 0:
+        budget = self._fill(batch, first, budget)
+        if extra:
+            in_turn = sorted((one for one in self._running if one in extra), key=self._last_served.__getitem__)
+            self._fill(batch, in_turn, min(budget, self._costs.cheap_tokens()))
+        return batch
+
+    def _fill(self, batch: dict[Sequence, Span], sequences: list[Sequence], budget: int) -> int:
+        """Returns what is left of the budget."""
+        has_first_token = False
+        for sequence in sequences:
+            is_whole = self._unread(sequence) <= budget
+            # A first token is not kept waiting for a part of another prompt.
+            if budget > 0 and (is_whole or not has_first_token):
                 slot = self._running[sequence]
                 batch[sequence] = span = sequence.next_span(slot.number, len(slot.keys), budget)
                 budget -= len(span.content)
-        return batch
+                has_first_token |= is_whole and not sequence.is_writing
+        return budget
 
     def _guess(self) -> list[int]:
         """Only for a reply that is alone. Beside others, a step's spare capacity is in use already."""
@@ -97,29 +116,50 @@ class Scheduler:
             return []
         (sequence,) = self._running
         most = min(sequence.guessable, self._runtime.facts.step_tokens - 1)
-        return self._guesser.guess(sequence.keys, most, self._costs) if most and self._unread(sequence) == 1 else []
+        if not most or self._unread(sequence) != 1:
+            return []
+        return self._guesser.guess(sequence.keys, sequence.owner, most, self._costs)
 
     def _share_context(self) -> None:
         while self._room() < 0:
-            sequence, slot = self._running.popitem()
-            self._cache.release(slot)
-            self._waiting.appendleft(sequence)
-        for sequence in list(self._waiting):
-            room = self._room() - len(sequence.keys)
-            if not self._cache.has_idle_slot or (self._running and room < _JOINING_ROOM):
+            self._send_back(fair_order(self._running)[-1])
+        for sequence in self._queue():
+            if self._is_being_read(sequence):
+                continue
+            while not self._can_join(sequence) and (other := who_gives_way(sequence, self._running)):
+                self._send_back(other)
+            if not self._can_join(sequence):
                 break
-            if not self._is_being_read(sequence):
-                self._waiting.remove(sequence)
-                self._running[sequence] = slot = self._cache.acquire(sequence.keys[: sequence.reusable], room)
-                sequence.start(len(slot.keys))
-        for place, sequence in enumerate(self._waiting, 1):
+            keys, room = sequence.keys[: sequence.reusable], self._room() - len(sequence.keys)
+            self._waiting.remove(sequence)
+            self._running[sequence] = slot = self._cache.acquire(keys, sequence.owner, room)
+            self._last_served[sequence] = self._steps
+            sequence.start(len(slot.keys))
+        for place, sequence in enumerate(self._queue(), 1):
             sequence.report_place(place)
+
+    def _queue(self) -> list[Sequence]:
+        if not self._waiting:
+            return []
+        return [one for one in fair_order([*self._running, *self._waiting]) if one not in self._running]
+
+    def _can_join(self, sequence: Sequence) -> bool:
+        return self._cache.has_idle_slot and (not self._running or self._room() - len(sequence.keys) >= _JOINING_ROOM)
+
+    def _send_back(self, sequence: Sequence) -> None:
+        self._leave(sequence)
+        self._waiting.insert(0, sequence)
+
+    def _leave(self, sequence: Sequence) -> None:
+        self._cache.release(self._running.pop(sequence))
+        del self._last_served[sequence]
 
     def _is_being_read(self, sequence: Sequence) -> bool:
         ends = ((other, len(slot.keys) + _WORTH_SHARING) for other, slot in self._running.items())
         return any(
             end <= min(sequence.reusable, len(other.keys)) and sequence.keys[:end] == other.keys[:end]
             for other, end in ends
+            if other.owner == sequence.owner
         )
 
     def _room(self) -> int:

@@ -22,6 +22,7 @@ class Sequence:
         self, request: Request, vocabulary: Vocabulary, context_length: int, emit: Callable[[Event], None]
     ) -> None:
         self._request, self._vocabulary, self._emit = request, vocabulary, emit
+        self.owner, self.group = request.owner, request.group or id(self)
         rows = [] if request.rows is None else [_row_key(row) for row in request.rows]
         self._row_count = len(rows)
         # What identifies each position to the prefix cache: a token's id, or a negative hash of a row.

@@ -64,3 +64,9 @@ class StepCosts:
         # Where a step is slow whatever its size, as with weights on disk, small chunks would only add steps.
         tokens = int(max(_PAUSE_SECONDS, 2 * (self.single or 0)) / self._seconds_a_token)
         return max(_SMALLEST_CHUNK, tokens - tokens % _SMALLEST_CHUNK)
+
+    def cheap_tokens(self) -> int:
+        """How many more tokens a step can take in the time of a single one."""
+        if not (self.single and self._seconds_a_token):
+            return _SMALLEST_CHUNK // 2
+        return max(1, int(self.single / self._seconds_a_token))

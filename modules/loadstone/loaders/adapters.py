@@ -1,5 +1,6 @@
 """Finds LoRA adapters, and readies one for a route."""
 
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -39,4 +40,15 @@ def plan_adapter(job: Job, recipe: object) -> Adapter | None:
         path = cached(job, f"{identity}.gguf", size, partial(write_lora_gguf, path, parts), keep=recipe.path)
     elif path.is_file() and not isinstance(recipe, GgmlRecipe):
         raise LoadError(f"The LoRA {name} is a GGUF file, which only llama.cpp takes. Use its PEFT folder.")
-    return Adapter(name, path, float(job.options.get("lora_scale", 1)))
+    return Adapter(name, path, float(job.options.get("lora_scale", 1)), _stamp(known[name]))
+
+
+def is_replaced(adapter: Adapter | None, folder: Path) -> bool:
+    """Whether other files have taken the place of those that it was read from."""
+    return adapter is not None and _stamp(folder / adapter.name) not in ("", adapter.stamp)
+
+
+def _stamp(path: Path) -> str:
+    with suppress(OSError):
+        return source_identity(sorted(path.glob("adapter_*")) if path.is_dir() else [path])
+    return ""

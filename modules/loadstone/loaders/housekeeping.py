@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 
 _ROUND_SECONDS = 1.0
 _QUIET_ROUNDS = 10  # before the spare worker starts, as its imports would slow a reply
+_VARIANT_SECONDS = 120  # long enough to read a comparison and try another
 _SHORT_OF_MEMORY = GIB
 
 
@@ -40,7 +41,8 @@ class Housekeeper:
         host = self._host
         running = [model for model in host.residents if model.pids]
         for model in running:
-            if self._idle_seconds and host.idle_seconds(model) > self._idle_seconds:
+            patience = _VARIANT_SECONDS if model.route.is_variant else self._idle_seconds
+            if patience and host.idle_seconds(model) > patience:
                 self._retire(model, "it was idle")
         if free_memory < _SHORT_OF_MEMORY:
             if unused := [model for model in running if model is not host.current and host.idle_seconds(model)]:

@@ -5,17 +5,19 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import cast
+from weakref import WeakSet
 
+from loadstone.catalog.entry import ModelEntry
 from loadstone.catalog.scan import Catalog
 from loadstone.engine.host import Fallback, Lease, ModelHost
-from loadstone.engine.model import Model, Route
+from loadstone.engine.model import Model, Route, variant_key
 from loadstone.engine.ranks.cluster import Cluster
 from loadstone.engine.scratch import clear_abandoned
 from loadstone.engine.spare import Spare
 from loadstone.errors import CancelledError, ForbiddenError, LoadError, NoModelError, NotFoundError, OutOfMemoryError
 from loadstone.install.installer import Installer
-from loadstone.loaders.adapters import ADAPTER_OPTIONS, plan_adapter
+from loadstone.loaders.adapters import ADAPTER_OPTIONS, is_replaced, plan_adapter
+from loadstone.loaders.aliases import find_alias
 from loadstone.loaders.auto import AUTO
 from loadstone.loaders.base import Job, Loader
 from loadstone.loaders.housekeeping import Housekeeper
@@ -33,6 +35,7 @@ log = logging.getLogger(__name__)
 # How long replies in progress may go on when someone asks for a switch. A switch on demand waits for them.
 _GRACE_SECONDS = 3.0
 _ROOM_FOR_THE_SPARE = GIB
+_ASK_FOR_A_MODEL = "No model is loaded. Ask an administrator to load one."
 
 
 class ModelManager:
@@ -46,9 +49,10 @@ class ModelManager:
                 clear_abandoned(home)
         self.catalog = catalog
         self.spare = Spare(enabled=settings.spare_worker)
-        self._host, self._most_loaded = ModelHost(self.spare), settings.limits.loaded_models
+        self._host, self._settings = ModelHost(self.spare), settings
         self._changing = threading.Lock()  # held for the whole of a load or an unload, planning included
         self._tasks: list[Task] = []
+        self._aside = WeakSet[Task]()  # those that leave the current model as it is
         self._listing = threading.Lock()  # guards changes to `_tasks`
         self._chosen: dict[Person, str] = {}  # by those who are no administrators
         times = settings.idle_seconds, settings.limits.stall_seconds
@@ -58,7 +62,7 @@ class ModelManager:
     @property
     def residents(self) -> list[Model]:
         """The most recently used first."""
-        return self._host.residents
+        return [model for model in self._host.residents if not model.route.is_variant]
 
     @property
     def current(self) -> Model | None:
@@ -85,10 +89,10 @@ class ModelManager:
 
     def choose_resident(self, name: str) -> Model:
         """For someone who is no administrator, and for them alone."""
-        entry, names = self.catalog.get(name), [model.name for model in self.residents]
-        if (model := self._host.find(entry.name)) is None:
+        name, names = self._known_as(name) or self.catalog.get(name).name, [model.name for model in self.residents]
+        if (model := self._find(name)) is None:
             others = f" Choose from {', '.join(names)}." if names else ""
-            raise ForbiddenError(f"{entry.name} is not loaded, and only an administrator can load a model.{others}")
+            raise ForbiddenError(f"{name} is not loaded, and only an administrator can load a model.{others}")
         self._chosen[acting()] = model.name
         return model
 
@@ -112,7 +116,7 @@ class ModelManager:
         """What a load would do now. Nothing is written, fetched or started."""
         entry = self.catalog.get(name)
         loader, options, _ = self.planner.choose(entry, loader_name, given)
-        job = self.planner.job(entry, loader, options, self.residents, Task("Planning"), preview=True)
+        job = self.planner.job(entry, loader, options, self._host.residents, Task("Planning"), preview=True)
         return self.planner.plan(loader, job)
 
     def reload(self, task: Task) -> Model:
@@ -144,54 +148,98 @@ class ModelManager:
         require_admin("unload a model")
         with self._changing:
             named = [self.resident(name)] if name is not None else filter(None, [self.current])
-            self._host.unload([model.name for model in (self.residents if everything else named)], _GRACE_SECONDS)
+            names = {model.name for model in named}
+            self._host.unload(
+                [one.key for one in self._host.residents if everything or one.name in names], _GRACE_SECONDS
+            )
             if self.current is None:
                 self.remembered.use(None)
             with self._listing:
                 self._tasks = [task for task in self._tasks if task.running]
 
     def resident(self, name: str) -> Model:
-        entry = self.catalog.find(name)
-        if (model := self._host.find(name) or self._host.find(entry.name if entry else name)) is None:
+        try:
+            wanted = self.resolve(name)
+        except NotFoundError:
+            wanted = name
+        if (model := self.current if wanted is None else self._find(wanted)) is None:
             names = [model.name for model in self.residents]
             loaded = f" The loaded model{'s are' if names[1:] else ' is'} {', '.join(names)}." if names else ""
             raise NotFoundError(f"'{name}' is not loaded.{loaded}")
         return model
 
-    def lease(self, name: str | None = None) -> Lease:
-        """The named model, loaded on demand. For no name, or one that the catalog lacks, the current one."""
-        if not acting().is_admin:
-            return self._lease_resident(name)
-        entry = None
-        if name and not ((model := self.current) and model.name == name):
-            entry = self.catalog.find(name)
-            name = entry.name if entry else None
+    def resolve(self, name: str | None) -> str | None:
+        """The model that a request means, or None for the current one. A model's own name outranks an alias."""
         if not name:
-            self.wait_for_loads()
-        model = self._host.find(name) if name else self.current
-        if model and model.exhaustion:
-            self._shrink(model)
-        if not name and not (model and model.asleep):
-            return self._host.lease()
-        name = name or cast(Model, model).name
-        if model and not model.asleep and (entry is None or model.route.stamp == stamp_of(entry)):
-            with suppress(NoModelError):  # it has just made way for another
-                return self._made_current(self._host.lease(name))
-        task = self._new_task(f"Loading {name}")
-        # The lease is taken within the turn, or another request's switch could come first.
-        with task.recording(), self._turn(task):
-            if (now := self._host.find(name)) is None or now is model or now.asleep:
-                self._load(task, name, None, {}, None, afresh=False)
-            return self._host.lease(name)
+            return None
+        if found := self._known_as(name):
+            return found
+        if (alias := find_alias(self._settings.aliases, name)) is None:
+            raise NotFoundError(
+                f"{self._unknown(name)} For a client whose names are fixed, start Loadstone with --alias."
+            )
+        if alias.target and not (found := self._known_as(alias.target)):
+            raise NotFoundError(f"The alias {alias.pattern} leads nowhere. {self._unknown(alias.target)}")
+        return found
 
-    def lease_as(self, name: str, loader_name: str) -> Lease:
-        """For one reply of a comparison. The choice is not remembered."""
-        with suppress(NoModelError):
-            if (model := self._host.find(name)) and model.route.loader == loader_name and not model.failure:
-                return self._host.lease(name)
-        task = self._new_task(f"Loading {name}")
+    def entry_of(self, name: str) -> ModelEntry:
+        """As `resolve`, for what is on disk."""
+        if (wanted := self.resolve(name) or (self.current and self.current.name)) is None:
+            raise NoModelError
+        return self.catalog.get(wanted)
+
+    def is_loaded(self, entry: ModelEntry) -> bool:
+        """Whether these very files are in memory."""
+        model = self._find(entry.name)
+        return model is not None and not model.asleep and model.route.stamp == stamp_of(entry)
+
+    def lease(self, name: str | None = None, cancelled: threading.Event | None = None) -> Lease:
+        """The named model, loaded on demand, or else the current one. `cancelled` ends the load, or the wait for one."""
+        wanted, is_admin = self.resolve(name), acting().is_admin
+        while True:
+            if wanted is None:
+                self.wait_for_loads(cancelled)
+                if (model := self.current) is None:
+                    raise NoModelError() if is_admin else NoModelError(_ASK_FOR_A_MODEL)
+            else:
+                model = self._find(wanted) if is_admin else self.choose_resident(wanted)
+            chooses = is_admin and wanted is not None
+            if model and model.exhaustion and not model.asleep:
+                self._shrink(model)
+                model = self._host.find(model.key)
+            if model and not (model.asleep or self._is_outdated(model)):
+                with suppress(NoModelError):  # it has just made way for another
+                    lease = self._host.lease(model.key)
+                    return self._made_current(lease) if chooses else lease
+            elif chooses:
+                return self._load_on_demand(str(wanted), cancelled)
+            elif model and (lease := self._restart(model, cancelled)):
+                return lease
+
+    def lease_as(self, name: str, loader_name: str, cancelled: threading.Event | None = None) -> Lease:
+        """For one reply of a comparison. Which model and loader are in force, here and in other chats, stays as it is.
+
+        Models that have to make room go to sleep, and return with their next request. `cancelled` ends the load.
+        """
+
+        def at_hand() -> Lease | None:
+            for model in filter(None, map(self._host.find, (name, variant_key(name, loader_name)))):
+                if model.route.loader == loader_name and not (model.failure or self._is_outdated(model)):
+                    with suppress(NoModelError):
+                        return self._host.lease(model.key)
+            return None
+
+        if lease := at_hand():
+            return lease
+        task = self._new_task(f"Loading {name}", cancelled, aside=True)
         with task.recording(), self._turn(task):
-            return self._host.lease(self._start(*self._job(task, name, loader_name, {}), None).name)
+            if lease := at_hand():
+                return lease
+            loader, job = self._job(task, name, loader_name, {})
+            is_variant = loader.name != self.planner.choose(job.entry, None, {})[0].name
+            if resident := self._find(job.entry.name):
+                is_variant = loader.name != resident.route.loader
+            return self._host.lease(self._start(loader, job, None, aside=True, is_variant=is_variant).key)
 
     def return_to(self, model: Model) -> None:
         """Makes it the current model again, if that costs nothing."""
@@ -201,7 +249,7 @@ class ModelManager:
     def free_unused(self, task: Task) -> None:
         """Before a job that brings a model of its own."""
         with self._turn(task):
-            for model in self.residents:
+            for model in self._host.residents:
                 if model is not self.current:
                     self._host.retire(model)
 
@@ -246,9 +294,12 @@ class ModelManager:
         finally:
             model.close(CancelledError("The job has ended."))
 
-    def wait_for_loads(self) -> None:
+    def wait_for_loads(self, cancelled: threading.Event | None = None) -> None:
+        """For those that may change the current model."""
         for task in self._tasks:
-            task.ended.wait()
+            while task not in self._aside and not task.ended.wait(0.1):
+                if cancelled and cancelled.is_set():
+                    raise CancelledError("The wait for the model was cancelled.")
 
     def close(self) -> None:
         for task in self._tasks:
@@ -259,18 +310,52 @@ class ModelManager:
         if self._cluster:
             self._cluster.dismiss()
 
-    def _lease_resident(self, name: str | None) -> Lease:
-        """One that is asleep, or has run out of memory, is started again as its administrator left it."""
-        if not (is_named := bool(name and self.catalog.find(name))):
-            self.wait_for_loads()
-        if (model := self.choose_resident(str(name)) if is_named else self.current) is None:
-            raise NoModelError("No model is loaded. Ask an administrator to load one.")
-        if not (model.asleep or model.exhaustion):
-            return self._host.lease(model.name)
+    def _find(self, name: str) -> Model | None:
+        model = self._host.find(name)
+        return None if model is None or model.route.is_variant else model
+
+    def _known_as(self, name: str) -> str | None:
+        """A loaded model keeps its name, even if its folder has gone."""
+        if self._find(name):
+            return name
+        if entry := self.catalog.find(name):
+            return entry.name
+        plain = name.removesuffix(":latest")
+        return plain if self._find(plain) else None
+
+    def _unknown(self, name: str) -> str:
+        try:
+            self.catalog.get(name)
+        except NotFoundError as error:
+            return str(error)
+        return f"{name} has only just appeared. Try again."
+
+    def _is_outdated(self, model: Model) -> bool:
+        """Whether other files have taken the place of its own."""
+        if model.route.runtime == "remote":
+            return False
+        entry = self.catalog.find(model.name)
+        if entry is None or entry.name != model.name:
+            return False
+        return model.route.stamp != stamp_of(entry) or is_replaced(model.route.adapter, self._settings.lora_dir)
+
+    def _load_on_demand(self, name: str, cancelled: threading.Event | None) -> Lease:
+        task = self._new_task(f"Loading {name}", cancelled)
+        # The lease is taken within the turn, or another request's switch could come first.
+        with task.recording(), self._turn(task):
+            if (model := self._find(name)) is None or model.asleep or self._is_outdated(model):
+                model = self._load(task, name, None, {}, None, afresh=False)
+            return self._made_current(self._host.lease(model.key))
+
+    def _restart(self, model: Model, cancelled: threading.Event | None) -> Lease | None:
+        """As its administrator left it, whoever asks. None if something else has taken its place meanwhile."""
         with acting_as(OWNER):
-            before, lease = self.current, self.lease(model.name)
-            self.return_to(before or lease.model)
-            return lease
+            task = self._new_task(f"Loading {model.name}", cancelled, aside=True)
+        with task.recording(), self._turn(task):
+            if self._host.find(model.key) is not model:
+                return None
+            loader, job = self._job(task, model.name, model.route.loader, {})
+            return self._host.lease(self._start(loader, job, None, aside=True).key)
 
     def _uses_torch(self) -> bool:
         return any(entry.kind not in ("gguf", "remote") and not entry.problem for entry in self.catalog.scan())
@@ -281,10 +366,13 @@ class ModelManager:
             self.remembered.use(lease.model.name)
         return lease
 
-    def _new_task(self, title: str) -> Task:
+    def _new_task(self, title: str, cancelled: threading.Event | None = None, *, aside: bool = False) -> Task:
         require_admin("load a model")
         task = Task(title)
+        task.cancelled = cancelled or task.cancelled
         with self._listing:
+            if aside:
+                self._aside.add(task)
             self._tasks = [*(other for other in self._tasks if other.running), task]
         return task
 
@@ -300,7 +388,7 @@ class ModelManager:
     def _job(self, task: Task, name: str, loader_name: str | None, given: Mapping[str, object]) -> tuple[Loader, Job]:
         entry = self.catalog.get(name)
         loader, options, _ = self.planner.choose(entry, loader_name, given)
-        return loader, self.planner.job(entry, loader, options, self.residents, task)
+        return loader, self.planner.job(entry, loader, options, self._host.residents, task)
 
     def _load(
         self, task: Task, name: str, loader_name: str | None, given: Mapping[str, object], grace: float | None,
@@ -310,7 +398,7 @@ class ModelManager:
         model = self._host.find(job.entry.name)
         if model is None or afresh or not _is_running(model, job):
             model = self._start(loader, job, grace)
-        elif model.route.options != job.options:
+        elif model.route.options != job.options or is_replaced(model.route.adapter, self._settings.lora_dir):
             adapter = plan_adapter(job, model.route.recipe)
             self._host.adapt(replace(model.route, options=job.options, adapter=adapter), task)
         self._host.choose(model)
@@ -318,21 +406,25 @@ class ModelManager:
         self.remembered.loaded(model.name, saved_loader, self.planner.choose(job.entry, loader_name, given)[2])
         return model
 
-    def _start(self, loader: Loader, job: Job, grace: float | None) -> Model:
+    def _start(
+        self, loader: Loader, job: Job, grace: float | None, *, aside: bool = False, is_variant: bool = False
+    ) -> Model:
         def fallback(route: Route, error: LoadError) -> Route | None:
             loader.on_failure(error)
             if isinstance(error, OutOfMemoryError):
-                return self._smaller(loader, job, route, error)
+                return replace(self._smaller(loader, job, route, error), is_variant=is_variant)
             if loader.name == "auto" and route.runtime == "ggml" and job.entry.kind != "gguf":
                 failed = {**job.unavailable, "ggml": f"llama.cpp could not start it: {error}"}
-                return self.planner.plan(loader, replace(job, unavailable=failed))
+                return replace(self.planner.plan(loader, replace(job, unavailable=failed)), is_variant=is_variant)
             return None
 
-        return self._switch(self.planner.plan(loader, job), job, grace, fallback)
+        route = replace(self.planner.plan(loader, job), is_variant=is_variant)
+        return self._switch(route, job, grace, fallback, aside=aside)
 
     def _shrink(self, model: Model) -> None:
         """For a model that ran out of memory during a reply. With no smaller plan, it starts again as it was."""
-        task = self._new_task(f"Loading {model.name}")
+        with acting_as(OWNER):
+            task = self._new_task(f"Loading {model.name}")
         with task.recording(), self._turn(task):
             if self._host.find(model.name) is model and model.exhaustion and not model.route.second_try:
                 loader, job = self._job(task, model.name, model.route.loader, {})
@@ -340,17 +432,25 @@ class ModelManager:
                     route = self._smaller(loader, job, model.route, model.exhaustion)
                 except OutOfMemoryError:
                     return
-                self._switch(route, job, 0)
+                self._switch(route, job, 0, aside=model is not self._host.current)
 
-    def _switch(self, route: Route, job: Job, grace: float | None, fallback: Fallback = lambda *_: None) -> Model:
-        residents, ram = self.residents, route.memory.at("cpu")
-        working = [_tenant(model.route) for model in residents if not (model.failure or route.second_try)]
-        staying = who_stays(_tenant(route), working, job.hardware, self._most_loaded)
+    def _switch(
+        self, route: Route, job: Job, grace: float | None, fallback: Fallback = lambda *_: None, *, aside: bool = False
+    ) -> Model:
+        """A load that is `aside` changes nobody's choice of model."""
+        residents, ram = self._host.residents, route.memory.at("cpu")
+        # A variant is the first to make room.
+        working = sorted((model.route for model in residents if not model.failure), key=lambda one: one.is_variant)
+        tenants = [] if route.second_try else [*map(_tenant, working)]
+        staying = who_stays(_tenant(route), tenants, job.hardware, self._settings.limits.loaded_models)
         if ram.total and job.hardware.free_memory - ram.total - route.memory.program < _ROOM_FOR_THE_SPARE:
             self.spare.dismiss()
             route = replace(route, from_spare=False)
-        leaving = [model.name for model in residents if model.name not in staying]
-        model = self._host.switch(route, leaving, job.task, grace, fallback)
+        leaving = [model.key for model in residents if model.key not in staying]
+        if aside:
+            model = self._host.start_aside(route, leaving, job.task, fallback)
+        else:
+            model = self._host.switch(route, leaving, job.task, grace, fallback)
         facts = f"{route.summary}, on {model.runtime.device}, {model.runtime.context_length:,} tokens of context."
         log.info("Loaded %s: %s", model.name, " ".join(filter(None, (facts, route.reason, *model.notes))))
         return model
@@ -370,7 +470,7 @@ class ModelManager:
 
 
 def _tenant(route: Route) -> Tenant:
-    return Tenant(route.model_name, route.memory, route.tuning.parking_bytes, bool(route.scratch))
+    return Tenant(route.key, route.memory, route.tuning.parking_bytes, bool(route.scratch))
 
 
 def _is_running(model: Model, job: Job) -> bool:

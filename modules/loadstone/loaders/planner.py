@@ -36,6 +36,7 @@ from loadstone.settings import Options, OptionValue, Settings
 from loadstone.tasks import Task
 
 _PILE_FILE, _PILE_REPOSITORY = "20B_tokenizer.json", "EleutherAI/gpt-neox-20b"
+_DESCRIBING = (".json", ".jinja", ".model", ".txt", ".tiktoken", ".py")
 _KIND_NAMES = {"gguf": "GGUF files", "rwkv": "RWKV's own files", "float": "float weights", "remote": "remote models"}
 
 
@@ -190,11 +191,11 @@ def unavailable_backends(installer: Installer) -> dict[str, str]:
 
 
 def stamp_of(entry: ModelEntry) -> str:
-    """Changes with the model's files."""
+    """Changes with the weights, and with the configs and the tokenizer beside them."""
     with suppress(OSError):
         if entry.kind != "remote":
-            paths = sorted(entry.path.iterdir()) if entry.path.is_dir() else [entry.path]
-            return source_identity([path for path in paths if path.is_file()])
+            beside = entry.path.glob("[!.]*") if entry.path.is_dir() else ()
+            return source_identity(sorted({*entry.files, *(path for path in beside if path.suffix in _DESCRIBING)}))
     return ""
 
 

@@ -4,6 +4,7 @@ import base64
 import threading
 import time
 import uuid
+from collections import Counter
 from pathlib import PureWindowsPath
 from typing import Literal
 from urllib.parse import quote
@@ -23,6 +24,7 @@ from loadstone.softprompts.peft import peft_files
 from loadstone.studio.data_files import EXAMPLE_FILE, bundled
 
 _KEPT_SECONDS = 3600
+_MOST_UPLOADS = 4096  # for each person, however small they are
 _FAILED = "!"  # how the page starts a signal that carries an error instead of an id
 
 Files = dict[str, bytes]
@@ -53,10 +55,10 @@ class Uploads:
 
     def prune(self) -> None:
         with self._lock:
-            total = 0
-            for key, (arrived, files, _) in reversed([*self._kept.items()]):
-                total += sum(map(len, files.values()))
-                if total > self._most_bytes or time.monotonic() - arrived > _KEPT_SECONDS:
+            totals = Counter[Person]()  # so that nobody's uploads push out another's
+            for key, (arrived, files, person) in reversed([*self._kept.items()]):
+                totals[person] += max(sum(map(len, files.values())), self._most_bytes // _MOST_UPLOADS)
+                if totals[person] > self._most_bytes or time.monotonic() - arrived > _KEPT_SECONDS:
                     del self._kept[key]
 
 

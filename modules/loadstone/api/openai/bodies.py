@@ -33,11 +33,13 @@ class SampledBody(GenerationBody):
         "user", "metadata", "store", "service_tier", "parallel_tool_calls", "safety_identifier", "prompt_cache_key",
     })  # fmt: skip
     UNSUPPORTED: ClassVar = {
-        "tools": ([],), "functions": ([],), "tool_choice": ("none", "auto"), "function_call": ("none", "auto"),
-        "modalities": (["text"],), "suffix": ("",), "best_of": (1,),
+        "functions": ([],), "function_call": ("none", "auto"), "modalities": (["text"],), "suffix": ("",),
+        "best_of": (1,),
     }  # fmt: skip
 
     response_format: ResponseFormat | None = None
+    json_schema: dict[str, Any] | None = None
+    grammar: str | None = None  # GBNF
     stream_options: StreamOptions | None = None
     n: Annotated[int, Field(ge=1, le=128)] | None = None
     stop: str | list[str] | None = None
@@ -72,7 +74,9 @@ class SampledBody(GenerationBody):
 
     def answer_schema(self) -> dict[str, Any] | None:
         if (wanted := self.response_format) is None or wanted.type == "text":
-            return None
+            return self.json_schema
+        if self.json_schema is not None:
+            raise LoadstoneError("Give either `json_schema` or `response_format`, not both.")
         if wanted.type == "json_schema" and not (wanted.json_schema or wanted.schema_):
             raise LoadstoneError("`response_format` of the type json_schema needs `json_schema.schema`.")
         return wanted.json_schema.schema_ if wanted.json_schema else wanted.schema_ or {"type": "object"}
@@ -194,4 +198,4 @@ class ChatBody(SampledBody):
             else [one.name for one in functions if choice == "required"]
         )
         tools = Toolbox(functions, tuple(forced), self.parallel_tool_calls is not False)
-        return Structure(tools if functions and choice != "none" else None, self.answer_schema())
+        return Structure(tools if functions and choice != "none" else None, self.answer_schema(), self.grammar or None)

@@ -37,7 +37,8 @@ def openai_routes(replies: Replies, limits: Limits) -> APIRouter:
         """Carries on one text or several, given as text or as token ids."""
         body = await read_body(CompletionBody, http, limits)
         base = replace(_base(body), max_tokens=body.max_tokens, logprobs=body.logprobs, echo=bool(body.echo))
-        order = Order(body, base, body.sampling(), Structure(None, body.answer_schema()), body.prompts(), body.n or 1)
+        structure = Structure(None, body.answer_schema(), body.grammar or None)
+        order = Order(body, base, body.sampling(), structure, body.prompts(), body.n or 1)
         return await replies.respond(order, CompletionWire(body, body.logprobs is not None))
 
     return router

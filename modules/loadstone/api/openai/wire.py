@@ -9,7 +9,7 @@ from typing import ClassVar
 
 from loadstone.api.errors import openai_error
 from loadstone.api.openai.bodies import SampledBody, StreamOptions
-from loadstone.api.wire import Choice, Json, Wire
+from loadstone.api.wire import Choice, Json, Wire, count_scores, to_json
 from loadstone.chat.reply_reader import Sorted
 from loadstone.engine.messages import End, TokenScore, Waiting
 from loadstone.errors import LoadstoneError
@@ -60,10 +60,11 @@ class _OpenAiWire(Wire):
             "finish_reason": reason,
         }
         self._started.add(index)
-        return self._line({"choices": [choice]})
+        return self._line({"choices": [choice]}, count_scores(scores))
 
-    def _line(self, data: Json) -> str:
-        return f"data: {json.dumps(self._common | {'model': self.model, 'object': self.chunk_object} | data)}\n\n"
+    def _line(self, data: Json, scores: int = 0) -> str:
+        chunk = self._common | {"model": self.model, "object": self.chunk_object} | data
+        return f"data: {to_json(chunk, scores)}\n\n"
 
     def _scored(self, scores: Sequence[TokenScore], *, always: bool = False) -> Json | None:
         return self._logprobs(scores) if self._with_logprobs and (scores or always) else None

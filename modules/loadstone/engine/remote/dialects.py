@@ -1,5 +1,6 @@
 """Turns a request into another server's terms. They ignore what they do not know, so that is refused here."""
 
+import hashlib
 from dataclasses import asdict
 from typing import Any
 
@@ -35,12 +36,14 @@ def body_of(served: Served, request: Request) -> tuple[str, dict[str, Any]]:
     if request.echo and (request.logprobs is not None or not isinstance(request.source, str)):
         raise cannot(served, "echo with logprobs, or with token ids")
     if request.grammar:
-        raise cannot(served, "a JSON schema or a forced tool call")
+        raise cannot(served, "a JSON schema, a grammar or a forced tool call")
     if request.max_tokens == 0:
         raise cannot(served, "a max_tokens of 0")
     body = {"model": served.id, "stream": True, "stream_options": {"include_usage": True}}
     body |= _sampling(served, request.sampling) | ({"stop": list(request.stop)} if request.stop else {})
     body |= {} if request.max_tokens is None else {"max_tokens": request.max_tokens}
+    if request.owner and served.owner == "vllm":  # which then keeps each person's cache apart
+        body["cache_salt"] = hashlib.sha256(request.owner.encode()).hexdigest()
     if isinstance(request.source, tuple):
         scores = {} if request.logprobs is None else {"logprobs": True, "top_logprobs": max(1, request.logprobs)}
         messages = [{"role": role, "content": content} for role, content in request.source]

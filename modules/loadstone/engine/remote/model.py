@@ -11,13 +11,14 @@ from dataclasses import replace
 import httpx2
 
 from loadstone.catalog.remotes import client_options, refusal, unreachable
-from loadstone.engine.messages import Delta, Event, Failure, Request
+from loadstone.engine.messages import Delta, End, Event, Failure, Request
 from loadstone.engine.model import Model, RemoteRecipe, Route
 from loadstone.engine.remote.chunks import Chunks
 from loadstone.engine.remote.dialects import body_of, cannot
 from loadstone.engine.runtime import RuntimeFacts
 from loadstone.engine.vocabulary import VocabularyFacts
 from loadstone.errors import LoadstoneError, RemoteError
+from loadstone.people import acting
 from loadstone.settings import limit_hint
 from loadstone.units import MIB
 
@@ -35,11 +36,12 @@ class RemoteModel(Model):
         options = client_options(self._served.remote, self._patience)
         self._client = httpx2.AsyncClient(**options, limits=httpx2.Limits(max_connections=None))
         self._loop, self._lock = asyncio.new_event_loop(), threading.Lock()  # the lock guards `failure`
+        self._owners: set[str] = set()
         self._stops: dict[asyncio.Task[None], asyncio.Event] = {}  # touched only on the loop
         self._thread = threading.Thread(target=self._loop.run_forever, name="remote", daemon=True)
         self._thread.start()
 
-    def encode(self, text: str, timeout: float | None = None) -> tuple[int, ...]:
+    def encode(self, text: str, most: int | None = None) -> tuple[int, ...]:
         raise cannot(self._served, "work that needs the model's tokenizer", "Use a local model.")
 
     def adapt(self, route: Route) -> None:
@@ -52,7 +54,9 @@ class RemoteModel(Model):
         body_of(self._served, request)
 
     def generate(self, request: Request, listener: Callable[[Event], None]) -> Callable[[], None]:
+        request = replace(request, owner=acting().name)
         self.check(request)
+        self._owners.add(request.owner)
         if request.sampling.seed is None:  # so that the reply can be had again
             request = replace(request, sampling=replace(request.sampling, seed=secrets.randbits(31)))
         stop = asyncio.Event()
@@ -98,14 +102,18 @@ class RemoteModel(Model):
         reading.cancel()  # closes the connection, which is what stops the other server
         try:
             await reading
-            listener(chunks.end())
+            listener(self._discreet(chunks.end()))
         except asyncio.CancelledError:
-            listener(Failure(self.failure) if self.failure else chunks.end(cancelled=True))
+            listener(Failure(self.failure) if self.failure else self._discreet(chunks.end(cancelled=True)))
         except LoadstoneError as error:
             listener(Failure(error))
         except Exception as error:
             log.exception("A remote reply failed.")
             listener(Failure(RemoteError(f"The reply from {self._served.remote.name} failed: {type(error).__name__}.")))
+
+    def _discreet(self, end: End) -> End:
+        """The other server has one cache for all who use this one, so its count could tell of another's prompt."""
+        return end if self._owners == {""} else replace(end, cached_tokens=0)
 
     async def _read(self, request: Request, chunks: Chunks, listener: Callable[[Event], None]) -> None:
         remote, (path, body) = self._served.remote, body_of(self._served, request)

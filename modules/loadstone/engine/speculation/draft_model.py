@@ -22,10 +22,12 @@ class DraftModel:
         self._shared_ids = min(vocabulary_size, runtime.facts.vocabulary_size)  # models pad their tables differently
         self._held: list[int] = []
         self._seconds: deque[float] = deque(maxlen=9)
-        self.begin()
+        self.begin(keep_cache=True)
 
-    def begin(self) -> None:
+    def begin(self, *, keep_cache: bool) -> None:
         """A reply is judged by itself."""
+        if self._held and not keep_cache:
+            del self._held[self._runtime.cut(0, 0) :]
         self._hits = self._tries = 0.0
         self._last: tuple[int, list[int]] = 0, []  # where the last guess began, and the guess
         self._rest, self._resting_until = _FIRST_REST, 0
