@@ -39,8 +39,8 @@ def test_info_describes_the_loaded_model_and_then_none(server):
         chat(server)
 
 
-def test_a_known_model_is_loaded_on_demand_and_an_unknown_one_is_answered_by_it(server):
-    for name in ("greeter", "gpt-4o"):
+def test_a_named_model_is_loaded_on_demand_and_becomes_the_current_one(server):
+    for name in ("greeter", ""):
         reply = chat(server, model=name)
         assert (reply.model, reply.choices[0].message.content) == ("greeter", GREETING)
 

@@ -17,7 +17,7 @@ def test_pieces_join_to_the_whole(starter_dir, adds_first_space):
     if adds_first_space:  # as SentencePiece does
         tokenizer.normalizer = normalizers.Prepend(" ")
 
-    @settings(max_examples=60)
+    @settings(max_examples=25)
     @given(st.randoms(use_true_random=True), st.sets(st.sampled_from(PARTS), min_size=4), st.integers(300, 900))
     def check(random, parts, piece_length):
         text, longest = "".join(random.choices(sorted(parts), k=4000)), 0

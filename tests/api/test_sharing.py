@@ -78,7 +78,7 @@ def test_an_answer_holds_a_bounded_number_of_logprobs(server):
         assert "reply_logprobs" in error_of(refused, 413)
     assert "reply_logprobs" in error_of(server.http.post("/v1/completions", json=FLOOD | {"stream": False}), 413)
     scores = server.http.post("/v1/completions", json=asked).json()["choices"][0]["logprobs"]
-    streamed = next(iter(server.client.completions.create(**asked, stream=True))).choices[0].logprobs
+    streamed = next(iter(complete(server, **asked, stream=True))).choices[0].logprobs
     assert (len(scores["top_logprobs"]), streamed.tokens) == (100, scores["tokens"])
 
 

@@ -67,9 +67,8 @@ class Replies:
             headers["X-Loadstone-Ignored"] = ",".join(quote(name[:64]) for name in unknown[:64])
             log.warning("A request had fields that mean nothing here: %s", headers["X-Loadstone-Ignored"])
         with ExitStack() as held:
-            at_once = self._admit(
-                order.copies * (1 if isinstance(order.prompts, ChatOrder) else len(order.prompts)), held
-            )
+            prompts = 1 if isinstance(order.prompts, ChatOrder) else len(order.prompts)
+            at_once = self._admit(order.copies * prompts, held)
             lease, choices = await self._in_thread(partial(self._prepare, order, held))
             warnings = await self._in_thread(partial(self._check, order, lease.model, choices))
             wire.model = lease.model.name

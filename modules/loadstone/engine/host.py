@@ -122,8 +122,10 @@ class ModelHost:
             self.choose(model)
             return model
 
-    def start_aside(self, route: Route, resting: Collection[str], task: Task, fallback: Fallback) -> Model:
-        """As `switch`, but nobody's choice changes: those that make room keep their places, asleep."""
+    def start_aside(
+        self, route: Route, leaving: Collection[str], chosen: Collection[str], task: Task, fallback: Fallback
+    ) -> Model:
+        """As `switch`, but the current model stays so. It, and those that are `chosen`, leave only to sleep."""
 
         def make_room(keys: Collection[str]) -> None:
             with self._changed:
@@ -131,13 +133,15 @@ class ModelHost:
             models = [model for model in self.residents if model.key in keys]
             self._drain(models, None, task)
             reason = CancelledError(f"The model has made room for {route.model_name}.")
-            self._stop([model for model in models if model.route.is_variant], reason)
             for model in models:
-                model.asleep = True
-                model.close(reason)
+                if model is self.current or model.key in chosen:
+                    model.asleep = True
+                    model.close(reason)
+                else:
+                    self._stop([model], reason)
 
         with self._change(()) as changing:
-            make_room([route.key, *resting])
+            make_room([route.key, *leaving])
             task.report("Starting the model")
             self._keep(model := self._start_somehow(route, task, fallback, lambda: make_room([*self._models])))
             return model

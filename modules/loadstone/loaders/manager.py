@@ -149,9 +149,8 @@ class ModelManager:
         with self._changing:
             named = [self.resident(name)] if name is not None else filter(None, [self.current])
             names = {model.name for model in named}
-            self._host.unload(
-                [one.key for one in self._host.residents if everything or one.name in names], _GRACE_SECONDS
-            )
+            keys = [model.key for model in self._host.residents if everything or model.name in names]
+            self._host.unload(keys, _GRACE_SECONDS)
             if self.current is None:
                 self.remembered.use(None)
             with self._listing:
@@ -175,18 +174,18 @@ class ModelManager:
         if found := self._known_as(name):
             return found
         if (alias := find_alias(self._settings.aliases, name)) is None:
-            raise NotFoundError(
-                f"{self._unknown(name)} For a client whose names are fixed, start Loadstone with --alias."
-            )
+            raise NotFoundError(f"{self._unknown(name)} For a client with fixed names, see --alias.")
         if alias.target and not (found := self._known_as(alias.target)):
             raise NotFoundError(f"The alias {alias.pattern} leads nowhere. {self._unknown(alias.target)}")
         return found
 
     def entry_of(self, name: str) -> ModelEntry:
         """As `resolve`, for what is on disk."""
-        if (wanted := self.resolve(name) or (self.current and self.current.name)) is None:
+        if wanted := self.resolve(name):
+            return self.catalog.get(wanted)
+        if (model := self.current) is None:
             raise NoModelError
-        return self.catalog.get(wanted)
+        return self.catalog.get(model.name)
 
     def is_loaded(self, entry: ModelEntry) -> bool:
         """Whether these very files are in memory."""
@@ -194,7 +193,7 @@ class ModelManager:
         return model is not None and not model.asleep and model.route.stamp == stamp_of(entry)
 
     def lease(self, name: str | None = None, cancelled: threading.Event | None = None) -> Lease:
-        """The named model, loaded on demand, or else the current one. `cancelled` ends the load, or the wait for one."""
+        """The named model, loaded on demand, or else the current one. `cancelled` ends any load or wait."""
         wanted, is_admin = self.resolve(name), acting().is_admin
         while True:
             if wanted is None:
@@ -213,8 +212,8 @@ class ModelManager:
                     return self._made_current(lease) if chooses else lease
             elif chooses:
                 return self._load_on_demand(str(wanted), cancelled)
-            elif model and (lease := self._restart(model, cancelled)):
-                return lease
+            elif model and (restarted := self._restart(model, cancelled)):
+                return restarted
 
     def lease_as(self, name: str, loader_name: str, cancelled: threading.Event | None = None) -> Lease:
         """For one reply of a comparison. Which model and loader are in force, here and in other chats, stays as it is.
@@ -448,7 +447,7 @@ class ModelManager:
             route = replace(route, from_spare=False)
         leaving = [model.key for model in residents if model.key not in staying]
         if aside:
-            model = self._host.start_aside(route, leaving, job.task, fallback)
+            model = self._host.start_aside(route, leaving, {*self._chosen.values()}, job.task, fallback)
         else:
             model = self._host.switch(route, leaving, job.task, grace, fallback)
         facts = f"{route.summary}, on {model.runtime.device}, {model.runtime.context_length:,} tokens of context."
