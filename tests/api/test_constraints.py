@@ -18,8 +18,8 @@ def both_routes(server, **fields):
 
 
 def test_a_grammar_is_kept_to(server):
-    for text in both_routes(server, grammar='# two parts\nroot ::= ("yes" | "no") ": " code\ncode ::= [0-9]{3}'):
-        assert re.fullmatch(r"(yes|no): \d{3}", text)
+    for text in both_routes(server, grammar='# two parts\nroot ::= ("yes" | "no") "\\u00e9 " code\ncode ::= [0-9]{3}'):
+        assert re.fullmatch(r"(yes|no)é \d{3}", text)
 
 
 def test_json_schema_is_kept_to(server):

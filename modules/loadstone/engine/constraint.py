@@ -1,6 +1,7 @@
 """Keeps a reply to a grammar, by llguidance's masks. It works on logits, so on every runtime alike."""
 
 import json
+import re
 from collections.abc import Collection
 from functools import lru_cache
 from typing import Any
@@ -13,6 +14,7 @@ from loadstone.engine.vocabulary import Vocabulary
 from loadstone.errors import LoadstoneError
 
 _SPECIAL = b"\xff"  # llguidance's mark for a token that is no text
+_ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})|.)")
 _MOST_PROPERTIES = 2000  # of one object. The time to compile it grows with their square
 
 
@@ -73,7 +75,7 @@ def checked_gbnf(text: str) -> str:
     from llguidance.gbnf_to_lark import gbnf_to_lark
 
     try:
-        rules = gbnf_to_lark(text)
+        rules = gbnf_to_lark(_ESCAPE.sub(_spelt_out, text))
     except Exception as error:  # the library raises nothing narrower
         raise _unenforceable("grammar", str(error).split("\n")[0]) from None
     return checked_grammar(rules, "grammar")
@@ -85,6 +87,12 @@ def json_rule(schema: dict[str, Any]) -> str:
         raise _unenforceable("JSON schema", f"an object has {count:,} properties, and {_MOST_PROPERTIES:,} is the most")
     layout = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
     return f"%json {json.dumps({**schema, 'x-guidance': layout})}"
+
+
+def _spelt_out(escape: re.Match[str]) -> str:
+    """llguidance's converter drops the leading zeros of a \\u escape, and then cannot read it."""
+    code = int(escape[1] or escape[2] or "0", 16)
+    return chr(code) if code >= 0x80 else escape[0]
 
 
 def _most_properties(part: object) -> int:
