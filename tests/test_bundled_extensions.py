@@ -30,8 +30,11 @@ def server(tmp_path_factory, starter_dir):
     settings = {"documents-folder": str(home / "papers"), "example-banned_word": "Paris"}
     (home / "settings.json").write_text(json.dumps(settings))
     flags = f"--model-dir={starter_dir}", f"--model={STARTER}", f"--settings={home / 'settings.json'}"
+    (home / "users.txt").write_text("ada:a\nbob:b")
     with Server(
         home,
+        "--api-key=none",
+        f"--gradio-auth-path={home / 'users.txt'}",
         "--no-spare-worker",
         "--no-ui",
         *flags,
@@ -41,7 +44,20 @@ def server(tmp_path_factory, starter_dir):
         "spoken_replies",
         "example",
     ) as running:
+        running.http.auth = ("ada", "a")
         yield running
+
+
+def test_another_user_is_told_nothing_of_the_documents_or_of_everyones_replies(server):
+    def asked_by(user):
+        body = {"messages": [{"role": "user", "content": "How often are tomatoes watered?"}], "max_tokens": 1}
+        return server.http.post("/v1/chat/completions", json=body, auth=user).json()
+
+    own, other = asked_by(("ada", "a")), asked_by(("bob", "b"))
+    assert ["plants.md" in str(reply) for reply in (own, other)] == [True, False]
+    assert other["usage"]["prompt_tokens"] < own["usage"]["prompt_tokens"] - 20
+    for route, words in {"documents/search?q=tomatoes": "not been shared", "example/counts": "administrator"}.items():
+        assert words in error_of(server.http.get(f"/extensions/{route}", auth=("bob", "b")), 403)
 
 
 def test_documents_are_found_by_meaning_and_named(server):

@@ -12,6 +12,7 @@ from loadstone.chat.contenders import Contender
 from loadstone.chat.records import ChatSettings
 from loadstone.errors import LoadstoneError
 from loadstone.extensions import workers
+from loadstone.people import Person, acting_as
 from loadstone.shared import SharedState
 from scripts.harness import ROOT
 from tests.support.chats import answer, prompt_of, texts, with_template, write_extension
@@ -75,7 +76,8 @@ def start(app_settings, tmp_path):
 
         def with_extensions(model="plain", stored=None, **sources):
             for name, source in sources.items():
-                write_extension(tmp_path, name, source)
+                if source is not None:
+                    write_extension(tmp_path, name, source)
             settings = replace(app_settings, extensions=tuple(sources), stored=stored or {}, spare_worker=False)
             shared = stack.enter_context(closing(SharedState(settings)))
             if model:
@@ -204,6 +206,51 @@ def test_a_tools_result_goes_back_to_the_model(start, tmp_path, call, result):
     assert prompt.endswith(f"|Wait. <tool_call>{call}</tool_call>|<tool_response>\n{result}\n</tool_response>|Then")
     described = json.loads(prompt.split("\n")[2])
     assert (described["description"], described["parameters"]["required"]) == ("Adds up.", ["a"])
+
+
+def test_hooks_and_tools_know_who_is_asking_and_the_model_cannot_say_otherwise(start, tmp_path):
+    source = """
+        @extension.tool
+        def whoami(user: User) -> str:
+            return f"{user.name} {user.is_admin}"
+        @extension.output
+        def _(text, reply):
+            return f"{reply.user.name} {reply.user.is_admin}"
+    """
+    template = "{% for m in messages %}{{ m.content }}|{% endfor %}{{ 'Then' if messages | length > 2 }}"
+    with_template(
+        tmp_path / "models" / "caller", ["<tool_call>", '{"name": "whoami"}', "</tool_call>", "Then", "."], template
+    )
+    shared = start("caller", who=source)
+    with acting_as(Person("bob", is_admin=False)):
+        chat_id = shared.chats.send(None, "a", {})
+        reply, prompt = answer(shared, chat_id), prompt_of(shared, chat_id)
+    assert (reply.content, reply.details["tool_calls"][0]["result"]) == ("bob False", "bob False")
+    assert json.loads(prompt.split("\n")[2])["parameters"]["properties"] == {}
+    claimed = shared.extensions.chain(shared.models.current, is_chat=True).tools["whoami"].run({"user": {"name": "a"}})
+    assert "Extra inputs are not permitted" in claimed
+
+
+def test_a_remembered_setting_lasts_until_the_settings_file_is_edited(start, tmp_path):
+    def started(**stored):
+        return start(None, {"notes-" + key: value for key, value in stored.items()}, notes=None).extensions.get("notes")
+
+    write_extension(tmp_path, "notes", "from loadstone.extension import *\nextension = Extension(settings={'Size': 1})")
+    started().api.remember(Size=2)
+    assert [started(**stored).api.settings["Size"] for stored in ({}, {"size": 3}, {})] == [2, 3, 1]
+
+    path = tmp_path / "data" / "extensions" / "notes" / "remembered.json"
+    path.write_text('{"version": 1, "settings": {"size": {"value": 4, "instead_of": 3}}}')
+    assert started(size=3).api.settings == {"Size": 4}
+    path.write_text(newer := '{"version": 2, "settings": {}}')
+    assert ("a newer Loadstone wrote it" in started().problem, path.read_text()) == (True, newer)
+
+
+@pytest.mark.parametrize(("value", "note"), [(True, "nothing to look up yet"), ("false", "must be true or false")])
+def test_the_settings_file_shares_the_documents_only_with_a_plain_true(start, value, note):
+    shared = start(stored={"documents-shared": value}, documents=None)
+    with acting_as(Person("bob", is_admin=False)):
+        assert note in answer(shared, shared.chats.send(None, "a", {})).details["notes"][0]
 
 
 def test_a_model_cannot_call_tools_for_ever(start, tmp_path):

@@ -1,6 +1,7 @@
 """Answers from a folder of your documents, and names its sources.
 
-The passages that are nearest in meaning to a message go to the model with it.
+The passages that are nearest in meaning to a message go to the model with it. The documents are the administrator's:
+other users are told nothing of them, unless they are shared.
 """
 
 import re
@@ -8,15 +9,21 @@ from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
-from loadstone.extension import Extension, HttpRequest, Message, Refusal, Reply
+from loadstone.extension import Extension, Forbidden, HttpRequest, Message, Refusal, Reply, User
 
 from .index import Embedded, Index, Passage
 
 extension = Extension(
     "Documents",
-    settings={"folder": "", "passages": 3, "least_similarity": 0.25, "model": "sentence-transformers/all-MiniLM-L6-v2"},
+    settings={
+        "folder": "",
+        "on": True,
+        "shared": False,
+        "passages": 3,
+        "least_similarity": 0.25,
+        "model": "sentence-transformers/all-MiniLM-L6-v2",
+    },
 )
-state = {"on": True}
 
 
 @extension.worker
@@ -36,13 +43,24 @@ def index() -> Index:
     return Index(folder, extension.data_dir / "cache", extension.settings["model"], extension.read_text, embed)
 
 
+def is_set(switch: str) -> bool:
+    """Strictly, because "false" in quotes would count as true."""
+    if not isinstance(value := extension.settings[switch], bool):
+        raise Refusal(f"documents-{switch} must be true or false, with no quotes. Correct it in the settings file.")
+    return value
+
+
+def may_read(user: User) -> bool:
+    return user.is_admin or is_set("shared")
+
+
 def find(question: str) -> list[Passage]:
     return index().nearest(question, int(extension.settings["passages"]), float(extension.settings["least_similarity"]))
 
 
 @extension.messages
 def add_passages(messages: list[Message], reply: Reply) -> list[Message]:
-    if not state["on"] or messages[-1].role != "user":
+    if not (is_set("on") and may_read(reply.user)) or messages[-1].role != "user":
         return messages
     reply.state["passages"] = passages = find(messages[-1].content)
     if not passages:
@@ -63,6 +81,8 @@ def add_sources(text: str, reply: Reply) -> str:
 
 @extension.route("GET", "search")
 def search(request: HttpRequest) -> list[dict[str, object]]:
+    if not may_read(request.user):
+        raise Forbidden("They are the administrator's, and have not been shared.")
     if not (question := request.query.get("q", "").strip()):
         raise Refusal("Give the words to search for, as ?q=WORDS.")
     return [vars(passage) for passage in find(question)]
@@ -79,8 +99,12 @@ def panel() -> None:
             return str(refusal)
         return index().summary()
 
-    switch = gr.Checkbox(lambda: state["on"], label="Look things up in my documents")
-    switch.input(lambda on: state.update(on=on), switch, queue=False)
+    def switch(setting: str, label: str) -> None:
+        box = gr.Checkbox(lambda: extension.settings[setting] is True, label=label)
+        box.input(lambda on: extension.remember(**{setting: on}), box, queue=False, trigger_mode="always_last")
+
+    switch("on", "Look things up in my documents")
+    switch("shared", "Share them with everyone who signs in")
     summary = gr.Textbox(lambda: index().summary(), label="Folder", lines=3, interactive=False)
     gr.Button("Read the folder now", size="sm").click(read_now, None, summary, queue=False)
 

@@ -7,7 +7,7 @@ import random
 from datetime import date
 from typing import Any
 
-from loadstone.extension import Extension, HttpRequest, Logits, ModelFiles, Refusal, Reply, Step
+from loadstone.extension import Extension, Forbidden, HttpRequest, Logits, ModelFiles, Refusal, Reply, Step
 
 # These are the defaults. In settings.json, {"example-banned_word": "perhaps"} changes one.
 extension = Extension("Example", settings={"banned_word": "delve", "signature": ""})
@@ -51,7 +51,9 @@ def roll_dice(count: int = 1, sides: int = 6) -> list[int]:
 
 @extension.route("GET", "counts")
 def counts(request: HttpRequest) -> dict[str, int]:
-    # At /extensions/example/counts, behind the same password as the rest.
+    # At /extensions/example/counts, behind the same password as the rest. Any user can call a route, so it checks.
+    if not request.user.is_admin:
+        raise Forbidden("The counts are of everyone's replies, so only an administrator sees them.")
     return seen
 
 
@@ -59,8 +61,9 @@ def counts(request: HttpRequest) -> dict[str, int]:
 def panel() -> None:
     import gradio as gr  # here, because other processes import this script too, and have no use for it
 
+    # Only administrators get a panel. A value that is a function is kept up to date.
     box = gr.Textbox(lambda: extension.settings["signature"], label="Sign each reply with")
-    box.change(lambda text: extension.settings.update(signature=text), box, queue=False)
+    box.input(lambda text: extension.remember(signature=text), box, queue=False, trigger_mode="always_last")
 
 
 @extension.loader("eager", "PyTorch with transformers' plainest attention, from the example extension.")

@@ -11,7 +11,21 @@ from typing import Any, Literal, ParamSpec, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-__all__ = ["Extension", "HttpRequest", "HttpResponse", "Logits", "Message", "ModelFiles", "Refusal", "Reply", "Step"]
+from loadstone.people import acting
+
+__all__ = [
+    "Extension",
+    "Forbidden",
+    "HttpRequest",
+    "HttpResponse",
+    "Logits",
+    "Message",
+    "ModelFiles",
+    "Refusal",
+    "Reply",
+    "Step",
+    "User",
+]
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -25,12 +39,26 @@ class Message:
 
 
 @dataclass(frozen=True)
+class User:
+    """Who is asking. A tool is given it in any argument of this type, which the model is not shown."""
+
+    name: str  # empty for the key's holder, and where there is no sign-in
+    is_admin: bool
+
+
+def _asking() -> User:
+    person = acting()
+    return User(person.name, person.is_admin)
+
+
+@dataclass(frozen=True)
 class Reply:
     """The reply that a hook is called for."""
 
     model: str
     is_chat: bool  # or else free text, from the notebook or /v1/completions
     state: dict[str, Any] = field(default_factory=dict)  # this extension's own, from one of its hooks to the next
+    user: User = field(default_factory=_asking)
 
 
 @dataclass(frozen=True)
@@ -53,6 +81,7 @@ class ModelFiles:
 class HttpRequest:
     body: bytes
     query: Mapping[str, str]
+    user: User = field(default_factory=_asking)
 
 
 @dataclass(frozen=True)
@@ -63,6 +92,10 @@ class HttpResponse:
 
 class Refusal(Exception):
     """Raise it from a hook, route, tool or worker to turn down bad input. The extension stays on."""
+
+
+class Forbidden(Refusal):
+    """A refusal because of who is asking. From a route, it is a 403."""
 
 
 Logits = NDArray[np.float32]
@@ -94,6 +127,7 @@ class _Hooks:
     packages: list[tuple[str, str, str]] = field(default_factory=list)
     call_worker: Callable[[int, tuple[Any, ...], dict[str, Any]], Any] | None = None  # set by the web process
     read_text: Callable[[Path], str] | None = None  # likewise
+    remember: Callable[[dict[str, Any]], None] | None = None  # likewise
 
 
 class Extension:
@@ -176,6 +210,14 @@ class Extension:
         if self.hooks.read_text is None:
             raise RuntimeError("A document can be read only from a hook, route or tool of the web process.")
         return self.hooks.read_text(path)
+
+    def remember(self, **settings: Any) -> None:
+        """Changes settings for everyone, and keeps them over a restart. Their values must fit in JSON."""
+        if self.hooks.remember is None:
+            raise RuntimeError("A setting can be changed only from a hook, route, tool or panel of the web process.")
+        if unknown := settings.keys() - self.settings.keys():
+            raise KeyError(f"there is no setting named {min(unknown)}. Give it a default in Extension(settings=...)")
+        self.hooks.remember(settings)
 
     def requires(self, package: str, version: str, *, module: str) -> None:
         """Installs a package in the background once the extension is enabled. Its workers wait for it."""

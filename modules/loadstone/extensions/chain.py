@@ -20,9 +20,14 @@ class Chain:
 
     def __init__(self, enabled: Sequence[Enabled], tools: Mapping[str, Tool], model: Model, is_chat: bool) -> None:
         self.notes: list[str] = []
-        self.tools = {name: tool for name, tool in tools.items() if is_chat and tool.owner.is_on}
         self._enabled, self._model, self._is_chat = enabled, model, is_chat
+        # Who is asking is noted now, as some hooks run later, on other threads.
         self._replies = {one.name: Reply(model.name, is_chat) for one in enabled}
+        self.tools = {
+            name: tool.for_user(self._replies[tool.owner.name].user)
+            for name, tool in tools.items()
+            if is_chat and tool.owner in enabled
+        }
         self._state: State = {}
 
     @property

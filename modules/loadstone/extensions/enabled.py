@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
 
-from loadstone.errors import LoadstoneError
-from loadstone.extension import Extension, Refusal
+from loadstone.errors import ForbiddenError, LoadstoneError
+from loadstone.extension import Extension, Forbidden, Refusal
 from loadstone.extensions.workers import WorkerFailure
 from loadstone.scripting.importing import Script, describe
 
@@ -53,6 +53,8 @@ class Enabled:
         """Whatever the block raises leaves as a LoadstoneError. All but a refusal switch the extension off."""
         try:
             yield
+        except Forbidden as refusal:
+            raise ForbiddenError(f"{self.title}: {refusal}") from None
         except Refusal as refusal:
             raise LoadstoneError(f"{self.title}: {refusal}") from None
         except (Exception, SystemExit) as error:

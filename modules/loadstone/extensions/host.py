@@ -1,6 +1,7 @@
 """Finds the enabled extensions, starts them, and hands out what they add."""
 
 import logging
+import uuid
 from collections.abc import Callable
 from functools import cache, partial
 from importlib import metadata
@@ -13,6 +14,7 @@ from loadstone.extension import Refusal
 from loadstone.extensions.chain import Chain, changes_output
 from loadstone.extensions.classic import UNSUPPORTED, hook_of
 from loadstone.extensions.enabled import Enabled
+from loadstone.extensions.stored_settings import StoredSettings
 from loadstone.extensions.tools import Tool
 from loadstone.extensions.workers import Worker
 from loadstone.install.installer import Installer
@@ -55,6 +57,7 @@ class Extensions:
         read_text: Callable[[Path], str],
     ) -> None:
         self.enabled: list[Enabled] = []
+        self.settings_revision = uuid.uuid4().hex  # changes whenever a panel may show a setting that is not in force
         self._settings, self._installer, self._read_text = settings, installer, read_text
         self._tools: dict[str, Tool] = {}
         self._loaders: dict[str, tuple[Enabled, Loader]] = {}
@@ -101,11 +104,14 @@ class Extensions:
             return one
         if missing := missing_imports(folder):
             one.note(f"It uses these parts of text-generation-webui, which are not here: {', '.join(missing)}.")
+        configured, stored = one.script.own_settings, StoredSettings(one.script)
         with one.attempt("its script"):
+            one.script = stored.restore()
             forget_script(name)
             one.module = import_script(one.script)
             one.api = extension_in(one.module)
-            self._review(one)
+            one.api.hooks.remember = partial(self._remember, stored, one)
+            self._review(one, configured)
             self._register(one)
             if setup := hook_of(one, "setup"):
                 setup()
@@ -113,11 +119,18 @@ class Extensions:
             log.info("The extension %s is on.", name)
         return one
 
-    def _review(self, one: Enabled) -> None:
+    def _remember(self, stored: StoredSettings, one: Enabled, settings: dict[str, Any]) -> None:
+        try:
+            stored.remember(settings)
+            one.api.settings.update(settings)
+        finally:
+            self.settings_revision = uuid.uuid4().hex
+
+    def _review(self, one: Enabled, configured: dict[str, Any]) -> None:
         if unsupported := [name for name in UNSUPPORTED if hasattr(one.module, name)]:
             one.note(f"These hooks are not supported, and will not be called: {', '.join(unsupported)}.")
         known = [str(key).lower() for key in (*one.api.settings, *one.params)]
-        if unknown := [key for key in one.script.own_settings if key.lower() not in known]:
+        if unknown := [key for key in configured if key.lower() not in known]:
             one.note(f"It has no setting named {format_names(unknown)}. It has: {', '.join(known) or 'none'}.")
 
     def _register(self, one: Enabled) -> None:
