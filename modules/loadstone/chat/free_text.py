@@ -32,6 +32,11 @@ class FreeText:
     def is_writing(self) -> bool:
         return bool(self.task and self.task.running)
 
+    @property
+    def revision(self) -> str:
+        """Changes when an open tab is out of date. What the model writes reaches it by a stream."""
+        return self.task.id if self.task and self.task.running else self.notebook.revision
+
     def change(self, action: Callable[[], object]) -> None:
         with self._lock:
             if self.is_writing:

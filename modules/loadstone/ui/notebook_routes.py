@@ -19,6 +19,7 @@ from loadstone.ui.transcript import UPDATE_SECONDS, event_line, event_stream
 
 class _Order(BaseModel):
     text: str | None = None  # as the tab has it, if that has changed
+    base: str | None = None  # as the tab had it before that
     writer: str = ""
     max_tokens: str = ""
     preset: str = ""
@@ -28,12 +29,14 @@ class _Order(BaseModel):
 def notebook_routes(shared: SharedState) -> APIRouter:
     router = APIRouter(prefix="/ui/notebook")
 
-    def state(*, with_text: bool = True) -> dict[str, Any]:
+    def state(known_text: str | None = None) -> dict[str, Any]:
         writing = shared.free_text
+        revision = writing.revision  # first: if the text changes meanwhile, the tab must find itself out of date
         is_writing, page, model = writing.is_writing, writing.notebook.page(), shared.models.current
         count = fragment("notebook.count", tokens=count_tokens(model, page.text), exact=can_count(model), model=model)
-        text = {"text": writing.given if is_writing else page.text} if with_text else {}
-        return text | {"count": count, "undo": page.can_undo, "redo": page.can_redo, "writing": is_writing}
+        text = writing.given if is_writing else page.text
+        shown = {"count": count, "undo": page.can_undo, "redo": page.can_redo, "writing": is_writing}
+        return shown | {"revision": revision} | ({} if text == known_text else {"text": text})
 
     @router.get("")
     def read() -> dict[str, Any]:
@@ -50,7 +53,7 @@ def notebook_routes(shared: SharedState) -> APIRouter:
     def change(action: Literal["save", "undo", "redo", "continue"], order: _Order) -> dict[str, Any]:
         writing, notebook = shared.free_text, shared.free_text.notebook
         if (text := order.text) is not None:
-            writing.change(lambda: notebook.save(text, order.writer))
+            writing.change(lambda: notebook.save(text, order.writer, order.base))
         if action == "continue":
             if not (order.max_tokens.isdecimal() and len(order.max_tokens) < 10 and int(order.max_tokens)):
                 raise LoadstoneError("The number of new tokens must be a whole number from 1 up.")
@@ -59,7 +62,7 @@ def notebook_routes(shared: SharedState) -> APIRouter:
             return {"text": writing.given, "writing": True}
         if action != "save":
             writing.change(notebook.undo if action == "undo" else notebook.redo)
-        return state(with_text=action != "save")
+        return state(order.text)
 
     @router.get("/live")
     async def live() -> StreamingResponse:

@@ -1,28 +1,73 @@
-// The Notebook tab. The server keeps the text and its steps.
+// The Notebook tab. The server keeps the text and its steps, and merges what several tabs write.
 const notebook = (() => {
   const STEP_SECONDS = 10; // typing after a longer pause is a new step to undo
   const part = (name) => byId(`notebook-${name}`);
   const controls = () => [...part("bar").querySelectorAll("[name]")];
-  let [unsaved, writing, typedAt, writer, saveTimer, seen] = [false, false, 0, "", null, null];
+
+  // `steps` wait to be saved, each as {text, writer}. The first was made from `base`. Both outlive a reload.
+  let { base, steps } = JSON.parse(sessionStorage.getItem("notebook-steps")) ?? { base: "", steps: [] };
+  sessionStorage.removeItem("notebook-steps"); // or a duplicate of this browser tab would save them again
+  let tooLarge = null; // a step that the server has refused for its size
+  let lastEdit = null; // {writer, time, adds}, while the next edit may join its step
+  let writing = false;
+  let composing = false;
+  let saveTimer = null;
+  let shownChoices = "";
+  let seenRevision = null; // of the text that the box shows
+  let seenStatus = null;
+  let failure = null; // the notice of a request that failed
   let turn = Promise.resolve();
+  let waiting = 0;
 
   // One request at a time, so that they arrive in order.
-  const inTurn = (work) => (turn = turn.then(work).catch((error) => part("notice").replaceChildren(problem(error.message))));
+  function inTurn(work) {
+    waiting += 1;
+    turn = turn
+      .then(work)
+      .catch((error) => part("notice").replaceChildren((failure = problem(error.message))))
+      .finally(() => (waiting -= 1));
+    return turn;
+  }
+
+  // What differs between two texts: from `start` to `end` of the old one gave way to `added`.
+  function difference(old, text) {
+    const most = Math.min(old.length, text.length);
+    let [start, tail] = [0, 0];
+    while (start < most && old[start] === text[start]) start += 1;
+    while (tail < most - start && old.at(-1 - tail) === text.at(-1 - tail)) tail += 1;
+    return { start, end: old.length - tail, added: text.slice(start, text.length - tail) };
+  }
+
+  // Only what differs is replaced, so the caret keeps its place.
+  function showText(text) {
+    const { start, end, added } = difference(part("text").value, text);
+    if (added || end > start) part("text").setRangeText(added, start, end, part("text").value ? "preserve" : "end");
+  }
+
+  function showChoices(html) {
+    const chosen = Object.fromEntries(controls().map(({ name, value }) => [name, value]));
+    part("choices").innerHTML = shownChoices = html;
+    for (const select of part("choices").querySelectorAll("select")) {
+      select.value = chosen[select.name] ?? "";
+      select.value ||= ""; // its choice has been removed
+    }
+  }
 
   function show(state) {
-    if ("text" in state && !unsaved && part("text").value !== state.text) part("text").value = state.text;
-    if (state.count) part("count").innerHTML = state.count;
-    if (state.choices) {
-      const chosen = controls().map(({ value }) => value);
-      part("choices").innerHTML = state.choices;
-      controls().forEach((control, at) => ((control.value = chosen[at] ?? ""), (control.value ||= "")));
+    const isAhead = steps.length > 0 || composing; // the box has more than the server, so the next save merges the two
+    if (!isAhead) {
+      seenRevision = state.revision;
+      if ("text" in state && state.text !== base) [base, lastEdit] = [state.text, null];
     }
+    if (!composing) showText(steps.at(-1)?.text ?? base);
+    if (state.count) part("count").innerHTML = state.count;
+    if (state.choices && state.choices !== shownChoices) showChoices(state.choices);
     const starts = state.writing && !writing;
     part("text").readOnly = part("continue").hidden = writing = state.writing;
     part("stop").hidden = !writing;
-    part("undo").disabled = writing || !state.undo;
+    part("undo").disabled = writing || !(state.undo || steps.length);
     part("redo").disabled = writing || !state.redo;
-    if (starts) watch(state.text ?? part("text").value);
+    if (starts) watch(state.text ?? base);
   }
 
   function watch(given) {
@@ -37,47 +82,95 @@ const notebook = (() => {
       stream.close();
       part("notice").innerHTML = notice;
       inTurn(async () => {
-        show(await ask("notebook"));
+        const state = await ask("notebook").finally(() => (writing = false));
+        show(state);
         if (atEnd) box.scrollTop = box.scrollHeight;
       });
     };
   }
 
-  function change(action) {
+  async function saveSteps() {
     clearTimeout(saveTimer);
+    while (steps.length && !writing) {
+      if (steps[0] === tooLarge && steps.length > 1) steps.shift();
+      const step = steps[0];
+      const state = await ask("notebook/save", { ...step, base }).catch((error) => {
+        if (error.status === 413) tooLarge = step;
+        throw error;
+      });
+      base = step.text;
+      if (steps[0] === step) steps.shift(); // or else more has been typed into it meanwhile
+      failure?.remove();
+      show(state);
+    }
+  }
+
+  function change(action) {
     inTurn(async () => {
-      const text = unsaved ? part("text").value : null;
-      const order = { text, writer, ...Object.fromEntries(controls().map(({ name, value }) => [name, value])) };
-      const state = await ask(`notebook/${action}`, order);
-      unsaved &&= text !== part("text").value;
-      if (!unsaved) sessionStorage.removeItem("notebook");
-      if (action !== "save") (typedAt = 0), part("notice").replaceChildren();
+      await saveSteps();
+      const state = await ask(`notebook/${action}`, Object.fromEntries(controls().map(({ name, value }) => [name, value])));
+      lastEdit = null;
+      part("notice").replaceChildren();
       show(state);
     });
   }
 
-  function typed() {
-    if (Date.now() - typedAt > STEP_SECONDS * 1000) writer = String(Math.random());
-    [unsaved, typedAt, part("undo").disabled] = [true, Date.now(), false];
+  // Deleting what has just been typed starts a new step, so that Undo can bring it back.
+  function edited() {
+    const [text, before] = [part("text").value, steps.at(-1)?.text ?? base];
+    if (composing || writing || text === before) return;
+    const { start, end, added } = difference(before, text);
+    const isRecent = lastEdit && Date.now() - lastEdit.time < STEP_SECONDS * 1000;
+    const writer = isRecent && !(lastEdit.adds && end > start) ? lastEdit.writer : String(Math.random());
+    if (steps.at(-1)?.writer === writer) steps.pop();
+    steps.push({ text, writer });
+    lastEdit = { writer, time: Date.now(), adds: added !== "" };
+    part("undo").disabled = false;
     clearTimeout(saveTimer);
-    saveTimer = setTimeout(() => change("save"), 500);
+    saveTimer = setTimeout(save, 500);
   }
 
+  const save = () => inTurn(saveSteps);
+  const onText = (kind, handler) => document.addEventListener(kind, ({ target }) => target === part("text") && handler());
+  onText("input", edited);
+  onText("compositionstart", () => (composing = true));
+  onText("compositionend", () => ((composing = false), edited()));
+  onText("focusout", save);
   for (const action of ["continue", "undo", "redo"]) onClick(`#notebook-${action}`, () => change(action));
   onClick("#notebook-stop", () => ask("notebook/stop", {}).catch(explain));
-  document.addEventListener("input", ({ target }) => target === part("text") && typed());
-  addEventListener("pagehide", () => unsaved && sessionStorage.setItem("notebook", part("text").value));
+  document.addEventListener("input", ({ target }) => target.closest?.("#notebook-bar") && failure?.remove());
+  document.addEventListener("visibilitychange", () => document.hidden && part("text") && save());
+  addEventListener("pagehide", () => {
+    if (composing) (composing = false), edited();
+    if (steps.length) keep();
+  });
 
-  // Reads it afresh when its tab is opened, and when the model has changed.
-  function look(showing, revision) {
-    showing &&= part("text"); // Gradio builds a tab when it is first shown
-    if (showing && seen !== revision && !writing) {
-      const kept = sessionStorage.getItem("notebook");
-      if (kept !== null && !unsaved) (part("text").value = kept), typed();
-      if (unsaved) change("save");
-      inTurn(async () => show(await ask("notebook")));
+  // The storage holds a few megabytes. If the steps do not fit, their outcome still may.
+  function keep() {
+    for (const kept of [{ base, steps }, { base, steps: steps.slice(-1) }, { base: null, steps: steps.slice(-1) }]) {
+      try {
+        return sessionStorage.setItem("notebook-steps", JSON.stringify(kept));
+      } catch {
+        sessionStorage.removeItem("notebook-steps");
+      }
     }
-    seen = showing ? revision : null;
+  }
+
+  // Reads it afresh when its tab is opened, when the model has changed, and when another tab has changed the text.
+  function look(showing, status, revision) {
+    if (!part("text") || writing || waiting) return; // Gradio builds a tab when it is first shown
+    const isTyping = lastEdit && Date.now() - lastEdit.time < 500;
+    const isOutdated = status !== seenStatus || (revision !== seenRevision && !steps.length);
+    if (showing && isOutdated && !isTyping) {
+      inTurn(async () => {
+        show(await ask("notebook"));
+        seenStatus = status;
+        await saveSteps();
+      });
+    } else if (steps.length && steps.at(-1) !== tooLarge && !isTyping) {
+      save(); // again, after a failure
+    }
+    if (!showing) seenStatus = null;
   }
 
   return { look };
