@@ -52,6 +52,10 @@ class Calibrations:
     def __init__(self, settings: Settings, models: ModelManager, texts: Texts) -> None:
         self._settings, self._models, self._texts = settings, models, texts
 
+    @property
+    def home(self) -> Path:
+        return self.folder("any model").parent
+
     def folder(self, model: str) -> Path:
         return calibration_folder(self._settings, model)
 

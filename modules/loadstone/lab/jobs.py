@@ -15,6 +15,7 @@ from loadstone.lab.quantizing import Order, Quantizer
 from loadstone.lab.sources import already_quantized, job_for
 from loadstone.lab.texts import Texts
 from loadstone.lab.windows import Windowing
+from loadstone.lab.workshop import clear_workshop
 from loadstone.loaders.manager import ModelManager
 from loadstone.settings import Settings
 from loadstone.softprompts.library import SoftPromptLibrary
@@ -34,6 +35,8 @@ class Lab:
         self.task: Task | None = None
         self.outcome: list[str] = []  # what the latest job has to say
         self._models, self._starting = models, threading.Lock()
+        for home in (*settings.model_dirs, self.calibrations.home):
+            clear_workshop(home)
 
     def start(self, title: str, work: Callable[[Task, list[str]], object]) -> Task:
         """`work` adds what it has to say to the list."""

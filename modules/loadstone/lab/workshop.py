@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from loadstone.engine.scratch import Scratch, new_scratch
+from loadstone.engine.scratch import Scratch, clear_abandoned, new_scratch
 from loadstone.errors import LoadstoneError
 from loadstone.planning.budget import DISK_HEADROOM
 from loadstone.units import format_bytes
@@ -52,6 +52,13 @@ def workshop(home: Path, name: str) -> Iterator[Path]:
     finally:
         with suppress(OSError):  # another job is at work in it
             shop.rmdir()
+
+
+def clear_workshop(home: Path) -> None:
+    """Removes what killed jobs have left. The folder of a job that is at work is locked, and stays."""
+    with suppress(OSError):
+        clear_abandoned(home / _WORKSHOP)
+        (home / _WORKSHOP).rmdir()
 
 
 def beside(result: Path, name: str) -> Path:
