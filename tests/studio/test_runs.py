@@ -14,7 +14,7 @@ from safetensors.numpy import save_file
 from loadstone.errors import BusyError, LoadstoneError
 from loadstone.softprompts.mixing import Part
 from loadstone.studio.examples import Dataset
-from loadstone.studio.runs import RunStore
+from loadstone.studio.runs import Run, RunStore
 from loadstone.studio.workbench import Comparison
 from loadstone.tasks import Task
 from scripts.harness import command, command_environment, run_command
@@ -60,6 +60,24 @@ def test_a_stopped_run_keeps_its_best_step_and_resumes_as_if_it_had_not_stopped(
     assert shared.models.current is None
     training.forget(whole.id)
     assert [stored.name for stored in training.runs.all()] == ["a: b"]
+    with pytest.raises(LoadstoneError, match="The run that trained whole is no longer kept"):
+        shared.workbench.compare(Part("whole"), "llama-fp16", None, Comparison("", 0), Task("Comparing"))
+    with pytest.raises(LoadstoneError, match="peft was not trained here"):
+        shared.workbench.compare(Part("peft"), "llama-fp16", None, Comparison("", 0), Task("Comparing"))
+
+
+@pytest.mark.parametrize(
+    ("count", "loss", "ending"),
+    [
+        (1, 0.61, "on 1 held-out question, {} is 0.61, against 1 with no soft prompt. That is too few to tell"),
+        (16, 0.61, "on 16 held-out questions, {} is 0.61, against 1 with no soft prompt.$"),
+        (16, 1.2, "is 1.2, against 1 with no soft prompt. So it does not help.$"),
+    ],
+)
+def test_an_outcome_gives_its_count_and_claims_no_more_than_was_measured(count, loss, ending):
+    run = Run("a", "model", {"steps": 4, "vectors": 16}, "questions", "system prompt", "Be brief.", loss_without=1)
+    run.checks, run.held_out_count = [(0, 2), (4, loss)], count
+    assert re.search(ending.format("the KL from the model under its system prompt"), run.outcome)
 
 
 def test_a_diverging_run_says_so_and_saves_nothing(shared):
@@ -104,6 +122,7 @@ def test_version_1_of_a_run_and_of_its_soft_prompt_opens_whole(shared):
     assert (prompt.title, prompt.provenance["run"], prompt.provenance["step"]) == ("kept", run.id, run.best[0])
     assert prompt.rows.tolist() == shared.training.runs.arrays(run)["best"].tolist()
     assert {example.turns[1].content for example in shared.training.runs.examples(run, "trained")} == {REPLY}
+    assert "on 1 held-out example, the loss is" in run.outcome
     resumed, task = ended(shared.training.resume("kept", {}))
     assert (task.state, resumed.losses[: len(run.losses)], len(resumed.losses)) == ("done", run.losses, run.steps)
 
@@ -135,7 +154,8 @@ def test_the_command_from_a_file_to_an_export(tmp_path, zoo):
         assert "being trained" in run("resume", "mine", status=1)
         next(line for line in process.stderr if "Step" in line and int(line.split("Step")[1].split()[0]) > 50)
         process.send_signal(signal.SIGTERM)
-        assert "To go on: loadstone softprompt resume mine" in process.communicate()[0]
+        said = process.communicate()[0]
+    assert re.search(r"on 1 held-out example.*too few to tell.*To go on: loadstone softprompt resume mine", said, re.S)
     assert "mine: 3 vectors, 128 wide, for llama-fp16" in run("list")
     assert re.findall(r"(?m)^ +(\d) #", run("inspect", "mine")) == ["1", "2", "3"]
     assert "Loss on 1 example that its training held out" in run("compare", "mine", "--message=Hi")

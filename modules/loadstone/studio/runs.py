@@ -18,11 +18,15 @@ from loadstone.errors import BadFileError, LoadstoneError, NotFoundError
 from loadstone.files import locked, read_object, write_object, writing_to, written_aside
 from loadstone.softprompts.soft_prompt import Rows
 from loadstone.studio.examples import Example
+from loadstone.units import format_number
 
 log = logging.getLogger(__name__)
 
 _VERSION, _FILE = 1, "run.safetensors"
 _STARTING_SECONDS = 60  # after which a run that lives holds its lock
+_HELD_OUT_UNITS = {"examples": "example", "text": "passage", "system prompt": "question"}
+# The best step is chosen on the same examples, so on a handful it can look good by chance.
+_FEWEST_TO_JUDGE_BY = 8
 Part = Literal["trained", "held-out", "answered"]  # the last is the held-out examples, with any replies made for them
 
 
@@ -51,6 +55,7 @@ class Run:
     replies: list[str] = field(default_factory=list)
     seconds: float = 0
     saved_as: str = ""
+    held_out_count: int = 0  # not stored: it is that of the examples beside the run
 
     @property
     def steps(self) -> int:
@@ -65,14 +70,13 @@ class Run:
         if not (self.best and self.best[0] and self.loss_without):
             return ""
         (step, loss), without = self.best, self.loss_without
-        if loss >= without:
-            return f"It does no better than no soft prompt: held-out loss is {loss:.3g} with it, {without:.3g} without."
-        if self.system_prompt:
-            return (
-                f"At step {step}, {self.options['vectors']} vectors do {1 - loss / without:.0%} of what the system "
-                f"prompt's {self.prompt_tokens} tokens do: held-out KL fell from {without:.3g} to {loss:.3g}."
-            )
-        return f"At step {step}, held-out loss is {loss:.3g}, against {without:.3g} without a soft prompt."
+        unit = _HELD_OUT_UNITS[self.method]
+        held_out = format_number(self.held_out_count, f"held-out {unit}")
+        measure = "the KL from the model under its system prompt" if self.system_prompt else "the loss"
+        figures = f"At step {step}, on {held_out}, {measure} is {loss:.3g}, against {without:.3g} with no soft prompt."
+        if self.held_out_count < _FEWEST_TO_JUDGE_BY:
+            return f"{figures} That is too few to tell how it does on others: hold out {_FEWEST_TO_JUDGE_BY} or more."
+        return f"{figures} So it does not help." if loss >= without else figures
 
 
 class RunStore:
@@ -102,8 +106,9 @@ class RunStore:
 
     def save(self, run: Run, arrays: dict[str, Rows]) -> None:
         """One file, so that the history and the vectors are always of the same step."""
+        stored = {name: value for name, value in asdict(run).items() if name != "held_out_count"}
         with self._writing(), written_aside(self._folder / run.id / _FILE) as aside:
-            aside.write_bytes(save(arrays, {"version": str(_VERSION), "run": json.dumps(asdict(run))}))
+            aside.write_bytes(save(arrays, {"version": str(_VERSION), "run": json.dumps(stored)}))
 
     def examples(self, run: Run, part: Part) -> tuple[Example, ...]:
         stored = read_object(self._folder / run.id / f"{part}.json")
@@ -143,6 +148,7 @@ def _read(path: Path) -> Run:
         if stored["version"] != str(_VERSION):
             raise BadFileError(f"{path} was written by a newer Loadstone. Update this one.")
         run = Run(**json.loads(stored["run"]) | {"id": path.parent.name})
+        run.held_out_count = len(read_object(path.with_name("held-out.json"), optional=True).get("examples", ()))
     except (SafetensorError, OSError, ValueError, TypeError, KeyError) as error:
         raise BadFileError(f"{path} is damaged ({error}). Delete its folder.") from None
     run.checks = [(step, loss) for step, loss in run.checks]

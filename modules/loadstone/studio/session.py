@@ -48,7 +48,7 @@ class Session:
             child.close()
             run.seconds += time.monotonic() - started
             if self._arrays:
-                self._close(improved=run.best != earlier_best or not run.saved_as)
+                self._close(improved=run.best != earlier_best or not has_soft_prompt_of(self._library, run))
 
     def _begin(self, begun: Begun, plan: Plan) -> None:
         run, self._began = self._run, time.monotonic()
@@ -102,13 +102,21 @@ class Session:
             f"Distilled from a system prompt of {run.prompt_tokens} tokens." if run.system_prompt else
             f"Trained on {run.source}."
         )  # fmt: skip
-        earlier, run.saved_as = run.saved_as, ""
         with suppress(LoadstoneError):
-            if earlier and self._library.get(earlier).provenance.get("run") == run.id:
-                self._library.remove(earlier)  # this run's own earlier step
+            if has_soft_prompt_of(self._library, run):
+                self._library.remove(run.saved_as)  # this run's own earlier step
+        run.saved_as = ""
         author = run.options.get("author", "")
         prompt = SoftPrompt(run.name, self._arrays["best"], run.name, author, about, (run.model,), provenance)
         run.saved_as = self._library.add(prompt)
+
+
+def has_soft_prompt_of(library: SoftPromptLibrary, run: Run) -> bool:
+    """What the run saved may have been removed since, and another may have taken its name."""
+    try:
+        return bool(run.saved_as) and library.get(run.saved_as).provenance.get("run") == run.id
+    except LoadstoneError:
+        return False
 
 
 def _serve(plan: Plan, limits: Limits, parent: Parent) -> None:

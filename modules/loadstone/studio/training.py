@@ -17,7 +17,7 @@ from loadstone.studio.messages import Plan, State
 from loadstone.studio.options import MACHINE_OPTIONS, TrainingOptions, parse_options
 from loadstone.studio.routes import plan_training
 from loadstone.studio.runs import Run, RunStore
-from loadstone.studio.session import Session
+from loadstone.studio.session import Session, has_soft_prompt_of
 from loadstone.tasks import Task
 
 _STEPS, _DISTILLING_STEPS = 60, 120
@@ -54,7 +54,7 @@ class Training:
         trained, held_out = split(data.examples, options.get("held_out"), options.get("seed", 0))
         run = Run(name.strip(), self._models.catalog.get(model).name, options, data.name, "examples", system_prompt)
         run.method = "system prompt" if system_prompt else "text" if trained[0].text else "examples"
-        run.notes = list(data.notes)
+        run.notes, run.held_out_count = list(data.notes), len(held_out)
         if (seen := run.steps * options.get("batch_size", TrainingOptions.batch_size)) < len(trained):
             run.notes.append(f"Its steps reach {seen:,} of the {len(trained):,} examples. Raise steps to use more.")
             trained = random.Random(options.get("seed", 0)).sample(trained, seen)
@@ -84,6 +84,9 @@ class Training:
             else:
                 run = self.runs.get(wanted)
             self.runs.forget(run)
+
+    def is_in_library(self, run: Run) -> bool:
+        return has_soft_prompt_of(self._library, run)
 
     def stop(self) -> None:
         """Returns when what it has learnt is saved."""

@@ -56,10 +56,11 @@ class Move:
         if self.survived is None:
             return "It had too little effect on its own model to tell how much survived."
         gains = (
-            f"Replies that were written with it become likelier by {self.before.gain:.0f} nats on its own model, and "
-            f"by {self.after.gain:.0f} on this one."
+            f"It makes them likelier by {self.before.gain:.0f} nats on its own model, and by {self.after.gain:.0f} on "
+            "this one."
         )
-        return f"{f'{self.survived:.0%}' if self.survived > 0 else 'None'} of its effect survived. {gains}"
+        share = f"{self.survived:.0%}" if self.survived > 0 else "none"
+        return f"On {_SAMPLED_REPLIES} replies that were written with it, {share} of its effect survived. {gains}"
 
 
 class Workbench:
@@ -70,11 +71,14 @@ class Workbench:
         return run_job(partial(inspect, self._library.get(name), self._table(model, task)), "inspection", task)
 
     def compare(self, part: Part, model_name: str, data: Dataset | None, result: Comparison, task: Task) -> None:
-        """With no `data`, the loss is measured on what its training held out, if it was trained here."""
+        """With no `data`, the loss is measured on what its training held out, while that is kept."""
         prompt = self._library.get(part.name)
-        data = data or self._held_out(prompt)
-        if data is None and not result.question:
-            raise LoadstoneError(f"{part.name} was not trained here. Give a message to try it on, or a data file.")
+        if data:
+            measured_on = f"{format_number(len(data.examples), 'example')} of {data.name}"
+        elif data := self._held_out(prompt):
+            measured_on = data.name
+        elif not result.question:
+            raise LoadstoneError(f"{_why_nothing_is_held_out(prompt)} Give a message to try it on, or a data file.")
         with self._models.borrow(model_name, task) as model:
             rows, trials = self._prompter.rows(model, (part,)), Trials(model, self._prompter, task)
             result.notes += self._prompter.warnings(model, (part,))
@@ -85,10 +89,10 @@ class Workbench:
                 text, ended = trials.reply(result.question, own, result.seed, _COMPARED_TOKENS, chat=chat, on_text=show)
                 show(text + ("" if ended else "…"))
             if data:
-                result.measured_on, result.losses = data.name, trials.losses(data.examples, rows)
+                result.measured_on, result.losses = measured_on, trials.losses(data.examples, rows)
                 result.notes += [*data.notes, *result.losses.notes]
             else:
-                result.notes.append("It was not trained here, so there is no held-out loss. Give a file to measure on.")
+                result.notes.append(f"{_why_nothing_is_held_out(prompt)} Give a file to measure the loss on.")
 
     def move(self, name: str, origin: str, destination: str, new_name: str, task: Task) -> Move:
         prompt, sources = self._library.get(name), [self._table(model, task) for model in (origin, destination)]
@@ -131,9 +135,22 @@ class Workbench:
 
     def _held_out(self, prompt: SoftPrompt) -> Dataset | None:
         try:
-            run = self._runs.get(str(prompt.provenance.get("run") or prompt.provenance["from_run"]))
-        except (KeyError, NotFoundError):
+            run = self._runs.get(run_id) if (run_id := _run_of(prompt)) else None
+        except NotFoundError:
+            run = None
+        if run is None:
             return None
         examples = self._runs.examples(run, "answered")
         name = f"{format_number(len(examples), _HELD_OUT_UNITS[run.method])} that its training held out"
         return Dataset(name, run.method, examples)
+
+
+def _run_of(prompt: SoftPrompt) -> str:
+    """The id of the run that trained it, or that trained what it was moved from."""
+    return str(prompt.provenance.get("run") or prompt.provenance.get("from_run") or "")
+
+
+def _why_nothing_is_held_out(prompt: SoftPrompt) -> str:
+    if _run_of(prompt):
+        return f"The run that trained {prompt.name} is no longer kept here, and its held-out examples went with it."
+    return f"{prompt.name} was not trained here, so it has no held-out examples."
