@@ -33,6 +33,7 @@ def test_panels_styles_and_a_failure(start_server, open_app, tmp_path):
     app = open_app(start_server("--model=greeter", "--extensions", "shout", "ugly", "example"))
     page = app.page
     expect(page.locator("#masthead .brand")).to_have_css("color", "rgb(1, 2, 3)")
+    expect(page.get_by_role("button", name="Sign out")).to_be_hidden()  # there is no sign-in
     expect(page.locator("body")).to_have_attribute("data-ran", "</script>")
     page.get_by_role("button", name="Example").click()
     with page.expect_response(re.compile("/run/")):

@@ -6,20 +6,23 @@ from pathlib import Path
 from typing import Any
 
 import gradio as gr
-from fastapi import FastAPI
+from fastapi import FastAPI, Request
+from starlette.middleware import Middleware
 
+from loadstone.people import SESSION_KEY
 from loadstone.shared import SharedState
 from loadstone.ui.admin_gate import AdminGate
 from loadstone.ui.characters_tab import CharactersTab
 from loadstone.ui.chat_routes import chat_routes
 from loadstone.ui.chat_tab import ChatTab
-from loadstone.ui.extension_panels import build_tabs, head_html, takes_uploads
+from loadstone.ui.extension_panels import build_tabs, head_html, keep_panels_current, panel_ids, takes_uploads
 from loadstone.ui.fragments import fragment
 from loadstone.ui.lab_results import lab_routes
 from loadstone.ui.lab_tab import LabTab
 from loadstone.ui.markdown import code_styles
 from loadstone.ui.models_tab import ModelsTab
 from loadstone.ui.notebook_routes import notebook_routes
+from loadstone.ui.stale_gate import StaleGate
 from loadstone.ui.status import Status
 from loadstone.ui.studio_tab import StudioTab
 from loadstone.ui.transfers import Uploads, add_transfer_routes
@@ -34,9 +37,13 @@ def mount_ui(app: FastAPI, shared: SharedState) -> None:
     add_transfer_routes(app, shared, uploads)
 
     @app.get("/ui/status")
-    def report(tab: str = "chat") -> dict[str, Any]:
+    def report(request: Request, tab: str = "chat") -> dict[str, Any]:
         uploads.prune()
-        return status.report(tab)
+        return status.report(tab) | {"has_session": SESSION_KEY in request.scope}
+
+    @app.post("/ui/dismissed/{key}")
+    def dismiss(key: str) -> None:
+        status.dismiss(key)
 
     app.include_router(chat_routes(shared, uploads))
     app.include_router(notebook_routes(shared))
@@ -70,13 +77,14 @@ def mount_ui(app: FastAPI, shared: SharedState) -> None:
         for tab in (models, studio, lab):
             tab.wire(changed_for_admins)
         on_signal(revived, shared.extensions.switch_on, revived, None)
+        keep_panels_current(page)
         page.load(None, js=f"() => Loadstone._start('{first_tab}')")
 
     # In the head, because Gradio rewrites the selectors of the CSS that it is given.
     styles = "\n".join([*(path.read_text("utf-8") for path in sorted(_STATIC.glob("*.css"))), code_styles()])
     scripts = "\n".join(path.read_text("utf-8") for path in sorted(_STATIC.glob("*.js")))  # they share one scope
-    app.add_middleware(AdminGate, page=page)
-    app.user_middleware.append(app.user_middleware.pop(0))  # behind the guard, which says who is asking
+    # Last, and so behind the guard, which says who is asking.
+    app.user_middleware += [Middleware(StaleGate, page=page), Middleware(AdminGate, page=page)]
     gr.mount_gradio_app(
         app,
         page,
@@ -92,9 +100,17 @@ def mount_ui(app: FastAPI, shared: SharedState) -> None:
         # Our uploads take a route of their own, because Gradio would serve them.
         max_file_size=shared.settings.limits.request_bytes if takes_uploads(page) else 1,
     )
+    page.seal(_sources(shared), panel_ids(page))
     # Gradio looks at its empty queue a thousand times a second, which stalls the model's threads each time.
     # Only the workbench's long jobs, and extensions' panels, use it.
     page._queue.sleep_when_free, page._queue.progress_update_sleep_when_free = 0.25, 1
+
+
+def _sources(shared: SharedState) -> list[Path]:
+    """The code that decides what the page's events and requests mean."""
+    ours = [path for pattern in ("*.py", "templates/*.html") for path in _STATIC.parent.glob(pattern)]
+    scripts = [one.script.folder / "script.py" for one in shared.extensions.enabled if one.started]
+    return [*sorted(ours), *scripts]
 
 
 def _tab(label: str, name: str) -> gr.Tab:

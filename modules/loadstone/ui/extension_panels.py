@@ -17,6 +17,7 @@ from loadstone.extensions.enabled import Enabled
 from loadstone.extensions.host import Extensions
 from loadstone.files import read_text
 from loadstone.ui.fragments import fragment
+from loadstone.ui.wiring import AT_ONCE, on_signal, signal
 
 _UPLOADING = ("file", "uploadbutton", "image", "imageeditor", "audio", "video", "multimodaltextbox", "gallery")
 
@@ -35,6 +36,21 @@ def build_tabs(extensions: Extensions) -> None:
             with gr.Tab(one.title, elem_classes="extension-tab", render_children=True) as box:
                 _build(one)
             _mark_fields(box)
+
+
+def keep_panels_current(page: gr.Blocks) -> None:
+    """Gradio reads a value that is a function as the page opens. Another tab may change it later."""
+    outdated = signal("panels")
+    for component in page.blocks.values():
+        if loading := getattr(component, "load_event_to_attach", None):
+            read, _, inputs = loading
+            on_signal(outdated, read, inputs, component, **AT_ONCE | {"api_visibility": "private"})
+
+
+def panel_ids(page: gr.Blocks) -> list[int]:
+    """Of the containers that hold the extensions' components."""
+    ours = {"extension-panel", "extension-tab"}
+    return [number for number, block in page.blocks.items() if ours & {*(getattr(block, "elem_classes", None) or ())}]
 
 
 def takes_uploads(page: gr.Blocks) -> bool:
@@ -57,13 +73,17 @@ def _builders(one: Enabled) -> list[Callable[[], object]]:
 
 
 def _build(one: Enabled) -> None:
-    events = gr.context.get_blocks_context().fns
-    ours = set(events)
+    page = gr.context.get_blocks_context()
+    our_events, our_blocks = set(page.fns), set(page.blocks)
     with one.attempt("its panel"):
         for build in _builders(one):
             build()
-    for event in (event for key, event in events.items() if key not in ours and event.fn):
+    for component in (block for key, block in page.blocks.items() if key not in our_blocks):
+        if loading := getattr(component, "load_event_to_attach", None):
+            component.load_event_to_attach = (_guarded(one, loading[0]), *loading[1:])
+    for event in (event for key, event in page.fns.items() if key not in our_events and event.fn):
         event.fn = _guarded(one, event.fn)
+        event.api_visibility = "private"  # or Gradio would list it for every user, with its inputs' values
     if one.problem:
         gr.HTML(fragment("common.problem", text=one.problem))
 

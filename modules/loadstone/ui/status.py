@@ -2,12 +2,14 @@
 
 import hashlib
 import time
+import zlib
+from collections import defaultdict, deque
 from typing import Any
 
 from loadstone.catalog.hardware import detect_gpus, system_memory
 from loadstone.loaders.adapters import find_adapters
 from loadstone.loaders.usage import hardware_without, measure_usage
-from loadstone.people import acting, require_admin
+from loadstone.people import Person, acting, require_admin
 from loadstone.planning.suggestions import suggest
 from loadstone.shared import STARTER_MODEL, SharedState
 from loadstone.studio.runs import Run
@@ -17,29 +19,37 @@ from loadstone.ui.fragments import fragment
 from loadstone.ui.loss_plot import loss_plot
 
 _DISK_SECONDS = 3
+_MOST_DISMISSED = 32  # only the latest task of each kind is shown, so older ids are of no use
 
 
 class Status:
     def __init__(self, shared: SharedState) -> None:
         self._shared = shared
         self._disk: tuple[float, object] = (-_DISK_SECONDS, None)
+        self._dismissed = defaultdict[Person, deque[str]](lambda: deque(maxlen=_MOST_DISMISSED))
+
+    def dismiss(self, key: str) -> None:
+        """Takes a notice, or the outcome of a task, off the pages of the person who is acting."""
+        if key not in (dismissed := self._dismissed[acting()]):
+            dismissed.append(key)
 
     def report(self, tab: str) -> dict[str, Any]:
         """HTML by element id, and a revision that changes when Gradio's own controls are out of date."""
         shared = self._shared
-        model, task, download = shared.models.current, shared.models.task, shared.downloads.task
+        model = shared.models.current
+        task, download, job = map(self._unless_dismissed, (shared.models.task, shared.downloads.task, shared.lab.task))
         residents = shared.models.residents
         packages = [(package, shared.installer.status(package)) for package in shared.installer.packages]
-        person, notice = acting(), shared.desks.own().notice
+        person = acting()
         line = fragment("status.line", model=model, task=task, starter=STARTER_MODEL, is_admin=person.is_admin)
-        html = {"model-line": line + (fragment("common.remark", text=notice) if notice else "")}
-        if tab not in ("chat", "notebook"):
+        html = {"model-line": line + self._notice()}
+        if tab not in ("chat", "notebook", "characters"):
             require_admin("see that tab")
         run, training = shared.training.latest or (None, None)
         if tab == "studio":
             html["runs"] = self._runs(run, training)
         if tab == "lab":
-            html["lab-job"] = fragment("lab.job", task=shared.lab.task, outcome=shared.lab.outcome)
+            html["lab-job"] = fragment("lab.job", task=job, outcome=shared.lab.outcome)
         if tab == "extensions":
             html["extension-list"] = list_html(shared)
         if tab == "models":
@@ -60,11 +70,13 @@ class Status:
             )
             hardware = hardware_without(residents, shared.settings.model_dirs[0])
             html["suggestions"] = fragment("models.suggestions", suggestions=suggest(hardware))
-            html["download-state"] = fragment("status.download", task=download, name=shared.downloads.model_name)
+            name = shared.downloads.model_name
+            is_loaded = any(one.name == name for one in residents)
+            html["download-state"] = fragment("status.download", task=download, name=name, is_loaded=is_loaded)
             html["package-list"] = fragment(
                 "status.packages", packages=packages, can_install=shared.installer.can_install
             )
-        tasks = [(id(one), one.state) for one in (task, download, training, shared.lab.task) if one]
+        tasks = [(one.id, one.state) for one in (task, download, training, job) if one]
         loaded = model and model.name, sorted((one.name, one.pid, one.asleep) for one in residents)
         shelves = [
             [(key, one.name) for key, one in shelf.all().items()] for shelf in (shared.presets, shared.characters)
@@ -72,13 +84,38 @@ class Status:
         states = [status.state for _, status in packages], [one.is_on for one in shared.extensions.enabled]
         facts = (loaded, tasks, states, shelves, self._on_disk(), shared.lab.evaluation.measurements.stamp())
         revision = hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]
-        return {"html": html, "revision": revision, "user": person.name, "is_admin": person.is_admin}
+        return {
+            "html": html,
+            "revision": revision,
+            "panels": shared.extensions.settings_revision,
+            "notebook": shared.free_text.revision,
+            "user": person.name,
+            "is_admin": person.is_admin,
+        }
+
+    def _unless_dismissed(self, task: Task | None) -> Task | None:
+        return task if task and (task.running or task.id not in self._dismissed[acting()]) else None
+
+    def _notice(self) -> str:
+        notice = self._shared.desks.own().notice
+        key = str(zlib.crc32(ascii(notice).encode()))
+        if not notice or key in self._dismissed[acting()]:
+            return ""
+        return fragment("common.dismissable", text=notice, key=key, is_problem=False)
 
     def _runs(self, run: Run | None, task: Task | None) -> str:
         stored = self._shared.training.runs.all()
         run = run or next(iter(stored), None)
         others = [other for other in stored if run and other.id != run.id]
-        return fragment("training.runs", run=run, task=task, lines=run and loss_plot(run), others=others)
+        is_in_library = run and self._shared.training.is_in_library(run)
+        return fragment(
+            "training.runs",
+            run=run,
+            task=task,
+            is_in_library=is_in_library,
+            lines=run and loss_plot(run),
+            others=others,
+        )
 
     def _on_disk(self) -> object:
         if time.monotonic() - self._disk[0] >= _DISK_SECONDS:

@@ -1,14 +1,17 @@
 """Connects the page's own HTML to Gradio's events."""
 
 import asyncio
+import hashlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import gradio as gr
 
-from loadstone.people import SCOPE_KEY, Person, acting_as, require_admin
+from loadstone.people import SCOPE_KEY, Person, acting, acting_as, require_admin
+from loadstone.ui.page_config import Config, fingerprint, without_boxes
 
 # Gradio's queue answers over one stream, which its client loses track of when events overlap or the server restarts.
 # Every later event then waits for ever. So an event is a plain request, unless its handler yields.
@@ -24,9 +27,32 @@ class Page(gr.Blocks):  # type: ignore[misc]
     """Gives IN_ORDER its meaning, and keeps every event for administrators unless it has been opened to all."""
 
     def __init__(self, **options: Any) -> None:
+        self._fingerprint = ""
+        self._admin_boxes: set[int] = set()
         super().__init__(**options)
         self._turns = defaultdict[Person, asyncio.Lock](asyncio.Lock)
         self._open_events: set[int] = set()
+
+    def seal(self, sources: Iterable[Path], admin_boxes: Iterable[int]) -> None:
+        """Call it once the page is mounted. Other users are not even sent the containers in `admin_boxes`."""
+        self._fingerprint, self._admin_boxes = fingerprint(self._whole_config, sources), {*admin_boxes}
+
+    @property
+    def identity(self) -> str:
+        """Of the page that the person who is acting would be sent now."""
+        person = acting()
+        return hashlib.sha256(ascii((self._fingerprint, person.name, person.is_admin)).encode()).hexdigest()[:32]
+
+    @property
+    def config(self) -> Config:
+        """Gradio reads it for each page that it sends."""
+        person = acting()
+        config = self._whole_config if person.is_admin else without_boxes(self._whole_config, self._admin_boxes)
+        return config | {"loadstone": {"page": self.identity, "user": person.name}}
+
+    @config.setter
+    def config(self, config: Config) -> None:
+        self._whole_config = config
 
     @contextmanager
     def open_to_all(self) -> Iterator[None]:

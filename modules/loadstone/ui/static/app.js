@@ -2,10 +2,16 @@
 const root = document.documentElement;
 const byId = (id) => document.getElementById(id);
 const isShowing = (tab) => Boolean(byId(`${tab}-tab`)?.offsetParent);
+const showingTab = () => ["models", "studio", "lab", "notebook", "characters", "extensions"].find(isShowing) ?? "chat";
 const draftBox = () => document.querySelector("#draft textarea");
 const fromTemplate = (id) => byId(id).content.cloneNode(true);
 const make = (tag, properties) => Object.assign(document.createElement(tag), properties);
 const problem = (text) => make("p", { className: "problem", role: "alert", textContent: text });
+
+// Drafts wait in sessionStorage, which outlives a sign-in. The next person must not find them.
+const builtFor = window.gradio_config.loadstone;
+if ((sessionStorage.getItem("user") ?? builtFor.user) !== builtFor.user) sessionStorage.clear();
+sessionStorage.setItem("user", builtFor.user);
 
 // A signal is a string that Python handlers read and write, with an event that calls them.
 const signals = new Map();
@@ -45,7 +51,8 @@ function start(firstTab) {
   starts.forEach((step) => step());
   started = true;
   send("chat", sessionStorage.getItem("chat") ?? "latest");
-  if (firstTab !== "chat") showTab(firstTab);
+  const tab = sessionStorage.getItem("tab") ?? firstTab;
+  if (tab !== "chat") showTab(tab);
 }
 
 // Resolves to the answer's JSON or text. Throws the server's own words.
@@ -60,8 +67,9 @@ async function ask(path, body) {
     );
   });
   const value = await (answer.headers.get("Content-Type")?.includes("json") ? answer.json() : answer.text());
-  if (!answer.ok) throw new Error(value.error?.message ?? "Loadstone did not understand this page. Reload it.");
-  return value;
+  if (answer.ok) return value;
+  const message = value.error?.message ?? "Loadstone did not understand this page. Reload it.";
+  throw Object.assign(new Error(message), { status: answer.status });
 }
 
 async function uploadFiles(files) {

@@ -1,24 +1,25 @@
 // Asks the server once a second for what changes by itself.
 const shown = {};
 let revision = null;
+let panelsRevision = null;
 let timer = null;
 let showRun = false;
 async function poll() {
   let delay = 1000;
   try {
     if (!document.hidden) {
-      const tab = ["models", "studio", "lab", "extensions", "notebook"].find(isShowing) ?? "chat";
-      const status = await (await fetch(new URL(`ui/status?tab=${tab}`, location.origin))).json();
+      const tab = showingTab();
+      const status = await ask(`status?tab=${tab}`);
+      showPerson(status);
       for (const [id, html] of Object.entries(status.html)) {
         if (byId(id) && (shown[id] !== html || !byId(id).hasChildNodes())) patch(byId(id), (shown[id] = html));
       }
       if (status.revision !== revision) {
-        if (!status.is_admin && root.dataset.role !== "user") hideAdminTabs();
-        [root.dataset.role, byId("signed-in").textContent] = [status.is_admin ? "admin" : "user", status.user];
         send("changed", (revision = status.revision));
         if (status.is_admin) send("changed-for-admins", revision);
       }
-      notebook.look(tab === "notebook", revision);
+      if (status.is_admin && status.panels !== panelsRevision && !isTypingInPanel()) send("panels", (panelsRevision = status.panels));
+      notebook.look(tab === "notebook", revision, status.notebook);
       if (showRun && byId("run")?.dataset.state === "running") {
         byId("run").scrollIntoView({ behavior: "smooth", block: "start" });
         showRun = false;
@@ -30,6 +31,29 @@ async function poll() {
     patch(byId("model-line"), '<p class="problem">Loadstone is not answering. Start it again: this page will carry on.</p>');
   }
   pollIn(delay);
+}
+
+const isTypingInPanel = () =>
+  document.hasFocus() && document.activeElement.matches(":is(.extension-panel, .extension-tab) :read-write");
+
+function showPerson({ user, is_admin, has_session }) {
+  if (!is_admin && root.dataset.role !== "user") hideAdminTabs();
+  root.dataset.role = is_admin ? "admin" : "user";
+  root.toggleAttribute("data-session", has_session);
+  const name = user || (has_session ? "Administrator" : "");
+  if (byId("signed-in").textContent === name) return;
+  byId("signed-in").textContent = name;
+  byId("sign-out").title = `Signed in as ${name}`;
+}
+
+async function dismiss(button) {
+  await ask(`dismissed/${button.dataset.dismiss}`, {}).catch(() => {}); // the poll reports a server that is down
+  pollIn(0);
+}
+
+// An error has done its work once the person who saw it goes on to something else in that tab.
+function dismissErrorsIn(tab) {
+  for (const button of tab?.querySelectorAll(".problem + [data-dismiss]") ?? []) if (button.offsetParent) dismiss(button);
 }
 
 // Only for the eye: the server refuses what is in them. Gradio makes its buttons anew as the window's width changes.
@@ -58,6 +82,9 @@ function patch(element, html) {
   })(element, next);
 }
 
+onClick("[data-dismiss]", dismiss);
+onClick("[data-signal], #new-chat, #download", (control) => dismissErrorsIn(control.closest("[role=tabpanel]")));
+document.addEventListener("loadstone:reply", () => dismissErrorsIn(byId("chat-tab")));
 onClick("#load", () => byId("model-card").scrollIntoView({ behavior: "smooth", block: "nearest" }));
 onClick("[data-signal=train-further]", () => byId("train-form").scrollIntoView({ behavior: "smooth", block: "nearest" }));
 onClick("#lab-start", () => send("lab-table", ""));
