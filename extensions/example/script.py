@@ -63,7 +63,7 @@ def panel() -> None:
 
     # Only administrators get a panel. A value that is a function is kept up to date.
     box = gr.Textbox(lambda: extension.settings["signature"], label="Sign each reply with")
-    box.input(lambda text: extension.remember(signature=text), box, queue=False, trigger_mode="always_last")
+    gr.on([box.submit, box.blur], lambda text: extension.remember(signature=text), box, queue=False)
 
 
 @extension.loader("eager", "PyTorch with transformers' plainest attention, from the example extension.")

@@ -7,6 +7,7 @@ from playwright.sync_api import expect
 
 from scripts.harness import system_chromium
 from tests.support.chats import write_extension
+from tests.support.client import wait_until
 from tests.support.models import GREETING
 from tests.support.page import App
 
@@ -36,8 +37,9 @@ def test_panels_styles_and_a_failure(start_server, open_app, tmp_path):
     expect(page.get_by_role("button", name="Sign out")).to_be_hidden()  # there is no sign-in
     expect(page.locator("body")).to_have_attribute("data-ran", "</script>")
     page.get_by_role("button", name="Example").click()
-    with page.expect_response(re.compile("/run/")):
-        page.get_by_label("Sign each reply with").fill("Yours")
+    page.get_by_label("Sign each reply with").fill("Yours")
+    page.keyboard.press("Enter")
+    wait_until((tmp_path / "data" / "extensions" / "example" / "remembered.json").exists)
     expect(app.ask("Hi").locator(".body")).to_have_text(f"{GREETING.upper()} 6\nYours")
 
     page.get_by_role("tab", name="Shouting").click()

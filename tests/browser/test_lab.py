@@ -52,7 +52,9 @@ def test_one_button_makes_and_measures_copies_and_recommends_one(lab, server):
     assert 0 < float(table[1]["mean_kl"]) < float(table[-1]["mean_kl"])
     page.fill("#lab-budget input", "1MiB")
     expect(page.locator("#lab-advice")).to_contain_text("None of them fits in 1 MiB")
-    page.fill("#lab-budget input", "2")
+    page.fill("#lab-budget input", "30000")
+    expect(page.locator("#lab-advice")).to_contain_text("would be 30000 GiB")
+    page.get_by_label("Memory budget, in GiB").fill("2")
     expect(page.locator("#lab-advice")).to_contain_text("With 2 GiB of RAM, run llama-fp16")
     chosen = page.locator("#lab-table .selected th").inner_text().split()[0]
     page.locator("#lab-advice").get_by_role("button", name="Chat with it").click()
@@ -67,7 +69,7 @@ def test_one_button_makes_and_measures_copies_and_recommends_one(lab, server):
 def test_cancel_a_quantization_then_calibrate(lab, server):
     page, before = lab.page, sorted(server.models.iterdir())
     page.get_by_role("radio", name="Quantize").click()
-    lab.choose("#lab-method", "GPTQ")
+    lab.choose_by_keys("#lab-method", "GPTQ")
     page.fill("#lab-group_size input", "96")
     expect(run(page, "failed")).to_contain_text("Use 128 or 64")
     page.fill("#lab-group_size input", "")

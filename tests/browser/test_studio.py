@@ -80,6 +80,15 @@ def test_saved_chats_and_a_system_prompt_as_sources(studio, server):
     page.click("#train")
     expect(page.locator("#train-notice")).to_contain_text("Write the system prompt")
     fill(page, "#train-system-prompt", "The class statement is used to create a new object. " * 4)
+    expect(page.locator("#train-notice")).to_be_hidden()
+    page.click("#library tbody[data-value=peft]")
+    expect(page.locator("#soft-prompt-details h2")).to_have_text("peft")
+    further, origin = page.get_by_role("button", name="Train further"), page.locator("#train-origin")
+    further.click()
+    origin.get_by_role("button", name="Start afresh").press("Enter")
+    expect(origin).to_be_hidden()
+    further.press("Enter")
+    expect(origin).to_contain_text("will start from peft")
     studio.upload(
         "[data-upload=train-questions]", {"mine.txt": "\n".join(f"What is {topic}?" for topic in TOPICS).encode()}
     )
@@ -87,7 +96,20 @@ def test_saved_chats_and_a_system_prompt_as_sources(studio, server):
     page.click("#train-options button")
     fill(page, "#train-steps", "20")
     page.click("#train")
-    expect(page.locator("#run")).to_contain_text(re.compile(r"Saved as distilled.*16 vectors do \d+% of what"))
+    run = page.locator("#run")
+    expect(run).to_contain_text(re.compile(r"Saved as distilled.*on 1 held-out question.*too few.*from peft", re.S))
+    expect(origin).to_be_hidden()
+    expect(page.locator("#train-start_from input")).to_have_value("None")
+
+    page.click("#library tbody[data-value=distilled]")
+    expect(page.locator("#soft-prompt-details h2")).to_have_text("distilled")
+    further.click()
+    expect(origin).to_contain_text("distilled")
+    page.once("dialog", lambda dialog: dialog.accept())
+    page.locator("#soft-prompt-details").get_by_role("button", name="Remove").click()
+    expect(run).to_contain_text("Its soft prompt has been removed")
+    expect(run).not_to_contain_text("Chat with it")
+    expect(origin).to_be_hidden()
 
     server.load("greeter")
     page.click("#chat-tab-button")
@@ -95,7 +117,7 @@ def test_saved_chats_and_a_system_prompt_as_sources(studio, server):
     studio.ask("A saved question")
     page.click("#studio-tab-button")
     page.get_by_role("radio", name="Saved chats").click()
-    studio.choose("#train-chats", "A saved question")
+    studio.choose_by_keys("#train-chats", "A saved question")
     expect(page.locator("#train-preview mark")).to_have_text(GREETING)
 
 

@@ -11,7 +11,6 @@ from loadstone.cli.state import command_state
 from loadstone.errors import LoadstoneError
 from loadstone.files import writing_to
 from loadstone.lab.options import WINDOWING, parse_loader_options, parse_options
-from loadstone.planning.budget import parse_size
 
 if TYPE_CHECKING:
     from loadstone.lab.comparisons import Comparison
@@ -33,7 +32,11 @@ def add_flags(parser: argparse.ArgumentParser) -> list[argparse.ArgumentParser]:
         help="make the usual copies of one model, and measure them against it; all adds GPTQ, AWQ and bitsandbytes",
     )  # fmt: skip
     parser.add_argument("--list", action="store_true", help="measure nothing, and print all that has been measured")
-    parser.add_argument("--budget", metavar="SIZE", help="the memory to recommend a model for; default: what is free")
+    parser.add_argument(
+        "--budget",
+        metavar="SIZE",
+        help="the memory to recommend a model for, such as 300MiB, or 8 for 8 GiB; default: what is free",
+    )
     parser.add_argument("--plot", type=absolute_path, metavar="FILE", help="draw the last table in this SVG file")
     output = parser.add_mutually_exclusive_group()
     output.add_argument("--json", action="store_true", help="print JSON")
@@ -47,10 +50,11 @@ def run(flags: argparse.Namespace) -> None:
     from loadstone.lab.charts import as_file
     from loadstone.lab.comparisons import comparisons
     from loadstone.lab.measurements import as_csv, as_json
+    from loadstone.lab.memory_budget import parse_budget
     from loadstone.lab.plots import quality_charts
 
     _check(flags)
-    budget = parse_size("--budget", flags.budget) if flags.budget else None
+    budget = parse_budget("A --budget", flags.budget)
     with command_state(flags) as shared:
         results = shared.lab.evaluation.measurements.all() if flags.list else _measure(flags, shared)
     tables = comparisons(results)

@@ -2,11 +2,12 @@
 
 import gradio as gr
 
+from loadstone.catalog.entry import ModelEntry
 from loadstone.catalog.hub import look_up
 from loadstone.errors import LoadstoneError
-from loadstone.shared import SharedState
+from loadstone.shared import STARTER_MODEL, SharedState
 from loadstone.ui.fragments import fragment
-from loadstone.ui.wiring import AT_ONCE, Updates, on_signal, panel, signal
+from loadstone.ui.wiring import AT_ONCE, Updates, clear_on_change, on_signal, panel, signal
 
 
 class DownloadPanel:
@@ -21,15 +22,24 @@ class DownloadPanel:
             html_attributes=gr.InputHTMLAttributes(autocomplete="off"), elem_id="token", elem_classes="field",
         )  # fmt: skip
         self._button = gr.Button("Download", elem_id="download")
-        self._answer = panel("download-choices")
+        self._notice, self._choices = panel("download-notice"), panel("download-choices")
         panel("download-state-holder", '<div id="download-state" role="status"></div>')
 
     def wire(self) -> None:
         named, variant = signal("repository"), signal("variant")
-        inputs, outputs = [self._repository, self._token], {self._repository, self._answer}
+        inputs, outputs = [self._repository, self._token], {self._repository, self._notice, self._choices}
         gr.on([self._button.click, self._repository.submit], self._look_up, inputs, outputs, **AT_ONCE)
         on_signal(named, self._look_up, [named, self._token], outputs, **AT_ONCE)
-        on_signal(variant, self._start, [variant, self._token], self._answer, **AT_ONCE)
+        on_signal(variant, self._start, [variant, self._token], outputs, **AT_ONCE)
+        clear_on_change(self._notice, inputs)
+
+    def in_progress(self, entries: list[ModelEntry]) -> list[str]:
+        """The names of those that are incomplete only because they are on their way."""
+        shared = self._shared
+        titles = [task.title for task in (shared.downloads.task, shared.models.task) if task and task.running]
+        if "Fetching the starter model" in titles:
+            titles.append(f"Downloading {STARTER_MODEL}")
+        return [entry.name for entry in entries if entry.incomplete and f"Downloading {entry.repository}" in titles]
 
     def _look_up(self, name: str, token: str) -> Updates:
         """Downloads at once, unless there is a choice to make."""
@@ -37,20 +47,19 @@ class DownloadPanel:
             repository = look_up(name or "", _clean(token))
             variants = repository.variants()
         except LoadstoneError as error:
-            return {self._answer: fragment("common.problem", text=error)}
+            return {self._notice: fragment("common.problem", text=error), self._choices: ""}
         if len(variants) == 1:
-            answer = self._start(f"{repository.name}:{variants[0].gguf or ''}", token)
-        else:
-            answer = fragment("models.variants", repository=repository.name, variants=variants)
-        return {self._repository: repository.name, self._answer: answer}
+            return {self._choices: ""} | self._start(f"{repository.name}:{variants[0].gguf or ''}", token)
+        choices = fragment("models.variants", repository=repository.name, variants=variants)
+        return {self._repository: repository.name, self._notice: "", self._choices: choices}
 
-    def _start(self, choice: str, token: str) -> str:
+    def _start(self, choice: str, token: str) -> Updates:
         repository, _, gguf = choice.partition(":")
         try:
             self._shared.downloads.start(repository, gguf or None, _clean(token))
         except LoadstoneError as error:
-            return fragment("common.problem", text=error)
-        return ""
+            return {self._notice: fragment("common.problem", text=error)}
+        return {self._repository: repository, self._notice: "", self._choices: ""}
 
 
 def _clean(token: str | None) -> str | None:

@@ -13,10 +13,10 @@ from loadstone.formats.archives import zipped
 from loadstone.lab.charts import as_file
 from loadstone.lab.comparisons import Comparison, comparisons
 from loadstone.lab.measurements import as_csv, as_json
+from loadstone.lab.memory_budget import parse_budget
 from loadstone.lab.options import parse_loader_options
 from loadstone.lab.plots import layer_charts, quality_charts
 from loadstone.people import require_admin
-from loadstone.planning.budget import parse_size
 from loadstone.shared import SharedState
 from loadstone.ui.fragments import fragment
 from loadstone.ui.transfers import file_download
@@ -31,7 +31,7 @@ class LabResults:
             self._table = panel("lab-table")
             with gr.Row(elem_id="lab-advice-row"):
                 self._budget = gr.Textbox(
-                    label="Memory budget", placeholder="What is free", max_lines=1, scale=0, min_width=170,
+                    label="Memory budget, in GiB", placeholder="What is free", max_lines=1, scale=0, min_width=170,
                     elem_id="lab-budget", elem_classes="field",
                 )  # fmt: skip
                 self._advice = panel("lab-advice")
@@ -64,8 +64,7 @@ class LabResults:
             return updates
         table = next((one for one in tables if one.key == values[self._chosen]), tables[-1])
         try:
-            budget = (values[self._budget] or "").strip()
-            advice = table.advice(parse_size("The budget", budget) if budget else None)
+            advice = table.advice(parse_budget("A budget", values[self._budget]))
             choice, said = advice.choice, fragment("lab.advice", advice=advice)
         except LoadstoneError as error:
             choice, said = None, fragment("common.problem", text=error)

@@ -25,11 +25,11 @@ from loadstone.loaders.options import Option
 from loadstone.shared import SharedState
 from loadstone.studio.saved_chats import read_chats
 from loadstone.tasks import Task
-from loadstone.ui.controls import name_list, option_control, option_value, or_none
+from loadstone.ui.controls import name_list, on_commit, option_control, option_value, or_none
 from loadstone.ui.fragments import fragment
 from loadstone.ui.lab_results import LabResults
 from loadstone.ui.transfers import Uploads
-from loadstone.ui.wiring import AT_ONCE, IN_ORDER, Updates, on_signal, panel, signal
+from loadstone.ui.wiring import AT_ONCE, Updates, clear_on_change, on_signal, panel, signal
 from loadstone.units import format_number
 
 _BUTTONS = {"survey": "Make and measure", "quantize": "Quantize", "calibrate": "Calibrate", "measure": "Measure"}
@@ -86,8 +86,9 @@ class LabTab:
         shown = {*fields, self._method, self._intro, self._texts, self._notice, self._button}
         for source in (self._job, self._source, self._files, self._search):
             on_signal(source, self._view, choices, shown)
-        self._method.input(self._view, choices, shown, trigger_mode="always_last", **IN_ORDER)
-        on_signal(changed, self._refresh, {self._model}, {self._model, *measuring})
+        on_commit("lab-method", [self._method], self._view, choices, shown)
+        on_signal(changed, self._refresh, {self._model, *measuring}, {self._model, *measuring})
+        clear_on_change(self._notice, fields)
         on_signal(signal("lab-cancel"), self._lab.cancel, None, None, **AT_ONCE)
         self._button.click(self._start, {*choices, *fields}, self._notice, **AT_ONCE)
         self._results.wire(changed)
@@ -133,13 +134,13 @@ class LabTab:
             floats, current = [entry.name for entry in usable if entry.kind == "float"], shared.models.current
             model["value"] = current.name if current and current.name in floats else next(iter(floats + names), None)
         loaders = [loader.name for loader in shared.models.planner.loaders if loader.name != "remote"]
-        return {
-            self._model: model,
-            self._models: gr.update(choices=names),
-            self._reference: gr.update(choices=or_none(names)),
-            self._loaders: gr.update(choices=loaders),
-            self._soft_prompt: gr.update(choices=or_none(shared.soft_prompts.names())),
+        offered = {
+            self._models: names,
+            self._reference: names,
+            self._loaders: loaders,
+            self._soft_prompt: shared.soft_prompts.names(),
         }
+        return {self._model: model} | {one: _offering(offered[one], values[one], one.multiselect) for one in offered}
 
     def _start(self, values: Updates) -> str:
         job, source, options = self._chosen(values)
@@ -209,6 +210,16 @@ class LabTab:
             notes += [f"{format_number(len(results), 'measurement')} added.", *corpus.notes]
 
         return "Measuring", work
+
+
+def _offering(names: list[str], chosen: str | list[str] | None, is_multiple: bool) -> dict[str, Any]:
+    """A list's new choices. What was chosen and is no longer among them is dropped."""
+    update: dict[str, Any] = gr.update(choices=names if is_multiple else or_none(names))
+    if isinstance(chosen, list) and not {*chosen} <= {*names}:
+        update["value"] = [name for name in chosen if name in names]
+    elif isinstance(chosen, str) and chosen not in ("", *names):
+        update["value"] = ""
+    return update
 
 
 def _choice(label: str, element_id: str, choices: dict[str, str], **more: Any) -> gr.Dropdown:

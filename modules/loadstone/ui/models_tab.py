@@ -1,6 +1,7 @@
 """The Models tab: the catalog, a loader and its options, and what is loaded."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import gradio as gr
@@ -15,10 +16,12 @@ from loadstone.loaders.options import (
     BASE_MODEL,
     CACHE_TYPE,
     CONTEXT_LENGTH,
+    CPU_MEMORY,
     DISK,
     DRAFT_MODEL,
     EMBEDDINGS,
     FLASH_ATTENTION,
+    GPU_MEMORY,
     HINTS,
     LORA,
     LORA_SCALE,
@@ -31,10 +34,10 @@ from loadstone.loaders.options import (
 from loadstone.loaders.registry import find_loader
 from loadstone.loaders.room import NoRoomError
 from loadstone.shared import SharedState
-from loadstone.ui.controls import option_control, option_value, or_none
+from loadstone.ui.controls import on_commit, option_control, option_value, or_none
 from loadstone.ui.download_panel import DownloadPanel
 from loadstone.ui.fragments import fragment
-from loadstone.ui.wiring import AT_ONCE, IN_ORDER, Updates, on_signal, panel, signal
+from loadstone.ui.wiring import AT_ONCE, IN_ORDER, Updates, clear_on_change, on_signal, panel, signal
 
 
 class ModelsTab:
@@ -46,9 +49,9 @@ class ModelsTab:
                 self._catalog = panel("catalog")
                 with gr.Column(elem_classes="card", elem_id="load-form"):
                     self._loaders = panel("loaders")
-                    with gr.Row(elem_id="load-options", elem_classes="fields"):
+                    with gr.Row(elem_id="load-options", elem_classes=["fields", "as-you-type"]):
                         self._options = {
-                            option: option_control(option, "option", named=option in (LORA, DRAFT_MODEL))
+                            option: option_control(_with_unit(option), "option", named=option in (LORA, DRAFT_MODEL))
                             for option in ALL_OPTIONS
                             if option not in HINTS
                         }
@@ -67,9 +70,10 @@ class ModelsTab:
         form, outputs = {model, loader, *controls}, outputs | {self._plan}
         for source, handler in ((model, self._select), (loader, self._view), (changed, self._refresh)):
             on_signal(source, partial(self._with_plan, handler), form, outputs)
-        typed = [control.change for control in controls]
-        gr.on(typed, self._preview, form, self._plan, trigger_mode="always_last", **IN_ORDER)
-        on_signal(command, self._command, command, self._notice, **AT_ONCE)
+        # Not on `change`: that also fires while a model's options are filled in, before the model itself has been.
+        on_commit("load-options", controls, self._preview, form, self._plan)
+        clear_on_change(self._notice, [*self._options.values(), loader])
+        on_signal(command, self._command, command, outputs, **AT_ONCE)
         self._load.click(self._start, {model, loader, *controls}, self._notice, **IN_ORDER)
         self._downloads.wire()
 
@@ -113,6 +117,7 @@ class ModelsTab:
                 entries=entries,
                 selected=entry,
                 loaded=[model.name for model in models.residents if not model.asleep],
+                downloading=self._downloads.in_progress(entries),
                 folders=self._shared.settings.model_dirs,
             ),
             self._loaders: fragment("models.loaders", entry=entry, loaders=loaders, chosen=chosen),
@@ -145,12 +150,13 @@ class ModelsTab:
             return fragment("common.problem", text=error)
         return ""
 
-    def _command(self, command: str) -> str:
+    def _command(self, command: str) -> Updates:
         shared, (verb, _, name) = self._shared, command.partition(" ")
         try:
             if verb == "load":
                 shared.load_in_background(name)
-            elif verb == "reload":
+                return self._with_plan(self._select, {self._model: name})
+            if verb == "reload":
                 shared.models.in_background("Reloading the model", shared.models.reload)
             elif verb == "unload":
                 shared.models.unload(name or None)
@@ -159,8 +165,12 @@ class ModelsTab:
             elif task := {"cancel-load": shared.models.task, "cancel-download": shared.downloads.task}.get(verb):
                 task.cancel()
         except LoadstoneError as error:
-            return fragment("common.problem", text=error)
-        return ""
+            return {self._notice: fragment("common.problem", text=error)}
+        return {self._notice: ""}
+
+
+def _with_unit(option: Option) -> Option:
+    return replace(option, label=f"{option.label}, in GiB") if option in (GPU_MEMORY, CPU_MEMORY) else option
 
 
 def _smaller_than(entry: ModelEntry | None, entries: list[ModelEntry]) -> list[str]:

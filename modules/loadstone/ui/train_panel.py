@@ -8,10 +8,10 @@ from loadstone.studio.data_files import bundled_example, read_dataset
 from loadstone.studio.examples import Dataset
 from loadstone.studio.options import START_FROM, TRAINING_OPTIONS
 from loadstone.studio.saved_chats import read_chats
-from loadstone.ui.controls import name_list, option_control, option_value, or_none
+from loadstone.ui.controls import name_list, on_commit, option_control, option_value, or_none
 from loadstone.ui.fragments import fragment
 from loadstone.ui.transfers import Uploads
-from loadstone.ui.wiring import AT_ONCE, Updates, on_signal, panel, signal
+from loadstone.ui.wiring import AT_ONCE, Updates, clear_on_change, on_signal, panel, signal
 
 _FILE, _SYSTEM, _CHATS = "file", "system", "chats"
 _EXAMPLE = "example"  # in the place of an upload's id
@@ -34,6 +34,7 @@ class TrainPanel:
                 self._model = name_list("Model", "train-model")
             with gr.Accordion("Options", open=False, elem_id="train-options"), gr.Row(elem_classes="fields"):
                 self._options = {o: option_control(o, "train", named=o == START_FROM) for o in TRAINING_OPTIONS}
+            self._origin = panel("train-origin")  # what START_FROM holds, as that is folded away
             self._notice = panel("train-notice")
             self._train = gr.Button("Train", variant="primary", elem_id="train", elem_classes="action")
         self._source, self._data, self._questions = (
@@ -45,14 +46,18 @@ class TrainPanel:
         shown = {self._sources, self._system_prompt, self._chats, self._preview, self._name, self._notice}
         for source in (self._source, self._data, self._questions):
             on_signal(source, self._view, reading, shown, **AT_ONCE)
-        self._chats.input(self._view, reading, shown, trigger_mode="always_last", **AT_ONCE)
-        lists = {self._model, self._options[START_FROM]}
-        on_signal(changed, self._refresh, {self._model}, lists)
+        on_commit("train-chats", [self._chats], self._view, reading, shown)
+        start_from = self._options[START_FROM]
+        lists, origin = {self._model, start_from}, {start_from, self._origin}
+        on_signal(changed, self._refresh, lists, lists | origin)
+        on_commit("train-start-from", [start_from], self._further, start_from, {*lists, *origin, self._notice})
         further, command = signal("train-further"), signal("run")
-        on_signal(further, self._further, further, {*lists, self._notice})
+        on_signal(further, self._further, further, {*lists, *origin, self._notice})
         on_signal(command, self._command, command, self._notice, **AT_ONCE)
         inputs = {*reading, self._system_prompt, self._model, *self._options.values()}
-        self._train.click(self._start, inputs, self._notice, **AT_ONCE)
+        self._train.click(self._start, inputs, {*origin, self._notice}, **AT_ONCE)
+        typed = [control for option, control in self._options.items() if option != START_FROM]
+        clear_on_change(self._notice, [self._name, self._model, self._system_prompt, *typed])
 
     def _dataset(self, values: Updates) -> Dataset | None:
         source = values[self._source] or _FILE
@@ -87,21 +92,24 @@ class TrainPanel:
         model = gr.update(choices=usable)
         if values[self._model] not in usable and (current := shared.models.current):
             model["value"] = current.name
-        return {self._model: model, self._options[START_FROM]: gr.update(choices=or_none(shared.soft_prompts.names()))}
+        names, start_from = shared.soft_prompts.names(), self._options[START_FROM]
+        if values[start_from] and values[start_from] not in names:
+            return {self._model: model, start_from: gr.update(choices=or_none(names), value=""), self._origin: ""}
+        return {self._model: model, start_from: gr.update(choices=or_none(names))}
 
-    def _further(self, name: str) -> Updates:
+    def _starting_from(self, name: str) -> Updates:
+        return {self._options[START_FROM]: name, self._origin: fragment("training.start", name=name) if name else ""}
+
+    def _further(self, name: str | None) -> Updates:
+        if not name:
+            return self._starting_from("") | {self._notice: ""}
         try:
             model = self._shared.workbench.own_model(self._shared.soft_prompts.get(name))
         except LoadstoneError as error:
-            return {self._notice: fragment("common.problem", text=error)}
-        remark = f"Training will start from {name}. Choose what it should learn, and give the result a new name."
-        return {
-            self._options[START_FROM]: name,
-            self._model: model or gr.skip(),
-            self._notice: fragment("common.remark", text=remark),
-        }
+            return self._starting_from("") | {self._notice: fragment("common.problem", text=error)}
+        return self._starting_from(name) | {self._model: model or gr.skip(), self._notice: ""}
 
-    def _start(self, values: Updates) -> str:
+    def _start(self, values: Updates) -> Updates:
         distilling = values[self._source] == _SYSTEM
         options = {o.name: option_value(o, values[control]) for o, control in self._options.items()}
         try:
@@ -115,8 +123,8 @@ class TrainPanel:
                 values[self._name] or "", values[self._model], data, system_prompt, options, in_background=True
             )
         except LoadstoneError as error:
-            return fragment("common.problem", text=error)
-        return ""
+            return {self._notice: fragment("common.problem", text=error)}
+        return self._starting_from("") | {self._notice: ""}  # it was chosen for this run alone
 
     def _command(self, command: str) -> str:
         training, (verb, _, run) = self._shared.training, command.partition(" ")

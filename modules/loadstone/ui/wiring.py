@@ -85,3 +85,8 @@ def signal(name: str) -> gr.HTML:
 
 def on_signal(source: gr.HTML, handler: Callable[..., Any], inputs: Any, outputs: Any, **options: Any) -> Any:
     return source.select(handler, inputs, outputs, trigger_mode="multiple", **(options or IN_ORDER))
+
+
+def clear_on_change(notice: gr.HTML, controls: Iterable[Any]) -> None:
+    """An error about a form goes when the form is changed. It is done in the page, so it cannot erase a newer one."""
+    gr.on([control.change for control in controls], None, None, notice, js="() => ''", **AT_ONCE)

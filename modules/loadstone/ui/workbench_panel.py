@@ -45,7 +45,9 @@ class WorkbenchPanel:
                 "What is the largest ocean?", label="Message to try", max_lines=4, scale=4, elem_id="compare-message",
                 elem_classes="field",
             )  # fmt: skip
-            self._seed = gr.Textbox("0", label="Seed to use", max_lines=1, min_width=90, elem_classes="field")
+            self._seed = gr.Textbox(
+                placeholder="0", label="Seed to use", max_lines=1, min_width=90, elem_classes="field"
+            )
         self._measuring = panel("compare-data", fragment("studio.measuring", file=None))
         self._compare = gr.Button("Compare", elem_id="compare", elem_classes="action")
         self._comparison = panel("comparison")

@@ -1,0 +1,17 @@
+// What the forms of the Models, Soft prompts and Lab tabs add to controls.js.
+
+// A text box in a .as-you-type container commits at each edit, a paste included. Gradio has its value a moment later.
+document.addEventListener("input", ({ target }) => {
+  if (target.matches?.(".as-you-type input:not([role=combobox])") && committing(target)) setTimeout(commitControl, 0, committing(target));
+});
+
+// The arrow keys move through a group of our radio buttons, as they do through the browser's own.
+document.addEventListener("keydown", (event) => {
+  const step = { ArrowRight: 1, ArrowDown: 1, ArrowLeft: -1, ArrowUp: -1 }[event.key];
+  if (!step || event.altKey || !event.target.matches?.(".choices [role=radio]")) return;
+  const buttons = [...event.target.parentElement.querySelectorAll("[role=radio]:enabled")];
+  const next = buttons.at((buttons.indexOf(event.target) + step) % buttons.length);
+  event.preventDefault();
+  next.focus();
+  next.click();
+});
