@@ -163,7 +163,7 @@ class Builder:
 
 
 def _class_and_config(recipe: "TorchRecipe") -> tuple[Any, Any]:
-    stored = recipe.checkpoint.config
+    stored = _with_special_floats(recipe.checkpoint.config)
     kind, own_code = stored.get("model_type"), stored.get("auto_map") or {}
     config_class = CONFIG_MAPPING[kind] if kind in CONFIG_MAPPING else None  # noqa: SIM401 (its `get` finds nothing)
     if recipe.trust_remote_code and "AutoModelForCausalLM" in own_code:
@@ -185,6 +185,17 @@ def _class_and_config(recipe: "TorchRecipe") -> tuple[Any, Any]:
     # Some models with vision are run by a class for their text part alone.
     is_text_part = model_class.config_class is config.sub_configs.get("text_config")
     return model_class, config.get_text_config() if is_text_part else config
+
+
+def _with_special_floats(value: Any) -> Any:
+    """JSON has no infinity, so transformers writes {"__float__": "Infinity"}, as in Mamba 2's time_step_limit."""
+    if isinstance(value, list):
+        return [_with_special_floats(item) for item in value]
+    if not isinstance(value, Mapping):
+        return value
+    if value.get("__float__") in ("Infinity", "-Infinity", "NaN"):
+        return float(value["__float__"])
+    return {key: _with_special_floats(item) for key, item in value.items()}
 
 
 def _without_code_choices(config: Mapping[str, Any]) -> dict[str, Any]:
