@@ -30,6 +30,12 @@ class SoftPrompt:
     provenance: Mapping[str, Any] = field(default_factory=dict)  # how Loadstone made it
 
     def check_fits(self, model: str, width: int) -> None:
+        """`width` is 0 for a runtime that takes no rows."""
+        if not width:
+            raise LoadstoneError(
+                f"llama.cpp cannot give {model} a soft prompt: it takes only text for this architecture. "
+                "Leave the soft prompt out, or load the model's transformers folder with a PyTorch loader."
+            )
         if (own_width := self.rows.shape[1]) != width:
             raise LoadstoneError(
                 f"The soft prompt {self.name} is {own_width} wide, and the embeddings of {model} are {width} wide. "

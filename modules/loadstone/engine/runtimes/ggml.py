@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from loadstone.engine.runtime import CPU_STEP, GPU_STEP, Adapter, Rows, RuntimeFacts, Span
+from loadstone.engine.runtimes.ggml_embeds import RowBatch
 from loadstone.engine.threads import choose_threads
 from loadstone.errors import LoadError, OutOfMemoryError
 from loadstone.tasks import Report
@@ -24,17 +25,9 @@ _SEQUENCES = 32  # they share the context, and cost nothing else
 _RECURRENT_SEQUENCES = 8  # each has a state of its own
 _FLASH_ATTENTION = {"auto": -1, "off": 0, "on": 1}
 _CACHE_TYPES = {"f16": llama.GGML_TYPE_F16, "q8_0": llama.GGML_TYPE_Q8_0, "q4_0": llama.GGML_TYPE_Q4_0}
-# Rows come as transformers' embedding layer gives them, scaled already. For these, llama.cpp would scale again.
-_SCALING_ROWS = (b"gemma", b"gemma2")
 _NO_MEMORY = "(failed|unable) to allocate|out of memory|insufficient memory|Cannot allocate memory|bad_alloc"
 _BYTES = ctypes.POINTER(ctypes.c_uint8)
 _WARNING, _ERROR = 3, 4  # ggml.h's levels; the binding's own table is out of date
-
-
-def _architecture(model: llama.llama_model_p) -> bytes:
-    name = ctypes.create_string_buffer(64)
-    llama.llama_model_meta_val_str(model, b"general.architecture", name, len(name))
-    return name.value
 
 
 class GgmlRuntime:
@@ -74,6 +67,7 @@ class GgmlRuntime:
         if self._chooser:
             next(self._chooser)
         self._window = llama.llama_model_n_swa(self.model)
+        self._token_batch, self._row_batch = llama.llama_batch_init(step, 0, 1), RowBatch(self.model, step)
         self.facts = RuntimeFacts(
             device=recipe.device,
             context_length=recipe.context_length,
@@ -83,12 +77,9 @@ class GgmlRuntime:
             parks=not recurrent,
             step_tokens=min(step, llama.llama_n_batch(context)),
             vocabulary_size=llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(self.model)),
-            width=llama.llama_model_n_embd_inp(self.model),
+            width=self._row_batch.width,
         )
         self._adapter: llama.llama_adapter_lora_p | None = None
-        self._row_scale = self.facts.width**-0.5 if _architecture(self.model) in _SCALING_ROWS else 1.0
-        self._token_batch = llama.llama_batch_init(step, 0, 1)
-        self._row_batch = llama.llama_batch_init(step, self.facts.width, 1)
         # Pages the weights in now, and shows a model that cannot run before it is called loaded.
         self.run([Span(0, 0, [0], 1)])
         self.cut(0, 0)
@@ -97,7 +88,9 @@ class GgmlRuntime:
         # A llama_batch holds ids or rows, never both.
         rows = [span for span in spans if isinstance(span.content, np.ndarray)]
         tokens = [span for span in spans if not isinstance(span.content, np.ndarray)]
-        logits = self._decode(self._row_batch, rows) | self._decode(self._token_batch, tokens)
+        if rows:
+            self._row_batch.fill(rows)
+        logits = self._decode(self._row_batch.batch, rows) | self._decode(self._token_batch, tokens)
         return [logits[span.sequence] for span in spans]
 
     def cut(self, sequence: int, length: int) -> int:
@@ -145,14 +138,10 @@ class GgmlRuntime:
         index = 0
         for span in spans:
             count = len(span.content)
-            if isinstance(span.content, np.ndarray):
-                np.ctypeslib.as_array(batch.embd, (index + count, self.facts.width))[index:] = (
-                    span.content * self._row_scale
-                )
             for offset in range(count):
                 if batch.token:
                     batch.token[index] = span.content[offset]
-                batch.pos[index] = span.position + offset
+                    batch.pos[index] = span.position + offset
                 batch.n_seq_id[index] = 1
                 batch.seq_id[index][0] = span.sequence
                 batch.logits[index] = offset >= count - span.logits

@@ -11,6 +11,7 @@ from transformers.cache_utils import Cache, LinearAttentionCacheLayerMixin
 
 from loadstone.engine.rereading import Rereading
 from loadstone.engine.runtime import CPU_STEP, GPU_STEP, Adapter, Rows, RuntimeFacts, Snapshot, Span
+from loadstone.engine.runtimes.torch_embeds import MixedInput
 from loadstone.engine.runtimes.torch_fusing import fuse_small_steps
 from loadstone.engine.runtimes.torch_loading import choose_device, load_model
 from loadstone.engine.runtimes.torch_lora import attach_lora
@@ -61,7 +62,9 @@ class TorchRuntime:
             kind = self._model.config.model_type
             raise LoadError(f"A model of the type {kind} keeps a cache of its own. Switch cache_8bit off.")
         # Shows a model that cannot run before it is called loaded.
-        (logits,) = self.run([Span(0, 0, [0], 1)])
+        self._input = MixedInput(self._model, self._device)
+        with self._input.watching():
+            (logits,) = self.run([Span(0, 0, [0], 1)])
         self._recurrent = not self._pool and _is_recurrent(self._caches[0])
         can_go_back = bool(self._pool) or not (self._recurrent or is_long or any(self._caches[0].is_sliding))
         self.cut(0, 0)
@@ -160,31 +163,23 @@ class TorchRuntime:
         in_a_span, singly = (np.abs(last_logits(opening, *rest) - whole).mean() for rest in ([[12, 13]], [[12], [13]]))
         return bool(in_a_span > 3 * singly + 1e-5)
 
-    def _embedded(self, content: Sequence[int] | Rows) -> torch.Tensor:
-        if isinstance(content, np.ndarray):
-            return torch.tensor(content, device=self._device, dtype=self._dtype)
-        return self._model.get_input_embeddings()(torch.tensor(content, device=self._device))
-
     def _run(self, span: Span) -> Rows:
         count = len(span.content)
         if self._one_at_a_time and span.position and count > 1:
             singles = (Span(span.sequence, span.position + at, span.content[at : at + 1], 1) for at in range(count))
             every: Rows = np.concatenate([self._run(single) for single in singles])
             return every[count - span.logits :]
-        start = span.position
+        start, contents = span.position, [span.content]
         if self._rereading and (whole := self._rereading.record(span)):
-            start, self._caches[span.sequence] = 0, None
-            inputs = {"inputs_embeds": torch.cat([self._embedded(part) for part in whole])[None]}
-        elif isinstance(span.content, np.ndarray):
-            inputs = {"inputs_embeds": self._embedded(span.content)[None]}
-        else:
-            inputs = {"input_ids": torch.tensor([span.content], device=self._device)}
+            start, contents, self._caches[span.sequence] = 0, whole, None
+        parts = [torch.tensor(part) if isinstance(part, np.ndarray) else part for part in contents]
         extras: dict[str, Any] = {self._cache_argument: self._caches.get(span.sequence), "use_cache": True}
         if "logits_to_keep" in self._accepts:
             extras["logits_to_keep"] = max(1, span.logits)  # 0 would mean all
         if "position_ids" in self._accepts:
             extras["position_ids"] = torch.arange(start, span.position + count, device=self._device)[None]
-        output = self._forward(**inputs, **extras, return_dict=True)
+        with self._input.arguments(parts) as inputs:
+            output = self._forward(**inputs, **extras, return_dict=True)
         self._caches[span.sequence] = output[self._cache_argument]
         self._lengths[span.sequence] = span.position + count
         logits: Rows = output.logits[0, output.logits.shape[1] - span.logits :].float().cpu().numpy()

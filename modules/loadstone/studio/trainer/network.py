@@ -10,6 +10,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from loadstone.engine.messages import Sampling
+from loadstone.engine.runtimes.torch_embeds import MixedInput, Part
 from loadstone.engine.runtimes.torch_modules import cache_argument
 from loadstone.engine.sampler import Sampler
 from loadstone.studio.packing import SHARED, Tokens, groups, pack
@@ -47,6 +48,9 @@ class Network:
         rope = getattr(config, "rope_parameters", None) or {}
         limits = [*(getattr(config, name, None) for name in _WINDOWS), rope.get("original_max_position_embeddings")]
         self._longest_pack = min((x for x in limits if isinstance(x, int) and x > 0), default=2**31)
+        self._input = MixedInput(model, self.device)
+        with self._input.watching(), torch.no_grad():
+            self._forward([[0]], [0], [SHARED], [0], None, keep_cache=False)
         if not self._reads_packs():
             self._longest_pack = 0
 
@@ -56,7 +60,7 @@ class Network:
 
     def embed(self, tokens: Tokens) -> torch.Tensor:
         """As the model's first layer gets them: Gemma's are scaled here."""
-        return self._table(torch.tensor(tokens, dtype=torch.long, device=self.device))
+        return self._input.embed(tokens)
 
     def backward_bytes(self, places: int) -> int:
         """Roughly what the layers keep for the backward pass."""
@@ -83,7 +87,7 @@ class Network:
         samplers = [Sampler(sampling, prompt) for sampling, prompt in zip(samplings, prompts, strict=True)]
         for group in groups(prompts, len(rows), min(_WRITING_PLACES, self._longest_pack), most_tokens):
             laid = pack([prompts[index] for index in group], len(rows))
-            inputs = torch.cat([rows.to(self.dtype), self.embed(laid.tokens)])
+            inputs: list[Part] = [rows, laid.tokens]
             owners, positions, wanted = list(laid.owners), laid.positions, [places[-1] for places in laid.places]
             writing, cache = list(group), None
             for count in range(most_tokens):
@@ -98,7 +102,7 @@ class Network:
                 on_progress((group.start + len(group) * (count + 1) / most_tokens) / len(prompts))
                 if not (writing := [index for index in writing if replies[index].tokens[-1] not in ends]):
                     break
-                inputs = self.embed([replies[index].tokens[-1] for index in writing])
+                inputs = [[replies[index].tokens[-1] for index in writing]]
                 positions = [len(rows) + len(prompts[index]) + count for index in writing]
                 owners += [index - group.start for index in writing]
                 wanted = list(range(len(writing)))
@@ -106,14 +110,13 @@ class Network:
 
     def _logits(self, rows: torch.Tensor, sequences: Sequence[Tokens], wanted: Sequence[Tokens]) -> torch.Tensor:
         laid = pack(sequences, len(rows))
-        inputs = torch.cat([rows.to(self.dtype), self.embed(laid.tokens)])
         places = [own[at] for own, indexes in zip(laid.places, wanted, strict=True) for at in indexes]
-        return self._forward(inputs, laid.positions, laid.owners, places, None, keep_cache=False)[0]
+        return self._forward([rows, laid.tokens], laid.positions, laid.owners, places, None, keep_cache=False)[0]
 
     def _forward(
-        self, inputs: torch.Tensor, positions: Tokens, owners: Tokens, wanted: Tokens, cache: object, keep_cache: bool
+        self, parts: list[Part], positions: Tokens, owners: Tokens, wanted: Tokens, cache: object, keep_cache: bool
     ) -> tuple[torch.Tensor, object]:
-        """`owners` covers the cache and the inputs."""
+        """`owners` covers the cache and the parts."""
         kept = torch.tensor(wanted, device=self.device)
         extras: dict[str, Any] = {"use_cache": keep_cache}
         if keep_cache:
@@ -121,10 +124,11 @@ class Network:
         if "position_ids" in self._accepts:
             extras["position_ids"] = torch.tensor([positions], device=self.device)
         if max(owners) > 0:
-            extras["attention_mask"] = self._mask(owners, len(inputs))
+            extras["attention_mask"] = self._mask(owners, len(positions))
         if "logits_to_keep" in self._accepts:
             extras["logits_to_keep"] = kept
-        output = self._model(inputs_embeds=inputs[None], **extras, return_dict=True)
+        with self._input.arguments(parts) as inputs:
+            output = self._model(**inputs, **extras, return_dict=True)
         logits = output.logits[0] if "logits_to_keep" in extras else output.logits[0, kept]
         return logits.float(), output[cache_argument(self._model)] if keep_cache else None
 
