@@ -69,6 +69,7 @@ def test_conversations_are_spelt_as_the_chat_spells_them(shared):
         ("pileval", "val.jsonl.zst", pa.compress(JSONL, "zstd", asbytes=True)),
         ("ptb", "ptb.train.txt", "".join(f" {line} \n" for line in LINES).encode()),
         ("somebody/corpus", "data/validation-00000-of-00001.parquet", parquet("content")),
+        ("somebody/sheet", "train.csv", "\n".join(["Text", *LINES]).encode()),
     ],
     ids=lambda value: value if isinstance(value, str) and "." not in value else "",
 )

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from loadstone.errors import LoadstoneError
+from loadstone.files import lowered
 from loadstone.loaders.repack_cache import source_identity
 from loadstone.tasks import Report
 
@@ -49,7 +50,7 @@ class DataSet:
         report(f"Reading {self.name}", None)
         documents, total = [], 0
         try:
-            for row in self._rows():
+            for row in map(lowered, self._rows()):
                 column = next((name for name in _COLUMNS if name in row), None)
                 if column is None or not isinstance(row[column], str | None):
                     raise LoadstoneError(
