@@ -39,8 +39,9 @@ def test_json_schema_is_kept_to(server):
 def test_a_large_schema_that_is_accepted_is_kept_to_the_end(server, schema):
     schema |= {"type": "object", "additionalProperties": False}
     wanted = {"type": "json_schema", "json_schema": {"name": "large", "schema": schema}}
-    (z,) = server.http.post("/v1/internal/encode", json={"model": MODEL, "text": "z"}).json()["tokens"][-1:]
-    jsonschema_rs.validate(schema, json.loads(say(server, model=MODEL, response_format=wanted, logit_bias={z: 100})))
+    encoded = [server.http.post("/v1/internal/encode", json={"model": MODEL, "text": one}).json() for one in "p095"]
+    bias = {one["tokens"][-1]: 100 - 20 * at for at, one in enumerate(encoded)}  # p0, and in a few leaps to the end
+    jsonschema_rs.validate(schema, json.loads(say(server, model=MODEL, response_format=wanted, logit_bias=bias)))
 
 
 @pytest.mark.parametrize(
