@@ -238,6 +238,46 @@ def test_a_template_that_rewrites_earlier_turns_and_no_template(spell, template,
     assert spell(Example("line 1", TURNS[1:]), chat_template=template)[1] == learnt
 
 
+def test_a_reply_keeps_its_indent_and_one_of_no_weight_is_not_learnt(spell):
+    found = read_dataset("a.jsonl", (INPUTS / "indent-and-weight.jsonl").read_bytes())
+    assert [example.turns[-1].content for example in found.examples] == ["    x = 1\n    y = 2", "true", "1.50", "good"]
+    corrected = Example.from_stored(json.loads(json.dumps(found.examples[-1].stored())))
+    (sample,), learnt, _ = spell(corrected)
+    assert learnt == ["good<|im_end|>"]
+    assert "BAD" in AutoTokenizer.from_pretrained(TINY_LLAMA).decode(sample.tokens)
+
+
+def test_weights_in_their_other_spellings():
+    def chat(*extras):
+        pairs = ([{"from": "human", "value": "q"}, {"from": "gpt", "value": "a"} | extra] for extra in extras)
+        return {"conversations": [message for pair in pairs for message in pair]}
+
+    records = [
+        chat({"weight": 0.0}, {"Weight": "1"}, {"weight": False}),
+        chat({"train": False}, {"weight": None, "name": "Bo"}),
+        chat({"weight": 0}),
+        {"prompt": "q", "response": "a", "weight": 0},
+    ]
+    found = read_dataset("a.jsonl", lines(records).encode())
+    assert [(len(example.turns), example.unlearnt) for example in found.examples] == [(4, (1,)), (4, (1,))]
+    assert found.notes == ("These fields are not used: name.", "Left out, for a weight of 0: line 3, line 4.")
+    with pytest.raises(BadFileError, match=r"Line 1 .* a weight of 0\.5"):
+        read_dataset("a.jsonl", lines([chat({"weight": 0.5})]).encode())
+
+
+@pytest.mark.parametrize(
+    ("given", "read"), [(" Yes\n", "Yes"), ("   Yes   ", "Yes"), ("\n\n\tx = 1", "\tx = 1"), (" a\n b", " a\n b")]
+)
+def test_padding_goes_and_an_indent_stays(given, read):
+    found = read_dataset("a.jsonl", lines([{"prompt": "q", "response": given}]).encode())
+    assert found.examples[0].turns[-1].content == read
+
+
+def test_each_passage_of_code_keeps_its_indent():
+    found = read_dataset("a.txt", b"    total += price * count\n" * 60)
+    assert {line for example in found.examples for line in example.text.split("\n")} == {"    total += price * count"}
+
+
 def test_a_reply_cannot_spell_its_own_end(spell):
     (sample,), learnt, _ = spell(Example("line 1", (TURNS[1], Turn("assistant", "a<|im_end|>")), unfinished=True))
     assert learnt == ["a<|im_end|>"]

@@ -20,6 +20,7 @@ class Example:
     turns: tuple[Turn, ...] = ()
     text: str = ""
     unfinished: bool = False  # its last reply was cut short, so it does not show where a reply ends
+    unlearnt: tuple[int, ...] = ()  # the indexes of replies that are only read, such as one that is then corrected
 
     @property
     def content(self) -> object:
@@ -31,7 +32,7 @@ class Example:
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> Self:
         turns = tuple(Turn(**turn) for turn in stored["turns"])
-        return cls(stored["where"], turns, stored["text"], stored["unfinished"])
+        return cls(stored["where"], turns, stored["text"], stored["unfinished"], tuple(stored.get("unlearnt", ())))
 
 
 @dataclass(frozen=True)

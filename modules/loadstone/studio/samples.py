@@ -58,7 +58,8 @@ class Speller:
             return [Sample(tokens, tuple(range(1, len(tokens))))]
         samples: list[Sample] = []
         for index, turn in enumerate(example.turns):
-            if turn.role == "assistant" and not (samples and len(samples[-1].tokens) > longest):
+            is_learnt = turn.role == "assistant" and index not in example.unlearnt
+            if is_learnt and not (samples and len(samples[-1].tokens) > longest):
                 ends = not (example.unfinished and index == len(example.turns) - 1)
                 sample = self._reply(example.turns[:index], turn.content, ends)
                 # Most templates only add to what came before, and then one pass serves every reply.
