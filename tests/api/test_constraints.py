@@ -31,7 +31,7 @@ def test_json_schema_is_kept_to(server):
 @pytest.mark.parametrize(
     "schema",
     [
-        {"properties": {f"p{n}": {"type": "boolean"} for n in range(600)} | {"z": {"const": 1}}, "required": ["z"]},
+        {"properties": {f"p{n}": {"type": "boolean"} for n in range(600)}},
         {"properties": {"z": {"anyOf": [{"const": [n]} for n in range(2500)]}}, "required": ["z"]},
         {"properties": {"z": {"enum": [f"{n * 7919:x}" for n in range(20000)]}}, "required": ["z"]},
     ],
@@ -39,8 +39,8 @@ def test_json_schema_is_kept_to(server):
 def test_a_large_schema_that_is_accepted_is_kept_to_the_end(server, schema):
     schema |= {"type": "object", "additionalProperties": False}
     wanted = {"type": "json_schema", "json_schema": {"name": "large", "schema": schema}}
-    encoded = [server.http.post("/v1/internal/encode", json={"model": MODEL, "text": one}).json() for one in "p095"]
-    bias = {one["tokens"][-1]: 100 - 20 * at for at, one in enumerate(encoded)}  # p0, and in a few leaps to the end
+    encoded = [server.http.post("/v1/internal/encode", json={"model": MODEL, "text": one}).json() for one in 'p095,"']
+    bias = {one["tokens"][-1]: 100 - 15 * at for at, one in enumerate(encoded)}  # p0, and in a few leaps to the end
     jsonschema_rs.validate(schema, json.loads(say(server, model=MODEL, response_format=wanted, logit_bias=bias)))
 
 

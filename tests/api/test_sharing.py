@@ -8,8 +8,10 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
+from loadstone.chat.documents import attachment_of
 from loadstone.errors import LoadstoneError
 from loadstone.people import Person, acting_as
+from loadstone.settings import Limits
 from loadstone.ui.transfers import Uploads
 from loadstone.units import MIB
 from scripts.harness import Server
@@ -94,6 +96,11 @@ def test_a_huge_message_costs_no_more_than_the_context(server, model):
     ]:
         assert "The prompt has more than" in error_of(server.http.post(f"/v1/{route}", json=body))
     assert worker.memory_info().rss - before < 64 * MIB
+
+
+def test_an_attachment_that_no_model_could_be_sent_is_refused_when_it_is_attached():
+    with pytest.raises(LoadstoneError, match="Attach a part of it"):
+        attachment_of("log.txt", b"line\n" * 300, Limits(template_bytes=1000), None)
 
 
 def test_nobodys_uploads_push_out_anothers():

@@ -9,7 +9,6 @@ from fastapi import Request
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from loadstone.errors import LoadstoneError
-from loadstone.files import decode_text
 from loadstone.settings import Limits, limit_hint
 from loadstone.softprompts.mixing import Mix, Part
 
@@ -126,7 +125,7 @@ async def read_body(kind: type[Body], request: Request, limits: Limits) -> Body:
 def _parse(kind: type[Body], data: bytes, limits: Limits) -> Body:
     too_deep = LoadstoneError(f"The JSON is nested more than {limits.json_depth} deep. {limit_hint('json_depth')}")
     try:
-        value = json.loads(decode_text(data, "The request") or "{}")
+        value = json.loads(data or b"{}")
     except RecursionError:
         raise too_deep from None
     except ValueError as error:

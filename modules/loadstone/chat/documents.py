@@ -13,7 +13,7 @@ from loadstone.chat.records import Attachment
 from loadstone.engine.child import Parent, limit_memory
 from loadstone.engine.model import Model
 from loadstone.engine.process import Child
-from loadstone.errors import BadFileError, OutOfMemoryError, WorkerError
+from loadstone.errors import BadFileError, OutOfMemoryError, TooLargeError, WorkerError
 from loadstone.extension import Refusal
 from loadstone.files import decode_text, read_bytes, whole_text
 from loadstone.formats.archives import Archive
@@ -28,6 +28,9 @@ _WORD_SKIPPED = ("del", "moveFrom", "Fallback", "pPr", "instrText")
 def attachment_of(name: str, data: bytes, limits: Limits, model: Model | None) -> tuple[Attachment, str]:
     """With any remark on it."""
     text, remark = read_document(name, data, limits)
+    if len(text) > limits.template_bytes:  # no model could be sent it, whatever its context
+        most = format_bytes(limits.template_bytes)
+        raise TooLargeError(f"{name} has more than {most} of text. Attach a part of it. {limit_hint('template_bytes')}")
     file = Attachment(whole_text(name), text)
     tokens = count_tokens(model, file.for_model)
     if model and tokens >= model.runtime.context_length:

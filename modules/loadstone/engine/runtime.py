@@ -32,7 +32,7 @@ class RuntimeFacts:
     sequences: int
     step_tokens: int  # the most input for one step. A cancel waits for at most that much work
     vocabulary_size: int
-    width: int
+    width: int  # of a soft prompt's rows. 0 if it takes none
     notes: tuple[str, ...] = ()
     recurrent: bool = False  # it cannot cut a sequence back
     checks_guesses: bool = False  # a span gives what single steps would, and can always be cut back

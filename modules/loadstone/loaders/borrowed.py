@@ -35,6 +35,6 @@ def borrowed_folder(name: str, trusted: bool, catalog: Catalog, settings: Settin
 
 
 def _fetch(name: str, folder: Path, report: Report) -> None:
-    repository = look_up(name)
+    repository = look_up(name, None, report)
     download_files(repository, repository.small_files(), folder, None, report)
     (folder / _WHOLE).touch()
