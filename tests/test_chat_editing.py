@@ -1,6 +1,7 @@
 """Changing a chat: edits, versions, branches, deletions, reasoning and comparisons."""
 
 import math
+import threading
 from contextlib import closing
 from dataclasses import replace
 
@@ -10,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from loadstone.chat.characters import Character
 from loadstone.chat.contenders import Contender
 from loadstone.chat.notebook import Notebook, Page
 from loadstone.chat.reasoning import Parts, split_reasoning
@@ -77,6 +79,25 @@ def test_an_attachment_goes_before_the_message_in_every_later_turn(plain):
     assert prompt.startswith("[user]<file name='a.txt'>\nCats purr.\n</file>\n\nSum it up\n")
 
 
+def test_an_edit_can_take_a_file_out_but_not_leave_the_message_empty(plain):
+    chats = plain.chats
+    chat_id = chats.send(None, "", {}, [Attachment("a.txt", "Cats"), Attachment("b.txt", "Dogs")])
+    asked = answer(plain, chat_id).parent_id
+    with pytest.raises(LoadstoneError, match="cannot be empty"):
+        chats.edit(chat_id, asked, "", removed=[0, 1])
+    chats.resend(chat_id, {}, asked, "", removed=[0])
+    assert prompt_of(plain, chat_id) == "[user]<file name='b.txt'>\nDogs\n</file>\n[assistant]"
+
+
+def test_a_chat_goes_on_without_its_deleted_character_and_with_them_once_they_are_back(plain):
+    key = plain.characters.save(Character("Ada", "A pilot.", ["Hello."]))
+    chat_id = plain.chats.greet(key, {})
+    removal = plain.characters.remove(key)
+    assert prompt_of(plain, plain.chats.send(chat_id, "a", {})) == "[assistant]Hello.\n[user]a\n[assistant]"
+    plain.characters.restore(removal)
+    assert "A pilot." in prompt_of(plain, plain.chats.send(chat_id, "b", {}))
+
+
 @given(st.lists(st.tuples(st.sampled_from(["add", "version", "edit", "delete"]), st.integers(0, 99)), max_size=25))
 def test_undoing_a_deletion_gives_back_the_same_tree(steps):
     with closing(ChatStore(":memory:")) as store, store.tree(store.create("t", ChatSettings()).id) as tree:
@@ -95,9 +116,10 @@ def test_undoing_a_deletion_gives_back_the_same_tree(steps):
                 tree.rewrite(target, "edited", {})
                 assert len(tree.path(tree.head)) == len(path)
             else:
-                before, alone = shape(), tree.delete(target)
+                before = shape()
+                tree.delete(target)
                 assert target.id not in [message.id for message in tree.path(tree.head)]
-                tree.restore(target.id, alone=alone)
+                tree.restore(target.id)
                 assert (shape(), tree.height(target.id) is not None) == (before, True)
 
 
@@ -187,6 +209,42 @@ def test_a_comparison_is_refused_whole_and_stopped_whole(shared):
     shared.chats.stop(chat_id)
     assert [one.status for one in sides(shared, chat_id)] == ["stopped", "stopped"]
     assert [model.name for model in shared.models.residents] == ["endless"]
+
+
+def test_a_comparison_changes_the_model_and_loader_only_once_a_reply_is_chosen(shared):
+    shared.models.load("greeter")
+    chat_id = shared.chats.send(None, "Hi", {}, contenders=[Contender(loader="fp32"), Contender("endless")])
+    first, last = shared.chats.store.thread(chat_id)[-1].versions
+    wait_until(lambda: shared.chats.reply_in(chat_id, last).text, 90)
+
+    def answered_by(chat_id):
+        facts = answer(shared, shared.chats.send(chat_id, "Hi", {"max_tokens": 1})).details
+        return facts["model"], facts["loader"]
+
+    shared.chats.stop(chat_id)
+    assert answered_by(None) == ("greeter", "auto")
+    shared.chats.choose(chat_id, first)
+    assert answered_by(chat_id) == ("greeter", "fp32")
+    with pytest.raises(LoadstoneError, match="comparison has ended"):
+        shared.chats.choose(chat_id, last)
+
+
+def test_stop_cancels_a_comparisons_load(shared, monkeypatch):
+    shared.models.load("greeter")
+    plan, planning, stopped = shared.models.planner.plan, threading.Event(), threading.Event()
+
+    def plan_after_stop(*arguments):
+        planning.set()
+        stopped.wait(60)
+        return plan(*arguments)
+
+    monkeypatch.setattr(shared.models.planner, "plan", plan_after_stop)
+    chat_id = shared.chats.send(None, "Hi", {}, contenders=[Contender("endless"), Contender()])
+    assert planning.wait(60)
+    shared.chats.stop(chat_id)
+    stopped.set()
+    assert [one.status for one in sides(shared, chat_id)] == ["stopped", "stopped"]
+    assert (shared.models.task.state, [model.name for model in shared.models.residents]) == ("cancelled", ["greeter"])
 
 
 def test_what_one_tab_writes_over_in_the_notebook_can_be_undone(tmp_path):

@@ -122,12 +122,21 @@ def test_a_reload_picks_the_live_reply_up(chat_with):
     expect(app.replies).to_have_attribute("data-status", "stopped")
 
 
-def test_with_no_model_the_draft_stays_and_the_cure_is_named(server, open_app):
+def test_a_refused_message_stays_and_its_error_goes_with_the_cause(server, open_app):
     server.unload()
     app = open_app(server)
     app.send("Keep this")
     expect(app.notice).to_contain_text("No model is loaded. Choose one")
     expect(app.draft).to_have_value("Keep this")
+    server.load("endless")
+    expect(app.notice).to_have_text("")
+    app.draft.press("Enter")
+    expect(app.live).to_contain_text("tick")
+    app.send("Too soon")
+    expect(app.notice).to_contain_text("still being written")
+    app.page.keyboard.press("Escape")
+    expect(app.notice).to_have_text("")
+    expect(app.draft).to_have_value("Too soon")
 
 
 def test_a_chat_longer_than_the_context_says_so(chat_with, server):
@@ -160,11 +169,18 @@ def test_regenerate_versions_and_delete(chat_with):
     app.ask("Delete me")
     app.page.get_by_role("button", name="Regenerate").click()
     expect(app.replies.locator(".version")).to_have_text("2 / 2")
+    expect(app.draft).to_be_focused()
     app.page.get_by_label("Previous version").click()
     expect(app.replies.locator(".version")).to_have_text("1 / 2")
     app.menu(app.page.locator(".chat-item.current"), "Delete")
     expect(app.page.locator("#chat-list")).not_to_contain_text("Delete me")
     app.notice.get_by_role("button", name="Undo").click()
+    expect(app.page.locator(".chat-item.current")).to_have_text("Delete me")
+    app.menu(app.page.locator(".chat-item.current"), "Delete")
+    expect(app.notice).to_contain_text("was deleted")
+    app.page.reload()
+    app.page.get_by_role("button", name="Recently deleted").press("Enter")
+    app.page.locator("#deleted li", has_text="Delete me").get_by_role("button", name="Restore").click()
     expect(app.page.locator(".chat-item.current")).to_have_text("Delete me")
     expect(app.replies.locator(".version")).to_have_text("1 / 2")
 
@@ -183,6 +199,14 @@ def test_a_soft_prompt_is_checked_when_chosen_and_then_used(chat_with, server):
 def test_a_phone_in_the_dark(server, open_app):
     server.load("greeter")
     app = open_app(server, viewport={"width": 375, "height": 700}, color_scheme="dark", is_mobile=True, has_touch=True)
+    for name, drawer in (("Chat settings", "#chat-settings"), ("Chats", "#chat-sidebar")):
+        app.page.get_by_role("button", name=name, exact=True).tap()
+        app.page.locator(drawer).get_by_role("button", name="Close").tap()
+        expect(app.page.locator(drawer)).to_be_hidden()
+    app.page.keyboard.press("Enter")  # the focus is back on the button that opened it
+    expect(app.page.locator("#chat-sidebar")).to_be_visible()
+    app.page.keyboard.press("Escape")
+    expect(app.page.locator("#chat-sidebar")).to_be_hidden()
     app.page.get_by_role("button", name="Chats", exact=True).tap()
     app.new_chat()
     app.draft.fill("Hi")

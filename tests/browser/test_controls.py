@@ -5,6 +5,7 @@ from playwright.sync_api import expect
 
 from tests.support.chats import add_character
 from tests.support.client import wait_until
+from tests.support.models import GREETING
 
 pytestmark = [pytest.mark.browser, pytest.mark.no_torch]
 
@@ -39,6 +40,12 @@ def test_lists_by_keyboard_and_touch(server, open_app):
     wait_until(lambda: app.stored_settings()["sampling"].get("temperature") == 1.9)
     page.get_by_label("Use the model's defaults").press("Enter")
     expect_stored(app, sampling={})
+
+    (server.home / "data" / "characters" / "Cy.json").unlink()
+    page.reload()
+    expect(page.locator("#chat-character input")).to_have_value("Cy (deleted)")
+    expect(page.locator("#history")).to_contain_text("character has been deleted")
+    expect(app.ask("Hi")).to_contain_text(GREETING)
 
 
 def test_sliders_and_multiple_choices_by_keyboard(chat_with):
@@ -76,3 +83,17 @@ def test_sliders_and_multiple_choices_by_keyboard(chat_with):
     expect_stored(app, seed=7)
     expect(page.locator("#preset input")).to_have_value("None")
     assert app.stored_settings()["sampling"]["top_k"] == 500
+
+    notice, seed = page.locator("#settings-notice"), page.get_by_label("Seed", exact=True).first
+    for box, refused, in_force in ((strength, "5", "0.5"), (top_k, "-1", "500"), (seed, "seven", "7")):
+        box.fill(refused)
+        box.press("Enter")
+        expect(notice).to_contain_text(refused)
+        expect(box).to_have_value(in_force)
+    page.locator("#preset input").fill("Tepid")
+    page.keyboard.press("Enter")
+    expect(page.locator("#preset-notice")).to_contain_text("no preset named 'Tepid'")
+    expect(page.locator("#preset input")).to_have_value("None")
+    top_k.fill("40")
+    top_k.press("Enter")
+    expect(page.locator("#chat-settings .problem")).to_have_count(0)

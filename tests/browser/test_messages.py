@@ -37,6 +37,10 @@ def test_editing_branching_and_deleting(chat_with):
     page.get_by_label("The message's text").fill("<b>Mine</b>")
     app.replies.first.get_by_role("button", name="Save").click()
     app.expect_texts(["First", "<b>Mine</b>", "Second", GREETING])
+    app.replies.first.get_by_label("Previous version").press("Enter")
+    app.expect_texts(["First", GREETING, "Second", GREETING])
+    page.keyboard.press("Enter")  # the focus has moved to the other arrow
+    app.expect_texts(["First", "<b>Mine</b>", "Second", GREETING])
     app.replies.first.get_by_label("Copy").click()
     assert page.evaluate("navigator.clipboard.readText()") == "<b>Mine</b>"
 
@@ -48,6 +52,7 @@ def test_editing_branching_and_deleting(chat_with):
     expect(mine).to_have_count(1)
     app.notice.get_by_role("button", name="Undo").click()
     expect(mine).to_have_count(2)
+    expect(app.draft).to_be_focused()
 
     app.menu(app.replies.first, "Branch into a new chat")
     expect(page.locator(".chat-item.current")).to_have_text("First (branch)")
@@ -73,6 +78,12 @@ def test_search_opens_a_long_chat_at_the_message(chat_with):
     expect(page.locator("#chat-search")).to_be_focused()
     page.keyboard.type("ZEBRA")
     expect(page.locator(".hit")).to_contain_text("A <i>zebrafish</i> 101")
+    composing = page.context.new_cdp_session(page)
+    composing.send("Input.imeSetComposition", {"text": "f", "selectionStart": 1, "selectionEnd": 1})
+    page.keyboard.press("Enter")
+    composing.send("Input.insertText", {"text": "f"})
+    expect(page.locator(".hit mark")).to_have_text("zebraf")
+    expect(page.locator(".welcome")).to_be_visible()
     page.click(".hit")
     expect(page.locator("#history article", has_text="zebrafish")).to_be_in_viewport()
     assert shown.count() <= 60
@@ -90,10 +101,12 @@ def test_rename_pin_and_export(chat_with):
     page.get_by_role("textbox", name="Rename the chat").fill('a/"b" <c>')
     page.keyboard.press("Enter")
     expect(current).to_have_text('a/"b" <c>')
+    expect(current.locator("[data-menu]")).to_be_focused()
     app.menu(current, "Pin")
     with page.expect_download() as download:
         app.menu(current, "Export as Markdown")
-    assert download.value.path().read_text() == f'# a/"b" <c>\n\n## You\n\nHi\n\n## Assistant (greeter)\n\n{GREETING}\n'
+    exported = download.value.path().read_text()
+    assert exported == f'# a/"b" &lt;c>\n\n## You\n\nHi\n\n## Assistant (greeter)\n\n{GREETING}\n'
     app.new_chat()
     app.ask("Newer")
     expect(page.locator(".chat-title").first).to_have_text('a/"b" <c>')

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from loadstone.chat.presets import Presets
 from loadstone.errors import LoadstoneError, NoModelError
 from loadstone.loaders.manager import ModelManager
+from loadstone.people import acting
 
 MOST_CONTENDERS = 8
 
@@ -29,7 +31,7 @@ class Contender:
 
 
 def settled(contenders: Sequence[Contender], models: ModelManager) -> list[Contender]:
-    """With every model and loader named now, as the current ones will change from one reply to the next."""
+    """With every model and loader named now, as the current ones may change before a choice has its turn."""
     if not 2 <= len(contenders) <= MOST_CONTENDERS:
         raise LoadstoneError(f"Compare from 2 to {MOST_CONTENDERS} choices.")
     planner, named = models.planner, []
@@ -45,3 +47,14 @@ def settled(contenders: Sequence[Contender], models: ModelManager) -> list[Conte
     if len(set(named)) < len(named):
         raise LoadstoneError("Two of the choices are the same. Give one another model, loader, soft prompt or preset.")
     return named
+
+
+def take_up(chosen: Contender, models: ModelManager) -> None:
+    """Puts a choice's model and loader in force, which comparing them has not done."""
+    if not acting().is_admin:
+        models.choose_resident(chosen.model)
+        return
+    current = models.current
+    if models.loading or not current or (current.name, current.route.loader) != (chosen.model, chosen.loader):
+        load = partial(models.load_within, name=chosen.model, loader=chosen.loader)
+        models.in_background(f"Loading {chosen.model}", load)

@@ -2,7 +2,7 @@
 
 import secrets
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextvars import copy_context
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -10,28 +10,27 @@ from typing import Any
 
 from loadstone.chat.brief import Brief, base_request
 from loadstone.chat.cards import Characters
-from loadstone.chat.contenders import Contender, settled
+from loadstone.chat.characters import Character
+from loadstone.chat.contenders import Contender, settled, take_up
 from loadstone.chat.presets import Presets
 from loadstone.chat.prompts import Prompter
 from loadstone.chat.records import Attachment, ChatSettings, Message
-from loadstone.chat.reply import Reply
+from loadstone.chat.reply import Leaser, Reply
 from loadstone.chat.store import ChatStore, complete_title
 from loadstone.chat.tree import Tree
-from loadstone.engine.host import Lease
-from loadstone.errors import BusyError, LoadstoneError, NoModelError
+from loadstone.errors import BusyError, LoadstoneError, NoModelError, NotFoundError
 from loadstone.extensions.host import Extensions
 from loadstone.files import whole_text
 from loadstone.loaders.manager import ModelManager
-from loadstone.people import acting
 
 Changes = Mapping[str, Any]
-_KEPT_BY_AN_EDIT = ("attachments", "model", "loader", "runtime", "options", "soft_prompt", "sampling", "seed")
+_KEPT_BY_AN_EDIT = ("model", "loader", "runtime", "options", "soft_prompt", "sampling", "seed")
 
 
 @dataclass(frozen=True)
 class _Job:
     reply: Reply
-    lease: Callable[[], Lease]
+    lease: Leaser
     brief: Brief
 
 
@@ -45,6 +44,7 @@ class Conversations:
         self.store = store
         self._models, self._prompter, self._extensions = models, prompter, extensions
         self._presets, self._characters = presets, characters
+        self._lease_current: Leaser = partial(models.lease, None)
         self._replies: dict[str, list[Reply]] = {}  # by chat; several in a comparison
         self._lock = threading.Lock()  # so that two tabs cannot start two replies in one chat
 
@@ -67,7 +67,7 @@ class Conversations:
             raise LoadstoneError("Write a message first.")
         with self._lock:
             brief = self._checked(chat_id, changes, needs_model=not contenders, is_new=True)
-            sides = self._sides(contenders, brief) if contenders else [({}, self._models.lease, brief)]
+            sides = self._sides(contenders, brief) if contenders else [({}, self._lease_current, brief)]
             subject = text if text.strip() else attachments[0].name
             chat_id = chat_id or self.store.create(subject, brief.settings).id
             self.store.change_settings(chat_id, changes)
@@ -81,21 +81,22 @@ class Conversations:
             self._start(chat_id, asked, jobs)
         return chat_id
 
-    def choose(self, chat_id: str, message_id: int) -> None:
-        """End a comparison. The chat goes on from that reply, with what made it."""
+    def choose(self, chat_id: str, message_id: int) -> str:
+        """End a comparison. The chat goes on from that reply, with what made it. Returns its model's name."""
         with self._lock:
-            with self.store.tree(chat_id) as tree:
-                chosen = Contender(**tree.get(message_id).details.get("contender", {}))
-                tree.show(message_id)
-            for reply in self._replies.get(chat_id, ()):
+            message = self._message(chat_id, message_id)
+            if not ((chat := self.store.find(chat_id)) and chat.comparing and "contender" in message.details):
+                raise LoadstoneError("That comparison has ended. Its replies are now versions of one another.")
+            chosen = Contender(**message.details["contender"])
+            changes = chosen.changes(self._presets)
+            take_up(chosen, self._models)
+            for reply in reversed(self._replies.get(chat_id, ())):  # the last first, or the next would start
                 if reply.id != message_id:
                     reply.stop()
-            if chosen.model and not acting().is_admin:
-                self._models.choose_resident(chosen.model)
-            elif chosen.model:
-                load = partial(self._models.load_within, name=chosen.model, loader=chosen.loader)
-                self._models.in_background(f"Loading {chosen.model}", load)
-            self.store.change_settings(chat_id, chosen.changes(self._presets))
+            with self.store.tree(chat_id) as tree:
+                tree.show(message_id)
+            self.store.change_settings(chat_id, changes)
+        return chosen.model
 
     def regenerate(self, chat_id: str, changes: Changes, message_id: int | None = None) -> None:
         """Another version of a reply, or for the user's own message, a reply to it. With no id, of the last one."""
@@ -113,24 +114,24 @@ class Conversations:
         continued = message.own_words if text is None else whole_text(text)
         self._answer(chat_id, changes, message.id, lambda _, old: old.parent_id, continued=continued)
 
-    def resend(self, chat_id: str, changes: Changes, message_id: int, text: str) -> None:
-        """Another version of the user's message, with a reply of its own."""
+    def resend(self, chat_id: str, changes: Changes, message_id: int, text: str, removed: Collection[int] = ()) -> None:
+        """Another version of the user's message, with a reply of its own. `removed` are places among its files."""
 
         def parent(tree: Tree, old: Message) -> int:
             if old.role != "user":
                 raise LoadstoneError("Only a message of yours can be sent again.")
-            return tree.add(old.parent_id, "user", _words(old, text), details=_kept(old))
+            return tree.add(old.parent_id, "user", whole_text(text), details=_edited_details(old, text, removed))
 
         self._answer(chat_id, changes, message_id, parent, is_new=True)
 
-    def edit(self, chat_id: str, message_id: int, text: str) -> None:
-        """What follows it stays."""
+    def edit(self, chat_id: str, message_id: int, text: str, removed: Collection[int] = ()) -> None:
+        """Another version of a message. What follows the old one follows both."""
         with self._lock:
             self._require_idle(chat_id)
             with self.store.tree(chat_id) as tree:
                 old = tree.get(message_id)
-                if text != old.content:
-                    tree.rewrite(old, _words(old, text), _kept(old) | {"edited": True})
+                if text != old.content or removed:
+                    tree.rewrite(old, whole_text(text), _edited_details(old, text, removed) | {"edited": True})
 
     def show_version(self, chat_id: str, message_id: int) -> None:
         with self._lock:
@@ -139,17 +140,17 @@ class Conversations:
                 tree.show(tree.get(message_id).id)
 
     def delete_message(self, chat_id: str, message_id: int) -> bool:
-        """Returns what `restore_message` takes."""
+        """Returns whether it went alone, and not with all that follows it."""
         with self._lock:
             self._require_idle(chat_id)
             with self.store.tree(chat_id) as tree:
                 return tree.delete(tree.get(message_id))
 
-    def restore_message(self, chat_id: str, message_id: int, alone: bool) -> None:
+    def restore_message(self, chat_id: str, message_id: int) -> None:
         with self._lock:
             self._require_idle(chat_id)
             with self.store.tree(chat_id) as tree:
-                tree.restore(message_id, alone=alone)
+                tree.restore(message_id)
 
     def stop(self, chat_id: str) -> None:
         for reply in reversed(self._replies.get(chat_id, ())):  # the last first, or the next would start
@@ -198,7 +199,9 @@ class Conversations:
                 if asked is None and not brief.character:
                     raise LoadstoneError("There is no message before this reply to answer. Edit it instead.")
                 tree.move_head(at := tree.add(asked, "assistant", brief.continued or "", "streaming"), touched=True)
-            self._start(chat_id, asked, [_Job(Reply(self.store, at, brief.continued or ""), self._models.lease, brief)])
+            self._start(
+                chat_id, asked, [_Job(Reply(self.store, at, brief.continued or ""), self._lease_current, brief)]
+            )
 
     def _checked(self, chat_id: str | None, changes: Changes, *, needs_model: bool = True, **how: Any) -> Brief:
         if chat_id:
@@ -206,7 +209,7 @@ class Conversations:
             if (chat := self.store.find(chat_id)) and chat.comparing:
                 raise LoadstoneError("Choose the reply to carry on from first.")
         settings = replace(self.store.change_settings(chat_id, {}) if chat_id else ChatSettings(), **changes)
-        brief = Brief(settings, self._characters.get(settings.character) if settings.character else None, **how)
+        brief = Brief(settings, self._character(settings.character), **how)
         if needs_model and not self._models.loading:
             if (model := self._models.current) is None:
                 raise NoModelError("No model is loaded. Choose one at the top, or add one in the Models tab.")
@@ -215,9 +218,14 @@ class Conversations:
                 model.check(self._prompter.chat_prompt(model, (), base, brief.beginning).request)
         return brief
 
-    def _sides(
-        self, contenders: Sequence[Contender], brief: Brief
-    ) -> list[tuple[dict[str, Any], Callable[[], Lease], Brief]]:
+    def _character(self, character_id: str) -> Character | None:
+        """A chat goes on without a character who has been deleted, and has them again if they are brought back."""
+        try:
+            return self._characters.get(character_id) if character_id else None
+        except NotFoundError:
+            return None
+
+    def _sides(self, contenders: Sequence[Contender], brief: Brief) -> list[tuple[dict[str, Any], Leaser, Brief]]:
         # One seed for all, so that the replies differ by the choices and not by chance.
         seed = secrets.randbelow(2**31) if brief.settings.seed is None else brief.settings.seed
         return [
@@ -236,7 +244,6 @@ class Conversations:
     def _start(self, chat_id: str, asked: int | None, jobs: list[_Job]) -> None:
         unsaved = {reply.id: reply.text for reply in self._replies.get(chat_id, ()) if "unsaved" in reply.details}
         self._replies[chat_id] = replies = [job.reply for job in jobs]
-        before = self._models.current
 
         def read_past() -> list[Message]:
             with self.store.tree(chat_id) as tree:
@@ -250,19 +257,15 @@ class Conversations:
                     job.reply.write(job.lease, self._prompter, self._extensions, brief, read_past)
                     is_new = is_new and "sampling" not in job.reply.details  # the input hooks run once
             with self._lock:
-                if jobs[1:] and before and (chat := self.store.find(chat_id)) and chat.comparing:
-                    self._models.return_to(before)
                 if self._replies.get(chat_id) is replies and not any("unsaved" in one.details for one in replies):
                     del self._replies[chat_id]
 
         threading.Thread(target=copy_context().run, args=[write], name="reply", daemon=True).start()
 
 
-def _words(old: Message, text: str) -> str:
-    if not (text.strip() or old.details.get("attachments")):
+def _edited_details(old: Message, text: str, removed: Collection[int]) -> dict[str, Any]:
+    files = [file for place, file in enumerate(old.details.get("attachments", ())) if place not in removed]
+    if not (text.strip() or files):
         raise LoadstoneError("A message cannot be empty. To take it out, delete it.")
-    return whole_text(text)
-
-
-def _kept(old: Message) -> dict[str, Any]:
-    return {name: old.details[name] for name in _KEPT_BY_AN_EDIT if name in old.details}
+    details = {name: old.details[name] for name in _KEPT_BY_AN_EDIT if name in old.details}
+    return details | ({"attachments": files} if files else {})

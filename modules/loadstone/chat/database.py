@@ -89,6 +89,19 @@ _MIGRATIONS = (
         INSERT INTO message_words (message_words, rowid, content) VALUES ('delete', old.id, spaced(old.content));
     END;
     """,
+    """
+    -- Of the messages with one parent, the one with the highest was on show last.
+    ALTER TABLE messages ADD COLUMN shown_rank INTEGER NOT NULL DEFAULT 0;
+    -- An edit is followed by copies of what followed the old text. Each names the first message of its kind.
+    ALTER TABLE messages ADD COLUMN origin_id INTEGER;
+    CREATE INDEX messages_by_origin ON messages (origin_id) WHERE origin_id IS NOT NULL;
+    ALTER TABLE messages ADD COLUMN deleted_alone INTEGER NOT NULL DEFAULT 0;  -- 1: what followed it stayed
+    CREATE TABLE draft_files (
+        id TEXT PRIMARY KEY,
+        created REAL NOT NULL,
+        file TEXT NOT NULL  -- JSON: an attachment of a message that has not been sent yet
+    );
+    """,
 )
 
 
@@ -112,7 +125,7 @@ def damage_mark(path: Path) -> Path:
 
 class Database:
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self.path = path
         self._lock = threading.Lock()  # one transaction at a time on the one connection
         with self._explained(), ExitStack() as unless_opened:
             self._connection = sqlite3.connect(path, check_same_thread=False, timeout=10)
@@ -142,11 +155,11 @@ class Database:
         except sqlite3.Error as error:
             if getattr(error, "sqlite_errorname", "").startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
                 with suppress(OSError):
-                    damage_mark(self._path).touch()
+                    damage_mark(self.path).touch()
                 raise DamagedError(
-                    f"The chat database {self._path} is damaged ({error}). Start Loadstone's server again: it will "
+                    f"The chat database {self.path} is damaged ({error}). Start Loadstone's server again: it will "
                     "keep the file aside, and copy all that can be read into a new one."
                 ) from None
             raise StorageError(
-                f"The chat database {self._path} cannot be used: {error}. Check that the disk has room and is writable."
+                f"The chat database {self.path} cannot be used: {error}. Check that the disk has room and is writable."
             ) from None

@@ -66,6 +66,7 @@ class Message:
     status: Status
     details: dict[str, Any]  # for a reply: what made it, its counts and speed, or its error
     versions: tuple[int, ...] = ()  # the ids of all messages with the same parent, oldest first
+    origin_id: int | None = None  # the message that this is a copy of, if it follows an edit
 
     @property
     def own_words(self) -> str:

@@ -26,6 +26,8 @@ log = logging.getLogger(__name__)
 _SAVE_SECONDS = 0.5
 _ALTERNATIVES = 5
 
+Leaser = Callable[[threading.Event], Lease]  # setting the event cancels the load, or the wait for one
+
 
 class Reply:
     """Its own thread writes `text`, `stage` and `details`; any thread may read them, or stop it."""
@@ -36,6 +38,7 @@ class Reply:
         self.details: dict[str, Any] = details
         self.status: Status = "streaming"
         self.ended = threading.Event()
+        self._load_cancelled = threading.Event()
         self._store, self._scores = store, list[TokenScore]()
         self._cancel: Callable[[], None] | None = None
         self._lock = threading.Lock()  # makes starting, stopping and ending take turns
@@ -43,18 +46,21 @@ class Reply:
         self._control_tokens: set[str] = set()
 
     def write(
-        self, lease: Callable[[], Lease], prompter: Prompter, extensions: Extensions, brief: Brief,
+        self, lease: Leaser, prompter: Prompter, extensions: Extensions, brief: Brief,
         read_past: Callable[[], list[Message]],
     ) -> None:  # fmt: skip
         try:
             self.stage = "Waiting for the model"
-            with lease() as model:
+            with lease(self._load_cancelled) as model:
                 if not self.ended.is_set():
                     run = Run(model, prompter, extensions.chain(model, is_chat=True))
                     self._prepare(run, model, base_request(model, prompter, brief.settings), brief, read_past())
                     self._generate(run)
         except LoadstoneError as error:
-            self._end("failed", error=str(error))
+            if self._load_cancelled.is_set():  # the load's own Cancel button sets it too
+                self._end("stopped")
+            else:
+                self._end("failed", error=str(error))
         except Exception as error:
             log.exception("A reply failed.")
             self._end("failed", error=f"{type(error).__name__}: {error}")
@@ -65,6 +71,7 @@ class Reply:
                 self._cancel()
                 return
             self._cancel = lambda: None  # tells `_generate` not to start
+        self._load_cancelled.set()
         self._end("stopped")
 
     def _prepare(self, run: Run, model: Model, base: Request, brief: Brief, past: list[Message]) -> None:

@@ -15,7 +15,7 @@ from loadstone.units import format_number
 
 log = logging.getLogger(__name__)
 
-_TABLES = ("chats", "messages", "traces", "notebook")
+_TABLES = ("chats", "messages", "traces", "notebook", "draft_files")
 _MOST_GAP = 100_000  # unreadable rows on end
 
 

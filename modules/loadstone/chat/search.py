@@ -25,6 +25,7 @@ class Hit:
     title: str
     message_id: int | None = None  # None: the title matches
     excerpt: tuple[str, str, str] = ("", "", "")  # before the match, the match, and after it
+    origin_id: int | None = None  # which that message shares with its copies
 
 
 def search(database: Database, query: str, most: int) -> list[Hit]:
@@ -43,8 +44,9 @@ def search(database: Database, query: str, most: int) -> list[Hit]:
         found = db.execute(f"SELECT c.id, c.title, m.id FROM {texts.format(holds.format('m.content'))}", values)
         while len(hits) < most and (row := found.fetchone()):
             if row[0] not in hits:
-                (text,) = db.execute("SELECT content FROM messages WHERE id = ?", (row[2],)).fetchone()
-                hits[row[0]] = Hit(row[0], row[1], row[2], _excerpt(text, terms[0], indexed))
+                query = "SELECT content, coalesce(origin_id, id) FROM messages WHERE id = ?"
+                text, origin_id = db.execute(query, (row[2],)).fetchone()
+                hits[row[0]] = Hit(row[0], row[1], row[2], _excerpt(text, terms[0], indexed), origin_id)
         found.close()
     return list(hits.values())
 

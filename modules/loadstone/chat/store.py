@@ -12,25 +12,35 @@ from pathlib import Path
 from typing import Any
 
 from loadstone.chat.database import Database
+from loadstone.chat.draft_files import DraftFiles
 from loadstone.chat.records import Chat, ChatSettings, Message, Status, Trace
 from loadstone.chat.titles import title_of
+from loadstone.chat.trash import erase_expired
 from loadstone.chat.tree import Tree, find_message
 from loadstone.errors import LoadstoneError, NotFoundError
 
 _CHAT = "SELECT id, title, settings, updated, pinned, comparing FROM chats WHERE deleted IS NULL"
-_UNDO_SECONDS = 24 * 3600
+# A message and its copies share one trace, which any of them may hold.
+_TRACE = """
+    FROM messages m JOIN traces ON message_id IN (
+        SELECT coalesce(m.origin_id, m.id)
+        UNION ALL SELECT id FROM messages WHERE origin_id = coalesce(m.origin_id, m.id)
+    ) WHERE m.id = ?
+"""
 _LONGEST_TITLE = 200
 
 
 class ChatStore:
     def __init__(self, path: Path) -> None:
         self.database = Database(path)
+        self.draft_files = DraftFiles(self.database)
 
     def mark_interrupted(self) -> None:
         """For the server's start. A command that only reads the chats may run beside replies in progress."""
         with self.database.transaction() as db:
             db.execute("UPDATE messages SET status = 'interrupted' WHERE status = 'streaming'")
-            _erase_deleted(db)
+            erase_expired(db)
+        self.draft_files.erase_expired()
 
     def recent(self, count: int) -> list[Chat]:
         return self._chats("ORDER BY updated DESC LIMIT ?", count)
@@ -69,7 +79,7 @@ class ChatStore:
     def delete(self, chat_id: str) -> None:
         with self.database.transaction() as db:
             db.execute("UPDATE chats SET deleted = ? WHERE id = ?", (time.time(), chat_id))
-            _erase_deleted(db)
+            erase_expired(db)
 
     def restore(self, chat_id: str) -> None:
         with self.database.transaction() as db:
@@ -87,9 +97,7 @@ class ChatStore:
             for message in tree.path(tree.get(message_id).id):
                 status = "interrupted" if message.status == "streaming" else message.status
                 last = copy.add(last, message.role, message.content, status, message.details)
-                tree.db.execute(
-                    "INSERT INTO traces SELECT ?, packed FROM traces WHERE message_id = ?", (last, message.id)
-                )
+                tree.db.execute(f"INSERT INTO traces SELECT ?, packed {_TRACE} LIMIT 1", (last, message.id))
             copy.move_head(last)
         return copy.chat_id
 
@@ -123,7 +131,7 @@ class ChatStore:
 
     def trace(self, message_id: int) -> Trace:
         with self.database.transaction() as db:
-            row = db.execute("SELECT packed FROM traces WHERE message_id = ?", (message_id,)).fetchone()
+            row = db.execute(f"SELECT packed {_TRACE}", (message_id,)).fetchone()
         return Trace(**json.loads(zlib.decompress(row[0]))) if row else Trace()
 
     def close(self) -> None:
@@ -149,8 +157,3 @@ def complete_title(tree: Tree, message: str) -> None:
     """For a chat that was opened by a character's greeting, and so far has only its name."""
     query = "UPDATE chats SET title = title || ': ' || ?, named = 1 WHERE id = ? AND NOT named"
     tree.db.execute(query, (title_of(message), tree.chat_id))
-
-
-def _erase_deleted(db: sqlite3.Connection) -> None:
-    for table in ("chats", "messages"):
-        db.execute(f"DELETE FROM {table} WHERE deleted < ?", (time.time() - _UNDO_SECONDS,))

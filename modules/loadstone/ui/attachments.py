@@ -1,11 +1,10 @@
-"""Files on their way into a message. Their text waits among the uploads, and the page holds only their ids."""
+"""Files on their way into a message. Their text waits in the chat database, and the page holds only their ids."""
 
-import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from typing import Any
 
 from loadstone.chat.documents import attachment_of
+from loadstone.chat.draft_files import DraftFiles
 from loadstone.chat.prompts import can_count
 from loadstone.chat.records import Attachment
 from loadstone.errors import LoadstoneError
@@ -17,18 +16,16 @@ from loadstone.ui.transfers import Uploads
 def read_attachment(shared: SharedState, uploads: Uploads, upload: str) -> dict[str, Any]:
     ((name, data), *_), model = uploads.get(upload, last_use=True).items(), shared.models.current
     file, remark = attachment_of(name, data, shared.settings.limits, model)
-    kept = uploads.keep({name: json.dumps(asdict(file), ensure_ascii=False).encode()})
     cost = fragment("composer.cost", tokens=file.tokens, exact=can_count(model), model=model)
-    return {"id": kept, "cost": cost.strip(), "remark": remark}
+    return {"id": shared.chats.store.draft_files.add(file), "cost": cost.strip(), "remark": remark}
 
 
-def attached(uploads: Uploads, listed: Sequence[Mapping[str, str]]) -> list[Attachment]:
+def attached(kept: DraftFiles, listed: Sequence[Mapping[str, str]]) -> list[Attachment]:
     files = []
     for one in listed:
         if not one.get("id"):
             raise LoadstoneError(f"{one['name']} is still being read. Wait for it, or remove it.")
-        try:
-            files.append(Attachment(**json.loads(uploads.one(one["id"])[1])))
-        except LoadstoneError:
-            raise LoadstoneError(f"{one['name']} is no longer kept. Remove it, and attach it again.") from None
+        if (file := kept.find(one["id"])) is None:
+            raise LoadstoneError(f"{one['name']} is no longer kept. Remove it, and attach it again.")
+        files.append(file)
     return files

@@ -10,9 +10,10 @@ from loadstone.chat.cards import thumbnail
 from loadstone.chat.characters import Character
 from loadstone.errors import LoadstoneError
 from loadstone.shared import SharedState
-from loadstone.ui.controls import name_list, or_none
+from loadstone.ui.controls import name_list, on_commit, or_none
 from loadstone.ui.fragments import fragment
 from loadstone.ui.transfers import Uploads
+from loadstone.ui.unsaved import UnsavedEdits
 from loadstone.ui.wiring import IN_ORDER, Updates, on_signal, panel, signal
 
 _NEW = Character("")
@@ -24,6 +25,7 @@ class CharactersTab:
         with gr.Row(elem_id="characters-layout", elem_classes="cards"):
             with gr.Column(min_width=320), gr.Column(elem_classes="card"):
                 self._list, self._list_notice = panel("character-list"), panel("character-list-notice")
+                self._list.js_on_load = "Loadstone._watchCharacters(watch)"
             with gr.Column(min_width=320), gr.Column(elem_classes="card", elem_id="character-form"):
                 self._heading = panel("character-heading", self._heading_html("", _NEW))
                 self._texts = {
@@ -37,13 +39,19 @@ class CharactersTab:
                     self._texts["user_name"] = _field("Your name", 1, "User")
                     self._texts["reminder"] = _field("Reminder", 2, "Added after your last message")
                 self._notice = panel("character-notice")
+                panel("character-unsaved", fragment("characters.unsaved"))
                 self._save = gr.Button("Save", variant="primary", elem_id="save-character", elem_classes="action")
         self._chosen, self._picture = signal("character"), signal("character-picture")
+        self._picture.elem_id = "character-picture"
+        self._fields = [*self._texts.values(), self._soft_prompt, self._picture]
+        self._shown = signal("shown-character")  # unlike `_chosen`, it changes only when the form does
 
     def wire(self, changed: gr.HTML) -> None:
-        chosen, order, cards, picture = self._chosen, *map(signal, ("character-act", "import-cards", "new-picture"))
-        form = {chosen, self._picture, self._soft_prompt, *self._texts.values()}
-        outputs = {*form, self._list, self._list_notice, self._heading, self._notice}
+        self._unsaved = UnsavedEdits("character", self._fields)  # here, as the tab is drawn only when first shown
+        chosen, shown = self._chosen, self._shown
+        order, cards, upload, reopen = map(signal, ("character-act", "import-cards", "new-picture", "reopen-character"))
+        outputs = {shown, *self._fields, self._list, self._list_notice, self._heading, self._notice}
+        outputs.add(self._unsaved.signal)
 
         def add(values: Updates) -> Updates:
             outcome = self._characters.import_files(self._uploads.get(values[cards], last_use=True))
@@ -51,59 +59,83 @@ class CharactersTab:
             return (self._show(outcome.keys[0]) if outcome.keys else {}) | notice
 
         def draw(values: Updates) -> Updates:
-            ((name, data), *_) = self._uploads.get(values[picture], last_use=True).items()
-            return self._with_picture(values, thumbnail(name, data))
+            ((name, data), *_) = self._uploads.get(values[upload], last_use=True).items()
+            return self._edited(values, {self._picture: thumbnail(name, data)})
+
+        def redraw_heading(key: str, picture: str) -> str:
+            return self._heading_html(key, replace(self._stored(key), picture=picture))
 
         in_list, in_form = self._list_notice, self._notice
         on_signal(chosen, _telling(in_list, lambda values: self._show(values[chosen])), {chosen}, outputs)
+        on_signal(reopen, lambda key: self._show(key if key in self._characters.all() else ""), reopen, outputs)
         on_signal(cards, _telling(in_list, add), {cards}, outputs)
-        on_signal(picture, _telling(in_form, draw), {picture, chosen}, outputs)
+        on_signal(upload, _telling(in_form, draw), {upload, shown}, outputs)
         act = _telling(in_form, lambda values: self._do(values, **json.loads(values[order])))
-        on_signal(order, act, {order, chosen}, outputs)
-        on_signal(changed, self._refresh, chosen, {self._list, self._soft_prompt})
-        self._save.click(_telling(in_form, self._store), form, outputs, **IN_ORDER)
+        on_signal(order, act, {order, shown}, outputs)
+        on_signal(changed, self._refresh, shown, {self._list, self._soft_prompt})
+        on_commit("their-soft-prompt", [self._soft_prompt], self._choose, {shown, self._soft_prompt}, outputs)
+        self._picture.change(
+            redraw_heading, [shown, self._picture], self._heading, trigger_mode="always_last", **IN_ORDER
+        )
+        self._save.click(_telling(in_form, self._store), {shown, *self._fields}, outputs, **IN_ORDER)
+        self._unsaved.wire()
 
     def _do(self, values: Updates, do: str, text: str = "") -> Updates:
+        key = values[self._shown]
         if do == "drop_picture":
-            return self._with_picture(values, "")
+            return self._edited(values, {self._picture: ""})
+        if do == "discard":
+            return self._show(key, discard=True)
         if do == "restore":
             return self._show(self._characters.restore(text))
-        said = f"{self._characters.get(values[self._chosen]).name} was deleted."
-        order = {"do": "restore", "text": self._characters.remove(values[self._chosen])}
+        said = f"{self._characters.get(key).name} was deleted."
+        order = {"do": "restore", "text": self._characters.remove(key)}
         return self._show("") | {
             self._list_notice: fragment("common.undo", text=said, order=order, signal="character-act")
         }
 
+    def _choose(self, values: Updates) -> Updates:
+        name = values[self._soft_prompt] or ""
+        try:
+            if name:
+                self._shared.soft_prompts.get(name)
+        except LoadstoneError as error:
+            back = {self._soft_prompt: self._stored(values[self._shown]).soft_prompt}
+            return self._edited(values, back) | {self._notice: fragment("common.problem", text=error)}
+        return self._edited(values, {self._soft_prompt: name})
+
     def _store(self, values: Updates) -> Updates:
-        old, texts = self._stored(values), {name: (values[box] or "").strip() for name, box in self._texts.items()}
+        old_key, texts = values[self._shown], {name: (values[box] or "").strip() for name, box in self._texts.items()}
+        old = self._stored(old_key)
         greetings = [text for text in (texts.pop("greeting"), *old.greetings[1:]) if text]
         if soft_prompt := values[self._soft_prompt] or "":
             self._shared.soft_prompts.get(soft_prompt)
-        changes: Updates = {
-            **texts,
-            "greetings": greetings,
-            "soft_prompt": soft_prompt,
-            "picture": values[self._picture],
-        }
-        key = self._characters.save(replace(old, **changes), values[self._chosen] or None)
-        return self._show(key) | {self._notice: fragment("common.remark", text="Saved.")}
+        changes: Updates = {**texts, "greetings": greetings, "soft_prompt": soft_prompt}
+        character = replace(old, **changes, picture=values[self._picture])
+        key = self._characters.save(character, old_key or None)
+        # The fields stay as they are, as more may have been typed since.
+        updates = self._around(key, character) | self._unsaved.saved(old_key, values, key)
+        return updates | {self._notice: fragment("common.remark", text="Saved.")}
 
-    def _stored(self, values: Updates) -> Character:
-        return self._characters.all().get(values[self._chosen], _NEW)
+    def _stored(self, key: str) -> Character:
+        return self._characters.all().get(key, _NEW)
 
-    def _with_picture(self, values: Updates, picture: str) -> Updates:
-        heading = self._heading_html(values[self._chosen], replace(self._stored(values), picture=picture))
-        return {self._picture: picture, self._heading: heading, self._notice: ""}
+    def _edited(self, values: Updates, changes: Updates) -> Updates:
+        return changes | self._unsaved.edited(values[self._shown], changes) | {self._notice: ""}
 
-    def _show(self, key: str) -> Updates:
+    def _show(self, key: str, *, discard: bool = False) -> Updates:
         character = self._characters.get(key) if key else _NEW
         texts = vars(character) | {"greeting": next(iter(character.greetings), "")}
-        updates: Updates = self._refresh(key) | {box: texts[name] for name, box in self._texts.items()}
+        fields: Updates = {box: texts[name] for name, box in self._texts.items()}
+        fields |= {self._soft_prompt: character.soft_prompt, self._picture: character.picture}
+        updates = fields | self._around(key, character) | self._unsaved.shown(key, fields, discard=discard)
         updates[self._soft_prompt] |= {"value": character.soft_prompt}
-        return updates | {
-            self._chosen: key, self._picture: character.picture, self._heading: self._heading_html(key, character),
-            self._notice: "", self._list_notice: "",
-        }  # fmt: skip
+        return updates
+
+    def _around(self, key: str, character: Character) -> Updates:
+        """All of the tab but the form's fields."""
+        heading = self._heading_html(key, character)
+        return self._refresh(key) | {self._shown: key, self._heading: heading, self._notice: "", self._list_notice: ""}
 
     def _refresh(self, key: str) -> Updates:
         characters = self._characters
@@ -118,9 +150,11 @@ class CharactersTab:
 
 def _field(label: str, lines: int, placeholder: str = "") -> gr.Textbox:
     most = lines + 2 if lines > 1 else 1
+    element_id = "character-" + label.lower().replace(" ", "-")
     return gr.Textbox(
-        label=label, lines=lines, max_lines=most, placeholder=placeholder, autoscroll=False, elem_classes="field"
-    )
+        label=label, lines=lines, max_lines=most, placeholder=placeholder, autoscroll=False, elem_id=element_id,
+        elem_classes="field",
+    )  # fmt: skip
 
 
 def _telling(notice: gr.HTML, action: Callable[[Updates], Updates]) -> Callable[[Updates], Updates]:

@@ -1,6 +1,6 @@
 """What the buttons on a message or a chat do. Each is a method, which the page calls by its name."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,11 +13,14 @@ from loadstone.ui.fragments import fragment
 @dataclass(frozen=True)
 class Outcome:
     open: str | None = None  # a chat to show, with its settings as they are stored
+    began: str = ""  # the id that a new chat has just been given
+    replying: bool = False  # a reply has been started, with the settings that this tab had not saved
     window: Window | None = None
+    model: str = ""  # one that has been chosen, and may still be loading
     notice: str = ""
 
 
-_REPLYING = Outcome(window=Window())
+_REPLYING = Outcome(replying=True, window=Window())
 
 
 class ChatActions:
@@ -38,12 +41,12 @@ class ChatActions:
     def take_token(self, id: str, place: int, choice: int) -> Outcome:
         return self.carry_on(id, self._store.trace(int(id)).up_to(place, choice))
 
-    def resend(self, id: str, text: str) -> Outcome:
-        self._chats.resend(self._chat, self._changes(), int(id), text)
+    def resend(self, id: str, text: str, removed: Sequence[int] = ()) -> Outcome:
+        self._chats.resend(self._chat, self._changes(), int(id), text, removed)
         return _REPLYING
 
-    def edit(self, id: str, text: str) -> Outcome:
-        self._chats.edit(self._chat, int(id), text)
+    def edit(self, id: str, text: str, removed: Sequence[int] = ()) -> Outcome:
+        self._chats.edit(self._chat, int(id), text, removed)
         return Outcome()
 
     def version(self, id: str) -> Outcome:
@@ -51,8 +54,7 @@ class ChatActions:
         return Outcome(window=self._window_on(self._chat, int(id)))
 
     def choose(self, id: str) -> Outcome:
-        self._chats.choose(self._chat, int(id))
-        return Outcome(open=self._chat)
+        return Outcome(open=self._chat, model=self._chats.choose(self._chat, int(id)))
 
     def branch(self, id: str) -> Outcome:
         return Outcome(open=self._store.branch(self._chat, int(id)))
@@ -60,22 +62,24 @@ class ChatActions:
     def delete_message(self, id: str) -> Outcome:
         alone = self._chats.delete_message(self._chat, int(id))
         text = "The message was deleted." if alone else "That version was deleted, with all that followed it."
-        return Outcome(notice=_undo(text, do="restore_message", id=id, alone=alone))
+        return Outcome(notice=_undo(text, do="restore_message", chat=self._chat, id=id))
 
-    def restore_message(self, id: str, alone: bool) -> Outcome:
-        self._chats.restore_message(self._chat, int(id), alone)
-        return Outcome()
+    def restore_message(self, chat: str, id: str) -> Outcome:
+        self._chats.restore_message(chat, int(id))
+        return self._at(chat, int(id))
 
     def find(self, chat: str, id: str) -> Outcome:
-        """Opens a chat at a message that a search has found."""
+        """Opens a chat at a message that a search has found. Another branch is shown only if this one lacks it."""
         with self._store.tree(chat) as tree:
-            is_on_show = tree.height(int(id)) is not None
-        if not is_on_show:
+            shown = tree.shown_copy(int(id))
+        if shown is None:
             self._chats.show_version(chat, int(id))
-        return Outcome(open=chat, window=self._window_on(chat, int(id)))
+        return self._at(chat, shown or int(id))
 
     def greet(self, id: str) -> Outcome:
-        return Outcome(open=self._chats.greet(id, {} if self._chat else self._changes()))
+        if self._chat:
+            return Outcome(open=self._chats.greet(id, {}))
+        return Outcome(began=self._chats.greet(id, self._changes()))
 
     def rename(self, id: str, text: str) -> Outcome:
         self._store.rename(id, text)
@@ -95,6 +99,9 @@ class ChatActions:
     def restore_chat(self, id: str) -> Outcome:
         self._store.restore(id)
         return Outcome(open=id)
+
+    def _at(self, chat_id: str, message_id: int) -> Outcome:
+        return Outcome(open=chat_id, window=self._window_on(chat_id, message_id))
 
     def _window_on(self, chat_id: str, message_id: int) -> Window:
         with self._store.tree(chat_id) as tree:

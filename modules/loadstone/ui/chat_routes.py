@@ -10,6 +10,7 @@ from loadstone.chat.contenders import MOST_CONTENDERS
 from loadstone.chat.exporting import as_json, as_markdown
 from loadstone.chat.records import Message
 from loadstone.chat.search import search
+from loadstone.chat.trash import recently_deleted
 from loadstone.engine.messages import SWITCHED_BY, Sampling
 from loadstone.errors import NotFoundError
 from loadstone.files import safe_file_name
@@ -80,6 +81,14 @@ def chat_routes(shared: SharedState, uploads: Uploads) -> APIRouter:
     @router.post("/attachments/{upload}")
     def attach(upload: str) -> dict[str, Any]:
         return read_attachment(shared, uploads, upload)
+
+    @router.post("/draft-files/{file_id}/remove")
+    def detach(file_id: str) -> None:
+        shared.chats.store.draft_files.remove([file_id])
+
+    @router.get("/deleted")
+    def deleted() -> HTMLResponse:
+        return HTMLResponse(fragment("sheets.deleted", entries=recently_deleted(shared.chats.store.database)))
 
     @router.get("/export")
     def export(chat: str = "", format: Literal["json", "md"] = "json") -> Response:

@@ -1,6 +1,8 @@
 """The panel of one chat's settings: character, system prompt, soft prompt and sampling."""
 
-from dataclasses import asdict
+import json
+from collections.abc import Callable
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
@@ -16,15 +18,21 @@ from loadstone.ui.fragments import fragment
 from loadstone.ui.mix_controls import MixControls
 from loadstone.ui.sampling_controls import SamplingControls
 from loadstone.ui.transfers import Uploads
-from loadstone.ui.wiring import Updates
+from loadstone.ui.unsaved import UnsavedEdits
+from loadstone.ui.wiring import Updates, panel, signal
 
 
 class SettingsPanel:
+    """A new chat has the id "", and its settings are only in the panel until its first message."""
+
     def __init__(self, shared: SharedState, uploads: Uploads) -> None:
         self._shared = shared
-        self.system_prompt = gr.Textbox(
+        panel("settings-heading", fragment("chat.drawer_heading", title="Chat settings"))
+        self._notice = panel("settings-notice")
+        field = partial(gr.Textbox, elem_classes="field")
+        self._system_prompt = field(
             label="System prompt", lines=4, max_lines=12, placeholder="How the model should behave",
-            elem_id="system-prompt", elem_classes="field",
+            elem_id="system-prompt",
         )  # fmt: skip
         self._thinking = gr.Checkbox(
             True, label="Think before answering", visible="hidden", elem_id="thinking", elem_classes="field"
@@ -33,86 +41,179 @@ class SettingsPanel:
         self._mix = MixControls(shared)
         with gr.Accordion("Parameters", open=False, elem_id="parameters"):
             self._sampling = SamplingControls(shared, uploads)
-            field = partial(gr.Textbox, elem_classes="field")
             self._max_tokens = field(label="Longest reply, in tokens", placeholder="No limit", max_lines=1)
             self._seed = field(label="Seed", placeholder="Random", max_lines=1)
-            self._stop = field(label="Stop strings", lines=2, placeholder="One on each line; \\n is a line break")
-            self._start = field(label="Begin each reply with", lines=2, placeholder="The model carries on from it")
-        # What this tab was last told is stored. Only what differs from it is saved.
-        self._stored = gr.JSON(asdict(ChatSettings()), visible=False)
-        self._texts = [self.system_prompt, self._max_tokens, self._seed, self._stop, self._start]
-        self.inputs = {*self._texts, self._thinking, self.character, self._stored}
+            self._stop = field(
+                label="Stop strings", lines=2, placeholder="One on each line; \\n is a line break",
+                elem_id="stop-strings",
+            )  # fmt: skip
+            self._start = field(
+                label="Begin each reply with", lines=2, placeholder="The model carries on from it",
+                elem_id="reply-start",
+            )  # fmt: skip
+        self._unsaved = UnsavedEdits("settings", [self._system_prompt, self._stop, self._start])
+        # Whose settings these are. It differs from the open chat while another is being opened.
+        self._chat = signal("settings-chat")
+        # That chat's id, and the settings that this tab last knew to be in force. Only what differs is saved.
+        self._accepted = signal("settings-accepted")
+        self._own = [self._system_prompt, self._thinking, self._max_tokens, self._seed, self._stop, self._start]
+        self.inputs = {*self._own, self.character, self._chat, self._accepted}
         self.inputs |= self._mix.inputs | self._sampling.inputs
-        self.outputs = self.inputs | self._mix.outputs | self._sampling.outputs
+        self.outputs = self.inputs | self._mix.outputs | self._sampling.outputs | {self._notice, self._unsaved.signal}
 
-    def wire(self, chat: gr.HTML, notice: gr.HTML) -> None:
-        def save(values: Updates) -> Updates:
-            try:
-                saved = self.save(values, values[chat])
-            except LoadstoneError as error:
-                return {notice: fragment("common.problem", text=error)}
-            return saved | {notice: "" if saved else gr.skip()}
-
+    def wire(self) -> None:
         def choose(values: Updates) -> Updates:
-            checked = self._mix.checked(values)
-            return save(values | checked) | checked
+            checked = self._mix.checked(values, self._in_force(values))
+            return checked | self.save(values | checked)
 
-        inputs, outputs = {chat, *self.inputs}, {notice, *self.outputs}
-        on_commit("settings", [*self._texts, self._thinking], save, inputs, outputs)
-        on_commit("mix", self._mix.inputs, choose, inputs, outputs)
-        self._sampling.wire(save, inputs, outputs)
+        on_commit("settings", self._own, self.save, self.inputs, self.outputs)
+        on_commit("mix", self._mix.inputs, choose, self.inputs, self.outputs)
+        self._sampling.wire(self.save, self._in_force, self.inputs, self.outputs)
+        self._unsaved.wire()
 
-    def save(self, values: Updates, chat_id: str) -> Updates:
-        if (changes := self.changes(values)) and chat_id:
-            self._shared.chats.store.change_settings(chat_id, changes)
-            return self.saved(values)
-        return {}
+    def save(self, values: Updates) -> Updates:
+        """Saves every setting that can be saved. Of the others, a number or a choice goes back to what is in force."""
+        chat_id, before = values[self._chat], self._in_force(values)
+        accepted, problems = before, []
+        restored: Updates = {}
+        for read, controls in self._readers(values, before):
+            try:
+                accepted = replace(accepted, **read())
+            except LoadstoneError as error:
+                problems.append(error)
+                restored |= controls()
+        try:
+            if chat_id and (changes := _differences(accepted, before)):
+                self._shared.chats.store.change_settings(chat_id, changes)
+        except LoadstoneError as error:
+            return self.show(chat_id, before) | {self._notice: fragment("common.problem", text=error)}
+        updates = restored | self._accept(chat_id, accepted)
+        if chat_id:
+            updates |= self._unsaved.saved(chat_id, self._texts(accepted), chat_id)
+        return updates | {self._notice: fragment("common.outcome", notes=(), problems=problems)}
 
-    def changes(self, values: Updates) -> dict[str, Any]:
-        return {name: value for name, value in self._read(values).items() if value != values[self._stored].get(name)}
+    def changes(self, values: Updates, chat_id: str) -> dict[str, Any]:
+        """What the panel shows for that chat and the store does not hold. Raises if any of it cannot be used."""
+        if values[self._chat] != chat_id:
+            return {}
+        return _differences(self._read(values), self._in_force(values) if chat_id else ChatSettings())
 
-    def saved(self, values: Updates) -> Updates:
-        return {self._stored: self._read(values)}
+    def saved(self, values: Updates, chat_id: str, new_id: str) -> Updates:
+        """For when those changes have been stored, in the chat `new_id`."""
+        if values[self._chat] != chat_id:
+            return self.show(new_id, self._stored(new_id))
+        settings = self._read(values)
+        updates = self._accept(new_id, settings) | self._unsaved.saved(chat_id, self._texts(settings), new_id)
+        return updates | {self._chat: new_id, self._notice: ""}
 
-    def show(self, settings: ChatSettings, *, unsaved: bool = False) -> Updates:
-        return self._sampling.show(settings.sampling) | self._mix.show(settings) | {
-            self.system_prompt: settings.system_prompt,
+    def show(self, chat_id: str, settings: ChatSettings) -> Updates:
+        updates = self._sampling.show(settings.sampling) | self._mix.show(settings) | self._texts(settings)
+        updates |= self._accept(chat_id, settings) | self._unsaved.shown(chat_id, self._texts(settings))
+        return updates | self._show_character(settings.character) | {
             self._thinking: settings.thinking,
-            self.character: self._characters() | {"value": settings.character},
-            self._max_tokens: "" if settings.max_tokens is None else str(settings.max_tokens),
-            self._seed: "" if settings.seed is None else str(settings.seed),
-            self._stop: "\n".join(text.replace("\n", "\\n") for text in settings.stop),
-            self._start: settings.reply_start,
-            self._stored: asdict(ChatSettings() if unsaved else settings),
+            self._max_tokens: _digits(settings.max_tokens),
+            self._seed: _digits(settings.seed),
+            self._chat: chat_id,
+            self._notice: "",
         }  # fmt: skip
+
+    def show_casting(self, chat_id: str) -> Updates:
+        """What a character brings to the new chat that they open. The rest of the panel stays as it is."""
+        settings = self._stored(chat_id)
+        return self._show_character(settings.character) | self._mix.show(settings) | self._accept(chat_id, settings)
 
     def refresh(self, values: Updates, stored: ChatSettings) -> Updates:
         """For when the model, or what is on the disk, has changed."""
         model = self._shared.models.current
-        updates = self._mix.refresh(values) | self._sampling.choices() | {self.character: self._characters()}
+        updates = self._mix.refresh(values) | self._sampling.choices()
+        updates[self.character] = self._characters(stored.character)
         updates[self._thinking] = gr.update(visible=bool(model and thinking_switch(model.vocabulary)) or "hidden")
         # `values` may have been sent before the chat that is being opened was shown.
         uses_defaults = values[self._sampling.defaults] and not stored.sampling
         return updates | (self._sampling.show_defaults() if uses_defaults else {})
 
-    def _characters(self) -> dict[str, Any]:
-        named = [(character.name, key) for key, character in self._shared.characters.all().items()]
+    def _accept(self, chat_id: str, settings: ChatSettings) -> Updates:
+        shown = replace(settings, sampling=self._sampling.as_shown(settings.sampling))
+        return {self._accepted: json.dumps([chat_id, asdict(shown)])}
+
+    def _in_force(self, values: Updates) -> ChatSettings:
+        chat_id, settings = json.loads(values[self._accepted] or "[null, null]")
+        # A late answer about the chat before may have overwritten it.
+        return ChatSettings(**settings) if chat_id == values[self._chat] else self._stored(values[self._chat])
+
+    def _stored(self, chat_id: str) -> ChatSettings:
+        chat = self._shared.chats.store.find(chat_id)
+        return chat.settings if chat else ChatSettings()
+
+    def _texts(self, settings: ChatSettings) -> Updates:
+        return {
+            self._system_prompt: settings.system_prompt,
+            self._stop: "\n".join(text.replace("\n", "\\n") for text in settings.stop),
+            self._start: settings.reply_start,
+        }
+
+    def _show_character(self, key: str) -> Updates:
+        return {self.character: self._characters(key) | {"value": key}}
+
+    def _characters(self, chosen: str) -> dict[str, Any]:
+        characters = self._shared.characters.all()
+        named = [(character.name, key) for key, character in characters.items()]
+        if chosen and chosen not in characters:
+            named.append((f"{chosen} (deleted)", chosen))
         return dict(gr.update(choices=[*or_none([]), *named]))
 
-    def _read(self, values: Updates) -> dict[str, Any]:
-        settings = ChatSettings(
-            system_prompt=values[self.system_prompt] or "",
-            sampling=self._sampling.read(values),
-            max_tokens=_whole_number(values[self._max_tokens], "The longest reply", 1),
-            seed=_whole_number(values[self._seed], "The seed", 0),
-            stop=[line.replace("\\n", "\n") for line in (values[self._stop] or "").splitlines() if line],
-            character=values[self.character] or "",
-            reply_start=values[self._start] or "",
-            thinking=bool(values[self._thinking]),
-            **self._mix.read(values),
-        )
-        Request((), stop=tuple(settings.stop))  # raises on too many
-        return asdict(settings)
+    def _read(self, values: Updates) -> ChatSettings:
+        settings = self._in_force(values)
+        for read, _ in self._readers(values, settings):
+            settings = replace(settings, **read())
+        return settings
+
+    def _readers(
+        self, values: Updates, before: ChatSettings
+    ) -> list[tuple[Callable[[], dict[str, Any]], Callable[[], Updates]]]:
+        """For each part of the panel: what reads it, and what puts it back if that raises. Typed text stays."""
+        plain = {
+            "system_prompt": values[self._system_prompt] or "",
+            "reply_start": values[self._start] or "",
+            "thinking": bool(values[self._thinking]),
+        }
+        return [
+            (lambda: plain, dict),
+            (lambda: {"stop": _stop_strings(values[self._stop])}, dict),
+            (
+                lambda: {"character": self._chosen_character(values[self.character], before.character)},
+                lambda: self._show_character(before.character),
+            ),
+            (
+                lambda: {"max_tokens": _whole_number(values[self._max_tokens], "The longest reply", 1)},
+                lambda: {self._max_tokens: _digits(before.max_tokens)},
+            ),
+            (
+                lambda: {"seed": _whole_number(values[self._seed], "The seed", 0)},
+                lambda: {self._seed: _digits(before.seed)},
+            ),
+            (lambda: {"sampling": self._sampling.read(values)}, lambda: self._sampling.show(before.sampling)),
+            (lambda: self._mix.read(values), lambda: self._mix.show(before)),
+        ]
+
+    def _chosen_character(self, key: str | None, before: str) -> str:
+        if key and key != before and key not in self._shared.characters.all():
+            raise LoadstoneError(f"There is no character named '{key}'. Choose one from the list.")
+        return key or ""
+
+
+def _differences(new: ChatSettings, old: ChatSettings) -> dict[str, Any]:
+    return {name: value for name, value in asdict(new).items() if value != getattr(old, name)}
+
+
+def _stop_strings(text: str | None) -> list[str]:
+    stop = [line.replace("\\n", "\n") for line in (text or "").splitlines() if line]
+    Request((), stop=tuple(stop))  # raises on too many
+    return stop
+
+
+def _digits(number: int | None) -> str:
+    return "" if number is None else str(number)
 
 
 def _whole_number(text: str | None, label: str, lowest: int) -> int | None:
@@ -120,5 +221,7 @@ def _whole_number(text: str | None, label: str, lowest: int) -> int | None:
     if not digits:
         return None
     if not (digits.isdecimal() and len(digits) <= 15 and int(digits) >= lowest):  # what JavaScript holds exactly
-        raise LoadstoneError(f"{label} must be a whole number from {lowest} up, of at most 15 digits, or empty.")
+        raise LoadstoneError(
+            f"{label} must be a whole number from {lowest} up, of at most 15 digits, or empty. '{text}' is not."
+        )
     return int(digits)

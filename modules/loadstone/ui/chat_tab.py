@@ -1,15 +1,19 @@
 """The Chat tab."""
 
 import json
+import re
 from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
 
 import gradio as gr
 
 from loadstone.chat.contenders import Contender
 from loadstone.chat.conversations import Conversations
+from loadstone.chat.database import StorageError
 from loadstone.chat.importing import import_chats
 from loadstone.chat.records import Chat, ChatSettings
-from loadstone.errors import LoadstoneError
+from loadstone.errors import BusyError, LoadstoneError
 from loadstone.people import acting
 from loadstone.shared import SharedState
 from loadstone.ui.attachments import attached
@@ -20,6 +24,7 @@ from loadstone.ui.controls import on_commit
 from loadstone.ui.extension_panels import build_side_panels
 from loadstone.ui.fragments import fragment
 from loadstone.ui.transfers import Uploads
+from loadstone.ui.unsaved import news
 from loadstone.ui.wiring import AT_ONCE, IN_ORDER, Updates, on_signal, panel, signal
 
 _LATEST = "latest"  # what a tab with no chat of its own asks for
@@ -56,47 +61,68 @@ class ChatTab:
         self._chat, self._listed, self._window = signal("chat"), signal("listed"), signal("window")
         self._order, self._files, self._contenders = signal("act"), signal("files"), signal("contenders")
         self._list, self._history, self._live = signal("list"), signal("history"), signal("live")  # the page draws them
+        self._opened, self._edit_taken = signal("opened"), signal("edit-taken")  # for composer.js and editor.js
 
     def wire(self, changed: gr.HTML) -> None:
-        chat, settings = self._chat, self._settings
+        chat, settings, notice = self._chat, self._settings, self._notice
         use, ended, upload, imported = map(signal, ("use", "ended", "import-chats", "imported"))
         viewing = {chat, self._listed, self._window}
-        inputs = {*viewing, self._draft, self._order, self._files, self._contenders, use, imported, *settings.inputs}
-        outputs = {chat, self._window, self._files, self._contenders, self._notice, self._draft, *settings.outputs}
-        outputs |= {self._list, self._history, self._live}
+        inputs = {*viewing, self._order, use, imported, *settings.inputs}
+        drawn = {self._list, self._history, self._live}
+        outputs = {*drawn, chat, self._window, self._contenders, notice, self._opened, self._edit_taken}
+        outputs |= {self._model, *settings.outputs}
 
         def use_soft_prompt(values: Updates) -> Updates:
             """In a new chat, on the model that it was made for."""
             shared, current = self._shared, self._shared.models.current
             own = shared.workbench.own_model(shared.soft_prompts.get(values[use]))
+            updates = self._open(values, "") | settings.show("", ChatSettings(soft_prompt=values[use]))
             if own and not (current and current.name == own):
                 shared.load_in_background(own)
-            return settings.show(ChatSettings(soft_prompt=values[use]), unsaved=True) | {chat: ""}
+                updates[self._model] = own
+            return updates
 
         def show_imported(values: Updates) -> Updates:
-            first, notice = json.loads(values[imported])
-            return (self._open(values | {chat: first}) | {chat: first} if first else {}) | {self._notice: notice}
+            first, said = json.loads(values[imported])
+            return (self._open(values, first) if first else {}) | {notice: said}
 
         def cast(values: Updates) -> Updates:
             """A character that is chosen for an empty chat opens it."""
-            if values[chat] or not values[settings.character]:
-                return settings.save(values, values[chat])
+            if values[chat] or values[settings.character] not in self._shared.characters.all():
+                return settings.save(values)
             return self._act(values | {self._order: json.dumps({"do": "greet", "id": values[settings.character]})})
 
-        for source, action in {chat: self._open, self._order: self._act, use: use_soft_prompt}.items():
-            on_signal(source, self._then_show(action), inputs, outputs)
-        for source in (ended, self._listed, self._window):
-            on_signal(source, self._view, viewing, outputs)
+        def end(values: Updates) -> Updates:
+            return self._view(values) | ({notice: ""} if _refused_for(values[notice]) == BusyError.code else {})
+
+        on_signal(chat, self._then_show(lambda values: self._open(values, values[chat])), inputs, outputs)
+        on_signal(self._order, self._then_show(self._act), inputs, outputs)
+        on_signal(use, self._then_show(use_soft_prompt), inputs, outputs)
+        on_signal(ended, end, {*viewing, notice}, {*drawn, notice})
+        for source in (self._listed, self._window):
+            on_signal(source, self._view, viewing, drawn)
         # Not in order, as a large file would hold up every other event.
         importing = on_signal(upload, self._import, upload, imported, **AT_ONCE)
         importing.then(self._then_show(show_imported), inputs, outputs, **IN_ORDER)
         on_commit("cast", [settings.character], self._then_show(cast), inputs, outputs)
-        gr.on([self._draft.submit, self._send.click], self._then_show(self._submit), inputs, outputs, **IN_ORDER)
-        self._draft.change(None, self._draft, js="(text) => Loadstone._keepDraft(text)", **AT_ONCE)
-        self._stop.click(lambda chat_id: self._chats.stop(chat_id), chat, **AT_ONCE)
-        on_commit("switch", [self._model], self._switch, self._model, {self._model, self._notice})
-        on_signal(changed, self._refresh, {chat, *settings.inputs}, {self._model, *settings.outputs})
-        settings.wire(chat, self._notice)
+        self._wire_sending(inputs, outputs)
+        on_commit("switch", [self._model], self._switch, self._model, {self._model, notice})
+        refreshed = {self._model, notice}
+        on_signal(changed, self._refresh, {chat, *refreshed, *settings.inputs}, refreshed | settings.outputs)
+        settings.wire()
+
+    def _wire_sending(self, inputs: set[Any], outputs: set[Any]) -> None:
+        sending = gr.on(
+            [self._draft.submit, self._send.click],
+            self._then_show(self._submit),
+            {*inputs, self._draft, self._files, self._contenders},
+            outputs,
+            js="(...values) => Loadstone._sendDraft(values)",
+            **IN_ORDER,
+        )
+        for after in (sending.then, sending.failure):
+            after(None, self._opened, js="(news) => Loadstone._settleDraft(news)", **AT_ONCE)
+        self._stop.click(lambda chat_id: self._chats.stop(chat_id), self._chat, **AT_ONCE)
 
     @property
     def _chats(self) -> Conversations:
@@ -107,7 +133,7 @@ class ChatTab:
             try:
                 updates = action(values)
             except LoadstoneError as error:
-                return self._view(values) | {self._notice: fragment("common.problem", text=error)}
+                return self._view(values) | {self._notice: fragment("chat.refusal", error=error)}
             return self._view(values | updates) | {self._notice: ""} | updates
 
         return handler
@@ -116,38 +142,56 @@ class ChatTab:
         store = self._chats.store
         return next(iter(store.recent(1)), None) if wanted == _LATEST else store.find(wanted)
 
-    def _open(self, values: Updates) -> Updates:
-        wanted = values[self._chat]
+    def _open(self, values: Updates, wanted: str, *, carried: str | None = None) -> Updates:
+        """`carried` is a chat whose draft goes into the one that is opened."""
+        self._settings.save(values)  # a change may still be on its way
         chat = self._find(wanted)
         found = chat.id if chat else ""
-        moved = {} if found == wanted else {self._chat: found}
-        return self._settings.show(chat.settings if chat else ChatSettings()) | moved | {self._window: ""}
+        if wanted and not chat:
+            carried = wanted  # it has been deleted in another tab
+        updates = self._settings.show(found, chat.settings if chat else ChatSettings())
+        return updates | self._now_in(found, carried=carried)
+
+    def _now_in(self, chat_id: str, *, carried: str | None, sent: bool = False) -> Updates:
+        return {self._chat: chat_id, self._window: "", self._opened: news(chat=chat_id, carried=carried, sent=sent)}
 
     def _act(self, values: Updates) -> Updates:
-        order, updates = json.loads(values[self._order]), Updates()
-
-        def changes() -> dict[str, object]:
-            updates.update(self._settings.saved(values))
-            return self._settings.changes(values)
-
-        if (name := order.pop("do")).startswith("_"):
+        order, chat_id, updates = json.loads(values[self._order]), values[self._chat], Updates()
+        name, editor = order.pop("do"), order.pop("editor", None)
+        if name.startswith("_"):
             raise LoadstoneError(f"There is no action named {name}.")
-        outcome = getattr(ChatActions(self._shared, values[self._chat], changes), name)(**order)
-        if outcome.open is not None:
-            updates |= self._open(values | {self._chat: outcome.open}) | {self._chat: outcome.open}
-        return (
-            updates | {self._notice: outcome.notice} | ({self._window: str(outcome.window)} if outcome.window else {})
-        )
+        actions = ChatActions(self._shared, chat_id, lambda: self._settings.changes(values, chat_id))
+        outcome = getattr(actions, name)(**order)
+        if outcome.began:
+            updates |= self._settings.saved(values, "", outcome.began) | self._now_in(outcome.began, carried="")
+            updates |= self._settings.show_casting(outcome.began)
+        elif outcome.open is not None:
+            updates |= self._open(values, outcome.open)
+        elif outcome.replying:
+            updates |= self._settings.saved(values, chat_id, chat_id)
+        if outcome.window:
+            updates[self._window] = str(outcome.window)
+        if outcome.model:
+            updates[self._model] = outcome.model
+        if editor:
+            updates[self._edit_taken] = news(editor=editor)
+        return updates | {self._notice: outcome.notice}
 
     def _submit(self, values: Updates) -> Updates:
-        files = attached(self._uploads, json.loads(values[self._files] or "[]"))
+        store, listed = self._chats.store, json.loads(values[self._files] or "[]")
+        files = attached(store.draft_files, listed)
         if not ((text := values[self._draft] or "").strip() or files):
             return {}
-        known = None if values[self._chat] in ("", _LATEST) else values[self._chat]
+        known = "" if values[self._chat] == _LATEST else values[self._chat]
+        if known and not store.find(known):
+            said = "That chat has been deleted. Your message is now in a new chat, and has not been sent."
+            return self._open(values, known) | {self._notice: fragment("common.problem", text=said)}
         contenders = [Contender(**one) for one in json.loads(values[self._contenders] or "[]")]
-        chat_id = self._chats.send(known, text, self._settings.changes(values), files, contenders)
-        emptied = dict.fromkeys((self._draft, self._files, self._contenders, self._window), "")
-        return self._settings.saved(values) | emptied | ({} if known else {self._chat: chat_id})
+        chat_id = self._chats.send(known or None, text, self._settings.changes(values, known), files, contenders)
+        with suppress(StorageError):  # the message has been taken, and they expire by themselves
+            store.draft_files.remove(one["id"] for one in listed)
+        updates = self._settings.saved(values, known, chat_id) | {self._contenders: ""}
+        return updates | self._now_in(chat_id, carried=known, sent=True)
 
     def _import(self, upload: str) -> str:
         try:
@@ -168,14 +212,23 @@ class ChatTab:
             (self._shared.load_in_background if acting().is_admin else self._shared.models.choose_resident)(name or "")
         except LoadstoneError as error:
             current = self._shared.models.current
-            return {self._model: current and current.name, self._notice: fragment("common.problem", text=error)}
+            return {self._model: current and current.name, self._notice: fragment("chat.refusal", error=error)}
         return {self._notice: ""}
 
     def _refresh(self, values: Updates) -> Updates:
         models, chat = self._shared.models, self._find(values[self._chat])
         settings = self._settings.refresh(values, chat.settings if chat else ChatSettings())
         switcher = {"choices": self._shared.choosable_models()}
-        if models.loading:  # it keeps showing what was just chosen
+        if models.loading and values[self._model]:  # it keeps showing what was just chosen
             return settings | {self._model: gr.update(**switcher)}
-        current = models.current
-        return settings | {self._model: gr.update(value=current and current.name, **switcher)}
+        name = models.current.name if models.current else None
+        updates = settings | {self._model: gr.update(value=name, **switcher)}
+        if name and name != values[self._model] and _refused_for(values[self._notice]):
+            updates[self._notice] = ""  # it was refused with another model, or with none
+        return updates
+
+
+def _refused_for(notice: str | None) -> str:
+    """The code of the error that the notice tells of, if it is a refusal."""
+    match = re.search(r'data-refusal="(\w+)"', notice or "")
+    return match[1] if match else ""

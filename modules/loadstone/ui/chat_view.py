@@ -6,6 +6,7 @@ from typing import Self
 from markupsafe import Markup
 
 from loadstone.chat.records import Chat
+from loadstone.chat.trash import recently_deleted
 from loadstone.shared import SharedState
 from loadstone.ui.fragments import fragment
 from loadstone.ui.transcript import message_html
@@ -38,7 +39,10 @@ def list_html(shared: SharedState, current: str, count: int) -> str:
     store = shared.chats.store
     chats = store.recent(count + 1)
     recent, more = [chat for chat in chats[:count] if not chat.pinned], count + LIST_STEP if chats[count:] else None
-    return fragment("chat.list", pinned=store.pinned(), recent=recent, current=current, more=more)
+    has_deleted = bool(recently_deleted(store.database, 1))
+    return fragment(
+        "chat.list", pinned=store.pinned(), recent=recent, current=current, more=more, has_deleted=has_deleted
+    )
 
 
 def history_html(shared: SharedState, chat: Chat | None, window: Window) -> tuple[str, str]:

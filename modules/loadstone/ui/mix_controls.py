@@ -54,22 +54,20 @@ class MixControls:
         except LoadstoneError:
             return self._choices()
 
-    def checked(self, values: Updates) -> Updates:
+    def checked(self, values: Updates, before: ChatSettings) -> Updates:
         """A name that cannot be used is refused as it is chosen: its control goes back, and the reason shows."""
         updates: Updates = {}
-        problem = None
+        problems = []
         for name, control in self._lists.items():
-            chosen = values[control] or getattr(_NONE, name)
-            names = chosen if isinstance(chosen, list) else [chosen] * bool(chosen)
-            problems = {one: why for one in names if (why := self._problem(ChatSettings(soft_prompt=one)))}
-            if problems:
-                problem = problem or next(iter(problems.values()))
-                updates[control] = [one for one in names if one not in problems] if isinstance(chosen, list) else ""
+            added = [one for one in _names(values[control]) if one not in _names(getattr(before, name))]
+            if refused := [why for one in added if (why := self._problem(ChatSettings(soft_prompt=one)))]:
+                problems += refused
+                updates[control] = getattr(before, name)
         try:
             about = self._described(replace(_NONE, **self.read(values | updates)))
-        except LoadstoneError as error:
-            about = fragment("chat.soft_prompts", prompts=[], warnings=[], problem=error)
-        return updates | {self._about: about + (fragment("common.problem", text=problem) if problem else "")}
+        except LoadstoneError:  # saving says why, and puts the sliders back
+            about = self._described(before)
+        return updates | {self._about: about + fragment("common.outcome", notes=(), problems=problems[:1])}
 
     def _choices(self) -> Updates:
         names = self._shared.soft_prompts.names()
@@ -95,3 +93,9 @@ class MixControls:
         except LoadstoneError as error:
             return error
         return None
+
+
+def _names(chosen: str | list[str] | None) -> list[str]:
+    if isinstance(chosen, list):
+        return chosen
+    return [chosen] if chosen else []

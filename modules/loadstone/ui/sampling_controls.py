@@ -7,7 +7,8 @@ from typing import Any
 import gradio as gr
 
 from loadstone.chat.brief import chat_sampling
-from loadstone.chat.presets import complete_sampling
+from loadstone.chat.presets import PARAMETERS, complete_sampling
+from loadstone.chat.records import ChatSettings
 from loadstone.engine.messages import BREAKERS, Sampling, parse_breakers
 from loadstone.errors import LoadstoneError
 from loadstone.shared import SharedState
@@ -56,7 +57,9 @@ class SamplingControls:
         self.inputs = {self._preset, self.defaults, self._breakers, *self._sliders.values()}
         self.outputs = {*self.inputs, self._notice}
 
-    def wire(self, save: Handler, inputs: set[Any], outputs: set[Any]) -> None:
+    def wire(
+        self, save: Handler, in_force: Callable[[Updates], ChatSettings], inputs: set[Any], outputs: set[Any]
+    ) -> None:
         order, upload = signal("preset"), signal("import-presets")
 
         def saving(action: Handler) -> Handler:
@@ -64,14 +67,14 @@ class SamplingControls:
                 try:
                     updates = action(values)
                 except LoadstoneError as error:
-                    return {self._notice: fragment("common.problem", text=error)}
+                    return self.show(in_force(values).sampling) | {self._notice: fragment("common.problem", text=error)}
                 return {self._notice: ""} | updates | save(values | updates)
 
             return handler
 
         def slide(values: Updates) -> Updates:
             own = {self.defaults: False}  # the page unticks it too, but after a key that comes too late
-            return own | save(values | own) | self._matching(values | own)
+            return own | {self._notice: ""} | self._matching(values | own) | save(values | own)
 
         def add(values: Updates) -> Updates:
             outcome = self._presets.import_files(self._uploads.get(values[upload], last_use=True))
@@ -100,7 +103,13 @@ class SamplingControls:
             self._breakers: _quoted(values[BREAKERS]),
             self.defaults: not chosen,
             self._preset: self.choices()[self._preset] | {"value": key or self._preset_like(chosen)},
+            self._notice: "",
         }
+
+    def as_shown(self, chosen: Mapping[str, Any]) -> dict[str, Any]:
+        """What `read` gives after `show`. A chat may have stored only some parameters, and the sliders show all."""
+        values = self._values(chosen)
+        return complete_sampling({name: values[name] for name in PARAMETERS}) if chosen else {}
 
     def show_defaults(self) -> Updates:
         values = self._values({})
@@ -117,7 +126,11 @@ class SamplingControls:
         return complete_sampling(sampling | {BREAKERS: parse_breakers(values[self._breakers] or "")})
 
     def _load(self, key: str) -> Updates:
-        return self.show(self._presets.get(key).sampling, key) if key else self.show({})
+        if not key:
+            return self.show({})
+        if key not in self._presets.all():
+            key = self._presets.require(key)  # a name that was typed, and not chosen
+        return self.show(self._presets.get(key).sampling, key)
 
     def _do(self, values: Updates, do: str, text: str = "") -> Updates:
         if do == "save":

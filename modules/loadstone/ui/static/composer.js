@@ -1,106 +1,135 @@
-// What goes with the next message: its draft, its files, and the choices to compare.
-let pendingFiles = [];
+// The next message. Each chat has a draft of its own, with its files.
+const chatDrafts = new Map(); // by the chat's id, which is "" for a new chat
+// `sending` holds the text and files that are on their way to the server. They come back if they are not taken.
+let draft = { chat: null, text: "", files: [], sending: null };
+let lastOpened = "";
+
+const joinTexts = (...texts) => texts.filter(Boolean).join("\n");
+
+function focusDraft() {
+  // On a touch screen, that would bring the keyboard up over the reply.
+  if (matchMedia("(pointer: fine)").matches) draftBox().focus({ preventScroll: true });
+}
 
 function setDraft(text) {
   draftBox().value = text;
   draftBox().dispatchEvent(new Event("input", { bubbles: true }));
 }
 
-function tellOfFiles() {
-  const listed = JSON.stringify(pendingFiles);
-  signals.get("files").props.value = pendingFiles.length ? listed : "";
-  sessionStorage.setItem("files", JSON.stringify(pendingFiles.filter((file) => file.id)));
+function draftOf(chat) {
+  if (!chatDrafts.has(chat)) chatDrafts.set(chat, { chat, text: "", files: [], sending: null, ...keptDraft(`chat/${chat}`) });
+  return chatDrafts.get(chat);
 }
 
-function addChip(file) {
+function storeDraft({ chat, text, files, sending }) {
+  if (chat === null) return;
+  const whole = { text: joinTexts(sending?.text, text), files: [...(sending?.files ?? []), ...files].filter((file) => file.id) };
+  keepDraft(`chat/${chat}`, whole.text || whole.files.length ? whole : null);
+}
+
+function fileChip({ name, cost }, remove) {
   const chip = fromTemplate("pending-file").firstElementChild;
-  chip.querySelector("strong").textContent = file.name;
-  chip.querySelector("span").textContent = file.cost ?? "Reading…";
-  chip.querySelector("button").onclick = () => {
-    pendingFiles = pendingFiles.filter((other) => other !== file);
-    chip.remove();
-    tellOfFiles();
-  };
-  pendingFiles.push(file);
-  tellOfFiles();
-  return byId("attachments").appendChild(chip);
+  chip.querySelector("strong").textContent = name;
+  chip.querySelector("span").textContent = cost ?? "Reading…";
+  chip.querySelector("button").onclick = remove;
+  return chip;
+}
+
+// Stores a draft, and draws it if it is the one on show.
+function updateDraft(one) {
+  storeDraft(one);
+  if (one !== draft) return;
+  if (draftBox().value !== draft.text) setDraft(draft.text);
+  signals.get("files").props.value = JSON.stringify(draft.files);
+  byId("attachments").replaceChildren(...draft.files.map((file) => fileChip(file, () => (removeFile(file), focusDraft()))));
+}
+
+function moveDraft(from, to) {
+  Object.assign(to, { text: joinTexts(to.text, from.text), files: [...to.files, ...from.files] });
+  Object.assign(from, { text: "", files: [] });
+  [from, to].forEach(storeDraft);
+}
+
+function showDraftOf(chat) {
+  if (draft.chat === chat) return;
+  if (draft.chat === null) moveDraft(draft, draftOf(chat)); // typed while the page was opening
+  draft = draftOf(chat);
+  byId("composer-notice").replaceChildren();
+  updateDraft(draft);
+}
+
+const allDrafts = () => [...new Set([draft, ...chatDrafts.values()])];
+
+// The server says which chat it has opened, whether it took a message, and whose draft belongs in that chat now.
+function hearOfChat(news) {
+  if (!news || news === lastOpened) return;
+  lastOpened = news;
+  const { chat, sent, carried } = JSON.parse(news);
+  if (sent) {
+    for (const one of allDrafts().filter((other) => other.sending)) storeDraft(Object.assign(one, { sending: null }));
+    byId("composer-notice").replaceChildren();
+  } else if (draft.chat === carried) {
+    takeBack(draft);
+  }
+  if (carried !== null && carried !== chat) moveDraft(draftOf(carried), draftOf(chat));
+  showDraftOf(chat);
+}
+
+function takeBack(one) {
+  if (!one.sending) return;
+  const { text, files } = one.sending;
+  updateDraft(Object.assign(one, { text: joinTexts(text, one.text), files: [...files, ...one.files], sending: null }));
+}
+
+// The box is emptied at once, and never by the server's answer, which would erase what is typed meanwhile.
+Loadstone._sendDraft = (values) => {
+  updateDraft(Object.assign(draft, { sending: { text: draft.text, files: draft.files }, text: "", files: [] }));
+  return values;
+};
+Loadstone._settleDraft = (news) => {
+  hearOfChat(news);
+  allDrafts().forEach(takeBack);
+};
+
+function removeFile(file) {
+  for (const one of allDrafts().filter((other) => other.files.includes(file))) {
+    updateDraft(Object.assign(one, { files: one.files.filter((other) => other !== file) }));
+  }
+  if (file.id) ask(`draft-files/${file.id}/remove`, {}).catch(() => {}); // or else it expires
 }
 
 async function attach(sources) {
   byId("composer-notice").replaceChildren();
-  const queue = [...sources].map((source) => ({ source, file: { name: source.name } }));
-  for (const { source, file, chip } of queue.map((one) => ({ ...one, chip: addChip(one.file) }))) {
+  const queue = [...sources].map((source) => [source, { name: source.name }]);
+  draft.files.push(...queue.map(([, file]) => file));
+  updateDraft(draft);
+  for (const [source, file] of queue) {
     try {
       const { id, cost, remark } = await ask(`attachments/${await uploadFiles([source])}`, {});
       Object.assign(file, { id, cost });
-      chip.querySelector("span").textContent = cost;
+      allDrafts().filter((one) => one.files.includes(file)).forEach(updateDraft);
       if (remark) byId("composer-notice").append(make("p", { className: "remark", textContent: remark }));
-      tellOfFiles();
     } catch (error) {
-      chip.querySelector("button").onclick();
+      removeFile(file);
       byId("composer-notice").append(problem(error.message));
     }
   }
 }
 
-const contenderRows = () => [...byId("contenders").querySelectorAll(".contender")];
-const choicesIn = (row) => Object.fromEntries([...row.querySelectorAll("select")].map(({ name, value }) => [name, value]));
-let lastContenders = null;
-
-function tellOfContenders() {
-  const [rows, open] = [contenderRows(), !byId("contenders").hidden];
-  const listed = rows.map(choicesIn).map((one) => ({ ...one, soft_prompt: one.soft_prompt === "/" ? null : one.soft_prompt }));
-  signals.get("contenders").props.value = open ? JSON.stringify(listed) : "";
-  byId("compare-button").ariaPressed = open;
-  if (!open) return;
-  lastContenders = rows.map(choicesIn);
-  byId("add-contender").disabled = rows.length >= byId("add-contender").dataset.most;
-  for (const row of rows) row.querySelector("button").disabled = rows.length <= 2;
-}
-
-function addContender(choices) {
-  const row = byId("contenders").querySelector("template").content.firstElementChild.cloneNode(true);
-  for (const select of row.querySelectorAll("select")) {
-    if ([...select.options].some((option) => option.value === choices[select.name])) select.value = choices[select.name];
-  }
-  byId("contenders").append(row);
-}
-
-async function showCompare(open) {
-  if (open) {
-    byId("contenders").innerHTML = await ask("contenders");
-    const other = byId("contenders").querySelector("template").content.querySelector("[name=model] :not([selected])");
-    (lastContenders ?? [{}, { model: other?.value }]).forEach(addContender);
-  }
-  byId("contenders").hidden = !open;
-  tellOfContenders();
-}
-
-// The server empties these signals once the message has been taken.
-onSignal("files", (value) => {
-  if (value || !pendingFiles.length) return;
-  pendingFiles = [];
-  byId("attachments").replaceChildren();
-  byId("composer-notice").replaceChildren();
-  tellOfFiles();
-});
-onSignal("contenders", (value) => value || byId("contenders").hidden || showCompare(false));
-onClick("[data-act=greet], [data-signal=chat]", () => byId("composer-notice").replaceChildren());
+onSignal("opened", hearOfChat);
+// Without waiting for the server, as the next letters are for the chat that was clicked.
+onClick("[data-signal=chat], [data-found]", ({ dataset }) => showDraftOf(dataset.chat ?? dataset.value));
 onClick("#attach", () => byId("attach-input").click());
-onClick("#compare-button", () => showCompare(byId("contenders").hidden).catch(explain));
-onClick("#add-contender", () => (addContender({}), tellOfContenders()));
-onClick(".contender button", (button) => (button.closest(".contender").remove(), tellOfContenders()));
+onClick("#send, #stop, #chat-notice button", focusDraft);
 
 onStart(() => {
-  // Gradio reloads the page when it finds that the server has restarted.
-  setDraft(draftBox().value || (sessionStorage.getItem("draft") ?? ""));
-  JSON.parse(sessionStorage.getItem("files") ?? "[]").forEach(addChip);
+  draft.text = draftBox().value;
   draftBox().setAttribute("aria-label", "Message");
+  draftBox().addEventListener("input", () => storeDraft(Object.assign(draft, { text: draftBox().value })));
   draftBox().addEventListener("paste", (event) => {
     const { files, types } = event.clipboardData; // an office program puts a picture beside its text
     if (files.length && !types.includes("text/plain")) event.preventDefault(), attach(files);
   });
-  byId("contenders").addEventListener("change", tellOfContenders);
   byId("attach-input").addEventListener("change", ({ target }) => (attach(target.files), (target.value = "")));
   for (const kind of ["dragover", "dragleave", "drop"]) {
     byId("chat-main").addEventListener(kind, (event) => {
@@ -111,5 +140,3 @@ onStart(() => {
     });
   }
 });
-
-Loadstone._keepDraft = (text) => void (started && sessionStorage.setItem("draft", text ?? ""));

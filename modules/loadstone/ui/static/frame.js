@@ -1,6 +1,7 @@
 // The theme, the drawers, the one menu and the one dialog.
 const wide = matchMedia("(min-width: 1200px)");
 let menuOwner = null;
+let drawerOpener = null;
 
 function showTab(name) {
   // On a narrow screen the last tabs are in a menu, where their buttons have no ids.
@@ -11,10 +12,18 @@ function showTab(name) {
 // What a button stands in or, for one in the menu, what the menu was opened on.
 const ownerOf = (button, selector = "[data-id]") => (button.closest("#menu") ? menuOwner : button).closest(selector);
 
+const coveringDrawer = () => !wide.matches && root.dataset.open;
+
+function closeDrawer() {
+  root.dataset.open = "";
+  drawerOpener?.focus();
+}
+
 function openMenu(opener, content) {
   const menu = byId("menu");
   menu.hidePopover();
   menuOwner = opener;
+  opener.focus({ preventScroll: true }); // where the focus returns. Safari does not give it to a clicked button
   menu.replaceChildren(content);
   menu.showPopover();
   const at = opener.getBoundingClientRect();
@@ -58,11 +67,18 @@ async function copy(button) {
 
 onClick("*", (target) => {
   const drawer = target.closest("[data-drawer]")?.dataset.drawer;
-  const stays = target.closest("#chat-settings, #chat-search, #overlays, [data-menu]") && !target.closest("#menu [data-act]");
-  if (drawer) root.dataset.open = root.dataset.open === drawer ? "" : drawer;
-  else if (!wide.matches && target.isConnected && !stays) root.dataset.open = "";
-  if (target === byId("sheet") || target.closest("#close-sheet")) byId("sheet").close();
+  const stays = target.closest("#chat-settings, #chat-search, #overlays, #show-deleted, [data-menu]") && !target.closest("#menu [data-act], #deleted button");
+  if (drawer) {
+    root.dataset.open = root.dataset.open === drawer ? "" : drawer;
+    drawerOpener = target.closest("[data-drawer]");
+  } else if (!wide.matches && target.isConnected && !stays) {
+    root.dataset.open = "";
+  }
+  // Selecting a form's text by dragging can end outside the dialog, which counts as a click there.
+  const isOutside = target === byId("sheet") && !target.querySelector("form");
+  if (isOutside || target.closest("#close-sheet")) byId("sheet").close();
 });
+onClick("[data-close-drawer]", closeDrawer);
 onClick("#menu button", () => byId("menu").hidePopover());
 onClick("[data-menu]", (opener) => {
   const content = fromTemplate(`${opener.dataset.menu}-menu`);

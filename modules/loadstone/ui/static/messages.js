@@ -1,32 +1,11 @@
-// The buttons on a message: editing, its details, and its tokens' probabilities.
+// The buttons on a message, its details, and its tokens' probabilities.
 const REPLYING = ["regenerate", "carry_on", "resend", "take_token"];
 const messagePath = (article, rest) => `messages/${article.dataset.id}/${rest}`;
 
 function actOn(id, name, more) {
   if (REPLYING.includes(name)) following = true;
+  if ([...REPLYING, "choose", "branch", "greet"].includes(name)) setTimeout(focusDraft); // once its tab shows
   act({ do: name, id, ...more });
-}
-
-function edit(article) {
-  if (!article.querySelector(".editor")) {
-    article.append(fromTemplate("editor"));
-    article.querySelector(".editor textarea").value = article.dataset.text;
-  }
-  following = false;
-  const box = article.querySelector(".editor textarea");
-  box.oninput = () => (box.style.height = `${box.scrollHeight + 2}px`);
-  box.oninput();
-  box.focus({ preventScroll: true });
-  box.parentElement.scrollIntoView({ block: "nearest" });
-}
-
-// The editor stays until its message is redrawn, so a refusal loses nothing that was typed.
-function finishEditing(button) {
-  const [article, editor, name] = [button.closest("article"), button.closest(".editor"), button.dataset.finish];
-  const text = editor.querySelector("textarea").value;
-  if (name !== "cancel" && (name !== "edit" || text !== article.dataset.text)) return actOn(article.dataset.id, name, { text });
-  editor.remove();
-  draftBox().focus();
 }
 
 const bytesOf = (piece) => Uint8Array.from(piece, (letter) => letter.charCodeAt(0));
@@ -77,9 +56,10 @@ function showAlternatives(span) {
 const explain = (error) => openSheet(problem(error.message));
 
 onClick("[data-act]", (button) => actOn(ownerOf(button).dataset.id, button.dataset.act));
-onClick("[data-edit]", (button) => edit(button.closest("article")));
-onClick("[data-finish]", finishEditing);
 onClick("[data-sheet]", (button) => ask(messagePath(ownerOf(button), button.dataset.sheet)).then(openSheet, explain));
 onClick("[data-tokens=show]", (button) => showTokens(ownerOf(button)).catch(explain));
-onClick("[data-tokens=hide]", (button) => button.closest(".token-view").remove());
+onClick("[data-tokens=hide]", (button) => {
+  button.closest("article").querySelector("[data-menu]").focus({ preventScroll: true });
+  button.closest(".token-view").remove();
+});
 onClick(".tokens > [role=button]", showAlternatives);

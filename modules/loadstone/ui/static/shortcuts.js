@@ -23,6 +23,9 @@ function actionFor(keys, target) {
     return id && (() => press(`#notebook-${id}:not([hidden])`));
   }
   if (!isShowing("chat")) return null;
+  // Gradio's own Enter waits for a frame, and would send the letters that are typed meanwhile too.
+  if (target === draftBox() && keys === "enter") return () => press("#send");
+  if (keys === "escape" && coveringDrawer() && target.ariaExpanded !== "true" && !(target === byId("chat-search") && target.value)) return closeDrawer;
   if ("writing" in root.dataset) return keys === "escape" && target !== byId("chat-search") && (() => press("#stop"));
   if (target !== draftBox() || draftBox().value) return null;
   const mine = [...document.querySelectorAll("#history .user")].at(-1);
@@ -34,11 +37,10 @@ function actionFor(keys, target) {
 }
 
 function onKey(event) {
-  if (event.isComposing || !event.key) return;
+  if (!event.key) return;
   const held = [(event.ctrlKey || event.metaKey) && "Ctrl", event.altKey && "Alt", event.shiftKey && event.key !== "/" && "Shift"];
   const keys = [...held, event.key.toLowerCase()].filter(Boolean).join("+");
   const action = actionFor(keys, event.target);
-  if (event.target === draftBox() && keys === "enter") following = true;
   if (!action) return;
   event.preventDefault();
   action();

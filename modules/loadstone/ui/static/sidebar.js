@@ -12,9 +12,11 @@ async function searchChats() {
 
 onSignal("list", (html) => redraw(byId("chat-list"), html));
 onClick("#new-chat", () => draftBox().focus());
+onClick("#show-deleted", () => ask("deleted").then(openSheet, explain));
+onClick("#deleted button", () => (byId("sheet").close(), focusDraft()));
 onClick("#import-chats", () => byId("chat-files").click());
 onClick("[data-found]", ({ dataset }) => {
-  sought = dataset.found;
+  sought = dataset.origin;
   act({ do: "find", chat: dataset.chat, id: dataset.found });
   if (dataset.chat === valueOf("chat")) showSought();
 });
@@ -33,5 +35,9 @@ onClick("[data-export]", (button) => {
 
 onStart(() => {
   byId("chat-search").addEventListener("input", searchChats);
-  byId("chat-search").addEventListener("keydown", (event) => event.key === "Enter" && byId("chat-hits").querySelector(".hit")?.click());
+  byId("chat-search").addEventListener("keydown", async (event) => {
+    if (event.key !== "Enter") return;
+    await searchChats(); // the hits on show may be for fewer letters
+    byId("chat-hits").querySelector(".hit")?.click();
+  });
 });

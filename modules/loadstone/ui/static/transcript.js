@@ -1,6 +1,6 @@
 // Draws the history and the live replies, and keeps the reader's place.
 let following = true; // at the end as it grows, until the reader scrolls up
-let sought = null; // the id of a message to scroll to once it is drawn
+let sought = null; // the origin of a message to scroll to once it is drawn
 let leaping = false; // to the end of a long chat, whose last messages have been asked for
 const drawnFrom = new WeakMap();
 
@@ -16,27 +16,47 @@ function redraw(element, html, decorate) {
     return child;
   });
   const staying = new Set(wanted);
+  const restoreFocus = noteFocusIn(element);
   for (const child of [...element.children]) if (!staying.has(child)) child.remove();
   wanted.forEach((child, at) => element.children[at] === child || element.insertBefore(child, element.children[at] ?? null));
+  restoreFocus();
+}
+
+// Returns what puts the focus back after a redraw: on the same control of the same item, or of the one in its place.
+function noteFocusIn(element) {
+  const focused = document.activeElement;
+  const place = [...element.children].findIndex((child) => child.contains(focused));
+  if (place < 0) return () => {};
+  const isVersion = focused.dataset.act === "version";
+  const { id } = (isVersion ? focused : element.children[place]).dataset;
+  const { selectionStart, selectionEnd } = focused;
+  return () => {
+    if (document.activeElement === focused) return;
+    const item = [...element.children].find((child) => id && child.dataset.id === id) ?? element.children[place];
+    const controls = [...(item?.querySelectorAll("button:enabled, textarea") ?? [])];
+    const twin = controls.find((one) => one.ariaLabel === focused.ariaLabel && one.className === focused.className);
+    const next = twin ?? (isVersion && controls.find((one) => one.dataset.act === "version"));
+    if (!next) return focusDraft();
+    next.focus({ preventScroll: true });
+    next.setSelectionRange?.(selectionStart, selectionEnd);
+  };
 }
 
 function showHistory(html) {
   const [view, history] = [byId("transcript"), byId("history")];
   const tops = [...history.querySelectorAll(":scope > article")].map((one) => [one, one.getBoundingClientRect().top]);
-  const focused = document.activeElement?.closest("#history [data-act=version]")?.ariaLabel;
-  const place = focused && [...history.children].indexOf(document.activeElement.closest("article"));
-  redraw(history, html, addReplyButtons);
+  redraw(history, html, (article) => (addReplyButtons(article), resumeEdit(article)));
+  history.querySelectorAll(".editor textarea:not([style])").forEach(fitEditor);
   const [anchor, top] = tops.find(([one]) => one.isConnected) ?? [];
   if (byId("later")) following = false;
   else if (leaping) [following, leaping] = [true, false];
   if (anchor && !following) view.scrollTop += anchor.getBoundingClientRect().top - top;
-  if (focused) history.children[place]?.querySelector(`[aria-label="${focused}"]`)?.focus({ preventScroll: true });
   showSought();
   if (following) view.scrollTop = view.scrollHeight;
 }
 
 function showSought() {
-  const found = sought && byId("history").querySelector(`article[data-id="${sought}"]`);
+  const found = sought && byId("history").querySelector(`article[data-origin="${sought}"]`);
   if (!found) return;
   [sought, following, leaping] = [null, false, false];
   found.scrollIntoView({ block: "center" });
