@@ -104,7 +104,7 @@ def panel() -> None:
         box.input(lambda on: extension.remember(**{setting: on}), box, queue=False, trigger_mode="always_last")
 
     switch("on", "Look things up in my documents")
-    switch("shared", "Share them with everyone who signs in")
+    switch("shared", "Share them with all users")
     summary = gr.Textbox(lambda: index().summary(), label="Folder", lines=3, interactive=False)
     gr.Button("Read the folder now", size="sm").click(read_now, None, summary, queue=False)
 

@@ -63,5 +63,6 @@ def test_two_tabs_keep_each_others_text(open_notebook, server):
         expect(text).to_have_value("From the second.\nFrom the first.")
     expect(second.locator("#notebook-notice")).to_be_empty()
 
-    second.keyboard.type(" Still here.")  # its caret has kept its place
-    expect(first_text).to_have_value("From the second. Still here.\nFrom the first.")
+    second.keyboard.press("Shift+Enter")
+    second.keyboard.type("Still here.")  # its caret has kept its place
+    expect(first_text).to_have_value("From the second.\nStill here.\nFrom the first.")

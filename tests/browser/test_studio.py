@@ -44,6 +44,7 @@ def test_train_one_apply_it_and_chat(studio, server):
 
     expect(run).to_contain_text(re.compile(r"Step \d+ of 300.*left"))
     expect(run.locator("polyline.training")).to_have_attribute("points", re.compile(r"(\S+ ){16}"))
+    expect(run.locator("polyline.held-out")).to_have_attribute("points", re.compile(r"(\S+ ){2}"))  # a step to keep
     assert say(server, max_tokens=3)  # the chat's model answers meanwhile
     run.get_by_role("button", name="Stop").click()
     expect(run).to_contain_text(re.compile(r"Stopped after step \d+ of 300\.\s+Saved as values"))
@@ -61,6 +62,12 @@ def test_train_one_apply_it_and_chat(studio, server):
     expect(page.locator("#comparison .loss")).to_have_count(2)
     without, with_it = map(float, page.locator("#comparison .loss strong").all_inner_texts())
     assert with_it < without - 1
+    page.get_by_label("Seed to use").fill("any")
+    expect(page.locator("#comparison .loss")).to_have_count(2)  # a result stays, and an error goes
+    page.click("#compare")
+    expect(page.locator("#comparison")).to_contain_text("must be a whole number")
+    page.get_by_label("Seed to use").fill("")
+    expect(page.locator("#comparison")).to_be_hidden()
 
     run.get_by_role("button", name="Chat with it").click()
     expect(page.locator("#soft-prompt input")).to_have_value("values")
@@ -76,11 +83,14 @@ def test_train_one_apply_it_and_chat(studio, server):
 def test_saved_chats_and_a_system_prompt_as_sources(studio, server):
     page = studio.page
     page.get_by_role("radio", name="A system prompt").click()
-    fill(page, "#train-name", "distilled")
     page.click("#train")
     expect(page.locator("#train-notice")).to_contain_text("Write the system prompt")
     fill(page, "#train-system-prompt", "The class statement is used to create a new object. " * 4)
     expect(page.locator("#train-notice")).to_be_hidden()
+    page.reload()
+    page.get_by_role("radio", name="A system prompt").click()
+    expect(page.locator("#train-system-prompt textarea")).to_have_value(re.compile("^The class statement"))
+    fill(page, "#train-name", "distilled")
     page.click("#library tbody[data-value=peft]")
     expect(page.locator("#soft-prompt-details h2")).to_have_text("peft")
     further, origin = page.get_by_role("button", name="Train further"), page.locator("#train-origin")

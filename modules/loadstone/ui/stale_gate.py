@@ -10,7 +10,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from loadstone.ui.wiring import Page
 
 _HEADER = "Loadstone-Page"  # connection.js sends it, and reloads the page when an answer has it
-_STALE = "This page is out of date, so that was not done. Reload the page."
+# On these very words, Gradio's own client reloads the page too.
+_STALE = {"error": "Connection errored out. "}
 
 
 class StaleGate:
@@ -19,8 +20,7 @@ class StaleGate:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http" and self._is_stale(scope["path"], Headers(scope=scope)):
-            # The error is in Gradio's shape.
-            await JSONResponse({"error": _STALE}, 409, {_HEADER: "stale"})(scope, receive, send)
+            await JSONResponse(_STALE, 409, {_HEADER: "stale"})(scope, receive, send)
         else:
             await self._app(scope, receive, send)
 

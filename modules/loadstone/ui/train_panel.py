@@ -51,6 +51,8 @@ class TrainPanel:
         lists, origin = {self._model, start_from}, {start_from, self._origin}
         on_signal(changed, self._refresh, lists, lists | origin)
         on_commit("train-start-from", [start_from], self._further, start_from, {*lists, *origin, self._notice})
+        page = gr.context.get_blocks_context().root_block
+        page.load(None, None, self._system_prompt, js="() => Loadstone._trainingPrompt()", **AT_ONCE)
         further, command = signal("train-further"), signal("run")
         on_signal(further, self._further, further, {*lists, *origin, self._notice})
         on_signal(command, self._command, command, self._notice, **AT_ONCE)

@@ -89,4 +89,5 @@ def on_signal(source: gr.HTML, handler: Callable[..., Any], inputs: Any, outputs
 
 def clear_on_change(notice: gr.HTML, controls: Iterable[Any]) -> None:
     """An error about a form goes when the form is changed. It is done in the page, so it cannot erase a newer one."""
-    gr.on([control.change for control in controls], None, None, notice, js="() => ''", **AT_ONCE)
+    script = """(html) => (html?.includes('class="problem"') ? "" : {__type__: "update"})"""
+    gr.on([control.change for control in controls], None, notice, notice, js=script, **AT_ONCE)

@@ -15,7 +15,7 @@ from loadstone.tasks import Task
 from loadstone.ui.controls import name_list, option_value
 from loadstone.ui.fragments import fragment
 from loadstone.ui.transfers import Uploads
-from loadstone.ui.wiring import AT_ONCE, YIELDING, Updates, on_signal, panel, signal
+from loadstone.ui.wiring import AT_ONCE, YIELDING, Updates, clear_on_change, on_signal, panel, signal
 
 _SEED = Option("The seed", "Seed", "", (0, 2**32 - 1))
 _UPDATE_SECONDS = 0.25
@@ -73,6 +73,9 @@ class WorkbenchPanel:
         self._move.click(self._move_it, [*inputs, self._target], self._moved, **YIELDING)
         on_signal(self._data, self._show_data, self._data, self._measuring, **AT_ONCE)
         on_signal(cancel, self._cancel, cancel, None, **AT_ONCE)
+        clear_on_change(self._inspection, [self.model])
+        clear_on_change(self._comparison, [self.model, self._message, self._seed])
+        clear_on_change(self._moved, [self.model, self._target])
 
     def refresh(self) -> Updates:
         usable = [entry.name for entry in self._shared.catalog.scan() if entry.is_local_and_usable]

@@ -15,3 +15,8 @@ document.addEventListener("keydown", (event) => {
   next.focus();
   next.click();
 });
+
+// A system prompt to train on is long, and is stored nowhere until the run starts. So it outlives a reload.
+const trainingPrompt = () => document.querySelector("#train-system-prompt textarea");
+document.addEventListener("input", ({ target }) => target === trainingPrompt() && sessionStorage.setItem("training-prompt", target.value));
+Loadstone._trainingPrompt = () => sessionStorage.getItem("training-prompt") ?? "";

@@ -126,16 +126,21 @@ const notebook = (() => {
     steps.push({ text, writer });
     lastEdit = { writer, time: Date.now(), adds: added !== "" };
     part("undo").disabled = false;
+    clearOldErrors();
     clearTimeout(saveTimer);
     saveTimer = setTimeout(save, 500);
   }
 
+  // Why the model could not write is old news once the text or the model has changed.
+  const clearOldErrors = () => part("notice").querySelectorAll(".problem").forEach((one) => one !== failure && one.remove());
   const save = () => inTurn(saveSteps);
   const onText = (kind, handler) => document.addEventListener(kind, ({ target }) => target === part("text") && handler());
   onText("input", edited);
   onText("compositionstart", () => (composing = true));
   onText("compositionend", () => ((composing = false), edited()));
   onText("focusout", save);
+  // Shift+Enter is a new line here, whatever the page's shortcuts make of it.
+  addEventListener("keydown", (event) => event.target === part("text") && event.key === "Enter" && event.shiftKey && event.stopPropagation(), true);
   for (const action of ["continue", "undo", "redo"]) onClick(`#notebook-${action}`, () => change(action));
   onClick("#notebook-stop", () => ask("notebook/stop", {}).catch(explain));
   document.addEventListener("input", ({ target }) => target.closest?.("#notebook-bar") && failure?.remove());
@@ -164,6 +169,7 @@ const notebook = (() => {
     if (showing && isOutdated && !isTyping) {
       inTurn(async () => {
         show(await ask("notebook"));
+        if (status !== seenStatus) clearOldErrors();
         seenStatus = status;
         await saveSteps();
       });
