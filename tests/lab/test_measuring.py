@@ -19,6 +19,7 @@ from loadstone.lab.measurements import Measurement, Measurements, as_csv
 from loadstone.lab.plots import quality_charts
 from loadstone.lab.windows import Windowing
 from loadstone.units import GIB
+from scripts.harness import run_command
 from tests.support.data import DATA, TINY_LLAMA, copy_model, edit_json, read_json
 from tests.support.lab import ENGLISH, TEXT, evaluate, full_disk
 from tests.support.soft_prompts import write_kobold
@@ -124,3 +125,9 @@ def test_a_plot_puts_each_model_in_its_place_and_keeps_its_name_as_text():
     ticks = {text.text: (float(text.get("x")), float(text.get("y"))) for text in speeds.findall("{*}text")}
     assert dots["<b>&?"] == pytest.approx((ticks["20"][0], ticks["0.1"][1]), abs=4.1)
     assert sorted(dots, key=lambda name: -dots[name][1])[:3] == ["original", "Q8_0", "Q5_K_M"]
+
+
+def test_a_bare_budget_that_would_be_more_gib_than_the_machine_has_is_refused(tmp_path):
+    refused, accepted = (run_command(tmp_path, "eval", "--list", f"--budget={size}") for size in ("30000", "30000GiB"))
+    assert (refused.returncode, accepted.returncode) == (1, 0)
+    assert "would be 30000 GiB" in refused.stderr
