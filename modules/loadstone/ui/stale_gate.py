@@ -25,7 +25,7 @@ class StaleGate:
             await self._app(scope, receive, send)
 
     def _is_stale(self, path: str, headers: Headers) -> bool:
-        if _HEADER in headers:
+        if _HEADER in headers and path.startswith(("/ui/", "/gradio_api/", "/extensions/")):
             return headers[_HEADER] != self._page.identity
         # A browser must say which page an event is from. Programs send no Origin.
         return "origin" in headers and path.startswith(("/gradio_api/run/", "/gradio_api/queue/join"))

@@ -26,7 +26,8 @@ async function poll() {
       }
       if (document.querySelector("#model-line .task, #download-state progress")) delay = 400;
     }
-  } catch {
+  } catch (error) {
+    if (error.status === 403) showTab("chat"); // the tab from before a reload is no longer this person's to see
     delete shown["model-line"];
     patch(byId("model-line"), '<p class="problem">Loadstone is not answering. Start it again: this page will carry on.</p>');
   }
