@@ -8,7 +8,7 @@ from pathlib import Path
 from loadstone.chat.database import Database
 
 # Each table, with its columns that hold a message's id. Both databases count those from 1.
-_MESSAGE_IDS = {"chats": ("head_id",), "messages": ("id", "parent_id"), "traces": ("message_id",)}
+_MESSAGE_IDS = {"chats": ("head_id",), "messages": ("id", "parent_id", "origin_id"), "traces": ("message_id",)}
 
 
 def merge_databases(source: Path, target: Path) -> None:
@@ -23,6 +23,7 @@ def merge_databases(source: Path, target: Path) -> None:
         _copy(db, "chats", "id IN moving", offset)
         _copy(db, "messages", "chat_id IN moving", offset)
         _copy(db, "traces", "message_id IN (SELECT id FROM source.messages WHERE chat_id IN moving)", offset)
+        db.execute("INSERT OR IGNORE INTO main.draft_files SELECT * FROM source.draft_files")
         _join_notebooks(db)
     source.rename(source.with_suffix(f".merged-{time.time_ns()}"))
 

@@ -69,9 +69,12 @@ PRECISION = Option(
 )
 AUTO_DEVICES = Option("auto_devices", "Spread over devices", "What one GPU cannot hold goes on.", choices=("off", "on"))
 GPU_MEMORY = Option(
-    "gpu_memory", "GPU memory", "A cap for each card, such as 10 3500MiB.", check=partial(parse_sizes, "gpu_memory")
+    "gpu_memory",
+    "GPU memory",
+    "A cap for each card, such as 10 3500MiB. A bare number is GiB.",
+    check=partial(parse_sizes, "gpu_memory"),
 )
-CPU_MEMORY = Option("cpu_memory", "RAM", "A cap, such as 16 or 900MiB.", check=partial(parse_size, "cpu_memory"))
+CPU_MEMORY = Option("cpu_memory", "RAM", "A cap, such as 16 (GiB) or 900MiB.", check=partial(parse_size, "cpu_memory"))
 DISK = Option("disk", "Overflow to disk", "For what does not fit in memory.", choices=("off", "on"))
 PLACEMENT = (GPU_LAYERS, AUTO_DEVICES, GPU_MEMORY, CPU_MEMORY, DISK)
 DTYPE = Option("dtype", "Float type", "Default: as it is stored.", choices=("auto", "fp16", "bf16", "fp32"))

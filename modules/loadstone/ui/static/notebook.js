@@ -139,8 +139,6 @@ const notebook = (() => {
   onText("compositionstart", () => (composing = true));
   onText("compositionend", () => ((composing = false), edited()));
   onText("focusout", save);
-  // Shift+Enter is a new line here, whatever the page's shortcuts make of it.
-  addEventListener("keydown", (event) => event.target === part("text") && event.key === "Enter" && event.shiftKey && event.stopPropagation(), true);
   for (const action of ["continue", "undo", "redo"]) onClick(`#notebook-${action}`, () => change(action));
   onClick("#notebook-stop", () => ask("notebook/stop", {}).catch(explain));
   document.addEventListener("input", ({ target }) => target.closest?.("#notebook-bar") && failure?.remove());

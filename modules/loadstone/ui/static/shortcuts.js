@@ -19,7 +19,7 @@ function actionFor(keys, target) {
     return finish && (() => editor.querySelector(`[data-finish=${finish}]`).click());
   }
   if (isShowing("notebook")) {
-    const id = { "Ctrl+enter": "continue", "Shift+enter": "continue", escape: "stop" }[keys];
+    const id = { "Ctrl+enter": "continue", escape: "stop" }[keys];
     return id && (() => press(`#notebook-${id}:not([hidden])`));
   }
   if (!isShowing("chat")) return null;
