@@ -24,13 +24,13 @@ import numpy as np
 from PIL import Image, PngImagePlugin
 
 from benchmarks.report import verdict
-from loadstone.catalog.scan import Catalog
 from loadstone.chat.cards import read_character
-from loadstone.chat.exporting import as_markdown
-from loadstone.chat.importing import import_chats
-from loadstone.chat.store import ChatStore
+from loadstone.chat.exporters.chats import as_markdown
+from loadstone.chat.importers.chats import import_chats
+from loadstone.chat.store.chats import ChatStore
 from loadstone.errors import LoadstoneError
 from loadstone.formats.archives import zipped
+from loadstone.models.catalog.scan import Catalog
 from loadstone.settings import Limits
 from loadstone.softprompts.reading import read_bytes
 from loadstone.ui.transcript import message_html

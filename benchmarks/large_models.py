@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 from safetensors.numpy import save_file
 
-from loadstone.catalog.hardware import peak_memory
+from loadstone.hardware import peak_memory
 from scripts.harness import ROOT, Server, role_of
 
 TINY = ROOT / "tests/data/checkpoints"

@@ -10,8 +10,8 @@ from pathlib import Path
 from playwright.sync_api import Page, expect
 
 from benchmarks.report import print_machine, spread, verdict
-from loadstone.chat.records import ChatSettings
-from loadstone.chat.store import ChatStore
+from loadstone.chat.store.chats import ChatStore
+from loadstone.chat.store.records import ChatSettings
 from scripts.harness import STARTER, Server, add_exchange, chromium, link_starter
 
 MESSAGES, TOKENS, ROUNDS, TARGET_SECONDS = 200, 128, 7, 0.3

@@ -19,8 +19,8 @@ from pathlib import Path
 from playwright.sync_api import Browser, Page
 
 from benchmarks.report import print_machine, spread, verdict
-from loadstone.chat.importing import import_chats
-from loadstone.chat.store import ChatStore
+from loadstone.chat.importers.chats import import_chats
+from loadstone.chat.store.chats import ChatStore
 from scripts.harness import STARTER, Server, chromium, link_starter
 
 SIZES = {"small": (100, 20), "large": (10_000, 2_000)}  # chats of 20 messages, and the newest chat's messages

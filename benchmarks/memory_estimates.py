@@ -11,8 +11,8 @@ from typing import Any
 
 from benchmarks.large_models import TINY, drop_from_page_cache, make_model, make_rwkv, workers_peak, write
 from benchmarks.report import print_machine, verdict
-from loadstone.loaders.options import ALL_OPTIONS
-from loadstone.loaders.registry import find_loader
+from loadstone.models.loaders.options import ALL_OPTIONS
+from loadstone.models.loaders.registry import find_loader
 from loadstone.units import MIB
 from scripts.harness import Server
 

@@ -19,7 +19,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.report import print_machine, spread, verdict
-from loadstone.catalog.hardware import usable_cores
+from loadstone.hardware import usable_cores
 from scripts.harness import STARTER, Server, link_starter
 
 MESSAGES: Any = [{"role": "user", "content": "Write a long story about a lighthouse keeper."}]

@@ -4,7 +4,7 @@ import platform
 import statistics
 from collections.abc import Sequence
 
-from loadstone.catalog.hardware import detect_hardware
+from loadstone.hardware import detect_hardware
 from loadstone.units import format_bytes
 
 

@@ -17,14 +17,14 @@ from peft import PromptTuningConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from benchmarks.report import print_machine, spread, verdict
-from loadstone.chat.sandbox import TemplateSandbox
-from loadstone.engine.json_vocabulary import JsonVocabulary, TokenizerFiles
+from loadstone.engine.tokenizers.huggingface import JsonVocabulary, TokenizerFiles
+from loadstone.generation.sandbox import TemplateSandbox
 from loadstone.settings import Limits
-from loadstone.studio.data_files import bundled_example, read_dataset
-from loadstone.studio.samples import Sample, Speller
-from loadstone.studio.trainer.fit import Fit
-from loadstone.studio.trainer.loop import batch_indexes, usual_pass_tokens
-from loadstone.studio.trainer.network import Network
+from loadstone.training.data_files import bundled_example, read_dataset
+from loadstone.training.samples import Sample, Speller
+from loadstone.training.trainer.fit import Fit
+from loadstone.training.trainer.loop import batch_indexes, usual_pass_tokens
+from loadstone.training.trainer.network import Network
 from scripts.harness import ROOT, STARTER, link_starter
 
 VECTORS, BATCH, STEPS = 16, 4, 10

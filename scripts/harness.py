@@ -18,7 +18,7 @@ import psutil
 from huggingface_hub import snapshot_download
 from playwright.sync_api import Browser, sync_playwright
 
-from loadstone.chat.store import ChatStore
+from loadstone.chat.store.chats import ChatStore
 
 ROOT = Path(__file__).resolve().parents[1]
 STARTER = "HuggingFaceTB/SmolLM2-135M-Instruct"

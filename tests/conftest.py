@@ -7,8 +7,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from loadstone.catalog.hardware import detect_gpus
-from loadstone.engine.spare import Spare
+from loadstone.hardware import detect_gpus
+from loadstone.process.warm_worker import Spare
 from loadstone.settings import Settings
 from loadstone.shared import SharedState
 from scripts.harness import Server, link_starter
@@ -112,7 +112,7 @@ def spare():
 
 @pytest.fixture
 def shared(app_settings, spare):
-    with patch("loadstone.loaders.manager.Spare", return_value=spare):
+    with patch("loadstone.models.manager.Spare", return_value=spare):
         state = SharedState(app_settings)
     yield state
     state.close()

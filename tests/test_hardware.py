@@ -2,7 +2,7 @@
 
 import pytest
 
-from loadstone.catalog.hardware import Gpu, amd_gpus, parse_nvidia_listing, system_memory, usable_cores
+from loadstone.hardware import Gpu, amd_gpus, parse_nvidia_listing, system_memory, usable_cores
 from loadstone.units import GIB, MIB
 
 LISTING = "GPU-aaa, NVIDIA RTX 3070, 8192, 8000\nGPU-bbb, NVIDIA RTX 4090, 24564, 100\n"

@@ -6,7 +6,7 @@ from pathlib import Path
 import llama_cpp as llama
 import numpy as np
 
-from loadstone.catalog.hardware import usable_cores
+from loadstone.hardware import usable_cores
 
 
 class Bare:

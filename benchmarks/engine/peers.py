@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 
 import httpx2
 
-from loadstone.catalog.hardware import usable_cores
+from loadstone.hardware import usable_cores
 from scripts.harness import Server, free_port
 
 CONTEXT = 8192

@@ -8,7 +8,7 @@ import numpy as np
 
 from benchmarks.engine.files import Subject
 from benchmarks.engine.timing import by_turns, judge
-from loadstone.engine.messages import Sampling
+from loadstone.engine.request import Sampling
 from loadstone.engine.sampler import Sampler
 
 VOCABULARY = 151_936  # Qwen's

@@ -13,9 +13,9 @@ from benchmarks.engine.files import Subject
 from benchmarks.engine.peers import Endpoint
 from benchmarks.engine.timing import as_chat, by_turns, fastest, judge, stream
 from benchmarks.report import spread, verdict
-from loadstone.catalog.hardware import peak_memory
-from loadstone.chat.records import ChatSettings
-from loadstone.chat.store import ChatStore
+from loadstone.chat.store.chats import ChatStore
+from loadstone.chat.store.records import ChatSettings
+from loadstone.hardware import peak_memory
 from loadstone.units import MIB
 from scripts.harness import chromium
 

@@ -7,15 +7,15 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
 
-from loadstone.catalog.scan import Catalog
-from loadstone.chat.prompts import Prompter
-from loadstone.chat.templates import Turn
-from loadstone.engine.messages import BREAKERS, SAMPLING_RANGES, Delta, End, Event, Failure, Request
-from loadstone.engine.model import Model as RunningModel
+from loadstone.engine.request import BREAKERS, SAMPLING_RANGES, Delta, End, Event, Failure, Request
 from loadstone.engine.runtime import Rows
 from loadstone.errors import CancelledError, LoadstoneError
+from loadstone.generation.prompts import Prompter
+from loadstone.generation.templates import Turn
 from loadstone.install.installer import Installer, managed_records
-from loadstone.loaders.manager import ModelManager
+from loadstone.models.catalog.scan import Catalog
+from loadstone.models.manager import ModelManager
+from loadstone.models.model import Model as RunningModel
 from loadstone.settings import Settings, home_folder
 from loadstone.softprompts.library import SoftPromptLibrary
 from loadstone.softprompts.mixing import Part, mixed_rows

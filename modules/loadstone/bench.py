@@ -5,10 +5,10 @@ import random
 import time
 from dataclasses import dataclass, replace
 
-from loadstone.chat.prompts import Prompter
-from loadstone.engine.messages import End, Event, Failure, Request, Sampling
-from loadstone.engine.model import Model
+from loadstone.engine.request import End, Event, Failure, Request, Sampling
 from loadstone.errors import LoadstoneError
+from loadstone.generation.prompts import Prompter
+from loadstone.models.model import Model
 from loadstone.tasks import Task
 
 _PASSAGE = (

@@ -4,32 +4,32 @@ import logging
 from collections.abc import Mapping
 from functools import partial
 
-from loadstone.catalog.hub import DownloadError
-from loadstone.catalog.scan import Catalog
 from loadstone.chat.cards import Characters
 from loadstone.chat.conversations import Conversations
-from loadstone.chat.desks import Desk, Desks
 from loadstone.chat.documents import read_for_extension
-from loadstone.chat.free_text import FreeText
-from loadstone.chat.notebook import Notebook
+from loadstone.chat.notebook.store import Notebook
+from loadstone.chat.notebook.writer import FreeText
 from loadstone.chat.presets import Presets
-from loadstone.chat.prompts import Prompter
-from loadstone.chat.run import Run
-from loadstone.chat.store import ChatStore
-from loadstone.downloads import Downloads
-from loadstone.engine.model import Model
-from loadstone.extensions.host import Extensions
+from loadstone.chat.store.chats import ChatStore
+from loadstone.chat.workspaces import Desk, Desks
+from loadstone.extension.host import Extensions
+from loadstone.generation.pipeline import Run
+from loadstone.generation.prompts import Prompter
 from loadstone.install.installer import Installer, managed_records
 from loadstone.install.packages import BACKENDS, LLAMA_CPP, Package
 from loadstone.lab.jobs import Lab
-from loadstone.loaders.manager import ModelManager
+from loadstone.models.catalog.hub import DownloadError
+from loadstone.models.catalog.scan import Catalog
+from loadstone.models.downloads import Downloads
+from loadstone.models.manager import ModelManager
+from loadstone.models.model import Model
 from loadstone.people import acting
 from loadstone.privacy import make_private
 from loadstone.settings import Settings
 from loadstone.softprompts.library import SoftPromptLibrary
-from loadstone.studio.training import Training
-from loadstone.studio.workbench import Workbench
 from loadstone.tasks import Task
+from loadstone.training.launcher import Training
+from loadstone.training.workbench import Workbench
 
 log = logging.getLogger(__name__)
 

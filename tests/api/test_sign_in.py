@@ -12,13 +12,13 @@ from hypothesis import strategies as st
 
 from loadstone.api.access import Access
 from loadstone.api.auth.accounts import Accounts, TooManyGuessesError, UnauthorizedError
-from loadstone.api.auth.heir import settle_heir
+from loadstone.api.auth.default_owner import settle_heir
 from loadstone.api.auth.password_file import read_users
 from loadstone.api.auth.sessions import Sessions
 from loadstone.api.auth.throttle import Throttle
-from loadstone.chat.desks import own_database
-from loadstone.chat.records import ChatSettings, Trace
-from loadstone.chat.store import ChatStore
+from loadstone.chat.store.chats import ChatStore
+from loadstone.chat.store.records import ChatSettings, Trace
+from loadstone.chat.workspaces import own_database
 from loadstone.cli import read_flags
 from loadstone.errors import BadFileError
 from loadstone.privacy import make_private

@@ -15,7 +15,7 @@ from loadstone.errors import LoadstoneError
 from loadstone.lab.sources import job_for, layerwise_recipe
 from loadstone.lab.texts import plan_draw
 from loadstone.lab.workers.layer_walk import LayerWalk
-from loadstone.loaders.calibrated import weights_stamp
+from loadstone.models.loaders.calibrated import weights_stamp
 from loadstone.tasks import Task
 from tests.support import models
 from tests.support.data import DATA, DEVICES, TOKENS, copy_model, edit_json

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from loadstone.errors import CancelledError, LoadstoneError
 from loadstone.lab.quantizing import RECORD_NAME
-from loadstone.loaders.planner import stamp_of
+from loadstone.models.planner import stamp_of
 from loadstone.tasks import Task
 from scripts.harness import run_command
 from tests.support import models

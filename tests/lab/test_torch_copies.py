@@ -17,7 +17,7 @@ from loadstone.lab.evaluation import Subject
 from loadstone.lab.quantizing import RECORD_NAME
 from loadstone.lab.torch_copies import SearchResults
 from loadstone.lab.workers import shards
-from loadstone.loaders.quantized import KERNEL_ENVIRONMENT
+from loadstone.models.loaders.quantized import KERNEL_ENVIRONMENT
 from loadstone.tasks import Task
 from scripts.harness import ROOT, command_environment
 from tests.support import models

@@ -4,7 +4,7 @@ import json
 import math
 import struct
 
-from loadstone.catalog.hardware import Gpu, Hardware
+from loadstone.hardware import Gpu, Hardware
 from loadstone.units import GIB
 from tests.support.models import copy_tokenizer
 

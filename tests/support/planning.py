@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from loadstone.studio.embeddings import table_source
 from loadstone.tasks import Task
+from loadstone.training.embeddings import table_source
 
 
 def table_of(shared, name):

@@ -3,15 +3,15 @@
 from contextlib import closing
 from dataclasses import replace
 
-from loadstone.chat.sandbox import TemplateSandbox
-from loadstone.chat.templates import Turn
+from loadstone.generation.sandbox import TemplateSandbox
+from loadstone.generation.templates import Turn
 from loadstone.settings import Limits
-from loadstone.studio.examples import Example
-from loadstone.studio.messages import Plan
-from loadstone.studio.options import TrainingOptions
-from loadstone.studio.routes import plan_training
-from loadstone.studio.trainer.loop import train
 from loadstone.tasks import Task
+from loadstone.training.examples import Example
+from loadstone.training.messages import Plan
+from loadstone.training.options import TrainingOptions
+from loadstone.training.plans import plan_training
+from loadstone.training.trainer.loop import train
 
 TOPICS = (
     "a class",

@@ -1,1 +1,1 @@
-"""Private. The HTTP protocols, and the guard in front of every route."""
+"""The HTTP protocols, and the guard in front of every route."""

@@ -14,13 +14,13 @@ from loadstone.api.bodies import GenerationBody, described, read_body, text_of
 from loadstone.api.errors import anthropic_error
 from loadstone.api.replies import Order, Replies
 from loadstone.api.wire import Json, Wire
-from loadstone.chat.reply_reader import Sorted
-from loadstone.chat.run import ChatOrder
-from loadstone.chat.structured import Structure
-from loadstone.chat.templates import Call, ToolTurn, Turn
-from loadstone.chat.tool_formats import Function, Toolbox
-from loadstone.engine.messages import Request, TokenScore
+from loadstone.engine.request import Request, TokenScore
 from loadstone.errors import LoadstoneError
+from loadstone.generation.parser import Sorted
+from loadstone.generation.pipeline import ChatOrder
+from loadstone.generation.structured import Structure
+from loadstone.generation.templates import Call, ToolTurn, Turn
+from loadstone.generation.tool_formats import Function, Toolbox
 from loadstone.settings import Limits
 
 

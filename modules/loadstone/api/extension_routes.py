@@ -6,8 +6,8 @@ from starlette.responses import JSONResponse, Response
 
 from loadstone.errors import NotFoundError
 from loadstone.extension import HttpRequest, HttpResponse
-from loadstone.extensions.enabled import ExtensionError
-from loadstone.extensions.host import Extensions
+from loadstone.extension.enabled import ExtensionError
+from loadstone.extension.host import Extensions
 
 _MOST_AT_ONCE = 16
 

@@ -17,8 +17,8 @@ from loadstone.lab.options import WINDOWING, parse_options
 from loadstone.lab.windows import Windowing
 from loadstone.people import require_admin
 from loadstone.shared import SharedState
-from loadstone.studio.data_files import read_dataset
 from loadstone.tasks import Task
+from loadstone.training.data_files import read_dataset
 
 _MOST_KEPT = 100
 

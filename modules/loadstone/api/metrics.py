@@ -9,10 +9,10 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 from starlette.responses import PlainTextResponse, Response
 
-from loadstone.catalog.hardware import detect_gpus
-from loadstone.chat.tally import REGISTRY
-from loadstone.loaders.manager import ModelManager
-from loadstone.loaders.usage import measure_usage
+from loadstone.generation.metrics import REGISTRY
+from loadstone.hardware import detect_gpus
+from loadstone.models.manager import ModelManager
+from loadstone.models.usage import measure_usage
 from loadstone.people import require_admin
 
 

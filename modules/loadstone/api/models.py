@@ -10,14 +10,14 @@ import anyio
 from fastapi import APIRouter, Request
 
 from loadstone.api.bodies import LoadBody, UnloadBody, described, read_body
-from loadstone.catalog.entry import NEEDS_BASE, ModelEntry
-from loadstone.catalog.hardware import detect_gpus, process_memory
-from loadstone.engine.model import Model, Route
-from loadstone.engine.placement import MemoryPlan, Place
 from loadstone.errors import LoadstoneError
-from loadstone.loaders.room import NoRoomError
-from loadstone.loaders.usage import measure_usage
+from loadstone.hardware import detect_gpus, process_memory
+from loadstone.models.catalog.entry import NEEDS_BASE, ModelEntry
+from loadstone.models.loaders.memory_budget import NoRoomError
+from loadstone.models.model import Model, Route
+from loadstone.models.usage import measure_usage
 from loadstone.people import require_admin
+from loadstone.runtimes.placement import MemoryPlan, Place
 from loadstone.shared import SharedState
 
 _INFO_FIELDS = ("model_name", "loader", "runtime", "context_length", "worker_pid")

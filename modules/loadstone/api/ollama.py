@@ -19,14 +19,14 @@ from loadstone.api.models import modified
 from loadstone.api.openai.bodies import ChatMessage, ToolBody
 from loadstone.api.replies import Order, Replies
 from loadstone.api.wire import Json, Wire
-from loadstone.catalog.entry import ModelEntry
-from loadstone.chat.reply_reader import Sorted
-from loadstone.chat.run import ChatOrder
-from loadstone.chat.structured import Structure
-from loadstone.chat.templates import Turn
-from loadstone.chat.tool_formats import Toolbox
-from loadstone.engine.messages import Request, TokenScore
+from loadstone.engine.request import Request, TokenScore
 from loadstone.errors import LoadstoneError
+from loadstone.generation.parser import Sorted
+from loadstone.generation.pipeline import ChatOrder
+from loadstone.generation.structured import Structure
+from loadstone.generation.templates import Turn
+from loadstone.generation.tool_formats import Toolbox
+from loadstone.models.catalog.entry import ModelEntry
 from loadstone.shared import SharedState
 from loadstone.units import format_count
 

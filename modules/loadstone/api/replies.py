@@ -17,12 +17,12 @@ from starlette.responses import Response
 from loadstone.api.bodies import GenerationBody
 from loadstone.api.generation import Admission, GenerationResponse, too_many_logprobs
 from loadstone.api.wire import Choice, Wire
-from loadstone.chat.run import ChatOrder
-from loadstone.chat.structured import Structure
-from loadstone.engine.host import Lease
-from loadstone.engine.messages import Grammar, Request, Sampling
-from loadstone.engine.model import Model
+from loadstone.engine.request import Grammar, Request, Sampling
 from loadstone.errors import BusyError, TooLargeError
+from loadstone.generation.pipeline import ChatOrder
+from loadstone.generation.structured import Structure
+from loadstone.models.model import Model
+from loadstone.models.residency import Lease
 from loadstone.people import acting
 from loadstone.settings import limit_hint
 from loadstone.shared import SharedState

@@ -6,9 +6,9 @@ from starlette.responses import JSONResponse, Response
 
 from loadstone.api.bodies import described, read_body
 from loadstone.api.replies import Replies
-from loadstone.engine.local import LocalModel
-from loadstone.engine.model import Model
 from loadstone.errors import LoadstoneError
+from loadstone.models.local import LocalModel
+from loadstone.models.model import Model
 from loadstone.settings import Limits
 
 

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
-from loadstone.chat.reply_reader import Sorted
-from loadstone.chat.run import Run
-from loadstone.engine.messages import Delta, End, TokenScore, Waiting
+from loadstone.engine.request import Delta, End, TokenScore, Waiting
 from loadstone.errors import LoadstoneError
+from loadstone.generation.parser import Sorted
+from loadstone.generation.pipeline import Run
 
 Json = dict[str, Any]
 FEW_SCORES = 1000  # log-probabilities that are spelt in a millisecond or two

@@ -1,1 +1,1 @@
-"""Private. Conversations: templates, fitting to the context, storage and replies."""
+"""What a person does and keeps: conversations, characters, presets and the notebook."""

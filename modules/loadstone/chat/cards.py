@@ -12,8 +12,15 @@ from PIL import Image, ImageOps
 from pydantic import TypeAdapter, ValidationError
 
 from loadstone.chat.characters import Character, Lore
-from loadstone.chat.loose_files import Imported, import_each, note_unused, parse_mapping, text_of, unknown_keys
-from loadstone.chat.shelf import Shelf, first_problem
+from loadstone.chat.importers.loose_files import (
+    Imported,
+    import_each,
+    note_unused,
+    parse_mapping,
+    text_of,
+    unknown_keys,
+)
+from loadstone.chat.json_store import Shelf, first_problem
 from loadstone.errors import BadFileError
 from loadstone.files import lowered, whole_text
 from loadstone.units import MIB

@@ -8,20 +8,20 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
-from loadstone.chat.brief import Brief, base_request
 from loadstone.chat.cards import Characters
 from loadstone.chat.characters import Character
-from loadstone.chat.contenders import Contender, settled, take_up
+from loadstone.chat.context import Brief, base_request
 from loadstone.chat.presets import Presets
-from loadstone.chat.prompts import Prompter
-from loadstone.chat.records import Attachment, ChatSettings, Message
 from loadstone.chat.reply import Leaser, Reply
-from loadstone.chat.store import ChatStore, complete_title
-from loadstone.chat.tree import Tree
+from loadstone.chat.store.chats import ChatStore, complete_title
+from loadstone.chat.store.records import Attachment, ChatSettings, Message
+from loadstone.chat.store.tree import Tree
+from loadstone.chat.variants import Contender, settled, take_up
 from loadstone.errors import BusyError, LoadstoneError, NoModelError, NotFoundError
-from loadstone.extensions.host import Extensions
+from loadstone.extension.host import Extensions
 from loadstone.files import whole_text
-from loadstone.loaders.manager import ModelManager
+from loadstone.generation.prompts import Prompter
+from loadstone.models.manager import ModelManager
 
 Changes = Mapping[str, Any]
 _KEPT_BY_AN_EDIT = ("model", "loader", "runtime", "options", "soft_prompt", "sampling", "seed")

@@ -8,15 +8,15 @@ from functools import partial
 from pathlib import Path
 from xml.etree import ElementTree
 
-from loadstone.chat.prompts import count_tokens
-from loadstone.chat.records import Attachment
-from loadstone.engine.child import Parent, limit_memory
-from loadstone.engine.model import Model
-from loadstone.engine.process import Child
+from loadstone.chat.store.records import Attachment
 from loadstone.errors import BadFileError, OutOfMemoryError, TooLargeError, WorkerError
 from loadstone.extension import Refusal
 from loadstone.files import decode_text, read_bytes, whole_text
 from loadstone.formats.archives import Archive
+from loadstone.generation.prompts import count_tokens
+from loadstone.models.model import Model
+from loadstone.process.child import Parent, limit_memory
+from loadstone.process.parent import Child
 from loadstone.settings import Limits, limit_hint
 from loadstone.units import GIB, format_bytes, format_names
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from loadstone.chat.loose_files import Imported, import_each, note_unused, parse_mapping, plain_keys, text_of
-from loadstone.chat.shelf import Shelf
-from loadstone.engine.messages import BREAKERS, SAMPLING_RANGES, WHOLE_NUMBERS, Sampling
+from loadstone.chat.importers.loose_files import Imported, import_each, note_unused, parse_mapping, plain_keys, text_of
+from loadstone.chat.json_store import Shelf
+from loadstone.engine.request import BREAKERS, SAMPLING_RANGES, WHOLE_NUMBERS, Sampling
 from loadstone.errors import BadFileError, LoadstoneError
 from loadstone.files import whole_text
 

@@ -8,18 +8,18 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any
 
-from loadstone.chat.brief import Brief, base_request
-from loadstone.chat.prompts import Prompter
-from loadstone.chat.records import Message, Status, Trace
-from loadstone.chat.run import Run
-from loadstone.chat.store import ChatStore
-from loadstone.chat.templates import thinking_switch
-from loadstone.engine.host import Lease
-from loadstone.engine.messages import Delta, End, Event, Failure, Request, TokenScore, Waiting
-from loadstone.engine.model import Model
-from loadstone.engine.vocabulary import REASONING_TAGS
+from loadstone.chat.context import Brief, base_request
+from loadstone.chat.store.chats import ChatStore
+from loadstone.chat.store.records import Message, Status, Trace
+from loadstone.engine.request import Delta, End, Event, Failure, Request, TokenScore, Waiting
+from loadstone.engine.tokenizers.base import REASONING_TAGS
 from loadstone.errors import LoadstoneError
-from loadstone.extensions.host import Extensions
+from loadstone.extension.host import Extensions
+from loadstone.generation.pipeline import Run
+from loadstone.generation.prompts import Prompter
+from loadstone.generation.templates import thinking_switch
+from loadstone.models.model import Model
+from loadstone.models.residency import Lease
 
 log = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""Private. The `loadstone` command: one file for each of its commands."""
+"""The `loadstone` command: one file for each of its commands."""
 
 import argparse
 import sys

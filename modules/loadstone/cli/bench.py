@@ -10,7 +10,7 @@ from typing import Any
 from loadstone.cli.common import add_option_flags, given, shown_task
 from loadstone.cli.state import add_permission_flags, command_state
 from loadstone.errors import LoadstoneError
-from loadstone.loaders.options import ALL_OPTIONS
+from loadstone.models.loaders.options import ALL_OPTIONS
 from loadstone.tasks import Task
 from loadstone.units import format_bytes
 
@@ -39,8 +39,8 @@ def run(flags: argparse.Namespace) -> None:
 
 def _measure(flags: argparse.Namespace, task: Task) -> dict[str, Any]:
     from loadstone.bench import Bench, Sizes
-    from loadstone.catalog.hardware import peak_memory
     from loadstone.cli.remotes import read_remotes
+    from loadstone.hardware import peak_memory
 
     with command_state(flags, read_remotes([], flags.settings_file, must_exist=False)) as shared:
         if not (name := flags.model or shared.models.remembered.last_model):

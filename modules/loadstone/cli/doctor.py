@@ -18,7 +18,7 @@ from loadstone.units import format_bytes, format_number
 
 USAGE = "doctor [options]"
 _MODULES = {
-    "ggml": "llama_cpp", "torch": "loadstone.engine.runtimes.warm", "bitsandbytes": "bitsandbytes", "rwkv": "rwkv",
+    "ggml": "llama_cpp", "torch": "loadstone.runtimes.torch.preload", "bitsandbytes": "bitsandbytes", "rwkv": "rwkv",
     "gptqmodel": "gptqmodel", "deepspeed": "deepspeed",
 }  # fmt: skip
 
@@ -28,8 +28,8 @@ def add_flags(parser: argparse.ArgumentParser) -> list[argparse.ArgumentParser]:
 
 
 def run(flags: argparse.Namespace) -> None:
-    from loadstone.catalog.hardware import detect_gpus
-    from loadstone.loaders.usage import hardware_without
+    from loadstone.hardware import detect_gpus
+    from loadstone.models.usage import hardware_without
 
     settings = common_settings(flags)
     hardware = hardware_without((), settings.data_dir)
@@ -54,7 +54,7 @@ def _section(title: str, rows: list[tuple[str, str]]) -> None:
 
 
 def _folders(settings: Settings) -> list[tuple[str, str]]:
-    from loadstone.catalog.scan import Catalog
+    from loadstone.models.catalog.scan import Catalog
 
     def described(folder: Path, flag: str) -> str:
         existing = next(one for one in (folder, *folder.parents) if one.exists())
@@ -72,10 +72,10 @@ def _folders(settings: Settings) -> list[tuple[str, str]]:
 
 
 def _loaders(has_gpu: bool) -> list[tuple[str, str]]:
-    from loadstone.engine.process import run_job
     from loadstone.install.installer import Installer, managed_records
-    from loadstone.loaders.planner import unavailable_backends
-    from loadstone.loaders.registry import LOADERS
+    from loadstone.models.loaders.registry import LOADERS
+    from loadstone.models.planner import unavailable_backends
+    from loadstone.process.parent import run_job
 
     print("\nTrying each library, which takes a while.", file=sys.stderr)
     problems, on_gpu = unavailable_backends(Installer(managed_records())), {}
@@ -102,8 +102,8 @@ def _loaders(has_gpu: bool) -> list[tuple[str, str]]:
 
 def _try(backend: str, report: Report) -> bool:
     """In a process of its own, as a broken library may crash it. Returns whether it reaches a GPU."""
-    from loadstone.loaders.ggml import reaches_a_gpu
-    from loadstone.loaders.quantized import KERNEL_ENVIRONMENT
+    from loadstone.models.loaders.llama_cpp import reaches_a_gpu
+    from loadstone.models.loaders.quantized import KERNEL_ENVIRONMENT
 
     os.environ.update(KERNEL_ENVIRONMENT)
     import_module(_MODULES[backend])

@@ -14,8 +14,8 @@ def add_flags(parser: argparse.ArgumentParser) -> list[argparse.ArgumentParser]:
 
 
 def run(flags: argparse.Namespace) -> None:
-    from loadstone.catalog.scan import Catalog
-    from loadstone.downloads import Downloads
+    from loadstone.models.catalog.scan import Catalog
+    from loadstone.models.downloads import Downloads
 
     downloads = Downloads(Catalog(common_settings(flags).model_dirs))
     task = downloads.start(flags.repository, flags.file)

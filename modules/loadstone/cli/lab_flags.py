@@ -29,7 +29,7 @@ def add_lab_flags(parser: argparse.ArgumentParser, purpose: str) -> None:
 
 def corpus_of(flags: argparse.Namespace, shared: "SharedState") -> "Corpus":
     from loadstone.lab.corpus import Corpus
-    from loadstone.studio.saved_chats import read_chats
+    from loadstone.training.saved_chats import read_chats
 
     if flags.dataset is not None:
         return Corpus.of_data_set(DataSet(flags.dataset.strip(), flags.dataset_dir))

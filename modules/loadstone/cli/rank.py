@@ -9,20 +9,20 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 
 from loadstone import __version__
-from loadstone.catalog.hardware import detect_hardware
-from loadstone.catalog.scan import Catalog
-from loadstone.engine.model import Route
-from loadstone.engine.ranks.link import Link, Message, control_port
-from loadstone.engine.ranks.local import LocalRanks
-from loadstone.engine.recipes import TorchRecipe
-from loadstone.engine.scratch import Scratch, check_writable
 from loadstone.errors import LoadError, LoadstoneError
+from loadstone.hardware import detect_hardware
 from loadstone.install.installer import Installer, managed_records
-from loadstone.loaders.deepspeed import DEEPSPEED, plan_deepspeed
-from loadstone.loaders.options import resolve_options
-from loadstone.loaders.planner import Planner
-from loadstone.loaders.remembered import Remembered
-from loadstone.loaders.repack_cache import shape_identity
+from loadstone.models.catalog.scan import Catalog
+from loadstone.models.loaders.deepspeed import DEEPSPEED, plan_deepspeed
+from loadstone.models.loaders.options import resolve_options
+from loadstone.models.loaders.repack_cache import shape_identity
+from loadstone.models.model import Route
+from loadstone.models.planner import Planner
+from loadstone.models.remembered import Remembered
+from loadstone.process.ranks.link import Link, Message, control_port
+from loadstone.process.ranks.local import LocalRanks
+from loadstone.process.scratch import Scratch, check_writable
+from loadstone.runtimes.configs import TorchRecipe
 from loadstone.settings import Launch, Options, Settings
 from loadstone.tasks import Task
 

@@ -7,14 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from loadstone.catalog.hardware import detect_gpus
 from loadstone.cli.classic import flags_for_extensions
 from loadstone.cli.common import absolute_path, add_option_flags, common_settings
 from loadstone.cli.remotes import read_remotes
 from loadstone.cli.settings_file import enabled_extensions, read_settings_file, warn_of_unknown
 from loadstone.cli.state import add_permission_flags
 from loadstone.errors import LoadstoneError
-from loadstone.loaders.options import ALL_OPTIONS, DTYPE, resolve_options
+from loadstone.hardware import detect_gpus
+from loadstone.models.loaders.options import ALL_OPTIONS, DTYPE, resolve_options
 from loadstone.settings import Options, Settings
 from loadstone.tasks import Task
 
@@ -66,7 +66,7 @@ def add_run_flags(parser: argparse.ArgumentParser) -> None:
 
 def start_work(shared: "SharedState", flags: argparse.Namespace, options: Options) -> Task | None:
     """Installs what is due, and loads the first model, in the background."""
-    from loadstone.loaders.registry import find_loader
+    from loadstone.models.loaders.registry import find_loader
 
     find_loader(flags.loader or "auto", shared.models.planner.loaders)
     if not flags.no_install:
@@ -100,8 +100,8 @@ def _settle_loader(flags: argparse.Namespace) -> None:
 
 def run_settings(flags: argparse.Namespace) -> tuple[Settings, Options]:
     from loadstone.cli.rank import find_launch
-    from loadstone.loaders.pytorch import CUSTOM_OPTIONS
-    from loadstone.loaders.registry import LOADERS, find_loader
+    from loadstone.models.loaders.pytorch import CUSTOM_OPTIONS
+    from loadstone.models.loaders.registry import LOADERS, find_loader
 
     _settle_loader(flags)
     settings = common_settings(flags)

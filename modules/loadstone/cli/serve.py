@@ -20,7 +20,7 @@ from loadstone.cli.run_flags import add_run_flags, run_settings, start_work
 from loadstone.errors import LoadstoneError
 from loadstone.files import locked, writing_to
 from loadstone.imports import quick_imports
-from loadstone.loaders.aliases import CURRENT, parse_alias
+from loadstone.models.aliases import CURRENT, parse_alias
 from loadstone.privacy import make_private
 
 log = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ def add_flags(parser: argparse.ArgumentParser) -> list[argparse.ArgumentParser]:
 
 def run(flags: argparse.Namespace) -> None:
     with quick_imports():
-        from loadstone.api.auth.heir import settle_heir
+        from loadstone.api.auth.default_owner import settle_heir
         from loadstone.shared import SharedState
 
     review_classic_flags(flags)

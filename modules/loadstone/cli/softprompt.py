@@ -5,7 +5,7 @@ from pathlib import Path
 
 from loadstone.cli.common import add_option_flags
 from loadstone.cli.state import add_permission_flags, command_state
-from loadstone.studio.options import MACHINE_OPTIONS, TRAINING_OPTIONS
+from loadstone.training.options import MACHINE_OPTIONS, TRAINING_OPTIONS
 
 USAGE = "softprompt {train,resume,list,inspect,compare,move,export} [options]"
 

@@ -17,13 +17,13 @@ from loadstone.shared import SharedState
 from loadstone.softprompts.kobold import kobold_bytes
 from loadstone.softprompts.mixing import Part
 from loadstone.softprompts.peft import peft_files
-from loadstone.studio.data_files import bundled_example, read_dataset
-from loadstone.studio.examples import Dataset
-from loadstone.studio.options import TRAINING_OPTIONS
-from loadstone.studio.runs import Run
-from loadstone.studio.saved_chats import read_chats
-from loadstone.studio.workbench import Comparison
 from loadstone.tasks import Task
+from loadstone.training.data_files import bundled_example, read_dataset
+from loadstone.training.examples import Dataset
+from loadstone.training.options import TRAINING_OPTIONS
+from loadstone.training.runs import Run
+from loadstone.training.saved_chats import read_chats
+from loadstone.training.workbench import Comparison
 
 T = TypeVar("T")
 Flags = argparse.Namespace

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from loadstone.chat.documents import attachment_of
-from loadstone.chat.records import Attachment, Message
+from loadstone.chat.store.records import Attachment, Message
 from loadstone.cli.common import follow, harmless
 from loadstone.errors import LoadstoneError
 from loadstone.files import read_bytes

@@ -1,1 +1,1 @@
-"""Private. Worker processes, and the one generation loop that runs in them."""
+"""The generation loop that runs in a model's worker: scheduling, prefix reuse, sampling and speculation."""

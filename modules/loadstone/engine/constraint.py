@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from loadstone.engine.messages import Grammar
+from loadstone.engine.request import Grammar
 from loadstone.engine.runtime import Rows
-from loadstone.engine.vocabulary import Vocabulary
+from loadstone.engine.tokenizers.base import Vocabulary
 from loadstone.errors import LoadstoneError
 
 _SPECIAL = b"\xff"  # llguidance's mark for a token that is no text

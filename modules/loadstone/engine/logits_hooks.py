@@ -4,11 +4,11 @@ import traceback
 
 import numpy as np
 
-from loadstone.engine.messages import Request
+from loadstone.engine.request import Request
 from loadstone.engine.runtime import Rows
-from loadstone.engine.vocabulary import Vocabulary
+from loadstone.engine.tokenizers.base import Vocabulary
 from loadstone.extension import Step
-from loadstone.scripting.importing import describe, extension_in, import_script
+from loadstone.extension.script import describe, extension_in, import_script
 
 
 class LogitsHooks:

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import cast
 
-from loadstone.engine.rewinding import Rewinding
 from loadstone.engine.runtime import Parking, Runtime, Snapshot
+from loadstone.engine.state_checkpoints import Rewinding
 
 _FEWEST_TO_PARK = 96
 # A branch is parked before it is cut off if it is this long, and this share of the whole: parking copies the whole.

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from loadstone.engine.vocabulary import Vocabulary
+from loadstone.engine.tokenizers.base import Vocabulary
 from loadstone.tasks import Report
 
 Rows = NDArray[np.float32]

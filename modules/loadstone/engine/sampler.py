@@ -9,8 +9,8 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
-from loadstone.engine.messages import Sampling
 from loadstone.engine.repetition import Repetition
+from loadstone.engine.request import Sampling
 from loadstone.errors import WorkerError
 
 Floats = NDArray[np.float32]

@@ -7,7 +7,7 @@ from loadstone.engine.fairness import fair_order, surplus, who_gives_way
 from loadstone.engine.prefix_cache import PrefixCache, Slot, shared_length
 from loadstone.engine.runtime import Runtime, Span
 from loadstone.engine.sequence import Sequence
-from loadstone.engine.speculation.guesser import Guesser
+from loadstone.engine.speculative.proposer import Guesser
 from loadstone.engine.step_costs import StepCosts
 
 # A request joins running ones only with this much context to spare, or it would soon be sent back.

@@ -7,11 +7,11 @@ from typing import Literal
 
 from loadstone.engine.constraint import Constraint
 from loadstone.engine.logits_hooks import LogitsHooks
-from loadstone.engine.messages import Delta, End, Event, Failure, Request, TokenScore, Waiting
+from loadstone.engine.request import Delta, End, Event, Failure, Request, TokenScore, Waiting
 from loadstone.engine.runtime import Rows, Span
 from loadstone.engine.sampler import Sampler, highest, log_total
 from loadstone.engine.text_stream import TextStream
-from loadstone.engine.vocabulary import REASONING_TAGS, Vocabulary
+from loadstone.engine.tokenizers.base import REASONING_TAGS, Vocabulary
 from loadstone.errors import LoadstoneError
 
 _IMPOSSIBLE = -9999.0  # JSON has no minus infinity; this is what OpenAI reports

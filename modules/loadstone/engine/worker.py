@@ -10,19 +10,19 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from loadstone.engine.child import Parent
-from loadstone.engine.exhaustion import explaining_exhaustion
-from loadstone.engine.heap import freeing_at_once
-from loadstone.engine.messages import End, Event, Failure, Request
 from loadstone.engine.outbox import Outbox
-from loadstone.engine.rewinding import Rewinding
+from loadstone.engine.request import End, Event, Failure, Request
 from loadstone.engine.runtime import Adapter, Recipe, Runtime, RuntimeFacts
 from loadstone.engine.scheduler import Scheduler
 from loadstone.engine.sequence import Sequence
-from loadstone.engine.speculation.draft_model import open_draft_model
-from loadstone.engine.speculation.guesser import Guesser
-from loadstone.engine.vocabulary import Vocabulary, VocabularyFacts
+from loadstone.engine.speculative.draft_model import open_draft_model
+from loadstone.engine.speculative.proposer import Guesser
+from loadstone.engine.state_checkpoints import Rewinding
+from loadstone.engine.tokenizers.base import Vocabulary, VocabularyFacts
 from loadstone.errors import LoadstoneError
+from loadstone.process.child import Parent
+from loadstone.process.heap import freeing_at_once
+from loadstone.process.oom import explaining_exhaustion
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""Private. Readers and writers of weights: bytes in, arrays out, no policy."""
+"""Readers and writers of weights: bytes in, arrays out, no policy."""

@@ -1,1 +1,1 @@
-"""Private. Sets up the virtual environment, and the packages that install in the background."""
+"""Sets up the virtual environment, and the packages that install in the background."""

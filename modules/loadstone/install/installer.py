@@ -12,13 +12,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from loadstone.catalog.hardware import detect_gpus
-from loadstone.engine.process import run_job
 from loadstone.errors import CancelledError, LoadstoneError
 from loadstone.files import locked, write_object
+from loadstone.hardware import detect_gpus
 from loadstone.install.environment import environment_of, is_inside, records_of
 from loadstone.install.packages import PACKAGES, Package, builds_for
 from loadstone.install.pip_job import PassingInstallError, install
+from loadstone.process.parent import run_job
 from loadstone.settings import checkout_root
 from loadstone.tasks import Task
 

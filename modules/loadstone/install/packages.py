@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from loadstone.catalog.hardware import Gpu
+from loadstone.hardware import Gpu
 
 _COMPILER = (
     "It needs a C++ compiler: build-essential on Debian and Ubuntu, `xcode-select --install` on macOS, "

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
-from loadstone.engine.child import give_way
 from loadstone.errors import LoadstoneError
 from loadstone.install.environment import forget_half_installed
 from loadstone.install.packages import Build, Package
+from loadstone.process.child import give_way
 from loadstone.tasks import Report
 
 _NETWORK_SIGNS = ("Retrying (Retry(", "ConnectionError", "NewConnectionError", "ReadTimeoutError", "No space left")

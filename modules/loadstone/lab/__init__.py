@@ -1,1 +1,1 @@
-"""Private. Makes smaller copies of a model, and measures what they cost."""
+"""Makes smaller copies of a model, and measures what they cost."""

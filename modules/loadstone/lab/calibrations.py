@@ -18,12 +18,12 @@ from loadstone.lab.layers import Export, Layer
 from loadstone.lab.options import CALIBRATING, parse_options
 from loadstone.lab.plots import layer_charts
 from loadstone.lab.sources import job_for, layerwise_recipe
+from loadstone.lab.staging import beside, check_disk, flush, workshop
 from loadstone.lab.texts import Texts, plan_draw
 from loadstone.lab.workers import run_worker
-from loadstone.lab.workshop import beside, check_disk, flush, workshop
-from loadstone.loaders.calibrated import CALIBRATION_NAME, CALIBRATION_VERSION, calibration_folder, weights_stamp
-from loadstone.loaders.manager import ModelManager
-from loadstone.loaders.torch_ways import converted_bytes
+from loadstone.models.loaders.calibrated import CALIBRATION_NAME, CALIBRATION_VERSION, calibration_folder, weights_stamp
+from loadstone.models.loaders.weight_formats import converted_bytes
+from loadstone.models.manager import ModelManager
 from loadstone.settings import Settings
 from loadstone.tasks import Task
 from loadstone.units import format_seconds

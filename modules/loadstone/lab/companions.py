@@ -3,8 +3,8 @@
 import shutil
 from pathlib import Path
 
-from loadstone.engine.recipes import TorchRecipe
 from loadstone.files import read_text
+from loadstone.runtimes.configs import TorchRecipe
 
 _OF_THE_TOKENIZER = (
     "tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt", "chat_template.*",

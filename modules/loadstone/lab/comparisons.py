@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
-from loadstone.catalog.hardware import detect_gpus, system_memory
+from loadstone.hardware import detect_gpus, system_memory
 from loadstone.lab.measurements import CHAT_CONTEXT, Measurement
-from loadstone.planning.budget import RAM_HEADROOM, gpu_room
+from loadstone.models.memory.budget import RAM_HEADROOM, gpu_room
 from loadstone.units import format_bytes, format_number
 
 HEADINGS = ("Model", "Loader", "Perplexity", "KL", "Same top", "Prompt/s", "Reply/s", "Load", "Peak RAM", "GPU", "File")

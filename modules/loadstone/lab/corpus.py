@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Self
 
 from loadstone.chat.documents import read_document
-from loadstone.chat.templates import Turn
+from loadstone.generation.templates import Turn
 from loadstone.lab.data_sets import DataSet
 from loadstone.settings import Limits
-from loadstone.studio.data_files import holds_records, read_dataset
-from loadstone.studio.examples import Dataset
+from loadstone.training.data_files import holds_records, read_dataset
+from loadstone.training.examples import Dataset
 from loadstone.units import format_names
 
 Document = str | tuple[Turn, ...]

@@ -8,7 +8,7 @@ from typing import Any
 
 from loadstone.errors import LoadstoneError
 from loadstone.files import lowered
-from loadstone.loaders.repack_cache import source_identity
+from loadstone.models.loaders.repack_cache import source_identity
 from loadstone.tasks import Report
 
 # A short name's repository, and the files in it that quantizers draw from.

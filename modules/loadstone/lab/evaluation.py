@@ -12,23 +12,23 @@ from functools import partial
 from pathlib import Path
 
 from loadstone.bench import Bench, Sizes
-from loadstone.catalog.hardware import detect_gpus, peak_memory
-from loadstone.chat.prompts import Prompter
-from loadstone.engine.local import LocalModel
-from loadstone.engine.process import run_job
-from loadstone.engine.recipes import GgmlRecipe
-from loadstone.engine.scratch import Scratch, new_scratch
 from loadstone.errors import LoadstoneError
+from loadstone.generation.prompts import Prompter
+from loadstone.hardware import detect_gpus, peak_memory
+from loadstone.lab.eta import with_time_left
 from loadstone.lab.measurements import CHAT_CONTEXT, Measurement, Measurements, title_of
-from loadstone.lab.pacing import with_time_left
 from loadstone.lab.scoring import KEPT_TYPE, Kept, Scores, score_window
+from loadstone.lab.staging import spare_disk
 from loadstone.lab.windows import Text, Windowing, Windows, cut_text, spells_alike
-from loadstone.lab.workshop import spare_disk
-from loadstone.loaders.auto import AUTO
-from loadstone.loaders.base import Job, Loader
-from loadstone.loaders.gguf_source import vocabulary_source
-from loadstone.loaders.manager import ModelManager
-from loadstone.loaders.usage import measure_usage
+from loadstone.models.loaders.auto import AUTO
+from loadstone.models.loaders.base import Job, Loader
+from loadstone.models.loaders.gguf_source import vocabulary_source
+from loadstone.models.local import LocalModel
+from loadstone.models.manager import ModelManager
+from loadstone.models.usage import measure_usage
+from loadstone.process.parent import run_job
+from loadstone.process.scratch import Scratch, new_scratch
+from loadstone.runtimes.configs import GgmlRecipe
 from loadstone.settings import Settings
 from loadstone.softprompts.library import SoftPromptLibrary
 from loadstone.softprompts.mixing import Part

@@ -5,8 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from loadstone.engine.json_vocabulary import TokenizerFiles
-from loadstone.engine.process import run_job
+from loadstone.engine.tokenizers.huggingface import TokenizerFiles
 from loadstone.errors import LoadstoneError
 from loadstone.files import writing_to
 from loadstone.formats.gguf_header import read_gguf_header
@@ -15,8 +14,9 @@ from loadstone.formats.mapping.rules import UnmappableError
 from loadstone.formats.repack import SUMMARY_KEY, Repack
 from loadstone.lab.options import KEEP
 from loadstone.lab.sources import already_quantized
-from loadstone.lab.workshop import Way, beside
-from loadstone.loaders.base import PACKED, Job
+from loadstone.lab.staging import Way, beside
+from loadstone.models.loaders.base import PACKED, Job
+from loadstone.process.parent import run_job
 from loadstone.tasks import Report
 
 _FLOAT_GGUF = ("F32", "F16", "BF16")

@@ -4,8 +4,8 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from loadstone.chat.prompts import Prompter
 from loadstone.errors import BusyError, LoadstoneError
+from loadstone.generation.prompts import Prompter
 from loadstone.lab.calibrations import Calibrations
 from loadstone.lab.corpus import Corpus
 from loadstone.lab.evaluation import Evaluation, Subject
@@ -13,10 +13,10 @@ from loadstone.lab.gguf_copies import is_float
 from loadstone.lab.measurements import Measurement
 from loadstone.lab.quantizing import Order, Quantizer
 from loadstone.lab.sources import already_quantized, job_for
+from loadstone.lab.staging import clear_workshop
 from loadstone.lab.texts import Texts
 from loadstone.lab.windows import Windowing
-from loadstone.lab.workshop import clear_workshop
-from loadstone.loaders.manager import ModelManager
+from loadstone.models.manager import ModelManager
 from loadstone.settings import Settings
 from loadstone.softprompts.library import SoftPromptLibrary
 from loadstone.tasks import Task

@@ -1,8 +1,8 @@
 """The memory that a copy of a model is recommended for, as it is typed."""
 
-from loadstone.catalog.hardware import detect_gpus, system_memory
 from loadstone.errors import LoadstoneError
-from loadstone.planning.budget import parse_size
+from loadstone.hardware import detect_gpus, system_memory
+from loadstone.models.memory.budget import parse_size
 from loadstone.units import format_bytes
 
 

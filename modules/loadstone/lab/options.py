@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from loadstone.errors import LoadstoneError
-from loadstone.loaders.options import DEVICE, DOUBLE_QUANT, QUANT_TYPE, THREADS, Option
+from loadstone.models.loaders.options import DEVICE, DOUBLE_QUANT, QUANT_TYPE, THREADS, Option
 
 KEEP = "keep"
 GGUF_TYPES = ("Q8_0", "Q6_K", "Q5_K_M", "Q5_K_S", "Q4_K_M", "Q4_K_S", "Q4_0", "Q3_K_M", "Q3_K_S", "Q2_K", KEEP)

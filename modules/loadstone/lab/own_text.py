@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import cycle, islice
 
-from loadstone.chat.prompts import Prompter
-from loadstone.chat.templates import Turn
-from loadstone.engine.messages import Delta, End, Event, Failure, Request, Sampling
-from loadstone.engine.model import Model
-from loadstone.lab.pacing import with_time_left
-from loadstone.studio.data_files import bundled_questions
+from loadstone.engine.request import Delta, End, Event, Failure, Request, Sampling
+from loadstone.generation.prompts import Prompter
+from loadstone.generation.templates import Turn
+from loadstone.lab.eta import with_time_left
+from loadstone.models.model import Model
 from loadstone.tasks import Task
+from loadstone.training.data_files import bundled_questions
 
 AT_ONCE, LONGEST_PASSAGE = 16, 256
 _OPENINGS = (

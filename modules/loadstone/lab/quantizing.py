@@ -11,19 +11,19 @@ from pathlib import Path
 from typing import Any
 
 from loadstone import __version__
-from loadstone.catalog.entry import ModelEntry
 from loadstone.errors import BadFileError, LoadstoneError
 from loadstone.files import read_object, safe_file_name, write_object, writing_to
 from loadstone.lab.corpus import Corpus
 from loadstone.lab.gguf_copies import gguf_way
 from loadstone.lab.options import METHODS, SAMPLES, parse_options
 from loadstone.lab.sources import job_for, lent_options
+from loadstone.lab.staging import Way, check_disk, flush, workshop
 from loadstone.lab.texts import Texts
 from loadstone.lab.torch_copies import SearchResults, TorchCopies
-from loadstone.lab.workshop import Way, check_disk, flush, workshop
-from loadstone.loaders.base import Job
-from loadstone.loaders.manager import ModelManager
-from loadstone.loaders.planner import stamp_of
+from loadstone.models.catalog.entry import ModelEntry
+from loadstone.models.loaders.base import Job
+from loadstone.models.manager import ModelManager
+from loadstone.models.planner import stamp_of
 from loadstone.tasks import Task
 from loadstone.units import format_bytes, format_seconds
 

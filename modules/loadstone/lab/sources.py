@@ -3,16 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
-from loadstone.engine.placement import MemoryPlan, Placement
-from loadstone.engine.recipes import TorchRecipe
 from loadstone.errors import LoadstoneError
-from loadstone.loaders.auto import AUTO
-from loadstone.loaders.base import Job, Loader
-from loadstone.loaders.manager import ModelManager
-from loadstone.loaders.pytorch import torch_route
-from loadstone.loaders.room import budget_of
-from loadstone.loaders.torch_ways import TorchWay
-from loadstone.planning.footprint import TORCH_PROGRAM
+from loadstone.models.loaders.auto import AUTO
+from loadstone.models.loaders.base import Job, Loader
+from loadstone.models.loaders.memory_budget import budget_of
+from loadstone.models.loaders.pytorch import torch_route
+from loadstone.models.loaders.weight_formats import TorchWay
+from loadstone.models.manager import ModelManager
+from loadstone.models.memory.footprint import TORCH_PROGRAM
+from loadstone.runtimes.configs import TorchRecipe
+from loadstone.runtimes.placement import MemoryPlan, Placement
 from loadstone.tasks import Task
 
 _LENT = ("base_model", "tokenizer", "groupsize")

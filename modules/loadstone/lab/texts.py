@@ -8,22 +8,22 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from loadstone.chat.prompts import Prompter
-from loadstone.chat.sandbox import TemplateSandbox
-from loadstone.chat.templates import render_chat
-from loadstone.engine.process import run_job
-from loadstone.engine.recipes import VocabularySource
 from loadstone.errors import LoadstoneError
 from loadstone.files import written_aside
+from loadstone.generation.prompts import Prompter
+from loadstone.generation.sandbox import TemplateSandbox
+from loadstone.generation.templates import render_chat
 from loadstone.lab.corpus import Corpus, Document
 from loadstone.lab.own_text import AT_ONCE, LONGEST_PASSAGE, write_passages
 from loadstone.lab.sources import job_for
 from loadstone.lab.windows import Text, Windowing, windows_of
-from loadstone.loaders.auto import AUTO
-from loadstone.loaders.base import Job
-from loadstone.loaders.gguf_source import vocabulary_source
-from loadstone.loaders.manager import ModelManager
-from loadstone.loaders.repack_cache import source_identity
+from loadstone.models.loaders.auto import AUTO
+from loadstone.models.loaders.base import Job
+from loadstone.models.loaders.gguf_source import vocabulary_source
+from loadstone.models.loaders.repack_cache import source_identity
+from loadstone.models.manager import ModelManager
+from loadstone.process.parent import run_job
+from loadstone.runtimes.configs import VocabularySource
 from loadstone.settings import Limits
 from loadstone.tasks import Report, Task
 

@@ -7,22 +7,22 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from loadstone.catalog.weight_files import reads_in_place
-from loadstone.engine.recipes import TorchRecipe
 from loadstone.errors import LoadstoneError, WorkerError
 from loadstone.formats.blocks import find_blocks
 from loadstone.formats.packed.bits import WIDTHS
+from loadstone.formats.weight_files import reads_in_place
 from loadstone.lab.companions import copy_companions
 from loadstone.lab.corpus import Corpus
 from loadstone.lab.options import SAMPLING
 from loadstone.lab.sources import already_quantized, job_for, layerwise_recipe
+from loadstone.lab.staging import Way
 from loadstone.lab.texts import Draw, Texts, plan_draw
 from loadstone.lab.workers import run_worker
-from loadstone.lab.workshop import Way
-from loadstone.loaders.base import Job
-from loadstone.loaders.manager import ModelManager
-from loadstone.loaders.quantized import EIGHT_BIT, FOUR_BIT
-from loadstone.loaders.torch_ways import float_weights
+from loadstone.models.loaders.base import Job
+from loadstone.models.loaders.quantized import EIGHT_BIT, FOUR_BIT
+from loadstone.models.loaders.weight_formats import float_weights
+from loadstone.models.manager import ModelManager
+from loadstone.runtimes.configs import TorchRecipe
 
 _GROUP_SIZES = {"gptq": (128, 64, 32, 16, 256, 512, 1024), "awq": (128, 64, 32, 16)}  # the kernels', best first
 

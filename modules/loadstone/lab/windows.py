@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from loadstone.engine.recipes import VocabularySource
 from loadstone.errors import LoadstoneError
+from loadstone.runtimes.configs import VocabularySource
 from loadstone.tasks import Report
 
 

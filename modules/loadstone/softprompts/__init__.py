@@ -1,1 +1,1 @@
-"""Private. Soft-prompt files and the library of them."""
+"""Soft-prompt files and the library of them."""

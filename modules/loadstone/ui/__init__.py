@@ -1,1 +1,1 @@
-"""Private. The browser app, and the only importer of Gradio."""
+"""The browser app, and the only importer of Gradio."""

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from loadstone.chat.documents import attachment_of
-from loadstone.chat.draft_files import DraftFiles
-from loadstone.chat.prompts import can_count
-from loadstone.chat.records import Attachment
+from loadstone.chat.store.draft_files import DraftFiles
+from loadstone.chat.store.records import Attachment
 from loadstone.errors import LoadstoneError
+from loadstone.generation.prompts import can_count
 from loadstone.shared import SharedState
 from loadstone.ui.fragments import fragment
 from loadstone.ui.transfers import Uploads

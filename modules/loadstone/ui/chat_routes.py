@@ -6,12 +6,12 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Path
 from starlette.responses import HTMLResponse, Response, StreamingResponse
 
-from loadstone.chat.contenders import MOST_CONTENDERS
-from loadstone.chat.exporting import as_json, as_markdown
-from loadstone.chat.records import Message
-from loadstone.chat.search import search
-from loadstone.chat.trash import recently_deleted
-from loadstone.engine.messages import SWITCHED_BY, Sampling
+from loadstone.chat.exporters.chats import as_json, as_markdown
+from loadstone.chat.store.records import Message
+from loadstone.chat.store.search import search
+from loadstone.chat.store.trash import recently_deleted
+from loadstone.chat.variants import MOST_CONTENDERS
+from loadstone.engine.request import SWITCHED_BY, Sampling
 from loadstone.errors import NotFoundError
 from loadstone.files import safe_file_name
 from loadstone.shared import SharedState

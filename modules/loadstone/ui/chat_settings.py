@@ -8,10 +8,10 @@ from typing import Any
 
 import gradio as gr
 
-from loadstone.chat.records import ChatSettings
-from loadstone.chat.templates import thinking_switch
-from loadstone.engine.messages import Request
+from loadstone.chat.store.records import ChatSettings
+from loadstone.engine.request import Request
 from loadstone.errors import LoadstoneError
+from loadstone.generation.templates import thinking_switch
 from loadstone.shared import SharedState
 from loadstone.ui.controls import name_list, on_commit, or_none
 from loadstone.ui.fragments import fragment

@@ -8,11 +8,11 @@ from typing import Any
 
 import gradio as gr
 
-from loadstone.chat.contenders import Contender
 from loadstone.chat.conversations import Conversations
-from loadstone.chat.database import StorageError
-from loadstone.chat.importing import import_chats
-from loadstone.chat.records import Chat, ChatSettings
+from loadstone.chat.importers.chats import import_chats
+from loadstone.chat.store.database import StorageError
+from loadstone.chat.store.records import Chat, ChatSettings
+from loadstone.chat.variants import Contender
 from loadstone.errors import BusyError, LoadstoneError
 from loadstone.people import acting
 from loadstone.shared import SharedState

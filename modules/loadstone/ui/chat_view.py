@@ -5,8 +5,8 @@ from typing import Self
 
 from markupsafe import Markup
 
-from loadstone.chat.records import Chat
-from loadstone.chat.trash import recently_deleted
+from loadstone.chat.store.records import Chat
+from loadstone.chat.store.trash import recently_deleted
 from loadstone.shared import SharedState
 from loadstone.ui.fragments import fragment
 from loadstone.ui.transcript import message_html

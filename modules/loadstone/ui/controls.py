@@ -7,7 +7,7 @@ from typing import Any
 import gradio as gr
 from gradio.component_meta import ComponentMeta
 
-from loadstone.loaders.options import Option
+from loadstone.models.loaders.options import Option
 from loadstone.ui.wiring import IN_ORDER, signal
 
 

@@ -2,9 +2,9 @@
 
 import gradio as gr
 
-from loadstone.catalog.entry import ModelEntry
-from loadstone.catalog.hub import look_up
 from loadstone.errors import LoadstoneError
+from loadstone.models.catalog.entry import ModelEntry
+from loadstone.models.catalog.hub import look_up
 from loadstone.shared import STARTER_MODEL, SharedState
 from loadstone.ui.fragments import fragment
 from loadstone.ui.wiring import AT_ONCE, Updates, clear_on_change, on_signal, panel, signal

@@ -4,9 +4,9 @@ import ast
 from contextlib import suppress
 from pathlib import Path
 
-from loadstone.extensions.classic import PAGE_HOOKS, REPLY_HOOKS, hook_of
-from loadstone.extensions.enabled import Enabled
-from loadstone.extensions.host import extension_folders
+from loadstone.extension.classic import PAGE_HOOKS, REPLY_HOOKS, hook_of
+from loadstone.extension.enabled import Enabled
+from loadstone.extension.host import extension_folders
 from loadstone.shared import SharedState
 from loadstone.ui.fragments import fragment
 

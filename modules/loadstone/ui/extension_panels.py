@@ -12,9 +12,9 @@ import gradio as gr
 
 from loadstone.errors import LoadstoneError
 from loadstone.extension import Refusal
-from loadstone.extensions.classic import hook_of
-from loadstone.extensions.enabled import Enabled
-from loadstone.extensions.host import Extensions
+from loadstone.extension.classic import hook_of
+from loadstone.extension.enabled import Enabled
+from loadstone.extension.host import Extensions
 from loadstone.files import read_text
 from loadstone.ui.fragments import fragment
 from loadstone.ui.wiring import AT_ONCE, on_signal, signal

@@ -21,10 +21,10 @@ from loadstone.lab.options import (
 )
 from loadstone.lab.torch_copies import SearchResults
 from loadstone.lab.windows import Windowing
-from loadstone.loaders.options import Option
+from loadstone.models.loaders.options import Option
 from loadstone.shared import SharedState
-from loadstone.studio.saved_chats import read_chats
 from loadstone.tasks import Task
+from loadstone.training.saved_chats import read_chats
 from loadstone.ui.controls import name_list, on_commit, option_control, option_value, or_none
 from loadstone.ui.fragments import fragment
 from loadstone.ui.lab_results import LabResults

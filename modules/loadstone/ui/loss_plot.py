@@ -4,7 +4,7 @@ import math
 import statistics
 from dataclasses import dataclass
 
-from loadstone.studio.runs import Run
+from loadstone.training.runs import Run
 from loadstone.units import round_step
 
 _MOST_POINTS = 150

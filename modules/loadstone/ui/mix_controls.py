@@ -5,7 +5,7 @@ from typing import Any
 
 import gradio as gr
 
-from loadstone.chat.records import ChatSettings
+from loadstone.chat.store.records import ChatSettings
 from loadstone.errors import LoadstoneError
 from loadstone.shared import SharedState
 from loadstone.softprompts.mixing import STRONGEST, names_in

@@ -6,11 +6,12 @@ from functools import partial
 
 import gradio as gr
 
-from loadstone.catalog.entry import ModelEntry
 from loadstone.errors import LoadstoneError
-from loadstone.loaders.adapters import find_adapters
-from loadstone.loaders.base import PACKED, Loader
-from loadstone.loaders.options import (
+from loadstone.models.catalog.entry import ModelEntry
+from loadstone.models.loaders.adapters import find_adapters
+from loadstone.models.loaders.base import PACKED, Loader
+from loadstone.models.loaders.memory_budget import NoRoomError
+from loadstone.models.loaders.options import (
     ALL_OPTIONS,
     AUTO_DEVICES,
     BASE_MODEL,
@@ -31,8 +32,7 @@ from loadstone.loaders.options import (
     SPECULATION,
     Option,
 )
-from loadstone.loaders.registry import find_loader
-from loadstone.loaders.room import NoRoomError
+from loadstone.models.loaders.registry import find_loader
 from loadstone.shared import SharedState
 from loadstone.ui.controls import on_commit, option_control, option_value, or_none
 from loadstone.ui.download_panel import DownloadPanel

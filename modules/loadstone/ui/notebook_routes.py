@@ -8,10 +8,10 @@ from fastapi import APIRouter
 from pydantic import BaseModel
 from starlette.responses import StreamingResponse
 
-from loadstone.chat.contenders import Contender
-from loadstone.chat.prompts import can_count, count_tokens
-from loadstone.chat.records import ChatSettings
+from loadstone.chat.store.records import ChatSettings
+from loadstone.chat.variants import Contender
 from loadstone.errors import LoadstoneError
+from loadstone.generation.prompts import can_count, count_tokens
 from loadstone.shared import SharedState
 from loadstone.ui.fragments import fragment
 from loadstone.ui.transcript import UPDATE_SECONDS, event_line, event_stream

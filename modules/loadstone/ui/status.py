@@ -6,14 +6,14 @@ import zlib
 from collections import defaultdict, deque
 from typing import Any
 
-from loadstone.catalog.hardware import detect_gpus, system_memory
-from loadstone.loaders.adapters import find_adapters
-from loadstone.loaders.usage import hardware_without, measure_usage
+from loadstone.hardware import detect_gpus, system_memory
+from loadstone.models.loaders.adapters import find_adapters
+from loadstone.models.memory.suggestions import suggest
+from loadstone.models.usage import hardware_without, measure_usage
 from loadstone.people import Person, acting, require_admin
-from loadstone.planning.suggestions import suggest
 from loadstone.shared import STARTER_MODEL, SharedState
-from loadstone.studio.runs import Run
 from loadstone.tasks import Task
+from loadstone.training.runs import Run
 from loadstone.ui.extension_list import list_html
 from loadstone.ui.fragments import fragment
 from loadstone.ui.loss_plot import loss_plot

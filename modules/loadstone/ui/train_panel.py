@@ -4,10 +4,10 @@ import gradio as gr
 
 from loadstone.errors import LoadstoneError
 from loadstone.shared import SharedState
-from loadstone.studio.data_files import bundled_example, read_dataset
-from loadstone.studio.examples import Dataset
-from loadstone.studio.options import START_FROM, TRAINING_OPTIONS
-from loadstone.studio.saved_chats import read_chats
+from loadstone.training.data_files import bundled_example, read_dataset
+from loadstone.training.examples import Dataset
+from loadstone.training.options import START_FROM, TRAINING_OPTIONS
+from loadstone.training.saved_chats import read_chats
 from loadstone.ui.controls import name_list, on_commit, option_control, option_value, or_none
 from loadstone.ui.fragments import fragment
 from loadstone.ui.transfers import Uploads

@@ -10,8 +10,8 @@ from markupsafe import Markup
 from starlette.responses import StreamingResponse
 
 from loadstone.chat.conversations import Conversations
-from loadstone.chat.reasoning import Parts, split_reasoning
-from loadstone.chat.records import Message
+from loadstone.chat.store.records import Message
+from loadstone.generation.reasoning import Parts, split_reasoning
 from loadstone.ui.fragments import fragment
 from loadstone.ui.markdown import GrowingText, render_reply, render_typed
 

@@ -21,7 +21,7 @@ from loadstone.settings import UPLOAD_PATH
 from loadstone.shared import SharedState
 from loadstone.softprompts.kobold import kobold_bytes
 from loadstone.softprompts.peft import peft_files
-from loadstone.studio.data_files import EXAMPLE_FILE, bundled
+from loadstone.training.data_files import EXAMPLE_FILE, bundled
 
 _KEPT_SECONDS = 3600
 _MOST_UPLOADS = 4096  # for each person, however small they are

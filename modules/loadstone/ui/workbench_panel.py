@@ -6,12 +6,12 @@ from functools import partial
 import gradio as gr
 
 from loadstone.errors import LoadstoneError
-from loadstone.loaders.options import Option
+from loadstone.models.loaders.options import Option
 from loadstone.shared import SharedState
 from loadstone.softprompts.mixing import Part
-from loadstone.studio.data_files import read_dataset
-from loadstone.studio.workbench import Comparison
 from loadstone.tasks import Task
+from loadstone.training.data_files import read_dataset
+from loadstone.training.workbench import Comparison
 from loadstone.ui.controls import name_list, option_value
 from loadstone.ui.fragments import fragment
 from loadstone.ui.transfers import Uploads

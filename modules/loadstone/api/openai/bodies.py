@@ -6,11 +6,11 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import AliasChoices, BaseModel, Field, StrictInt
 
 from loadstone.api.bodies import GenerationBody, text_of
-from loadstone.chat.structured import Structure
-from loadstone.chat.templates import Call, ToolTurn, Turn
-from loadstone.chat.tool_formats import Function, Toolbox
-from loadstone.engine.messages import BREAKERS, SAMPLING_RANGES
+from loadstone.engine.request import BREAKERS, SAMPLING_RANGES
 from loadstone.errors import LoadstoneError
+from loadstone.generation.structured import Structure
+from loadstone.generation.templates import Call, ToolTurn, Turn
+from loadstone.generation.tool_formats import Function, Toolbox
 
 
 class StreamOptions(BaseModel):

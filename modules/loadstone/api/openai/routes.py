@@ -10,10 +10,10 @@ from loadstone.api.bodies import described, read_body
 from loadstone.api.openai.bodies import ChatBody, CompletionBody, SampledBody
 from loadstone.api.openai.wire import ChatWire, CompletionWire
 from loadstone.api.replies import Order, Replies
-from loadstone.chat.run import ChatOrder
-from loadstone.chat.structured import Structure
-from loadstone.engine.messages import Request
+from loadstone.engine.request import Request
 from loadstone.errors import LoadstoneError
+from loadstone.generation.pipeline import ChatOrder
+from loadstone.generation.structured import Structure
 from loadstone.settings import Limits
 
 

@@ -1,4 +1,4 @@
-"""Private. How a transformers checkpoint's config and tensors become a GGUF model's.
+"""How a transformers checkpoint's config and tensors become a GGUF model's.
 
 A mapping is all or nothing. Whatever it does not understand raises `UnmappableError`, so that the caller can use
 torch and never runs a model that is silently wrong.

@@ -1,1 +1,1 @@
-"""Private. Integer-quantized layers: every stored layout in, one neutral form out."""
+"""Integer-quantized layers: every stored layout in, one neutral form out."""

@@ -5,12 +5,12 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from loadstone.engine.child import Parent
-from loadstone.engine.exhaustion import explaining_exhaustion
-from loadstone.engine.spare import Spare
 from loadstone.files import writing_to
 from loadstone.imports import quick_imports
-from loadstone.loaders.quantized import KERNEL_ENVIRONMENT
+from loadstone.models.loaders.quantized import KERNEL_ENVIRONMENT
+from loadstone.process.child import Parent
+from loadstone.process.oom import explaining_exhaustion
+from loadstone.process.warm_worker import Spare
 from loadstone.tasks import Task
 
 # Its packer would otherwise be compiled first, which takes longer than it saves.

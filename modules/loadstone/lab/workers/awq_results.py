@@ -11,16 +11,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from loadstone.engine.recipes import TorchRecipe
-from loadstone.engine.runtimes.torch_loading import Builder
-from loadstone.engine.runtimes.torch_modules import ModuleIndex, linear_shape, parameter_blocks
-from loadstone.engine.runtimes.torch_packed import stored_tensor
 from loadstone.errors import BadFileError
 from loadstone.formats.packed.layer import Grid, Layout, PackedLayer
 from loadstone.formats.packed.standard import standard_codes, standard_grid
 from loadstone.formats.weights import WeightReader
-from loadstone.lab.pacing import with_time_left
+from loadstone.lab.eta import with_time_left
 from loadstone.lab.workers.shards import half_type, write_config, write_shards
+from loadstone.runtimes.configs import TorchRecipe
+from loadstone.runtimes.torch.loading import Builder
+from loadstone.runtimes.torch.modules import ModuleIndex, linear_shape, parameter_blocks
+from loadstone.runtimes.torch.packed import stored_tensor
 from loadstone.tasks import Report
 
 _Step = Callable[[torch.Tensor], torch.Tensor]

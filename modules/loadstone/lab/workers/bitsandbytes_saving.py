@@ -4,8 +4,8 @@ from pathlib import Path
 
 import torch
 
-from loadstone.engine.recipes import TorchRecipe
-from loadstone.engine.runtimes.torch_loading import choose_device, load_model
+from loadstone.runtimes.configs import TorchRecipe
+from loadstone.runtimes.torch.loading import choose_device, load_model
 from loadstone.tasks import Report
 
 

@@ -11,13 +11,13 @@ from pathlib import Path
 import gguf
 import llama_cpp as llama
 
-from loadstone.engine.json_vocabulary import JsonVocabulary, TokenizerFiles
-from loadstone.engine.runtimes.ggml_vocabulary import read_vocabulary
+from loadstone.engine.tokenizers.huggingface import JsonVocabulary, TokenizerFiles
 from loadstone.errors import LoadError, LoadstoneError
 from loadstone.formats.gguf_vocabulary import GgufVocabulary, from_definition
 from loadstone.formats.mapping.rules import UnmappableError
 from loadstone.formats.repack import Repack
-from loadstone.lab.pacing import with_time_left
+from loadstone.lab.eta import with_time_left
+from loadstone.runtimes.llama_cpp.tokenizer import read_vocabulary
 from loadstone.tasks import Report
 
 # llama.cpp does not read a tokenizer's rule for cutting words. It has a list of rules, which are tried here in turn.

@@ -12,17 +12,17 @@ import gptqmodel
 import torch
 from safetensors import safe_open
 
-from loadstone.catalog.weight_files import reads_in_place
-from loadstone.engine.exhaustion import explaining_exhaustion
-from loadstone.engine.recipes import TorchRecipe
-from loadstone.engine.runtimes.torch_loading import Builder, choose_device
 from loadstone.errors import LoadstoneError
 from loadstone.files import read_object, write_object
+from loadstone.formats.weight_files import reads_in_place
 from loadstone.lab.companions import copy_companions
-from loadstone.lab.pacing import with_time_left
+from loadstone.lab.eta import with_time_left
+from loadstone.lab.staging import beside
 from loadstone.lab.workers.awq_search import RESULTS_NAME, follow_search
 from loadstone.lab.workers.shards import half_type, write_config, write_shards
-from loadstone.lab.workshop import beside
+from loadstone.process.oom import explaining_exhaustion
+from loadstone.runtimes.configs import TorchRecipe
+from loadstone.runtimes.torch.loading import Builder, choose_device
 from loadstone.tasks import Report
 
 

@@ -16,12 +16,12 @@ import torch
 from accelerate.utils import send_to_device
 from greenlet import getcurrent, greenlet
 
-from loadstone.engine.recipes import TorchRecipe
-from loadstone.engine.runtimes.torch_files import read_tensor
-from loadstone.engine.runtimes.torch_hollow import load_hollow
-from loadstone.engine.runtimes.torch_loading import Builder, load_model
-from loadstone.engine.runtimes.torch_modules import parameter_blocks
 from loadstone.formats.extents import Extent
+from loadstone.runtimes.configs import TorchRecipe
+from loadstone.runtimes.torch.files import read_tensor
+from loadstone.runtimes.torch.loading import Builder, load_model
+from loadstone.runtimes.torch.meta_init import load_hollow
+from loadstone.runtimes.torch.modules import parameter_blocks
 from loadstone.tasks import Report
 
 

@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from transformers import DynamicCache
 
-from loadstone.engine.recipes import TorchRecipe
-from loadstone.engine.runtimes.torch_loading import choose_device
-from loadstone.engine.runtimes.torch_modules import cache_argument, linear_shape
-from loadstone.engine.runtimes.torch_pool import can_pool
 from loadstone.errors import LoadstoneError
+from loadstone.lab.eta import with_time_left
 from loadstone.lab.layers import OUTLIER_FACTOR, Export, Layer
-from loadstone.lab.pacing import with_time_left
+from loadstone.lab.staging import beside
 from loadstone.lab.workers.layer_walk import LayerWalk
-from loadstone.lab.workshop import beside
+from loadstone.runtimes.configs import TorchRecipe
+from loadstone.runtimes.torch.loading import choose_device
+from loadstone.runtimes.torch.modules import cache_argument, linear_shape
+from loadstone.runtimes.torch.pool import can_pool
 from loadstone.tasks import Report
 
 _ALL, _EXTREMES = ("max", "min", "mean", "absmax", "absmean"), ("max", "min", "absmax")

@@ -1,1 +1,0 @@
-"""Private. What is on disk, what this machine has, and downloads."""

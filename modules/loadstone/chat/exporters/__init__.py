@@ -1,0 +1,1 @@
+"""Writes chats as files."""

@@ -1,0 +1,1 @@
+"""Reads chats, and other apps' small files."""

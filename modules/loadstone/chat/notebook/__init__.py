@@ -1,0 +1,1 @@
+"""The notebook: one free text, which the model carries on."""

@@ -1,0 +1,100 @@
+"""The model carrying on the notebook's text. It runs to its end, and is saved, whether or not anyone is watching."""
+
+import queue
+import threading
+import uuid
+from collections.abc import Callable
+
+from loadstone.chat.context import base_request
+from loadstone.chat.notebook.store import Notebook
+from loadstone.chat.store.records import ChatSettings
+from loadstone.engine.request import Delta, End, Event, Failure
+from loadstone.errors import BusyError
+from loadstone.extension.host import Extensions
+from loadstone.generation.pipeline import Run
+from loadstone.generation.prompts import Prompter
+from loadstone.models.manager import ModelManager
+from loadstone.tasks import Task
+
+_LOOK_SECONDS, _LOOKS_A_SAVE = 0.1, 5
+
+
+class FreeText:
+    def __init__(self, notebook: Notebook, models: ModelManager, prompter: Prompter, extensions: Extensions) -> None:
+        self.notebook = notebook
+        self.task: Task | None = None
+        self.given = self.added = ""
+        self.notes: list[str] = []
+        self._models, self._prompter, self._extensions = models, prompter, extensions
+        self._lock = threading.Lock()
+
+    @property
+    def is_writing(self) -> bool:
+        return bool(self.task and self.task.running)
+
+    @property
+    def revision(self) -> str:
+        """Changes when an open tab is out of date. What the model writes reaches it by a stream."""
+        return self.task.id if self.task and self.task.running else self.notebook.revision
+
+    def change(self, action: Callable[[], object]) -> None:
+        with self._lock:
+            if self.is_writing:
+                raise BusyError("The model is writing in the notebook. Wait for it, or press Stop.")
+            action()
+
+    def start(self, settings: ChatSettings) -> None:
+        def begin() -> None:
+            self.given, self.added, self.notes = self.notebook.page().text, "", []
+            self.task = Task("Writing").start(lambda task: self._write(task, settings))
+
+        self.change(begin)
+
+    def stop(self) -> None:
+        if self.task:
+            self.task.cancel()
+
+    def close(self) -> None:
+        self.stop()
+        if self.task:
+            self.task.ended.wait(2)
+
+    def _write(self, task: Task, settings: ChatSettings) -> None:
+        endings: queue.SimpleQueue[End | Failure] = queue.SimpleQueue()
+        writer, looks = uuid.uuid4().hex, 0
+
+        def listen(event: Event) -> None:
+            if isinstance(event, Delta):
+                self.added += event.text
+            elif isinstance(event, End | Failure):
+                endings.put(event)
+
+        with self._models.lease() as model:
+            run = Run(model, self._prompter, self._extensions.chain(model, is_chat=False))
+            run.text(self.given, base_request(model, self._prompter, settings), fit=True)
+            task.raise_if_cancelled()
+            cancel = run.start(listen, hold=False)
+            try:
+                while (ending := _next(endings)) is None:
+                    if task.cancelled.is_set():
+                        task.cancelled.clear()  # once: a second time would give up on the output hooks
+                        cancel()
+                    if (looks := looks + 1) % _LOOKS_A_SAVE == 0:
+                        self.notebook.save(self.given + self.added, writer)
+            except BaseException:
+                cancel()
+                raise
+        self.added = self.added if run.shown is None else run.shown
+        self.notebook.save(self.given + self.added, writer)
+        if isinstance(ending, Failure):
+            raise ending.error
+        cut = f"The text is longer than the context, so the model did not see its first {run.dropped:,} tokens."
+        ended = ending.reason == "stop" and not self.added
+        self.notes = [*run.chain.notes, *[cut] * bool(run.dropped), *["The model takes the text to end here."] * ended]
+
+
+def _next(endings: queue.SimpleQueue[End | Failure]) -> End | Failure | None:
+    try:
+        return endings.get(timeout=_LOOK_SECONDS)
+    except queue.Empty:
+        return None

@@ -1,0 +1,1 @@
+"""Each person's SQLite database of chats."""

@@ -1,0 +1,37 @@
+"""Files that are attached to a message that has not been sent yet. The browser's draft holds only their ids."""
+
+import json
+import time
+import uuid
+from collections.abc import Iterable
+from dataclasses import asdict
+
+from loadstone.chat.store.database import Database
+from loadstone.chat.store.records import Attachment
+
+_KEPT_SECONDS = 30 * 24 * 3600  # as long as ui/static/drafts.js keeps a draft
+
+
+class DraftFiles:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def add(self, file: Attachment) -> str:
+        """Returns its id."""
+        file_id = uuid.uuid4().hex
+        with self._database.transaction() as db:
+            db.execute("INSERT INTO draft_files VALUES (?, ?, ?)", (file_id, time.time(), json.dumps(asdict(file))))
+        return file_id
+
+    def find(self, file_id: str) -> Attachment | None:
+        with self._database.transaction() as db:
+            row = db.execute("SELECT file FROM draft_files WHERE id = ?", (file_id,)).fetchone()
+        return Attachment(**json.loads(row[0])) if row else None
+
+    def remove(self, file_ids: Iterable[str]) -> None:
+        with self._database.transaction() as db:
+            db.executemany("DELETE FROM draft_files WHERE id = ?", [(one,) for one in file_ids])
+
+    def erase_expired(self) -> None:
+        with self._database.transaction() as db:
+            db.execute("DELETE FROM draft_files WHERE created < ?", (time.time() - _KEPT_SECONDS,))

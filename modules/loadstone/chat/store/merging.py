@@ -1,0 +1,48 @@
+"""Moves one chat database's content into another."""
+
+import sqlite3
+import time
+from contextlib import closing
+from pathlib import Path
+
+from loadstone.chat.store.database import Database
+
+# Each table, with its columns that hold a message's id. Both databases count those from 1.
+_MESSAGE_IDS = {"chats": ("head_id",), "messages": ("id", "parent_id", "origin_id"), "traces": ("message_id",)}
+
+
+def merge_databases(source: Path, target: Path) -> None:
+    """The source, if there is one, is then kept under another name. After a crash, it can be done again."""
+    if not source.exists():
+        return
+    Database(source).close()  # brings it to the same version
+    with closing(Database(target)) as database, database.transaction() as db:
+        db.execute("ATTACH ? AS source", (str(source),))
+        db.execute("CREATE TEMP TABLE moving AS SELECT id FROM source.chats EXCEPT SELECT id FROM main.chats")
+        (offset,) = db.execute("SELECT coalesce(max(id), 0) FROM main.messages").fetchone()
+        _copy(db, "chats", "id IN moving", offset)
+        _copy(db, "messages", "chat_id IN moving", offset)
+        _copy(db, "traces", "message_id IN (SELECT id FROM source.messages WHERE chat_id IN moving)", offset)
+        db.execute("INSERT OR IGNORE INTO main.draft_files SELECT * FROM source.draft_files")
+        _join_notebooks(db)
+    source.rename(source.with_suffix(f".merged-{time.time_ns()}"))
+
+
+def _copy(db: sqlite3.Connection, table: str, condition: str, offset: int) -> None:
+    columns = [row[1] for row in db.execute(f"PRAGMA main.table_info({table})")]
+    values = [f"{name} + {offset}" if name in _MESSAGE_IDS[table] else name for name in columns]
+    db.execute(
+        f"INSERT INTO main.{table} ({', '.join(columns)}) "
+        f"SELECT {', '.join(values)} FROM source.{table} WHERE {condition} ORDER BY rowid"
+    )
+
+
+def _join_notebooks(db: sqlite3.Connection) -> None:
+    """There is one text, so it gets both."""
+    latest = "SELECT coalesce((SELECT text FROM {}.notebook WHERE NOT undone ORDER BY id DESC), '')"
+    (kept,), (added,) = (db.execute(latest.format(name)).fetchone() for name in ("main", "source"))
+    if not kept.endswith(added):
+        db.execute("DELETE FROM main.notebook WHERE undone")
+        db.execute(
+            "INSERT INTO main.notebook (text, writer) VALUES (?, 'merge')", (f"{kept}\n\n{added}" if kept else added,)
+        )

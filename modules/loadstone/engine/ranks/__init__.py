@@ -1,1 +1,0 @@
-"""Private. The processes that run a model together with its worker, on this machine or on others."""

@@ -1,1 +1,0 @@
-"""Private. Models that another server runs."""

@@ -1,0 +1,1 @@
+"""The tokenizers that the engine can use, behind one interface."""

@@ -1,1 +1,0 @@
-"""Private. Runs the enabled extensions in the web process. What they are written against is `loadstone.extension`."""

@@ -1,0 +1,1 @@
+"""From a request's messages to the parts of its reply: hooks, templates, parsing and tools."""

@@ -1,0 +1,50 @@
+"""Fits a long chat into the context: the system text stays, and the oldest turns go."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from functools import cache
+
+from loadstone.generation.prompts import Prompt
+from loadstone.generation.templates import Turn
+
+_USUAL_REPLY = 1024
+# Dropping a turn changes every position after it, which empties the prefix cache. So drop many, seldom.
+FILL_AFTER_DROP = 0.6
+_FIRST_TRY = 32  # exchanges
+
+
+def prompt_budget(context_length: int, max_tokens: int | None) -> int:
+    return context_length - min(max_tokens or _USUAL_REPLY, context_length // 4)
+
+
+def fit_chat(
+    turns: Sequence[Turn], build: Callable[[Sequence[Turn]], Prompt], budget: int, dropped_before: int
+) -> tuple[Prompt, int]:
+    """The prompt, and how many of the oldest messages it leaves out. It may still be too long to run."""
+    system = list(turns[:1]) if turns and turns[0].role == "system" else []
+    rest = turns[len(system) :]
+
+    @cache
+    def without(count: int) -> Prompt:
+        return build([*system, *rest[count:]])
+
+    def length(count: int) -> int:
+        return without(count).request.length
+
+    starts = [index for index, turn in enumerate(rest) if turn.role == "user" and index > 0]
+    # From the end, in ever larger steps, so that the work depends on the context and not on the chat.
+    kept = max(_FIRST_TRY, 2 * sum(start >= dropped_before > 0 for start in starts))
+    while kept < len(starts) and length(starts[-kept]) <= budget:
+        kept *= 2
+    if not starts or (kept >= len(starts) and length(0) <= budget):
+        return without(0), 0
+    starts = starts[-kept:]
+    if dropped_before in starts and budget * FILL_AFTER_DROP / 2 <= length(dropped_before) <= budget:
+        return without(dropped_before), dropped_before
+    first_small = bisect_left(starts, True, key=lambda count: length(count) <= budget * FILL_AFTER_DROP)
+    count = starts[min(first_small, len(starts) - 1)]
+    # One long message can leave the rest far below the mark. Keep it if it fits at all.
+    if first_small > 0 and length(count) < budget * FILL_AFTER_DROP / 2:
+        longer = starts[first_small - 1]
+        count = longer if length(longer) <= budget else count
+    return without(count), count

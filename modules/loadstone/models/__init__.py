@@ -1,0 +1,1 @@
+"""Finds models, plans their loads, and keeps them running."""

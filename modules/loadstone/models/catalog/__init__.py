@@ -1,0 +1,1 @@
+"""What is on disk, what this machine has, and downloads."""

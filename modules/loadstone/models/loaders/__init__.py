@@ -1,0 +1,1 @@
+"""Each loader turns a catalog entry and options into a load plan."""

@@ -1,0 +1,106 @@
+"""What a loader is: a name, its options, and a function from a model to a route."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from loadstone.engine.runtime import Recipe
+from loadstone.engine.tokenizers.huggingface import TokenizerFiles
+from loadstone.errors import LoadError
+from loadstone.formats.checkpoint import Checkpoint
+from loadstone.hardware import Hardware
+from loadstone.models.catalog.entry import ModelEntry
+from loadstone.models.loaders.options import Option
+from loadstone.models.model import RemoteRecipe, Route
+from loadstone.process.ranks.cluster import Cluster
+from loadstone.runtimes.placement import MemoryPlan, Place
+from loadstone.settings import Options, Settings
+from loadstone.tasks import Task
+
+PACKED = ("gptq", "awq", "compressed-tensors")
+
+
+class UnsuitableError(LoadError):
+    """Nothing is wrong with the model, but this way of running it is closed. `auto` then takes another."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that a loader decides from. Planning may prepare files, but leaves the resident model alone."""
+
+    entry: ModelEntry
+    loader: str
+    options: Options
+    tokenizer: TokenizerFiles | None  # None: a GGUF's own, or RWKV's World tokenizer
+    settings: Settings
+    hardware: Hardware  # as it will be once the resident model has gone
+    unavailable: Mapping[str, str]  # backend -> why it cannot be used now
+    files_in_use: frozenset[Path]
+    task: Task
+    ggml_reaches_gpu: bool = False
+    cluster: Cluster | None = None  # the ranks that a launcher has started
+    preview: bool = False  # only say what would happen: write nothing, fetch nothing and start nothing
+    strict: bool = False  # a plan that is short of room is refused, not run with a warning
+    tighter: Mapping[Place, int] = field(default_factory=dict)  # caps for a second try, after memory ran out
+
+    @property
+    def gpu_layers(self) -> int | None:
+        return int(self.options["gpu_layers"]) if "gpu_layers" in self.options else None
+
+    @property
+    def offload_home(self) -> Path:
+        return self.settings.offload_home(self.loader)
+
+    @property
+    def device(self) -> str:
+        return "cpu" if self.settings.force_cpu else str(self.options.get("device", "auto"))
+
+    @property
+    def threads(self) -> int:
+        return int(self.options.get("threads", self.hardware.cores))
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        assert self.entry.checkpoint is not None
+        return self.entry.checkpoint
+
+    def require(self, *backends: str) -> None:
+        for backend in backends:
+            if backend in self.unavailable:
+                raise UnsuitableError(self.unavailable[backend])
+
+    def route(
+        self, runtime: str, summary: str, recipe: Recipe | RemoteRecipe, notes: list[str], memory: MemoryPlan
+    ) -> Route:
+        entry = self.entry
+        return Route(
+            entry.name, self.loader, self.options, runtime, summary, recipe, (*notes, *self._unheeded_hints()),
+            entry.sampling_defaults, entry.end_tokens, self.hardware.gpus, memory=memory,
+        )  # fmt: skip
+
+    def _unheeded_hints(self) -> list[str]:
+        layers = self.entry.checkpoint.packed.values() if self.entry.checkpoint else ()
+        found: dict[str, set[object]] = {
+            "wbits": {layer.bits for layer in layers},
+            "groupsize": {-1, *(layer.group_size or self.options.get("groupsize") for layer in layers)},
+        }
+        return [
+            f"{name} is {self.options[name]}, but the tensors say otherwise, and they decide."
+            for name, values in found.items()
+            if name in self.options and self.options[name] not in values
+        ]
+
+
+@dataclass(frozen=True)
+class Loader:
+    name: str
+    description: str
+    options: tuple[Option, ...]
+    plan: Callable[[Job], Route]
+    opens: Callable[[ModelEntry], bool]
+    needs: tuple[str, ...] = ()  # the backends that it cannot do without
+    on_failure: Callable[[LoadError], None] = lambda _: None
+
+
+def opening(*kinds: str) -> Callable[[ModelEntry], bool]:
+    return lambda entry: entry.kind in kinds

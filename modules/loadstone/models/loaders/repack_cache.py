@@ -1,0 +1,94 @@
+"""Keeps converted models in a size-capped folder, named by their source. The source is never touched."""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import psutil
+
+from loadstone.files import writer_of, written_aside
+from loadstone.formats.checkpoint import Checkpoint
+from loadstone.models.loaders.base import Job, UnsuitableError
+from loadstone.models.memory.budget import DISK_HEADROOM
+from loadstone.process.parent import run_job
+from loadstone.settings import limit_hint
+from loadstone.tasks import Report
+from loadstone.units import format_bytes
+
+Write = Callable[[Path, Report], None]
+
+
+def source_identity(paths: list[Path], *extra: object) -> str:
+    facts = [(os.path.realpath(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
+    return hashlib.sha256(repr((facts, extra)).encode()).hexdigest()[:32]
+
+
+def shape_identity(checkpoint: Checkpoint) -> str:
+    """The same for copies of a model on two machines."""
+    shapes = sorted((name, info.dtype, info.shape) for name, info in checkpoint.tensors.items())
+    return hashlib.sha256(repr(shapes).encode()).hexdigest()[:32]
+
+
+def cached(job: Job, name: str, size: int, write: Write, keep: Path | None = None) -> Path:
+    """The file from the cache, or made now by `write` in a process of its own. `keep` is not dropped to make room."""
+    folder = job.settings.cache_dir / "repacked"
+    cap, target = job.settings.limits.repack_cache_bytes, folder / name
+    if size > cap and not target.is_file():
+        raise UnsuitableError(
+            f"Its repacked copy would take {format_bytes(size)}, and the cache is limited to {format_bytes(cap)}. "
+            + limit_hint("repack_cache_bytes")
+        )
+    if job.preview:
+        return target
+    if target.is_file():
+        with suppress(OSError):
+            target.touch()  # marks it as recently used
+        return target
+    try:
+        _make_room(job, folder, size, keep)
+        job.task.report("Converting it", 0)
+        with written_aside(target) as aside:
+            run_job(partial(_write, write, aside), "repack", job.task)
+    except OSError as error:
+        raise _cannot_write(folder, error) from None
+    return target
+
+
+def _write(write: Write, target: Path, report: Report) -> None:
+    try:
+        write(target, report)
+    except OSError as error:
+        raise _cannot_write(target.parent, error) from None
+
+
+def _cannot_write(folder: Path, error: OSError) -> UnsuitableError:
+    return UnsuitableError(
+        f"The repacked copy cannot be written to {folder} ({error.strerror or 'the disk is full'}). "
+        "Free some space, or choose another --data-dir."
+    )
+
+
+def _make_room(job: Job, folder: Path, needed: int, keep: Path | None) -> None:
+    cap = job.settings.limits.repack_cache_bytes
+    folder.mkdir(parents=True, exist_ok=True)
+    for path in folder.iterdir():
+        if (writer := writer_of(path)) and not psutil.pid_exists(writer):
+            path.unlink()
+    sizes = {path: path.stat().st_size for path in sorted(folder.glob("[!.]*"), key=lambda p: p.stat().st_mtime)}
+    removable = [path for path in sizes if path not in job.files_in_use and path != keep]
+    free = shutil.disk_usage(folder).free - DISK_HEADROOM
+    if needed > free + sum(sizes[path] for path in removable):
+        raise UnsuitableError(
+            f"Its repacked copy needs {format_bytes(needed)} of disk space, and {folder} has "
+            f"{format_bytes(max(free, 0))} to spare. Free some space, or choose another --data-dir."
+        )
+    excess = max(needed - free, sum(sizes.values()) + needed - cap)
+    for path in removable:
+        if excess <= 0:
+            break
+        path.unlink()
+        excess -= sizes[path]

@@ -1,0 +1,209 @@
+"""A model in a worker process of this machine."""
+
+import itertools
+import queue
+import re
+import threading
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar, cast
+
+import psutil
+
+from loadstone.engine.request import Delta, Event, Failure, Request, Waiting
+from loadstone.engine.runtime import Runtime
+from loadstone.engine.tokenizers.long_texts import encode_in_pieces
+from loadstone.engine.worker import Adapt, Errand, Ready, serve
+from loadstone.errors import ContextOverflowError, LoadError, LoadstoneError, OutOfMemoryError, WorkerError
+from loadstone.models.model import Model, RemoteRecipe, Route
+from loadstone.people import acting
+from loadstone.process.parent import Child
+from loadstone.process.scratch import Scratch
+from loadstone.process.warm_worker import Spare
+from loadstone.settings import limit_hint
+from loadstone.tasks import Task
+
+T = TypeVar("T")
+
+_SPELT_AT_ONCE = 8192
+_LOST_PEER = re.compile("Connection (closed|reset)|Broken pipe|NCCL error")
+
+
+class LocalModel(Model):
+    """Owns the worker, its crew and its offload files. When one process ends, all of them go."""
+
+    def __init__(self, route: Route, spare: Spare, task: Task | None = None) -> None:
+        assert not isinstance(route.recipe, RemoteRecipe)
+        self.route = route
+        self._numbers = itertools.count()
+        self._listeners: dict[int, Callable[[Any], None]] = {}
+        self._cause: LoadstoneError | None = None
+        self._lock = threading.Lock()  # guards `failure` and `_listeners`
+        self._heard, self._worked = time.monotonic(), (0.0, 0.0)  # its CPU time, and when that last changed
+        self._held, self._clearing = ExitStack(), threading.Lock()
+        try:
+            if route.scratch:
+                self._held.enter_context(closing(Scratch(route.scratch)))
+            work = partial(serve, route.recipe, route.tuning, route.adapter, route.scratch)
+            if route.runtime != "ggml" and route.from_spare:
+                self._child = spare.child(work, "model", route.environment, task)
+            else:
+                self._child = Child(work, "model", environment=route.environment)
+            self._held.callback(self._child.close)
+            self._crew = self._held.enter_context(closing(route.crew(self._rank_failed))) if route.crew else None
+            ready: Ready = self._child.wait(task)
+        except BaseException as error:
+            if isinstance(error, WorkerError):
+                self._wait_for_cause(error)
+            cause = self._cause or error
+            self._clear_up()
+            raise (LoadError(str(cause)) if isinstance(cause, WorkerError) else cause) from None
+        self.pid, self.runtime, self.vocabulary = ready.pid, ready.runtime, ready.vocabulary
+        self._child.route_to(self._deliver)
+
+    @property
+    def pids(self) -> list[int]:
+        return [] if self.failure or not self.pid else [self.pid, *(self._crew.pids if self._crew else ())]
+
+    def encode(self, text: str, most: int | None = None) -> tuple[int, ...]:
+        tokens: list[int] = []
+        # A prompt that fits the context is nearly always one piece. Between pieces, others get their turn.
+        for piece in encode_in_pieces(partial(self._await, timeout=None), text, 3 * self.most_counted):
+            tokens += piece
+            if most is not None and len(tokens) > most:
+                break
+        return tuple(tokens)
+
+    def pieces(self, tokens: tuple[int, ...]) -> tuple[bytes, ...]:
+        self._check_ids(tokens)
+        parts = (tokens[start : start + _SPELT_AT_ONCE] for start in range(0, len(tokens), _SPELT_AT_ONCE))
+        return tuple(piece for part in parts for piece in self._await(part, None))
+
+    def end_if_hung(self, seconds: float) -> None:
+        """If it owes an answer, and has been silent for that long, or for a tenth of it without any work."""
+        with suppress(psutil.Error):
+            now, worked = time.monotonic(), sum(sum(psutil.Process(pid).cpu_times()[:2]) for pid in self.pids)
+            if not self._listeners:
+                self._heard = now
+            if worked != self._worked[0]:
+                self._worked = worked, now
+            silent = now - self._heard
+            if silent > seconds or min(silent, now - self._worked[1]) > seconds / 10:
+                self._note(WorkerError(f"The model process hung for {silent:.0f} s. {limit_hint('stall_seconds')}"))
+                self._child.close()
+
+    def adapt(self, route: Route) -> None:
+        self._await(Adapt(route.adapter), None)
+        self.route = route
+
+    def run_errand(self, work: Callable[[Runtime], T]) -> T:
+        return cast(T, self._await(Errand(work), None)[0])
+
+    def _await(self, payload: str | tuple[int, ...] | Adapt | Errand, timeout: float | None) -> tuple[Any, ...]:
+        answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._ask(payload, answers.put)
+        answer = answers.get(timeout=timeout)
+        if isinstance(answer, list):
+            return tuple(answer)
+        raise answer.error if isinstance(answer, Failure) else answer
+
+    def responds(self, timeout: float) -> bool:
+        try:
+            self._await("", timeout)
+        except (queue.Empty, LoadstoneError):
+            return False
+        return True
+
+    def check(self, request: Request) -> None:
+        facts = self.runtime
+        if request.length == 0:
+            raise LoadstoneError("The prompt is empty. Give at least one token.")
+        if request.length + (request.max_tokens != 0) > facts.context_length:
+            count = f"more than {self.most_counted}" if request.length > self.most_counted else request.length
+            raise ContextOverflowError(
+                f"The prompt has {count} tokens, and the context of {self.name} holds "
+                f"{facts.context_length}, reply included. Shorten it, or load the model with a larger context_length."
+            )
+        self._check_ids((*request.tokens, *(token for token, _ in request.sampling.logit_bias)))
+
+    def _check_ids(self, tokens: tuple[int, ...]) -> None:
+        size = self.runtime.vocabulary_size
+        for token in tokens:
+            if not 0 <= token < size:
+                raise LoadstoneError(f"{self.name} has no token {token}: its ids are 0 to {size - 1}.")
+
+    def generate(self, request: Request, listener: Callable[[Event], None]) -> Callable[[], None]:
+        self.check(request)
+        # Control tokens leave no text, so a stop string that spells one has to match the token itself.
+        spelled = {self.vocabulary.control_tokens[s] for s in request.stop if s in self.vocabulary.control_tokens}
+        ends = request.end_tokens | self.route.end_tokens | self.vocabulary.end_tokens | spelled
+        number = self._ask(replace(request, end_tokens=ends, owner=acting().name), listener)
+        return partial(self._child.send, (number, None))
+
+    def close(self, reason: LoadstoneError) -> None:
+        with self._lock:
+            self.failure = self.failure or reason
+        self._clear_up()
+
+    def _clear_up(self) -> None:
+        with self._clearing:
+            self._held.close()
+
+    def _note(self, error: LoadstoneError) -> LoadstoneError:
+        """The first cause stands."""
+        with self._lock:
+            if self.failure is None:
+                self._cause, self.exhaustion = error, error if isinstance(error, OutOfMemoryError) else None
+                smaller = (
+                    ", with a smaller plan if there is one" if self.exhaustion and not self.route.second_try else ""
+                )
+                self.failure = WorkerError(f"{error} The next message starts it again{smaller}.")
+            return self.failure
+
+    def _rank_failed(self, error: LoadstoneError) -> None:
+        """The other ranks would wait for it for ever."""
+
+        def end() -> None:
+            self._wait_for_cause(error)
+            self._note(error)
+            self._child.close()
+
+        threading.Thread(target=end, daemon=True).start()
+
+    def _wait_for_cause(self, error: LoadstoneError) -> None:
+        """A rank that has only lost its peer should not be blamed."""
+        deadline = time.monotonic() + 2
+        while _LOST_PEER.search(str(error)) and self.failure is None and time.monotonic() < deadline:
+            time.sleep(0.05)
+
+    def _ask(self, payload: str | tuple[int, ...] | Request | Adapt | Errand, listener: Callable[[Any], None]) -> int:
+        with self._lock:
+            number, failure = next(self._numbers), self.failure
+            if failure is None:
+                self._heard = self._heard if self._listeners else time.monotonic()
+                self._listeners[number] = listener
+        if failure is None:
+            self._child.send((number, payload))
+        else:
+            listener(Failure(failure))
+        return number
+
+    def _deliver(self, message: list[tuple[int, object]] | LoadstoneError) -> None:
+        if isinstance(message, LoadstoneError):
+            self._wait_for_cause(message)
+            failure = self._note(message)
+            with self._lock:
+                listeners, self._listeners = self._listeners, {}
+            for listener in listeners.values():
+                listener(Failure(failure))
+            self._clear_up()
+            return
+        self._heard = time.monotonic()
+        for number, answer in message:
+            with self._lock:
+                more = isinstance(answer, Waiting | Delta)
+                listener = self._listeners[number] if more else self._listeners.pop(number)
+            listener(answer)

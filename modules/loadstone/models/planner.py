@@ -1,0 +1,207 @@
+"""From a model's name and the user's choices to a job that a loader can plan."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+
+from loadstone.engine.tokenizers.huggingface import TokenizerFiles
+from loadstone.errors import LoadError
+from loadstone.files import read_object
+from loadstone.formats.flexgen_folder import TOKENIZER_REPOSITORY
+from loadstone.formats.rwkv_header import PILE_ROWS, WORLD_ROWS
+from loadstone.install.installer import Installer
+from loadstone.install.packages import BACKENDS, LLAMA_CPP
+from loadstone.models.catalog.entry import NEEDS_BASE, ModelEntry, first_count
+from loadstone.models.catalog.folders import describe_weights, has_tokenizer
+from loadstone.models.catalog.scan import Catalog
+from loadstone.models.loaders.adapters import plan_adapter
+from loadstone.models.loaders.base import Job, Loader
+from loadstone.models.loaders.borrowed import borrowed_folder
+from loadstone.models.loaders.llama_cpp import reaches_a_gpu
+from loadstone.models.loaders.options import resolve_options
+from loadstone.models.loaders.registry import LOADERS, find_loader
+from loadstone.models.loaders.repack_cache import source_identity
+from loadstone.models.loaders.tokenizer import tokenizer_files
+from loadstone.models.loaders.tuning import plan_tuned
+from loadstone.models.model import Model, Route
+from loadstone.models.remembered import Remembered
+from loadstone.models.usage import hardware_without
+from loadstone.process.parent import run_job
+from loadstone.process.ranks.cluster import Cluster
+from loadstone.process.scratch import check_writable
+from loadstone.runtimes.configs import GgmlRecipe, TorchRecipe
+from loadstone.settings import Options, OptionValue, Settings
+from loadstone.tasks import Task
+
+_PILE_FILE, _PILE_REPOSITORY = "20B_tokenizer.json", "EleutherAI/gpt-neox-20b"
+_DESCRIBING = (".json", ".jinja", ".model", ".txt", ".tiktoken", ".py")
+_KIND_NAMES = {"gguf": "GGUF files", "rwkv": "RWKV's own files", "float": "float weights", "remote": "remote models"}
+
+
+class Planner:
+    def __init__(
+        self,
+        settings: Settings,
+        catalog: Catalog,
+        installer: Installer,
+        remembered: Remembered,
+        cluster: Cluster | None = None,
+    ) -> None:
+        self._cluster, self._gpu_builds = cluster, dict[object, bool]()
+        self._settings, self._catalog, self._installer, self._remembered = settings, catalog, installer, remembered
+        self.added_loaders: Callable[[], Sequence[Loader]] = tuple  # those of extensions
+
+    @property
+    def loaders(self) -> list[Loader]:
+        return [*LOADERS, *self.added_loaders()]
+
+    def unavailable(self) -> dict[str, str]:
+        return unavailable_backends(self._installer)
+
+    def why_not(self, loader: Loader, entry: ModelEntry | None, unavailable: Mapping[str, str]) -> str | None:
+        if entry and not entry.problem and not loader.opens(entry):
+            others = [other.name for other in LOADERS[1:] if other.opens(entry)]
+            what = _KIND_NAMES.get(entry.kind, f"{entry.precision} weights")
+            return f"This loader does not open {what}. Use {', '.join(others)} or auto."
+        return next((unavailable[backend] for backend in loader.needs if backend in unavailable), None)
+
+    def choose(
+        self, entry: ModelEntry, loader_name: str | None, given: Mapping[str, object]
+    ) -> tuple[Loader, dict[str, OptionValue], dict[str, OptionValue]]:
+        """The loader, the options to use, and those to remember: this run's defaults are not."""
+        saved_loader, saved = self._remembered.choice(entry.name)
+        if all(loader.name != saved_loader for loader in self.loaders):  # its extension is no longer on
+            saved_loader = LOADERS[0].name
+        loader = find_loader(loader_name or self._settings.default_loader or saved_loader, self.loaders)
+        keep = resolve_options(loader.name, loader.options, saved, given)
+        options = resolve_options(loader.name, loader.options, {**saved, **self._settings.default_options}, given)
+        return loader, options, keep
+
+    def job(
+        self, entry: ModelEntry, loader: Loader, options: Options, residents: Sequence[Model], task: Task, *,
+        replacing: bool = True, preview: bool = False,
+    ) -> Job:  # fmt: skip
+        entry, unavailable = self._completed(entry, options, None if preview else task), self.unavailable()
+        if entry.problem or entry.needs_base:
+            raise LoadError(f"{entry.name} cannot be loaded. {entry.problem or NEEDS_BASE}")
+        if why := self.why_not(loader, entry, unavailable):
+            raise LoadError(why)
+        hardware = hardware_without(residents if replacing else (), self._settings.offload_home(loader.name))
+        may_use_gpu = hardware.gpus or options.get("device") == "gpu" or options.get("gpu_layers")
+        asks_ggml = may_use_gpu and "ggml" not in unavailable and loader.name in ("auto", "llama.cpp")
+        unread = TokenizerFiles(entry.path, entry.path / "tokenizer.json")
+        return Job(
+            entry=entry,
+            loader=loader.name,
+            options=options,
+            tokenizer=unread if preview or entry.kind == "remote" else self._tokenizer(entry, options, task),
+            settings=self._settings,
+            hardware=hardware,
+            unavailable=unavailable,
+            files_in_use=frozenset(path for model in residents for path in _files_of(model.route)),
+            task=task,
+            ggml_reaches_gpu=bool(asks_ggml) and self._ggml_reaches_gpu(task),
+            cluster=self._cluster,
+            preview=preview,
+        )
+
+    def plan(self, loader: Loader, job: Job) -> Route:
+        def draft_job(name: str, loader_name: str, options: Options) -> tuple[Loader, Job]:
+            entry, its_loader = self._catalog.get(name), find_loader(loader_name, self.loaders)
+            own = self.job(entry, its_loader, options, (), job.task, preview=job.preview)
+            return its_loader, replace(own, hardware=job.hardware, files_in_use=job.files_in_use)
+
+        route = replace(plan_tuned(loader, job, draft_job), stamp=stamp_of(job.entry))
+        if job.preview or route.runtime == "remote":
+            return route
+        if route.scratch:
+            check_writable(route.scratch.parent)
+        return replace(route, adapter=plan_adapter(job, route.recipe))
+
+    def _ggml_reaches_gpu(self, task: Task) -> bool:
+        if (build := self._installer.status(LLAMA_CPP)) not in self._gpu_builds:
+            self._gpu_builds[build] = run_job(reaches_a_gpu, "llama.cpp", task)
+        return self._gpu_builds[build]
+
+    def _completed(self, entry: ModelEntry, options: Options, task: Task | None) -> ModelEntry:
+        """The entry as it is with its base model and hints. With no task, nothing is fetched."""
+        name = options.get("base_model") or (self._settings.base_model if entry.needs_base else None)
+        if entry.format == "flexgen" and not name and not (entry.path / "config.json").is_file():
+            name = self._catalog.original_of(entry)
+        hint = int(options.get("groupsize", 0))
+        if not name and hint <= 0:
+            return entry
+        base = self._folder(entry, "base_model", str(name), task) if name else None
+        if base and not (base / "config.json").is_file():
+            raise LoadError(
+                f"The base model {name} has no config.json. Choose the model that the weights were made from."
+            )
+        if base and entry.format in ("gguf", "rwkv"):
+            raise LoadError(f"{entry.name} describes itself, and takes no base_model. Unset it.")
+        if base and entry.format == "ggml":
+            length = first_count(read_object(base / "config.json"), "max_position_embeddings")
+            return replace(entry, base=base, context_length=length or None)
+        return describe_weights(entry.name, entry.path, [*entry.chosen], base, hint) if entry.chosen else entry
+
+    def _tokenizer(self, entry: ModelEntry, options: Options, task: Task) -> TokenizerFiles | None:
+        """None stands for the one that comes with the runtime: a GGUF's own, or RWKV's World tokenizer."""
+        folder = entry.path.parent if entry.kind == "gguf" else entry.path
+        rows = entry.checkpoint.tensors["emb.weight"].shape[0] if entry.checkpoint and entry.kind == "rwkv" else 0
+        if "tokenizer" in options:
+            folder = self._folder(entry, "tokenizer", str(options["tokenizer"]), task)
+        elif entry.base and not entry.has_tokenizer and has_tokenizer(entry.base):
+            folder = entry.base
+        elif (entry.has_tokenizer and entry.kind == "gguf") or rows == WORLD_ROWS:
+            return None
+        elif rows in PILE_ROWS:
+            return self._pile_tokenizer(entry, task)
+        elif not entry.has_tokenizer and (self._settings.tokenizer or entry.format == "flexgen"):
+            folder = self._folder(entry, "tokenizer", self._settings.tokenizer or TOKENIZER_REPOSITORY, task)
+        return tokenizer_files(folder, self._settings, task)
+
+    def _pile_tokenizer(self, entry: ModelEntry, task: Task) -> TokenizerFiles:
+        for folder in (entry.path, *self._catalog.roots):
+            if (folder / _PILE_FILE).is_file():
+                return TokenizerFiles(folder, folder / _PILE_FILE)
+        try:
+            name = self._settings.tokenizer or _PILE_REPOSITORY
+            folder = entry.path if entry.has_tokenizer else self._folder(entry, "tokenizer", name, task)
+        except LoadError as error:
+            raise LoadError(f"{entry.name} needs {_PILE_FILE} beside it, which could not be fetched. {error}") from None
+        return tokenizer_files(folder, self._settings, task)
+
+    def _folder(self, entry: ModelEntry, option: str, name: str, task: Task | None) -> Path:
+        # A path is honoured only if it came from the command line, in this run or an earlier one.
+        trusted = name in (getattr(self._settings, option), self._remembered.choice(entry.name)[1].get(option))
+        return borrowed_folder(name, trusted, self._catalog, self._settings, task)
+
+
+def unavailable_backends(installer: Installer) -> dict[str, str]:
+    """Each that cannot be used now, with the reason and the cure."""
+    reasons = {}
+    for backend, package in BACKENDS.items():
+        if (status := installer.status(package)).state != "ready":
+            reasons[backend] = status.explain(package.name)
+    for name in ("torch", "bitsandbytes", "rwkv"):
+        if find_spec(name) is None:
+            reasons[name] = f"{name} is not installed. Run `pip install {name}` in Loadstone's environment."
+    return reasons
+
+
+def stamp_of(entry: ModelEntry) -> str:
+    """Changes with the weights, and with the configs and the tokenizer beside them."""
+    with suppress(OSError):
+        if entry.kind != "remote":
+            beside = entry.path.glob("[!.]*") if entry.path.is_dir() else ()
+            return source_identity(sorted({*entry.files, *(path for path in beside if path.suffix in _DESCRIBING)}))
+    return ""
+
+
+def _files_of(route: Route) -> list[Path]:
+    """The cached files that it would need to start again."""
+    recipes = (route.recipe, route.tuning.draft)
+    paths = [recipe.path for recipe in recipes if isinstance(recipe, GgmlRecipe)]
+    paths += [recipe.rewritten for recipe in recipes if isinstance(recipe, TorchRecipe) and recipe.rewritten]
+    return paths + ([route.adapter.path] if route.adapter else [])

@@ -1,0 +1,66 @@
+"""Turns a request into another server's terms. They ignore what they do not know, so that is refused here."""
+
+import hashlib
+from dataclasses import asdict
+from typing import Any
+
+from loadstone.engine.request import SWITCHED_BY, Request, Sampling
+from loadstone.errors import LoadstoneError
+from loadstone.models.catalog.entry import Served
+
+_EVERYWHERE = ("temperature", "top_p", "presence_penalty", "frequency_penalty", "seed")
+# By the owner that each kind of server gives its models: what else it takes, and under which name.
+_ALSO = {
+    "llamacpp": {"logit_bias": "logit_bias", "top_k": "top_k", "min_p": "min_p", "typical_p": "typical_p",
+                 "repetition_penalty": "repeat_penalty",
+                 **{name: name for name in (*SWITCHED_BY, *SWITCHED_BY.values())}, "mirostat_mode": "mirostat"},
+    "vllm": {name: name for name in ("logit_bias", "top_k", "min_p", "repetition_penalty")},
+    "library": {},  # Ollama
+}  # fmt: skip
+_ALSO["local"] = {name: name for name in _ALSO["llamacpp"]}  # Loadstone
+_OPENAI = {"logit_bias": "logit_bias"}
+
+
+def cannot(served: Served, what: str, cure: str = "Leave that out, or use a local model.") -> LoadstoneError:
+    return LoadstoneError(f"The remote server {served.remote.name} cannot take {what}. {cure}")
+
+
+def takes(served: Served, parameter: str) -> bool:
+    return parameter in _names(served)
+
+
+def body_of(served: Served, request: Request) -> tuple[str, dict[str, Any]]:
+    """The route, and what to post to it."""
+    if request.rows is not None:
+        raise cannot(served, "soft prompts")
+    if request.echo and (request.logprobs is not None or not isinstance(request.source, str)):
+        raise cannot(served, "echo with logprobs, or with token ids")
+    if request.grammar:
+        raise cannot(served, "a JSON schema, a grammar or a forced tool call")
+    if request.max_tokens == 0:
+        raise cannot(served, "a max_tokens of 0")
+    body = {"model": served.id, "stream": True, "stream_options": {"include_usage": True}}
+    body |= _sampling(served, request.sampling) | ({"stop": list(request.stop)} if request.stop else {})
+    body |= {} if request.max_tokens is None else {"max_tokens": request.max_tokens}
+    if request.owner and served.owner == "vllm":  # which then keeps each person's cache apart
+        body["cache_salt"] = hashlib.sha256(request.owner.encode()).hexdigest()
+    if isinstance(request.source, tuple):
+        scores = {} if request.logprobs is None else {"logprobs": True, "top_logprobs": max(1, request.logprobs)}
+        messages = [{"role": role, "content": content} for role, content in request.source]
+        return "chat/completions", body | scores | {"messages": messages}
+    scores = {} if request.logprobs is None else {"logprobs": max(1, request.logprobs)}
+    return "completions", body | scores | {"prompt": list(request.tokens) if request.source is None else request.source}
+
+
+def _names(served: Served) -> dict[str, str]:
+    return {name: name for name in _EVERYWHERE} | _ALSO.get(served.owner, _OPENAI)
+
+
+def _sampling(served: Served, sampling: Sampling) -> dict[str, Any]:
+    names, neutral, values = _names(served), asdict(Sampling()), asdict(sampling)
+    values = {name: value for name, value in values.items() if name not in SWITCHED_BY or values[SWITCHED_BY[name]]}
+    if lacking := [name for name, value in values.items() if name not in names and value != neutral[name]]:
+        raise cannot(served, " or ".join(lacking))
+    values["logit_bias"] = {str(token): bias for token, bias in sampling.logit_bias} or None
+    # Neutral values go too, or the server would put its own defaults in their place.
+    return {theirs: values[ours] for ours, theirs in names.items() if values.get(ours) is not None}

@@ -1,1 +1,0 @@
-"""Private. What goes where: pure functions of a model's headers and a machine's description."""

@@ -1,0 +1,153 @@
+"""DeepSpeed's ZeRO-3: each rank keeps a part of every weight, and all ranks take every step together."""
+
+import json
+import os
+import socket
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import deepspeed
+import numpy as np
+import torch
+import torch.distributed as distributed
+
+from loadstone.engine.runtime import Rows, Span
+from loadstone.runtimes.deepspeed.building import build_nvme_reader
+from loadstone.runtimes.torch.files import map_tensor
+from loadstone.runtimes.torch.loading import Builder
+from loadstone.runtimes.torch.meta_init import load_hollow
+from loadstone.runtimes.torch.runtime import TorchRuntime
+from loadstone.tasks import Report
+
+if TYPE_CHECKING:
+    from loadstone.runtimes.configs import TorchRecipe, Zero
+
+_STEP_TIMEOUT = timedelta(minutes=10)  # a last resort: the server watches the ranks, and ends all if one goes
+_IDLE_TIMEOUT = timedelta(days=3650)
+
+
+class ZeroRuntime(TorchRuntime):
+    """Rank 0 is called like any runtime, and tells the others, which are in `follow`."""
+
+    _mode = torch.no_grad  # DeepSpeed swaps tensors in and out of parameters, which inference mode forbids
+
+    def __init__(self, recipe: "TorchRecipe", report: Report) -> None:
+        assert recipe.zero is not None
+        self._zero, self._leading = recipe.zero, False
+        super().__init__(recipe, report)  # every rank makes its trial steps by itself
+        self._leading = self._zero.rank == 0 and self._zero.ranks > 1
+        self.facts = replace(self.facts, parks=False)  # every rank would need the copy, and memory is short
+
+    def run(self, spans: Sequence[Span]) -> list[Rows]:
+        self._tell("run", [(s.sequence, s.position, np.asarray(s.content).tolist(), s.logits) for s in spans])
+        return super().run(spans)
+
+    def cut(self, sequence: int, length: int) -> int:
+        self._tell("cut", sequence, length)
+        return super().cut(sequence, length)
+
+    def copy(self, source: int, target: int) -> None:
+        self._tell("copy", source, target)
+        super().copy(source, target)
+
+    def follow(self) -> None:
+        while True:
+            verb, *arguments = json.loads(self._broadcast(None))
+            if verb == "run":
+                self.run([Span(number, at, _content(values), logits) for number, at, values, logits in arguments[0]])
+            else:
+                {"cut": self.cut, "copy": self.copy}[verb](*arguments)
+
+    def _tell(self, *command: object) -> None:
+        if self._leading:
+            self._broadcast(json.dumps(command).encode())  # not a pickle, as it may cross a network
+
+    def _broadcast(self, data: bytes | None) -> bytes:
+        size = torch.tensor(len(data or b""))
+        distributed.broadcast(size, 0, self._commands)
+        buffer = bytearray(data or int(size))
+        distributed.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), 0, self._commands)
+        return bytes(buffer)
+
+    def _load(self, recipe: "TorchRecipe", report: Report) -> tuple[Any, tuple[str, ...]]:
+        assert recipe.scratch is not None
+        zero, folder = self._zero, recipe.scratch / f"rank-{self._zero.rank}"
+        folder.mkdir()
+        if zero.offload == "nvme":
+            report("Building DeepSpeed's NVMe reader, which takes up to a minute the first time", None)
+            build_nvme_reader()
+        hollow = load_hollow(Builder(recipe, self._dtype), folder, report)
+        report("Waiting for the other ranks", None)
+        self._join(zero)
+        report("Sharing out the weights", None)
+        model = hollow.model
+        for block in hollow.blocks.values():
+            for name, extent in block.items():
+                model.get_parameter(name).data = map_tensor(extent, writable=True)
+        config = _config(
+            zero, self._dtype, folder, self._device.type == "cuda", [p.numel() for p in model.parameters()]
+        )
+        deepspeed.zero.Init(module=model, config_dict_or_path=config, dtype=self._dtype)
+        hollow.converted.unlink(missing_ok=True)
+        self._engine = deepspeed.initialize(model=model, config=config)[0]
+        self._engine.eval()
+        return model, hollow.notes
+
+    def _forward(self, **inputs: Any) -> Any:
+        return self._engine(**inputs)
+
+    def _join(self, zero: "Zero") -> None:
+        on_gpu = self._device.type == "cuda"
+        os.environ |= {
+            "RANK": str(zero.rank),
+            "WORLD_SIZE": str(zero.ranks),
+            "LOCAL_RANK": str(self._device.index or 0),
+        }
+        if on_gpu:
+            torch.cuda.set_device(self._device)
+        if isinstance(zero.meeting, Path):
+            store = distributed.FileStore(str(zero.meeting), zero.ranks)
+        else:
+            # Left to itself, it would listen on every interface.
+            listener = socket.create_server(zero.meeting).detach() if zero.rank == 0 else None
+            store = distributed.TCPStore(
+                *zero.meeting, zero.ranks, zero.rank == 0, _STEP_TIMEOUT, master_listen_fd=listener, use_libuv=False
+            )
+        backend = "nccl" if on_gpu else "gloo"
+        distributed.init_process_group(
+            backend, store=store, rank=zero.rank, world_size=zero.ranks, timeout=_STEP_TIMEOUT
+        )
+        self._commands = distributed.new_group(backend="gloo", timeout=_IDLE_TIMEOUT)
+        # It takes a minute to compile, and only speeds up sums of gradients.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        if not on_gpu:  # it asks whether oneDNN has the type. Without oneDNN, torch computes in it all the same
+            deepspeed.get_accelerator().is_fp16_supported = lambda: True
+        deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False)
+
+
+def _content(values: list[Any]) -> Sequence[int] | Rows:
+    return np.array(values, np.float32) if isinstance(values[0], list) else values
+
+
+def _config(zero: "Zero", dtype: torch.dtype, folder: Path, on_gpu: bool, sizes: list[int]) -> dict[str, Any]:
+    offload: dict[str, Any] = {"device": zero.offload, "pin_memory": on_gpu and zero.offload == "cpu"}
+    if zero.offload == "nvme":
+        buffer_size = -(-max(sizes) // zero.ranks) + 1024
+        offload |= {"nvme_path": str(folder), "buffer_count": zero.BUFFERS, "buffer_size": buffer_size, "max_in_cpu": 0}
+    return {
+        "train_micro_batch_size_per_gpu": 1,
+        "fp16": {"enabled": dtype == torch.float16},
+        "bf16": {"enabled": dtype == torch.bfloat16},
+        "zero_optimization": {
+            "stage": 3,
+            "offload_param": offload,
+            # Its defaults would keep a billion weights whole on each rank.
+            "stage3_max_live_parameters": 2 * max(sizes),
+            "stage3_max_reuse_distance": 0,
+            "stage3_prefetch_bucket_size": max(sizes) if on_gpu else 0,
+            "stage3_param_persistence_threshold": 0,
+        },
+    }

@@ -1,0 +1,1 @@
+"""PyTorch with the weights streamed from RAM or disk, a block at a time."""

@@ -1,0 +1,204 @@
+"""llama.cpp, through llama-cpp-python's low-level API."""
+
+import ctypes
+import os
+import re
+import sys
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import llama_cpp as llama
+import numpy as np
+from numpy.typing import NDArray
+
+from loadstone.engine.runtime import CPU_STEP, GPU_STEP, Adapter, Rows, RuntimeFacts, Span
+from loadstone.errors import LoadError, OutOfMemoryError
+from loadstone.runtimes.llama_cpp.embeds import RowBatch
+from loadstone.runtimes.llama_cpp.threads import choose_threads
+from loadstone.tasks import Report
+
+if TYPE_CHECKING:
+    from loadstone.runtimes.configs import GgmlRecipe
+
+_SEQUENCES = 32  # they share the context, and cost nothing else
+_RECURRENT_SEQUENCES = 8  # each has a state of its own
+_FLASH_ATTENTION = {"auto": -1, "off": 0, "on": 1}
+_CACHE_TYPES = {"f16": llama.GGML_TYPE_F16, "q8_0": llama.GGML_TYPE_Q8_0, "q4_0": llama.GGML_TYPE_Q4_0}
+_NO_MEMORY = "(failed|unable) to allocate|out of memory|insufficient memory|Cannot allocate memory|bad_alloc"
+_BYTES = ctypes.POINTER(ctypes.c_uint8)
+_WARNING, _ERROR = 3, 4  # ggml.h's levels; the binding's own table is out of date
+
+
+class GgmlRuntime:
+    def __init__(self, recipe: "GgmlRecipe", report: Report) -> None:
+        self._errors: list[str] = []
+        self._log = llama.llama_log_callback(self._on_log)  # kept, because C holds only its address
+        llama.llama_log_set(self._log, ctypes.c_void_p(0))
+        llama.llama_backend_init()
+        on_gpu = recipe.gpu_layers != 0
+        step = GPU_STEP if on_gpu else CPU_STEP
+        self.model = self._load(recipe, report)
+
+        settings = llama.llama_context_default_params()
+        settings.n_ctx = recipe.context_length
+        settings.n_batch = settings.n_ubatch = step
+        recurrent = llama.llama_model_is_recurrent(self.model) or llama.llama_model_is_hybrid(self.model)
+        settings.n_seq_max = _RECURRENT_SEQUENCES if recurrent else min(_SEQUENCES, recipe.context_length)
+        settings.flash_attn_type = _FLASH_ATTENTION[recipe.flash_attention]
+        settings.type_k = _CACHE_TYPES[recipe.cache_type]
+        # Only flash attention reads quantized values.
+        settings.type_v = _CACHE_TYPES["f16" if recipe.flash_attention == "off" else recipe.cache_type]
+        settings.kv_unified = True  # one pool, so that a single request can use all of the context
+        settings.swa_full = True  # keeps what a sliding window has passed, so that a chat can be cut back
+        settings.n_threads = settings.n_threads_batch = recipe.threads
+        settings.offload_kqv = settings.op_offload = on_gpu
+        context = llama.llama_init_from_model(self.model, settings)
+        if not context:
+            raise self._failure(
+                f"llama.cpp could not set up a context of {recipe.context_length:,} tokens: {self._said()} "
+                + ("Lower context_length or gpu_layers." if recipe.cache_type == "f16" else "Unset cache_type.")
+            )
+        self._context, self._memory = context, llama.llama_get_memory(context)
+        self._threads = self._most_threads = recipe.threads
+        # A GPU's steps are not over when llama_decode returns, and a disk's take what the disk takes.
+        chooses = recipe.may_use_fewer_threads and recipe.threads > 1 and not (on_gpu or recipe.from_disk)
+        self._chooser = choose_threads(recipe.threads) if chooses else None
+        if self._chooser:
+            next(self._chooser)
+        self._window = llama.llama_model_n_swa(self.model)
+        self._token_batch, self._row_batch = llama.llama_batch_init(step, 0, 1), RowBatch(self.model, step)
+        self.facts = RuntimeFacts(
+            device=recipe.device,
+            context_length=recipe.context_length,
+            sequences=settings.n_seq_max,
+            recurrent=recurrent,
+            checks_guesses=not recurrent,
+            parks=not recurrent,
+            step_tokens=min(step, llama.llama_n_batch(context)),
+            vocabulary_size=llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(self.model)),
+            width=self._row_batch.width,
+        )
+        self._adapter: llama.llama_adapter_lora_p | None = None
+        # Pages the weights in now, and shows a model that cannot run before it is called loaded.
+        self.run([Span(0, 0, [0], 1)])
+        self.cut(0, 0)
+
+    def run(self, spans: Sequence[Span]) -> list[Rows]:
+        # A llama_batch holds ids or rows, never both.
+        rows = [span for span in spans if isinstance(span.content, np.ndarray)]
+        tokens = [span for span in spans if not isinstance(span.content, np.ndarray)]
+        if rows:
+            self._row_batch.fill(rows)
+        logits = self._decode(self._row_batch.batch, rows) | self._decode(self._token_batch, tokens)
+        return [logits[span.sequence] for span in spans]
+
+    def cut(self, sequence: int, length: int) -> int:
+        if length and llama.llama_memory_seq_rm(self._memory, sequence, length, -1):
+            # Cells behind a sliding window may have been given to another sequence.
+            oldest = llama.llama_memory_seq_pos_min(self._memory, sequence)
+            if 0 <= oldest <= (max(0, length - self._window) if self._window else length):
+                return length
+        llama.llama_memory_seq_rm(self._memory, sequence, -1, -1)
+        return 0
+
+    def copy(self, source: int, target: int) -> None:
+        llama.llama_memory_seq_cp(self._memory, source, target, -1, -1)
+
+    def snapshot_bytes(self, sequence: int) -> int:
+        return int(llama.llama_state_seq_get_size(self._context, sequence))
+
+    def snapshot(self, sequence: int) -> NDArray[np.uint8]:
+        state = np.empty(self.snapshot_bytes(sequence), np.uint8)
+        llama.llama_state_seq_get_data(self._context, state.ctypes.data_as(_BYTES), len(state), sequence)
+        return state
+
+    def restore(self, sequence: int, snapshot: NDArray[np.uint8]) -> bool:
+        return bool(
+            llama.llama_state_seq_set_data(self._context, snapshot.ctypes.data_as(_BYTES), len(snapshot), sequence)
+        )
+
+    def set_adapter(self, adapter: Adapter | None) -> None:
+        self._errors.clear()
+        loaded = llama.llama_adapter_lora_init(self.model, os.fsencode(adapter.path)) if adapter else None
+        if adapter and not loaded:
+            raise LoadError(f"llama.cpp cannot apply the LoRA {adapter.name}: {self._said()}")
+        adapters, scales = (
+            (llama.llama_adapter_lora_p_ctypes * 1)(loaded),
+            (ctypes.c_float * 1)(adapter.scale if adapter else 0),
+        )
+        llama.llama_set_adapters_lora(self._context, adapters, int(adapter is not None), scales)
+        if self._adapter:
+            llama.llama_adapter_lora_free(self._adapter)
+        self._adapter = loaded
+
+    def _decode(self, batch: llama.llama_batch, spans: Sequence[Span]) -> dict[int, Rows]:
+        if not spans:
+            return {}
+        index = 0
+        for span in spans:
+            count = len(span.content)
+            for offset in range(count):
+                if batch.token:
+                    batch.token[index] = span.content[offset]
+                    batch.pos[index] = span.position + offset
+                batch.n_seq_id[index] = 1
+                batch.seq_id[index][0] = span.sequence
+                batch.logits[index] = offset >= count - span.logits
+                index += 1
+        batch.n_tokens = index
+        started = time.perf_counter()
+        if status := llama.llama_decode(self._context, batch):
+            raise RuntimeError(f"llama_decode returned {status}: {self._said()}")
+        if self._chooser and index == 1:
+            self._use_threads(self._chooser.send(time.perf_counter() - started))
+        wanted = sum(span.logits for span in spans)
+        logits = np.empty((wanted, self.facts.vocabulary_size), np.float32)
+        if wanted:  # the rows come in the order of the batch
+            ctypes.memmove(logits.ctypes.data, llama.llama_get_logits(self._context), logits.nbytes)
+        results, start = {}, 0
+        for span in spans:
+            results[span.sequence] = logits[start : start + span.logits]
+            start += span.logits
+        return results
+
+    def _use_threads(self, count: int) -> None:
+        if count != self._threads:
+            self._threads = count
+            llama.llama_set_n_threads(self._context, count, self._most_threads)
+
+    def _load(self, recipe: "GgmlRecipe", report: Report) -> llama.llama_model_p:
+        def on_progress(fraction: float, _: object) -> bool:
+            report("Reading the weights", fraction)
+            return True
+
+        settings = llama.llama_model_default_params()
+        settings.n_gpu_layers = recipe.gpu_layers
+        if recipe.gpu_split:
+            self._split = (ctypes.c_float * llama.llama_max_devices())(*recipe.gpu_split)
+            settings.tensor_split = self._split
+        if recipe.from_disk:
+            settings.use_extra_bufts = False  # those are rearranged copies, which cannot be read again from the file
+        if recipe.copy_weights:
+            settings.load_mode = llama.LLAMA_LOAD_MODE_NONE
+        settings.progress_callback = progress = llama.llama_progress_callback(on_progress)
+        self._progress = progress
+        model = llama.llama_model_load_from_file(os.fsencode(recipe.path), settings)
+        if not model:
+            raise self._failure(f"llama.cpp cannot load {recipe.path.name}: {self._said()}")
+        return model
+
+    def _failure(self, message: str) -> LoadError:
+        if failed := next((line for line in self._errors if re.search(_NO_MEMORY, line)), None):
+            return OutOfMemoryError(message, on_gpu=bool(re.search("cuda|rocm|hip|metal|vulkan", failed.lower())))
+        return LoadError(message)
+
+    def _on_log(self, level: int, text: bytes, _: object) -> None:
+        line = text.decode(errors="replace").strip()
+        if level in (_WARNING, _ERROR):
+            print(line, file=sys.stderr)
+        if level == _ERROR:
+            self._errors.append(line)
+
+    def _said(self) -> str:
+        return (self._errors[0].rstrip(".") if self._errors else "it gave no reason") + "."

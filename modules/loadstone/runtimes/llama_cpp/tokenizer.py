@@ -1,0 +1,59 @@
+"""The tokenizer inside a GGUF file."""
+
+import ctypes
+import os
+from pathlib import Path
+
+import llama_cpp as llama
+
+from loadstone.engine.tokenizers.base import Vocabulary, VocabularyFacts
+from loadstone.errors import LoadError
+
+
+def read_vocabulary(path: Path) -> Vocabulary:
+    settings = llama.llama_model_default_params()
+    settings.vocab_only = True
+    if not (model := llama.llama_model_load_from_file(os.fsencode(path), settings)):
+        raise LoadError(f"llama.cpp cannot read the tokenizer in {path.name}. Load the model to see why.")
+    return GgmlVocabulary(model)
+
+
+class GgmlVocabulary(Vocabulary):
+    def __init__(self, model: llama.llama_model_p) -> None:
+        self._vocabulary = vocabulary = llama.llama_model_get_vocab(model)
+        tokens = range(llama.llama_vocab_n_tokens(vocabulary))
+        bos = llama.llama_vocab_bos(vocabulary)
+        named = {"bos_token": bos, "eos_token": llama.llama_vocab_eos(vocabulary)}
+        template = llama.llama_model_chat_template(model, None)
+        is_world = llama.llama_vocab_type(vocabulary) == llama.LLAMA_VOCAB_TYPE_RWKV
+        self.facts = VocabularyFacts(
+            control_tokens={self._spelling(t): t for t in tokens if llama.llama_vocab_is_control(vocabulary, t)},
+            named_tokens={name: self._spelling(token) for name, token in named.items() if token in tokens},
+            end_tokens=frozenset(token for token in tokens if llama.llama_vocab_is_eog(vocabulary, token)),
+            automatic_bos=bos if llama.llama_vocab_get_add_bos(vocabulary) and bos in tokens else None,
+            adds_first_space=b"".join(map(self.piece, self.split("a"))) == b" a",
+            # RWKV's files hold the name of a format there, not Jinja.
+            chat_template=template.decode(errors="replace") if template and b"{" in template else None,
+            turn_gap="\n\n" if is_world else "\n",
+        )
+
+    def split(self, text: str) -> list[int]:
+        data, room = text.encode(), len(text) + 8
+        while True:
+            tokens = (llama.llama_token * room)()
+            count = llama.llama_tokenize(self._vocabulary, data, len(data), tokens, room, False, True)
+            if count >= 0:
+                return list(tokens[:count])
+            room = -count
+
+    def piece(self, token: int) -> bytes:
+        room = 64
+        while True:
+            buffer = ctypes.create_string_buffer(room)
+            count = llama.llama_token_to_piece(self._vocabulary, token, buffer, room, 0, True)
+            if count >= 0:
+                return buffer.raw[:count]
+            room = -count
+
+    def _spelling(self, token: int) -> str:
+        return self.piece(token).decode(errors="replace")

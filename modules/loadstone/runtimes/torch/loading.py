@@ -1,0 +1,207 @@
+"""Chooses torch's device, and has transformers build the model on it."""
+
+import copy
+import logging
+import warnings
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any, Protocol
+
+import torch
+import transformers.modeling_utils  # noqa: F401 (the slow part of transformers, which would otherwise come later)
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, BitsAndBytesConfig, GenerationConfig
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+from loadstone.errors import LoadError
+from loadstone.extension import ModelFiles
+from loadstone.extension.script import Script, ScriptLoadError, describe, extension_in, import_script
+from loadstone.formats.extents import Extent, locate
+from loadstone.formats.weight_files import reads_in_place
+from loadstone.formats.weights import load_torch_file
+from loadstone.runtimes.placement import Place
+from loadstone.runtimes.torch.files import Deferred, read_tensor
+from loadstone.runtimes.torch.modules import device_map, parameter_blocks
+from loadstone.runtimes.torch.packed import load_packed
+from loadstone.tasks import Report
+from loadstone.units import format_names
+
+if TYPE_CHECKING:
+    from loadstone.runtimes.configs import TorchRecipe
+
+
+class DeviceWish(Protocol):
+    @property
+    def device(self) -> str: ...
+    @property
+    def expected_gpu(self) -> str | None: ...
+    @property
+    def cpu_dtype(self) -> str: ...
+
+
+def choose_device(recipe: DeviceWish, planned: Place = "cpu") -> tuple[torch.device, str, tuple[str, ...]]:
+    """The device, its name for people, and anything that they should know about the choice."""
+    if recipe.device != "cpu":
+        if torch.cuda.is_available():  # ROCm builds answer here too
+            index = planned
+            if not isinstance(index, int) or index >= torch.cuda.device_count():
+                index = max(range(torch.cuda.device_count()), key=lambda index: torch.cuda.mem_get_info(index)[0])
+            name = f"{torch.cuda.get_device_name(index)} ({'ROCm' if torch.version.hip else 'CUDA'})"
+            return torch.device("cuda", index), name, ()
+        if torch.backends.mps.is_available():
+            return torch.device("mps"), "Apple GPU (MPS)", ()
+    why = (
+        f"PyTorch {torch.__version__} cannot use the {recipe.expected_gpu}. Update the driver, or install the "
+        "PyTorch build for this card."
+        if recipe.expected_gpu
+        else "PyTorch finds no GPU here. Set device to auto or cpu."
+    )
+    if recipe.device == "gpu":
+        raise LoadError(why)
+    unplanned = recipe.device == "auto" and recipe.expected_gpu
+    return torch.device("cpu"), "CPU", (f"It runs on the CPU, in {recipe.cpu_dtype}: {why}",) if unplanned else ()
+
+
+def load_model(
+    recipe: "TorchRecipe", device: torch.device, dtype: torch.dtype, report: Report
+) -> tuple[Any, tuple[str, ...]]:
+    if recipe.custom:
+        return _from_extension(*recipe.custom, ModelFiles(recipe.folder, str(device), dtype)), ()
+    builder, notes = Builder(recipe, dtype), tuple[str, ...]()
+    places = _places(recipe, builder, device)
+    if recipe.checkpoint.packed:
+        build = partial(builder.build, "cpu")
+        model, unused, notes = load_packed(recipe, builder.skeleton(), build, device, places, dtype, report)
+    elif places:
+        # Given the folder, accelerate reads blocks on disk from the model's own files. Otherwise it copies them.
+        state = (
+            None if "disk" in places.values() and reads_in_place(recipe.entry_file, recipe.folder) else builder.state()
+        )
+        model, unused = builder.build(device_map(builder.skeleton(), places, device), state)
+        for parameter in model.parameters() if state is None else ():
+            if parameter.is_cpu:  # it is only mapped so far
+                parameter.data.flatten()[::1024].sum()
+    else:
+        model, unused = builder.build(device, builder.state())
+    return model.eval(), notes + builder.notes_on(unused)
+
+
+def _from_extension(script: Script, loader: str, files: ModelFiles) -> Any:
+    try:
+        return extension_in(import_script(script)).hooks.loaders[loader].load(files).eval()
+    except (MemoryError, torch.OutOfMemoryError):
+        raise
+    except (Exception, SystemExit) as error:
+        raise ScriptLoadError(f"The extension {script.name} failed in its loader: {describe(error)}") from None
+
+
+def _places(recipe: "TorchRecipe", builder: "Builder", device: torch.device) -> dict[str, Place]:
+    """Each block's, by its path. Empty if all is on one device."""
+    if not (planned := recipe.placement.blocks):
+        return {}
+    if device.type == "cpu":  # as planned, or because the GPU turned out to be unusable
+        planned = tuple(place if place == "disk" else "cpu" for place in planned)
+    # The files may hold blocks that the model does not use, such as those for drafting tokens.
+    return {path: planned[min(at, len(planned) - 1)] for at, path in enumerate(parameter_blocks(builder.skeleton()))}
+
+
+class Builder:
+    def __init__(self, recipe: "TorchRecipe", dtype: torch.dtype) -> None:
+        # bitsandbytes says the same thing at every matrix product: that it casts the input.
+        logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
+        warnings.filterwarnings("ignore", module="bitsandbytes")
+        self._recipe, self._dtype = recipe, dtype
+        self._class, self._config = _class_and_config(recipe)
+
+    def skeleton(self) -> Any:
+        with torch.device("meta"):
+            return self._class(copy.deepcopy(self._config))
+
+    def state(self, read: Callable[[Extent], torch.Tensor] = read_tensor) -> dict[str, Any]:
+        """Each tensor is read when its turn comes. A mapped file would stay in memory beside what is made of it."""
+        tensors = self._recipe.checkpoint.tensors
+        extents = locate(tensors)
+        others = dict.fromkeys(info.path for name, info in tensors.items() if name not in extents)
+        state = {name: tensor for path in others for name, tensor in load_torch_file(path).items()}
+        return state | {name: Deferred(read, extent) for name, extent in extents.items()}
+
+    def build(self, where: object, state: object) -> tuple[Any, set[str]]:
+        """On a device or a device map. Also returns the names that the model had no place for."""
+        recipe = self._recipe
+        options: dict[str, Any] = {} if state is None else {"state_dict": state}
+        if recipe.bitsandbytes:
+            options["quantization_config"] = BitsAndBytesConfig(
+                **recipe.bitsandbytes, bnb_4bit_compute_dtype=self._dtype,
+                llm_int8_enable_fp32_cpu_offload=isinstance(where, dict),  # blocks off the GPU stay floats
+            )  # fmt: skip
+        model, outcome = self._class.from_pretrained(
+            recipe.folder if state is None else None,
+            config=self._config,
+            dtype=self._dtype,
+            device_map=where if isinstance(where, dict) else {"": where},
+            offload_folder=recipe.scratch,
+            generation_config=GenerationConfig(),  # sampling is ours
+            use_kernels=False,  # on a GPU it would otherwise look for code to fetch from the hub
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # reported below, with names
+            **options,
+        )
+        # transformers fills such gaps with random numbers and carries on.
+        if missing := sorted(outcome["missing_keys"]):
+            raise LoadError(f"{recipe.checkpoint.lacks(missing)} Download the model again.")
+        if mismatched := sorted(key for key, *_ in outcome["mismatched_keys"]):
+            raise LoadError(
+                f"config.json calls for other shapes than {recipe.entry_file.name} has "
+                f"({format_names(mismatched, 3)}). Use the config.json that came with these weights."
+            )
+        return model, set(outcome["unexpected_keys"])
+
+    def notes_on(self, unused: set[str]) -> tuple[str, ...]:
+        surplus = f"config.json has no place for these tensors: {format_names(sorted(unused), 3)}."
+        if unused and self._recipe.strict:
+            raise LoadError(f"{surplus} Use the config.json, or the base model, that goes with these weights.")
+        return (surplus,) if unused else ()
+
+
+def _class_and_config(recipe: "TorchRecipe") -> tuple[Any, Any]:
+    stored = _with_special_floats(recipe.checkpoint.config)
+    kind, own_code = stored.get("model_type"), stored.get("auto_map") or {}
+    config_class = CONFIG_MAPPING[kind] if kind in CONFIG_MAPPING else None  # noqa: SIM401 (its `get` finds nothing)
+    if recipe.trust_remote_code and "AutoModelForCausalLM" in own_code:
+        model_class = get_class_from_dynamic_module(own_code["AutoModelForCausalLM"], recipe.folder)
+        if "AutoConfig" in own_code:
+            config_class = get_class_from_dynamic_module(own_code["AutoConfig"], recipe.folder)
+        return model_class, (config_class or model_class.config_class).from_dict(dict(stored))
+    if config_class is None or config_class not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise LoadError(
+            "This model needs to run Python code from its own folder. If you trust its author, start Loadstone "
+            "with --trust-remote-code."
+            if own_code
+            else f"transformers has no text generator for the model_type '{kind}' in config.json. Try a GGUF of it."
+        )
+    config, model_class = (
+        config_class.from_dict(_without_code_choices(stored)),
+        MODEL_FOR_CAUSAL_LM_MAPPING[config_class],
+    )
+    # Some models with vision are run by a class for their text part alone.
+    is_text_part = model_class.config_class is config.sub_configs.get("text_config")
+    return model_class, config.get_text_config() if is_text_part else config
+
+
+def _with_special_floats(value: Any) -> Any:
+    """JSON has no infinity, so transformers writes {"__float__": "Infinity"}, as in Mamba 2's time_step_limit."""
+    if isinstance(value, list):
+        return [_with_special_floats(item) for item in value]
+    if not isinstance(value, Mapping):
+        return value
+    if value.get("__float__") in ("Infinity", "-Infinity", "NaN"):
+        return float(value["__float__"])
+    return {key: _with_special_floats(item) for key, item in value.items()}
+
+
+def _without_code_choices(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A config can name kernels for transformers to fetch and run."""
+    return {
+        key: _without_code_choices(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if "_implementation" not in key and key != "auto_map"
+    }

@@ -1,1 +1,0 @@
-"""Private. Imports an extension's script, in the web process or in a worker."""

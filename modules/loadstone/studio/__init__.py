@@ -1,1 +1,0 @@
-"""Private. Training soft prompts, and finding out what they do."""

@@ -1,1 +1,0 @@
-"""Private. The inside of a training process. Nothing else imports it, because it imports torch."""

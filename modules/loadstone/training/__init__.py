@@ -1,0 +1,1 @@
+"""Training soft prompts, and finding out what they do."""

@@ -1,0 +1,126 @@
+"""Starts, stops and resumes training runs, one at a time. Whatever can be refused is refused before one starts."""
+
+import random
+import threading
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+
+from loadstone.errors import BusyError, LoadstoneError
+from loadstone.models.manager import ModelManager
+from loadstone.settings import Settings
+from loadstone.softprompts.library import SoftPromptLibrary
+from loadstone.softprompts.soft_prompt import Rows
+from loadstone.tasks import Task
+from loadstone.training.data_files import bundled_questions
+from loadstone.training.examples import Dataset, split
+from loadstone.training.messages import Plan, State
+from loadstone.training.options import MACHINE_OPTIONS, TrainingOptions, parse_options
+from loadstone.training.plans import plan_training
+from loadstone.training.runs import Run, RunStore
+from loadstone.training.session import Session, has_soft_prompt_of
+
+_STEPS, _DISTILLING_STEPS = 60, 120
+
+
+class Training:
+    def __init__(self, settings: Settings, models: ModelManager, library: SoftPromptLibrary) -> None:
+        self.runs = RunStore(settings.data_dir / "training")
+        self.latest: tuple[Run, Task] | None = None
+        self._settings, self._models, self._library = settings, models, library
+        self._starting = threading.Lock()
+
+    def start(
+        self, name: str, model: str, data: Dataset | None, system_prompt: str, given: Mapping[str, object], *,
+        in_background: bool = False,
+    ) -> tuple[Run, Task]:  # fmt: skip
+        """With a system prompt, `data` holds only questions, and may be left out."""
+        system_prompt, options = system_prompt.strip(), parse_options(given)
+        if data is None and not system_prompt:
+            raise LoadstoneError("There is nothing to learn from. Give examples, a text or a system prompt.")
+        if "reply_length" in options and not system_prompt:
+            raise LoadstoneError("reply_length is only for learning a system prompt. Unset it.")
+        self._library.check_free(name)
+        start = self._library.get(options["start_from"]).rows if "start_from" in options else None
+        if start is not None and options.setdefault("vectors", len(start)) != len(start):
+            raise LoadstoneError(
+                f"{options['start_from']} has {len(start)} vectors, which training keeps. Unset vectors."
+            )
+        options = {
+            "steps": _DISTILLING_STEPS if system_prompt else _STEPS,
+            "vectors": TrainingOptions.vectors,
+        } | options
+        data = data or bundled_questions()
+        trained, held_out = split(data.examples, options.get("held_out"), options.get("seed", 0))
+        run = Run(name.strip(), self._models.catalog.get(model).name, options, data.name, "examples", system_prompt)
+        run.method = "system prompt" if system_prompt else "text" if trained[0].text else "examples"
+        run.notes, run.held_out_count = list(data.notes), len(held_out)
+        if (seen := run.steps * options.get("batch_size", TrainingOptions.batch_size)) < len(trained):
+            run.notes.append(f"Its steps reach {seen:,} of the {len(trained):,} examples. Raise steps to use more.")
+            trained = random.Random(options.get("seed", 0)).sample(trained, seen)
+        with self._starting:
+            self._require_idle()
+            self.runs.clear_abandoned()
+            self.runs.save_examples(run, "trained", trained)
+            self.runs.save_examples(run, "held-out", held_out)
+            return self._launch(run, start, in_background)
+
+    def resume(self, wanted: str, given: Mapping[str, object], *, in_background: bool = False) -> tuple[Run, Task]:
+        run, changes = self.runs.get(wanted), parse_options(given)
+        if fixed := sorted(changes.keys() - {*MACHINE_OPTIONS}):
+            raise LoadstoneError(f"A run keeps its {fixed[0]}. Only {', '.join(MACHINE_OPTIONS)} can change.")
+        if run.state != "unfinished":
+            raise LoadstoneError(f"{run.name} has ended. To train it further, start a new run from its soft prompt.")
+        run.options |= changes
+        with self._starting:
+            self._require_idle()
+            return self._launch(run, None, in_background)
+
+    def forget(self, wanted: str) -> None:
+        with self._starting:
+            if self.latest and self.latest[0].id == wanted:
+                self._require_idle()
+                run, self.latest = self.latest[0], None
+            else:
+                run = self.runs.get(wanted)
+            self.runs.forget(run)
+
+    def is_in_library(self, run: Run) -> bool:
+        return has_soft_prompt_of(self._library, run)
+
+    def stop(self) -> None:
+        """Returns when what it has learnt is saved."""
+        if latest := self.latest:
+            latest[1].cancel()
+            latest[1].ended.wait(10)
+
+    def _require_idle(self) -> None:
+        if self.latest and self.latest[1].running:
+            raise BusyError(f"{self.latest[0].name} is still being trained. Wait for it, or stop it.")
+
+    def _launch(self, run: Run, start: Rows | None, in_background: bool) -> tuple[Run, Task]:
+        self.latest = run, Task(f"Training {run.name}").start(partial(self._work, run, start, in_background))
+        return self.latest
+
+    def _work(self, run: Run, start: Rows | None, in_background: bool, task: Task) -> None:
+        try:
+            with self.runs.holding(run):
+                arrays = self.runs.arrays(run) if run.checks else {}
+                plan = replace(self._plan(run, start, task), in_background=in_background)
+                if run.best:
+                    state = State(len(run.losses), arrays["rows"], arrays["memory"])
+                    plan = replace(plan, start=state.rows, resumed=state, best=(run.best[1], arrays["best"]))
+                limits, spare = self._settings.limits, self._models.spare
+                Session(run, arrays, self.runs, self._library).follow(plan, limits, spare, task)
+        finally:
+            if not run.checks:  # there is nothing to resume from
+                self.runs.forget(run)
+
+    def _plan(self, run: Run, start: Rows | None, task: Task) -> Plan:
+        options = TrainingOptions(**run.options)
+        task.report("Planning")
+        self._models.free_unused(task)
+        loader, job = self._models.job_beside(run.model, {"device": options.device, "threads": options.threads}, task)
+        route = plan_training(job, options.precision, loader.name)
+        trained, held_out = self.runs.examples(run, "trained"), self.runs.examples(run, "held-out")
+        return Plan(route, options, trained, held_out, run.system_prompt, start)

@@ -1,0 +1,58 @@
+"""What a training process is given, and what it sends back."""
+
+from dataclasses import dataclass
+
+from loadstone.softprompts.soft_prompt import Rows
+from loadstone.training.examples import Example
+from loadstone.training.options import TrainingOptions
+from loadstone.training.plans import TrainingRoute
+
+
+@dataclass(frozen=True)
+class State:
+    """All that it takes to go on after a step. The order of the examples follows from the seed."""
+
+    step: int
+    rows: Rows
+    memory: Rows  # the optimizer's
+
+
+@dataclass(frozen=True)
+class Plan:
+    route: TrainingRoute
+    options: TrainingOptions
+    trained: tuple[Example, ...]
+    held_out: tuple[Example, ...]
+    system_prompt: str = ""  # if given, the examples are questions, and the model's replies under it are learnt
+    start: Rows | None = None
+    resumed: State | None = None
+    best: tuple[float, Rows] | None = None  # the lowest held-out loss before it was resumed, and that step's rows
+    in_background: bool = False  # it leaves the CPU to whatever else wants it
+
+
+@dataclass(frozen=True)
+class Begun:
+    device: str
+    notes: tuple[str, ...]
+    learning_rate: float
+    loss_without: float
+    held_out: tuple[Example, ...]  # with their replies
+    questions: tuple[str, ...]
+    replies_without: tuple[str, ...]
+    prompt_tokens: int  # of the system prompt
+
+
+@dataclass(frozen=True)
+class Stepped:
+    state: State
+    loss: float | None  # None for the start, which is only checked
+    held_out_loss: float | None
+    replies: tuple[str, ...] | None
+
+
+@dataclass(frozen=True)
+class Finished:
+    pass
+
+
+Update = Begun | Stepped | Finished

@@ -1,0 +1,161 @@
+"""Chooses how a model is held for training. llama.cpp and most packed kernels have no backward pass."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from loadstone.engine.runtime import Adapter, Rows, Span
+from loadstone.errors import LoadError
+from loadstone.formats.tensors import TYPE_BYTES
+from loadstone.models.loaders.adapters import plan_adapter
+from loadstone.models.loaders.base import PACKED, Job
+from loadstone.models.loaders.gguf_source import gguf_source, vocabulary_source
+from loadstone.models.loaders.options import PLACEMENT
+from loadstone.models.loaders.pytorch import plan_torch
+from loadstone.models.loaders.quantized import plan_bitsandbytes
+from loadstone.models.loaders.weight_formats import DTYPES, TorchWay
+from loadstone.models.memory.budget import make_budget
+from loadstone.models.model import Route
+from loadstone.process.parent import run_job
+from loadstone.runtimes.configs import GgmlRecipe, TorchRecipe, VocabularySource
+from loadstone.tasks import Report
+from loadstone.units import format_bytes
+
+_PROBE = "The old bridge crosses the river just below the mill, and on market days it is crowded with carts."
+
+
+@dataclass(frozen=True)
+class GgufWeights:
+    """For transformers' GGUF reader, with what llama.cpp makes of one text, to check that reader by."""
+
+    path: Path
+    dtype: str
+    cpu_dtype: str
+    device: str
+    expected_gpu: str | None
+    probe_tokens: list[int]
+    probe_logits: Rows
+
+
+@dataclass(frozen=True)
+class TrainingRoute:
+    weights: TorchRecipe | GgufWeights
+    vocabulary: VocabularySource
+    adapter: Adapter | None
+    summary: str
+    notes: tuple[str, ...]
+    threads: int
+    context_length: int
+    end_tokens: frozenset[int]
+    spare_memory: int  # beside the weights
+
+
+def check_trainable(job: Job, precision: str) -> None:
+    entry = job.entry
+    job.require("torch")
+    if entry.kind == "rwkv":
+        raise LoadError(
+            f"{entry.name} runs on the rwkv package, which has no backward pass. Train on its transformers version: "
+            "the result applies to both."
+        )
+    if entry.kind == "gguf" and len(entry.files) > 1:
+        raise LoadError("transformers cannot read a split GGUF. Join it with `llama-gguf-split --merge`.")
+    if precision not in ("auto", *(possible := _possible(job))):
+        raise LoadError(
+            f"{entry.name} cannot be held as {precision}. Set precision to auto or {' or '.join(possible)}."
+        )
+
+
+def plan_training(job: Job, precision: str, chat_loader: str) -> TrainingRoute:
+    check_trainable(job, precision)
+    entry, gpu = job.entry, job.hardware.gpus[0] if job.hardware.gpus and job.device != "cpu" else None
+    budget = make_budget(job.hardware, {}, 0, use_gpus=gpu is not None)
+    free = budget.rooms[budget.main]
+    # A backward pass needs all of the model on one device, wherever the chat has it.
+    job = replace(job, options={k: v for k, v in job.options.items() if all(k != one.name for one in PLACEMENT)})
+    ways = [precision] if precision != "auto" else _best_first(job, gpu is not None, chat_loader)
+    # A quarter more than the weights is left for the backward pass, unless nothing smaller remains.
+    way = next((way for way in ways if _size(job, way) * 5 // 4 <= free), ways[-1])
+    if _size(job, way) > free:
+        raise LoadError(
+            f"Training needs {format_bytes(_size(job, way))} for the weights of {entry.name} as {way}, and "
+            f"{format_bytes(max(free, 0))} is free{f' on the {gpu.name}' if gpu else ''}. Unload the chat's model"
+            f"{', or set device to cpu' if gpu else ''}, or choose a smaller one."
+        )
+    notes = (f"The model is held as {way}, because {ways[0]} does not fit in memory.",) if way != ways[0] else ()
+    if entry.kind == "gguf":
+        recipe: TorchRecipe | GgufWeights = _gguf_weights(job, DTYPES[way], gpu.name if gpu else None)
+        summary = f"PyTorch, {entry.precision} unpacked to {DTYPES[way]} by transformers' GGUF reader"
+    else:
+        route = _torch_route(job, way)
+        assert isinstance(route.recipe, TorchRecipe)
+        recipe, summary = route.recipe, route.summary
+    return TrainingRoute(
+        recipe, vocabulary_source(job), plan_adapter(job, recipe), summary, notes, job.threads,
+        entry.context_length or 2**20, entry.end_tokens, free - _size(job, way),
+    )  # fmt: skip
+
+
+def _possible(job: Job) -> tuple[str, ...]:
+    kind = job.entry.kind
+    if kind in ("8bit", "4bit"):
+        return (kind,)
+    return "fp32", "bf16", "fp16", *(("packed",) if kind in PACKED else ("8bit", "4bit") if kind == "float" else ())
+
+
+def _best_first(job: Job, on_gpu: bool, chat_loader: str) -> list[str]:
+    possible = _possible(job)
+    if chat_loader in ("8bit", "4bit") and chat_loader in possible:
+        return [chat_loader]  # so that it learns the model that it will be used with
+    # A CPU is several times faster in float32. On a GPU, only weights that are stored so gain from it.
+    wide = not on_gpu or job.entry.precision == "float32"
+    order = (*(("fp32",) if wide else ()), _half(job) if on_gpu else "bf16", "packed", "4bit")
+    return [way for way in order if way in possible] or list(possible)
+
+
+def _half(job: Job) -> str:
+    """float16 is finer and runs on every card, but only a model that was saved in it is known not to overflow it."""
+    config = job.entry.checkpoint.config if job.entry.checkpoint else {}
+    stated = config.get("dtype") or config.get("torch_dtype")
+    return "fp16" if (job.entry.precision if job.entry.kind == "float" else stated) == "float16" else "bf16"
+
+
+def _size(job: Job, way: str) -> int:
+    if way in DTYPES:
+        return (job.entry.parameters or 0) * TYPE_BYTES[DTYPES[way]]
+    if way == "packed":  # two codes in a byte, or one, with scales and zero points
+        return (job.entry.parameters or 0) * (5 if job.checkpoint.bits <= 4 else 9) // 8 + _table_bytes(job)
+    return (job.entry.parameters or 0) * int(way[0]) // 8 + _table_bytes(job)
+
+
+def _table_bytes(job: Job) -> int:
+    """The embeddings and the head stay floats."""
+    return 4 * max(info.elements for info in job.checkpoint.plain.values())
+
+
+def _torch_route(job: Job, way: str) -> Route:
+    if way in DTYPES:
+        return plan_torch(job, TorchWay(DTYPES[way], DTYPES[way]))
+    if way == "packed":
+        label = f"{job.entry.precision} unpacked a layer at a time"
+        return plan_torch(
+            job,
+            TorchWay(DTYPES[_half(job)], "float32", label, 5 if job.checkpoint.bits <= 4 else 9),
+            unpack_on_use=True,
+        )
+    return plan_bitsandbytes(job, int(way[0]))
+
+
+def _gguf_weights(job: Job, dtype: str, gpu: str | None) -> GgufWeights:
+    job.require("ggml")
+    path = gguf_source(job).path
+    job.task.report("Trying the model on llama.cpp")
+    recipe = GgmlRecipe(path, job.tokenizer, 128, job.threads, 0, "CPU", copy_weights=False)
+    tokens, logits = run_job(partial(_probe, recipe), "llama.cpp", job.task)
+    return GgufWeights(path, dtype, "float32" if gpu else dtype, job.device, gpu, tokens, logits)
+
+
+def _probe(recipe: GgmlRecipe, _: Report) -> tuple[list[int], Rows]:
+    runtime, vocabulary = recipe.open(lambda *_: None)
+    tokens = vocabulary.encode(_PROBE)[:64]
+    return tokens, runtime.run([Span(0, 0, tokens, len(tokens))])[0]

@@ -1,0 +1,1 @@
+"""The inside of a training process. Nothing else imports it, because it imports torch."""

@@ -1,0 +1,86 @@
+"""Tries rows on a running model, through the engine, so that it works on every runtime."""
+
+import queue
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from loadstone.chat.context import chat_sampling
+from loadstone.engine.request import Delta, End, Event, Failure, Request
+from loadstone.generation.prompts import Prompter
+from loadstone.generation.templates import Turn
+from loadstone.models.model import Model
+from loadstone.softprompts.soft_prompt import Rows
+from loadstone.tasks import Task
+from loadstone.training.examples import Example
+from loadstone.training.options import TrainingOptions
+from loadstone.training.samples import Speller
+
+
+@dataclass(frozen=True)
+class Losses:
+    """Summed over the same tokens, in nats."""
+
+    without: float
+    with_rows: float
+    tokens: int
+    notes: tuple[str, ...]
+
+    @property
+    def gain(self) -> float:
+        return self.without - self.with_rows
+
+
+class Trials:
+    def __init__(self, model: Model, prompter: Prompter, task: Task) -> None:
+        self._model, self._prompter, self._task = model, prompter, task
+
+    def reply(
+        self, text: str, rows: Rows | None, seed: int, most_tokens: int, *, chat: bool = True,
+        on_text: Callable[[str], None] = lambda _: None,
+    ) -> tuple[str, bool]:  # fmt: skip
+        """As a new chat would answer, or with `chat` off, go on. Also, whether it came to its end."""
+        model, written = self._model, ""
+        base = Request((), model.sampling(**chat_sampling(model), seed=seed), most_tokens, rows)
+        prompter = self._prompter
+        request = prompter.chat(model, [Turn("user", text)], base) if chat else prompter.completion(model, text, base)
+
+        def on_delta(delta: Delta) -> None:
+            nonlocal written
+            on_text(written := written + delta.text)
+
+        end = self._run(request, on_delta)
+        return written, end.reason == "stop"
+
+    def losses(self, examples: Sequence[Example], rows: Rows | None) -> Losses:
+        model = self._model
+        room = model.runtime.context_length - (0 if rows is None else len(rows))
+        speller = Speller(self._prompter.sandbox, model.vocabulary, model.encode)
+        samples, notes = speller.samples(examples, min(room, TrainingOptions.max_length))
+        totals = [0.0, 0.0]
+        for done, sample in enumerate(samples):
+            self._task.report(f"Measuring the loss on {model.name}", done / len(samples))
+            request = Request(sample.tokens, max_tokens=0, logprobs=0, echo=True)
+            for index, one in enumerate((request, replace(request, rows=rows))):
+                deltas: list[Delta] = []
+                self._run(one, deltas.append)
+                totals[index] -= sum(deltas[0].scores[at].logprob or 0 for at in sample.scored)
+        return Losses(totals[0], totals[1], sum(len(sample.scored) for sample in samples), tuple(notes))
+
+    def _run(self, request: Request, on_delta: Callable[[Delta], None]) -> End:
+        events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        cancel = self._model.generate(request, events.put)
+        try:
+            while True:
+                self._task.raise_if_cancelled()
+                try:
+                    event = events.get(timeout=0.1)
+                except queue.Empty:
+                    continue
+                if isinstance(event, Failure):
+                    raise event.error
+                if isinstance(event, End):
+                    return event
+                if isinstance(event, Delta):
+                    on_delta(event)
+        finally:
+            cancel()
