@@ -22,7 +22,7 @@ from loadstone.units import MIB, format_bytes
 from scripts.harness import Server
 
 ROUNDS, TOKENS, STREAMS, CONTEXT, TARGET = 3, 8, 8, 512, 1.5
-CONTENDERS = {"accelerate": {"loader": "fp16", "disk": "on"}, "flexgen": {"loader": "flexgen"}}
+VARIANTS = {"accelerate": {"loader": "fp16", "disk": "on"}, "flexgen": {"loader": "flexgen"}}
 
 
 @contextmanager
@@ -66,7 +66,7 @@ def main(home: Path) -> int:
         write(server, 2, 2)
         idle = workers_peak(server)
         for round_ in range(ROUNDS):
-            for name, args in CONTENDERS.items():
+            for name, args in VARIANTS.items():
                 server.load("large", **args, **shared)
                 write(server, 1, 2)
                 for condition, prompts in (("cached", 1), (f"cached, {STREAMS} requests", STREAMS), ("uncached", 1)):

@@ -42,12 +42,12 @@ def main(home: Path) -> int:
     with Server(home, f"--model-dir={KEPT}") as server:
         for method, folder in folders.items():
             print(server.load(folder.name, loader="auto")["route"])
-            contenders: dict[str, Callable[[], float]] = {"Loadstone over HTTP": partial(over_http, server)}
+            variants: dict[str, Callable[[], float]] = {"Loadstone over HTTP": partial(over_http, server)}
             prompt = prompt_tokens(folder)
             for dtype in ("bfloat16", "float16"):  # its fast kernels take nothing else
                 model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, device_map={"": device})
-                contenders[f"generate, {dtype}"] = partial(with_generate, model, prompt)
-            missed |= compare(contenders, TARGETS[method])
+                variants[f"generate, {dtype}"] = partial(with_generate, model, prompt)
+            missed |= compare(variants, TARGETS[method])
     return missed
 
 

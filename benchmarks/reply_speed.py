@@ -96,13 +96,13 @@ def prompt_tokens(folder: Path) -> list[int]:
     return list(tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True)["input_ids"])
 
 
-def compare(contenders: dict[str, Callable[[], float]], target: float) -> int:
+def compare(variants: dict[str, Callable[[], float]], target: float) -> int:
     """The first round warms up. A dtype that is a third as fast as another in it runs no more."""
-    first = {name: run() for name, run in contenders.items()}
+    first = {name: run() for name, run in variants.items()}
     best = max(value for name, value in first.items() if "generate" in name)
     slow = {name for name, value in first.items() if "generate" in name and value < best / 3}
-    rounds = [{name: run() for name, run in contenders.items() if name not in slow} for _ in range(ROUNDS)]
-    speeds = {name: [first[name]] if name in slow else [one[name] for one in rounds] for name in contenders}
+    rounds = [{name: run() for name, run in variants.items() if name not in slow} for _ in range(ROUNDS)]
+    speeds = {name: [first[name]] if name in slow else [one[name] for one in rounds] for name in variants}
     for name, values in speeds.items():
         print(f"{name:26} {spread(values)} tokens/s")
     medians = {name: statistics.median(values) for name, values in speeds.items()}
@@ -119,13 +119,13 @@ def main(home: Path) -> int:
     llama_cpp._logger.set_verbose(False)
     with Server(home) as server:
         print(server.load(STARTER, loader="auto")["route"])
-        contenders: dict[str, Callable[[], float]] = {"Loadstone over HTTP": partial(over_http, server)}
+        variants: dict[str, Callable[[], float]] = {"Loadstone over HTTP": partial(over_http, server)}
         for repacked in (home / "data").rglob("*.gguf"):
-            contenders["bare llama_decode loop"] = bare_loop(repacked, prompt)
+            variants["bare llama_decode loop"] = bare_loop(repacked, prompt)
         for dtype in ("float32", "bfloat16", "float16"):
             model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device)
-            contenders[f"generate, {dtype}"] = partial(with_generate, model, prompt)
-        return compare(contenders, TARGET)
+            variants[f"generate, {dtype}"] = partial(with_generate, model, prompt)
+        return compare(variants, TARGET)
 
 
 if __name__ == "__main__":

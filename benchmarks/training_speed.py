@@ -17,7 +17,7 @@ from peft import PromptTuningConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from benchmarks.report import print_machine, spread, verdict
-from loadstone.engine.tokenizers.huggingface import JsonVocabulary, TokenizerFiles
+from loadstone.engine.tokenizers.huggingface import HuggingFaceTokenizer, TokenizerFiles
 from loadstone.generation.sandbox import TemplateSandbox
 from loadstone.settings import Limits
 from loadstone.training.data_files import bundled_example, read_dataset
@@ -60,14 +60,14 @@ def compare(title: str, folder: Path, samples: Sequence[Sample]) -> int:
     network = Network(ours, usual_pass_tokens(on_cpu=device.type == "cpu"))
     start = network.embed(range(1000, 1000 + VECTORS))
     fit = Fit(network, start, None, None)
-    contenders: dict[str, Step] = {
+    variants: dict[str, Step] = {
         "Loadstone": lambda batch: fit.step(batch, 1),
         "PEFT": with_peft(theirs, start, fit.rate),
     }
-    seconds: dict[str, list[float]] = {name: [] for name in contenders}
+    seconds: dict[str, list[float]] = {name: [] for name in variants}
     for number in range(STEPS + 1):
         batch = [samples[index] for index in batch_indexes(len(samples), BATCH, number, 0)]
-        for name, step in contenders.items():
+        for name, step in variants.items():
             started, loss = time.perf_counter(), step(batch)
             if number:
                 seconds[name].append(time.perf_counter() - started)
@@ -81,7 +81,7 @@ def compare(title: str, folder: Path, samples: Sequence[Sample]) -> int:
 
 def main(folder: Path) -> int:
     print_machine()
-    vocabulary = JsonVocabulary(TokenizerFiles(folder, folder / "tokenizer.json"))
+    vocabulary = HuggingFaceTokenizer(TokenizerFiles(folder, folder / "tokenizer.json"))
     data = {
         "Examples": bundled_example(),
         "Text": read_dataset("a.txt", (ROOT / "docs" / "development.md").read_bytes()),

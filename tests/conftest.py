@@ -8,7 +8,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from loadstone.hardware import detect_gpus
-from loadstone.process.warm_worker import Spare
+from loadstone.process.warm_worker import WarmWorker
 from loadstone.settings import Settings
 from loadstone.shared import SharedState
 from scripts.harness import Server, link_starter
@@ -98,7 +98,7 @@ def app_settings(tmp_path, zoo):
     )
 
 
-class _LastingSpare(Spare):
+class _LastingWarmWorker(WarmWorker):
     def close(self):
         pass
 
@@ -106,13 +106,13 @@ class _LastingSpare(Spare):
 @pytest.fixture(scope="session")
 def spare():
     """So that PyTorch is imported once, not for every test."""
-    yield (lasting := _LastingSpare(enabled=True))
+    yield (lasting := _LastingWarmWorker(enabled=True))
     lasting.dismiss()
 
 
 @pytest.fixture
 def shared(app_settings, spare):
-    with patch("loadstone.models.manager.Spare", return_value=spare):
+    with patch("loadstone.models.manager.WarmWorker", return_value=spare):
         state = SharedState(app_settings)
     yield state
     state.close()

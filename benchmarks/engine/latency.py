@@ -54,11 +54,11 @@ def switch(subject: Subject) -> int:
         peers.loadstone(subject.gguf.parent) as usual,
         peers.ollama(files) as theirs,
     ):
-        contenders = {
+        variants = {
             name: partial(switching, *(Endpoint(server.port, file.name, 0) for file in files))
             for name, server in (("Loadstone", single), ("Loadstone, if it is still loaded", usual))
         }
-        figures = by_turns(contenders | {"Ollama": partial(switching, *theirs)}, 7, "s", 3)
+        figures = by_turns(variants | {"Ollama": partial(switching, *theirs)}, 7, "s", 3)
     return judge(figures, "Loadstone", "Ollama", most=1)
 
 
@@ -81,11 +81,11 @@ def stop(subject: Subject) -> int:
         step = 1 / plain_speed(own, subject.tokens, speculation=False)
         chunk = statistics.median(stream(own, unseen_text(CPU_STEP), 1).wait for _ in range(3))
         print(f"  A step takes {step * 1000:.0f} ms, and a chunk of a prompt {chunk * 1000:.0f} ms.")
-        contenders = {
+        variants = {
             "during a reply": lambda: stopping(as_chat(STORY), random.uniform(0.3, 0.6)) * 1000,
             "during a prompt": lambda: stopping(unseen_text(2000), random.uniform(0.2, 1.2) * chunk) * 1000,
         }
-        figures = by_turns(contenders, 9, "ms")
+        figures = by_turns(variants, 9, "ms")
     steps, chunks = (
         [ms / 1000 / unit for ms in figures[name]] for name, unit in zip(figures, (step, chunk), strict=True)
     )

@@ -63,11 +63,11 @@ def generate(subject: Subject) -> int:
         for loader, dtype in DTYPES.items():
             server.load(name, loader=loader)
             model = AutoModelForCausalLM.from_pretrained(subject.folder, dtype=dtype).to(device or "cpu")
-            contenders: dict[str, Callable[[], float]] = {
+            variants: dict[str, Callable[[], float]] = {
                 loader: lambda: tokens / _seconds(server, name, PROMPT, tokens),
                 "generate": partial(_generate, model, tokens),
             }
-            missed |= judge(by_turns(contenders, subject.rounds, "tokens/s"), loader, "generate", least=1.25)
+            missed |= judge(by_turns(variants, subject.rounds, "tokens/s"), loader, "generate", least=1.25)
     return missed
 
 

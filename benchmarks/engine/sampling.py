@@ -8,8 +8,8 @@ import numpy as np
 
 from benchmarks.engine.files import Subject
 from benchmarks.engine.timing import by_turns, judge
-from loadstone.engine.request import Sampling
 from loadstone.engine.sampler import Sampler
+from loadstone.engine.sampling import Sampling
 
 VOCABULARY = 151_936  # Qwen's
 SETTINGS = {
@@ -38,6 +38,6 @@ def sampler(subject: Subject) -> int:
     works: dict[str, Callable[..., object]] = {
         name: Sampler(settings, range(0, 4000, 2)).sample for name, settings in SETTINGS.items()
     }
-    contenders = {name: partial(milliseconds, work) for name, work in [*works.items(), ("a sort", np.argsort)]}
-    figures = by_turns(contenders, 7, "ms", 2)
+    variants = {name: partial(milliseconds, work) for name, work in [*works.items(), ("a sort", np.argsort)]}
+    figures = by_turns(variants, 7, "ms", 2)
     return judge(figures, max(SETTINGS, key=lambda name: sum(figures[name])), "a sort", most=0.25)

@@ -73,11 +73,11 @@ def reply(subject: Subject) -> int:
     with ExitStack() as stack:
         own = peers.loaded(stack.enter_context(peers.loadstone(subject.gguf.parent)), subject.gguf.name)
         others, bare = _peers(stack, subject, 1), stack.enter_context(closing(Bare(subject.gguf)))
-        contenders = {
+        variants = {
             "the bare loop": partial(bare.speed, [as_chat(STORY)], subject.tokens),
             "Loadstone": partial(plain_speed, own, subject.tokens, speculation=False),
         } | {name: partial(plain_speed, endpoint, subject.tokens) for name, endpoint in others.items()}
-        figures = by_turns(contenders, 9, "tokens/s")
+        figures = by_turns(variants, 9, "tokens/s")
         worker, server = (peak_memory(one.pid) for one in (own, others["llama-server"]))
     memory = (
         f"  Peak memory: the worker {worker / MIB:.0f} MiB, llama-server {server / MIB:.0f} MiB, at most 100 MB more"
@@ -125,18 +125,18 @@ def speculation(subject: Subject) -> int:
         for name, message in GIVEN_TEXTS.items():
             prompt = as_chat(message)
             print(f"  It writes: {(first := stream(own, prompt, 128)).text[:90]!r}, {first.tokens} tokens")
-            contenders = {
+            variants = {
                 name: partial(lambda text: stream(own, text, 128).speed, prompt),
                 "the bare loop": partial(bare.speed, [prompt], first.tokens),
             }
-            missed |= judge(by_turns(contenders, 7, "tokens/s"), name, "the bare loop", least=1.4)
+            missed |= judge(by_turns(variants, 7, "tokens/s"), name, "the bare loop", least=1.4)
 
         def free_text(guessing: bool) -> float:
             options = {"speculation": guessing, "temperature": 0.7, "min_p": 0.05, "seed": 1}
             return statistics.harmonic_mean([stream(own, as_chat(text), 96, **options).speed for text in FREE_TEXTS])
 
-        contenders = {"free text, on": partial(free_text, True), "free text, off": partial(free_text, False)}
-        return missed | judge(by_turns(contenders, 9, "tokens/s"), "free text, on", "free text, off", least=0.97)
+        variants = {"free text, on": partial(free_text, True), "free text, off": partial(free_text, False)}
+        return missed | judge(by_turns(variants, 9, "tokens/s"), "free text, on", "free text, off", least=0.97)
 
 
 def streams(subject: Subject) -> int:
@@ -151,12 +151,12 @@ def streams(subject: Subject) -> int:
     with ExitStack() as stack:
         own = peers.loaded(stack.enter_context(peers.loadstone(subject.gguf.parent)), subject.gguf.name)
         others, bare = _peers(stack, subject, len(OPENINGS)), stack.enter_context(closing(Bare(subject.gguf)))
-        contenders = {
+        variants = {
             "one stream": partial(plain_speed, own, subject.tokens, speculation=False),
             "Loadstone": partial(summed, own, speculation=False),
             "the bare loop, 8 in a batch": partial(bare.speed, OPENINGS, tokens),
         } | {name: partial(summed, endpoint) for name, endpoint in others.items()}
-        figures = by_turns(contenders, 5, "tokens/s")
+        figures = by_turns(variants, 5, "tokens/s")
     ceiling = [a / b for a, b in zip(figures["Loadstone"], figures["the bare loop, 8 in a batch"], strict=True)]
     print(f"  Loadstone / the bare loop: {spread(ceiling, 2)}")
     return judge(figures, "Loadstone", "one stream", least=2) | judge(

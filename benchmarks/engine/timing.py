@@ -60,12 +60,12 @@ def stream(endpoint: Endpoint, prompt: str, tokens: int, **more: object) -> Repl
     return Reply(sent, texts[0][0], texts[-1][0], count, "".join(text for _, text in texts))
 
 
-def by_turns(contenders: Mapping[str, Callable[[], float]], rounds: int, unit: str, digits: int = 1) -> Figures:
+def by_turns(variants: Mapping[str, Callable[[], float]], rounds: int, unit: str, digits: int = 1) -> Figures:
     """One round warms up. Every other one runs backwards, so that no contender always follows the same one."""
-    figures: Figures = {name: [] for name in contenders}
+    figures: Figures = {name: [] for name in variants}
     for number in range(rounds + 1):
-        for name in list(contenders)[:: -1 if number % 2 else 1]:
-            figures[name].append(contenders[name]())
+        for name in list(variants)[:: -1 if number % 2 else 1]:
+            figures[name].append(variants[name]())
     for name, values in figures.items():
         del values[0]
         print(f"  {name:34}{spread(values, digits)} {unit}", flush=True)

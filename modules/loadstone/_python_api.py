@@ -7,8 +7,10 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
 
-from loadstone.engine.request import BREAKERS, SAMPLING_RANGES, Delta, End, Event, Failure, Request
-from loadstone.engine.runtime import Rows
+from loadstone.engine.events import Delta, End, Event, Failure
+from loadstone.engine.request import Request
+from loadstone.engine.runtime import FloatArray
+from loadstone.engine.sampling import BREAKERS, SAMPLING_RANGES
 from loadstone.errors import CancelledError, LoadstoneError
 from loadstone.generation.prompts import Prompter
 from loadstone.generation.templates import Turn
@@ -18,7 +20,7 @@ from loadstone.models.manager import ModelManager
 from loadstone.models.model import Model as RunningModel
 from loadstone.settings import Settings, home_folder
 from loadstone.softprompts.library import SoftPromptLibrary
-from loadstone.softprompts.mixing import Part, mixed_rows
+from loadstone.softprompts.mixing import Part, mixed_embeds
 from loadstone.softprompts.reading import read_path
 from loadstone.tasks import Task
 
@@ -32,7 +34,7 @@ class Model:
         self._running, self._settings, self._held = running, settings, held
         self._library = SoftPromptLibrary(settings.softprompt_dir, settings.limits)
         self._prompter = Prompter(settings, self._library)
-        self._rows: Rows | None = None
+        self._rows: FloatArray | None = None
         held.callback(self._prompter.close)
 
     @property
@@ -48,8 +50,8 @@ class Model:
         prompt = (
             read_path(path.stem, path, self._settings.limits) if path.exists() else self._library.get(str(soft_prompt))
         )
-        prompt.check_fits(self.name, runtime.width)
-        self._rows = mixed_rows(
+        prompt.check_fits(self.name, runtime.hidden_size)
+        self._rows = mixed_embeds(
             (Part(prompt.name, strength),), {prompt.name: prompt}, self.name, runtime.context_length
         )
 

@@ -5,7 +5,9 @@ import random
 import time
 from dataclasses import dataclass, replace
 
-from loadstone.engine.request import End, Event, Failure, Request, Sampling
+from loadstone.engine.events import End, Event, Failure
+from loadstone.engine.request import Request
+from loadstone.engine.sampling import Sampling
 from loadstone.errors import LoadstoneError
 from loadstone.generation.prompts import Prompter
 from loadstone.models.model import Model
@@ -40,7 +42,7 @@ class Bench:
     def __init__(self, model: Model, prompter: Prompter, sizes: Sizes, task: Task) -> None:
         self._model, self._prompter, self._sizes, self._task = model, prompter, sizes, task
         self._random = random.Random()
-        self._is_remote = model.route.runtime == "remote"
+        self._is_remote = model.load_plan.runtime == "remote"
         needed = max(sizes.prompt_tokens + _NEW_TURN + 1, _SHORT_PROMPT + sizes.reply_tokens)
         if needed > (context := model.runtime.context_length):
             raise LoadstoneError(
@@ -97,8 +99,8 @@ class Bench:
         request = self._prompter.completion(model, " ".join(words[:tokens]), base)
         if self._is_remote:  # it counts words, and the reply may end early
             return request
-        ends = request.end_tokens | model.route.end_tokens | model.vocabulary.end_tokens
-        barred = tuple((token, -100.0) for token in ends if token < model.runtime.vocabulary_size)
+        ends = request.end_tokens | model.load_plan.end_tokens | model.tokenizer.end_tokens
+        barred = tuple((token, -100.0) for token in ends if token < model.runtime.vocab_size)
         return replace(request, tokens=request.tokens[:tokens], sampling=Sampling(temperature=0, logit_bias=barred))
 
     def _run(self, *requests: Request) -> list[End]:

@@ -12,10 +12,10 @@ from loadstone.errors import ForbiddenError
 class Person:
     name: str  # empty for the key's holder, and for the local user
     is_admin: bool
-    has_main_desk: bool = False  # the chats that are there without any sign-in are theirs
+    is_default_owner: bool = False  # the chats that are there without any sign-in are theirs
 
 
-OWNER = Person("", is_admin=True, has_main_desk=True)  # whoever runs a command, or the app without a sign-in
+OWNER = Person("", is_admin=True, is_default_owner=True)  # whoever runs a command, or the app without a sign-in
 SCOPE_KEY = "loadstone.person"  # in a request's ASGI scope
 SESSION_KEY = "loadstone.session"  # likewise, if the request came from a browser that has signed in
 

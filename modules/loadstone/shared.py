@@ -11,7 +11,7 @@ from loadstone.chat.notebook.store import Notebook
 from loadstone.chat.notebook.writer import FreeText
 from loadstone.chat.presets import Presets
 from loadstone.chat.store.chats import ChatStore
-from loadstone.chat.workspaces import Desk, Desks
+from loadstone.chat.workspaces import Workspace, Workspaces
 from loadstone.extension.host import Extensions
 from loadstone.generation.pipeline import Run
 from loadstone.generation.prompts import Prompter
@@ -53,7 +53,7 @@ class SharedState:
         self.models.planner.added_loaders = self.extensions.loaders
         self.presets = Presets(settings.data_dir / "presets")
         self.characters = Characters(settings.data_dir / "characters")
-        self.desks = Desks(settings, self._new_desk)
+        self.workspaces = Workspaces(settings, self._new_workspace)
         self.training = Training(settings, self.models, self.soft_prompts)
         self.workbench = Workbench(self.models, self.soft_prompts, self.prompter, self.training.runs)
         self.lab = Lab(settings, self.models, self.soft_prompts, self.prompter)
@@ -62,11 +62,11 @@ class SharedState:
     @property
     def chats(self) -> Conversations:
         """Those of the person who is acting."""
-        return self.desks.own().chats
+        return self.workspaces.own().chats
 
     @property
     def free_text(self) -> FreeText:
-        return self.desks.own().free_text
+        return self.workspaces.own().free_text
 
     def choosable_models(self) -> list[str]:
         if acting().is_admin:
@@ -105,14 +105,14 @@ class SharedState:
         self.downloads.close()
         self.training.stop()
         self.lab.cancel()
-        self.desks.stop()
+        self.workspaces.stop()
         self.models.close()
         self.extensions.close()
         self.prompter.close()
-        self.desks.close()
+        self.workspaces.close()
 
-    def _new_desk(self, store: ChatStore) -> Desk:
-        return Desk(
+    def _new_workspace(self, store: ChatStore) -> Workspace:
+        return Workspace(
             Conversations(store, self.models, self.prompter, self.extensions, self.presets, self.characters),
             FreeText(Notebook(store.database), self.models, self.prompter, self.extensions),
         )
@@ -132,6 +132,6 @@ class SharedState:
         log.info("This is a small starter model. Larger ones are a click away, in the Models tab.")
 
     def _package_ready(self, package: Package) -> None:
-        self.models.spare.dismiss()  # transformers has noted which packages there are
+        self.models.warm_worker.dismiss()  # transformers has noted which packages there are
         if package == LLAMA_CPP:
             self.models.reconsider()

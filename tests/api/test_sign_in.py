@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from loadstone.api.access import Access
 from loadstone.api.auth.accounts import Accounts, TooManyGuessesError, UnauthorizedError
-from loadstone.api.auth.default_owner import settle_heir
+from loadstone.api.auth.default_owner import settle_default_owner
 from loadstone.api.auth.password_file import read_users
 from loadstone.api.auth.sessions import Sessions
 from loadstone.api.auth.throttle import Throttle
@@ -56,26 +56,28 @@ def test_a_blank_or_misspelt_guard_in_the_settings_starts_no_open_server(tmp_pat
 
 
 def test_the_chats_from_before_a_sign_in_have_one_heir(tmp_path):
-    def with_main_desk(users, key):
-        accounts = Accounts(Access(api_key=key, users=users, heir=settle_heir(tmp_path, users, bool(key))), tmp_path)
+    def default_owners(users, key):
+        accounts = Accounts(
+            Access(api_key=key, users=users, default_owner=settle_default_owner(tmp_path, users, bool(key))), tmp_path
+        )
         people = [accounts.person(accounts.check(*pair, "")) for pair in (*users, *[("", key)] * bool(key))]
-        return [person.name for person in people if person.has_main_desk]
+        return [person.name for person in people if person.is_default_owner]
 
-    assert with_main_desk(USERS, "key") == [""]
-    assert with_main_desk(USERS, None) == with_main_desk(USERS[::-1], "key") == ["ada"]
+    assert default_owners(USERS, "key") == [""]
+    assert default_owners(USERS, None) == default_owners(USERS[::-1], "key") == ["ada"]
     assert json.loads((tmp_path / "people" / "heir.json").read_text()) == {"version": 1, "user": "ada"}
-    assert with_main_desk((), "key") == [""]
+    assert default_owners((), "key") == [""]
     (tmp_path / "people" / "heir.json").write_text('{"version": 2}')
     with pytest.raises(BadFileError, match="newer Loadstone"):
-        settle_heir(tmp_path, (), has_key=False)
+        settle_default_owner(tmp_path, (), has_key=False)
 
 
 @pytest.mark.parametrize(("has_key", "heir"), [(False, "ada"), (True, None)])
-def test_chats_that_went_to_a_comment_join_those_of_their_real_owner(tmp_path, has_key, heir):
+def test_chats_that_went_to_a_comment_join_those_of_their_real_owner(tmp_path, has_key, default_owner):
     (tmp_path / "people").mkdir()
     (tmp_path / "people" / "heir.json").write_text('{"version": 1, "user": "# user"}')
     chats = {}
-    for word, path in {"older": tmp_path / "chats.db", "newer": own_database(tmp_path, heir or "")}.items():
+    for word, path in {"older": tmp_path / "chats.db", "newer": own_database(tmp_path, default_owner or "")}.items():
         with closing(ChatStore(path)) as store:
             chats[word] = store.create(word, ChatSettings()).id
             for turn in "12":
@@ -84,7 +86,7 @@ def test_chats_that_went_to_a_comment_join_those_of_their_real_owner(tmp_path, h
             with store.database.transaction() as db:
                 db.execute("INSERT INTO notebook (text, writer) VALUES (?, '')", (f"{word} note",))
 
-    assert [settle_heir(tmp_path, USERS, has_key) for _ in range(2)] == [heir, heir]
+    assert [settle_default_owner(tmp_path, USERS, has_key) for _ in range(2)] == [default_owner, default_owner]
     with closing(ChatStore(tmp_path / "chats.db")) as store, closing(store.database) as database:
         for word, chat in chats.items():
             assert texts(store, chat) == [f"{word} 1", "yes 1", f"{word} 2", "yes 2"]

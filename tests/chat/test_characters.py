@@ -173,8 +173,8 @@ def test_a_file_that_cannot_be_stored_leaves_no_trace(characters, presets, tmp_p
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr("os.fsync", full)
-    for shelf, text in ((characters, b"greeting: Hi\nother: 1"), (presets, b"top_k: 1\nother: 1")):
-        outcome = shelf.import_files({"a.yaml": text})
+    for json_store, text in ((characters, b"greeting: Hi\nother: 1"), (presets, b"top_k: 1\nother: 1")):
+        outcome = json_store.import_files({"a.yaml": text})
         assert (outcome.keys, outcome.notes, "No space" in outcome.problems[0]) == ([], [], True)
     assert [path for path in tmp_path.rglob("*") if path.is_file()] == []
 

@@ -15,7 +15,7 @@ from loadstone.chat.characters import Character
 from loadstone.chat.notebook.store import Notebook, Page
 from loadstone.chat.store.chats import ChatStore
 from loadstone.chat.store.records import Attachment, ChatSettings
-from loadstone.chat.variants import Contender
+from loadstone.chat.variants import Variant
 from loadstone.errors import LoadstoneError
 from loadstone.generation.reasoning import Parts, split_reasoning
 from loadstone.settings import Limits
@@ -176,8 +176,8 @@ def test_a_comparison_runs_in_turn_when_only_one_model_fits(app_settings):
         with_template(app_settings.model_dirs[0] / "plain", ["One"])
         shared.presets.keep("Cold", {"temperature": 0})
         shared.models.load("greeter")
-        choices = [Contender("plain", soft_prompt="kobold-fp32", preset="cold"), Contender(loader="fp32"), Contender()]
-        chat_id = shared.chats.send(None, "Hi", {}, contenders=choices)
+        choices = [Variant("plain", soft_prompt="kobold-fp32", preset="cold"), Variant(loader="fp32"), Variant()]
+        chat_id = shared.chats.send(None, "Hi", {}, variants=choices)
         replies = sides(shared, chat_id)
         assert [(one.content, one.details["loader"], one.details["soft_prompt"]) for one in replies] == [
             ("One", "auto", "kobold-fp32"), (GREETING, "fp32", ""), (GREETING, "auto", ""),
@@ -196,15 +196,15 @@ def test_a_comparison_runs_in_turn_when_only_one_model_fits(app_settings):
 def test_a_comparison_is_refused_whole_and_stopped_whole(shared):
     shared.models.load("endless")
     for choices, words in [
-        ([Contender()], "from 2 to"),
-        ([Contender(), Contender("endless", "auto")], "the same"),
-        ([Contender(), Contender("llama.gguf", "fp16")], "does not open GGUF"),
-        ([Contender(), Contender(preset="gone")], "no preset named"),
+        ([Variant()], "from 2 to"),
+        ([Variant(), Variant("endless", "auto")], "the same"),
+        ([Variant(), Variant("llama.gguf", "fp16")], "does not open GGUF"),
+        ([Variant(), Variant(preset="gone")], "no preset named"),
     ]:
         with pytest.raises(LoadstoneError, match=words):
-            shared.chats.send(None, "Hi", {}, contenders=choices)
+            shared.chats.send(None, "Hi", {}, variants=choices)
     assert shared.chats.store.recent(1) == []
-    chat_id = shared.chats.send(None, "Hi", {}, contenders=[Contender(), Contender("greeter")])
+    chat_id = shared.chats.send(None, "Hi", {}, variants=[Variant(), Variant("greeter")])
     wait_until(lambda: shared.chats.reply_in(chat_id).text)
     shared.chats.stop(chat_id)
     assert [one.status for one in sides(shared, chat_id)] == ["stopped", "stopped"]
@@ -213,7 +213,7 @@ def test_a_comparison_is_refused_whole_and_stopped_whole(shared):
 
 def test_a_comparison_changes_the_model_and_loader_only_once_a_reply_is_chosen(shared):
     shared.models.load("greeter")
-    chat_id = shared.chats.send(None, "Hi", {}, contenders=[Contender(loader="fp32"), Contender("endless")])
+    chat_id = shared.chats.send(None, "Hi", {}, variants=[Variant(loader="fp32"), Variant("endless")])
     first, last = shared.chats.store.thread(chat_id)[-1].versions
     wait_until(lambda: shared.chats.reply_in(chat_id, last).text, 90)
 
@@ -239,7 +239,7 @@ def test_stop_cancels_a_comparisons_load(shared, monkeypatch):
         return plan(*arguments)
 
     monkeypatch.setattr(shared.models.planner, "plan", plan_after_stop)
-    chat_id = shared.chats.send(None, "Hi", {}, contenders=[Contender("endless"), Contender()])
+    chat_id = shared.chats.send(None, "Hi", {}, variants=[Variant("endless"), Variant()])
     assert planning.wait(60)
     shared.chats.stop(chat_id)
     stopped.set()

@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.random import default_rng
 
-from loadstone.engine.request import Sampling
 from loadstone.engine.sampler import Sampler
+from loadstone.engine.sampling import Sampling
 from loadstone.errors import LoadstoneError
 
 PROMPT = [1, 2, 3, 5, 8]

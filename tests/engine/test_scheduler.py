@@ -8,15 +8,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from loadstone.engine.events import Delta, End, Waiting
 from loadstone.engine.outbox import Outbox
 from loadstone.engine.prefix_cache import shared_length
-from loadstone.engine.request import Delta, End, Request, Sampling, Waiting
+from loadstone.engine.request import Request
 from loadstone.engine.runtime import RuntimeFacts
+from loadstone.engine.sampling import Sampling
 from loadstone.engine.scheduler import Scheduler
 from loadstone.engine.sequence import Sequence
-from loadstone.engine.speculative.proposer import Guesser
-from loadstone.engine.state_checkpoints import Rewinding
-from loadstone.engine.tokenizers.base import Vocabulary, VocabularyFacts
+from loadstone.engine.speculative.proposer import Proposer
+from loadstone.engine.state_checkpoints import StateCheckpoints
+from loadstone.engine.tokenizers.base import Tokenizer, TokenizerInfo
 from loadstone.runtimes.llama_cpp.threads import choose_threads
 
 CONTEXT = 160
@@ -26,8 +28,8 @@ def following(history):
     return zlib.crc32(repr(history).encode()) % 4
 
 
-class Letters(Vocabulary):
-    facts = VocabularyFacts({}, {}, frozenset(), None, False, None)
+class Letters(Tokenizer):
+    facts = TokenizerInfo({}, {}, frozenset(), None, False, None)
 
     def split(self, text):
         return ["abcd".index(letter) for letter in text]
@@ -38,7 +40,7 @@ class Letters(Vocabulary):
 
 class HashingRuntime:
     def __init__(self, sequences, **abilities):
-        self.facts = RuntimeFacts("CPU", CONTEXT, sequences, step_tokens=16, vocabulary_size=4, width=1, **abilities)
+        self.facts = RuntimeFacts("CPU", CONTEXT, sequences, step_tokens=16, vocab_size=4, hidden_size=1, **abilities)
         self.held = {number: [] for number in range(sequences)}
 
     def run(self, spans):
@@ -53,7 +55,7 @@ class HashingRuntime:
         assert sum(len(self.held[number]) for number in range(3)) <= CONTEXT
         return results
 
-    def cut(self, sequence, length):
+    def truncate(self, sequence, length):
         del self.held[sequence][length:]
         return len(self.held[sequence])
 
@@ -74,16 +76,16 @@ class HashingRuntime:
         return True
 
 
-class HalfRightGuesser:
-    def guess(self, keys, owner, most, costs):
-        guess = []
-        while len(guess) < min(most, len(keys) % 9):
-            guess.append(following(keys + guess) if (len(keys) + len(guess)) % 5 else 0)
-        return guess
+class HalfRightProposer:
+    def propose(self, keys, owner, most, costs):
+        draft = []
+        while len(draft) < min(most, len(keys) % 9):
+            draft.append(following(keys + draft) if (len(keys) + len(draft)) % 5 else 0)
+        return draft
 
 
 def alone(request):
-    history, text = ([] if request.rows is None else request.rows.tolist()) + list(request.tokens), ""
+    history, text = ([] if request.prompt_embeds is None else request.prompt_embeds.tolist()) + list(request.tokens), ""
     while len(text) < request.max_tokens and len(history) < CONTEXT:
         history.append(following(history))
         text += "abcd"[history[-1]]
@@ -111,8 +113,8 @@ REQUESTS = st.builds(
 @settings(max_examples=150)
 @given(st.lists(st.tuples(REQUESTS, st.integers(0, 30), st.none() | st.integers(1, 60)), max_size=8), st.booleans())
 def test_whatever_else_comes_and_goes_each_request_gets_its_own_reply(plan, goes_back):
-    runtime = HashingRuntime(3, checks_guesses=True, parks=True) if goes_back else Rewinding(HashingRuntime(6))
-    scheduler, events = Scheduler(runtime, HalfRightGuesser(), parking_bytes=400), [[] for _ in plan]
+    runtime = HashingRuntime(3, verifies_drafts=True, swaps=True) if goes_back else StateCheckpoints(HashingRuntime(6))
+    scheduler, events = Scheduler(runtime, HalfRightProposer(), swap_bytes=400), [[] for _ in plan]
     sequences = [
         Sequence(request, Letters(), CONTEXT, own.append) for (request, *_), own in zip(plan, events, strict=True)
     ]
@@ -148,7 +150,7 @@ def finish(scheduler, request, context=CONTEXT):
 
 
 def test_parking_keeps_to_its_limit_and_drops_the_oldest():
-    scheduler = Scheduler(HashingRuntime(3, parks=True), parking_bytes=250)
+    scheduler = Scheduler(HashingRuntime(3, swaps=True), swap_bytes=250)
     chats = [Request((letter,) * 100, max_tokens=1) for letter in range(4)]
     assert [finish(scheduler, chat).cached_tokens for chat in chats] == [0] * 4
     assert [finish(scheduler, chats[at]).cached_tokens for at in (3, 2, 1, 0)] == [99, 99, 99, 0]
@@ -158,7 +160,7 @@ def test_parking_keeps_to_its_limit_and_drops_the_oldest():
 @given(st.lists(st.tuples(st.sampled_from("ab"), st.sampled_from([40, 100]), st.booleans()), max_size=8))
 def test_nothing_that_was_read_for_one_person_is_reused_for_another(plan):
     """Whether it is being read, is still in the context, or is parked."""
-    scheduler, events = Scheduler(HashingRuntime(3, parks=True), parking_bytes=400), []
+    scheduler, events = Scheduler(HashingRuntime(3, swaps=True), swap_bytes=400), []
     for number, (owner, length, waits) in enumerate([*plan, ("new", 100, True)]):
         request = Request((0,) * length + (number % 4,), max_tokens=1, owner=owner)
         scheduler.add(Sequence(request, Letters(), CONTEXT, events.append if owner == "new" else lambda _: None))
@@ -190,7 +192,7 @@ class TimedRuntime:
     """Writes `text` from the start of the context, on a clock of its own."""
 
     def __init__(self, text, seconds):
-        self.facts = RuntimeFacts("CPU", len(text), 4, 128, 4, 1, checks_guesses=True)
+        self.facts = RuntimeFacts("CPU", len(text), 4, 128, 4, 1, verifies_drafts=True)
         self.text, self.seconds, self.now, self.steps = text, seconds, 0.0, []
 
     def run(self, spans):
@@ -199,7 +201,7 @@ class TimedRuntime:
         ends = [span.position + len(span.content) + 1 for span in spans]
         return [np.eye(4)[self.text[end - span.logits : end]] for span, end in zip(spans, ends, strict=True)]
 
-    def cut(self, sequence, length):
+    def truncate(self, sequence, length):
         return length
 
 
@@ -212,7 +214,7 @@ def test_speculation_gains_on_a_quotation_and_backs_off_where_it_does_not_pay(re
     prompt = random.integers(0, 4, 800).tolist()
     text = prompt + (prompt if repeats else random.integers(0, 4, 800).tolist())
     runtime = TimedRuntime(text, lambda tokens: 1 + extra_token * (tokens - 1) if tokens <= 16 else 0)
-    scheduler = Scheduler(runtime, Guesser(), clock=lambda: runtime.now)
+    scheduler = Scheduler(runtime, Proposer(), clock=lambda: runtime.now)
     end = finish(scheduler, Request(tuple(prompt), Sampling(temperature=0), 800), len(text))
     assert lowest <= (end.reply_tokens - 1) / runtime.now <= highest
 

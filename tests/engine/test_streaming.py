@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
-from loadstone.engine.request import TokenScore
+from loadstone.engine.events import TokenScore
 from loadstone.engine.text_stream import TextStream
 from tests.support import models
 from tests.support.client import chat, complete, pieces, say

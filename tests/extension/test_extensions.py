@@ -9,7 +9,7 @@ from urllib.parse import unquote
 import pytest
 
 from loadstone.chat.store.records import ChatSettings
-from loadstone.chat.variants import Contender
+from loadstone.chat.variants import Variant
 from loadstone.errors import LoadstoneError
 from loadstone.extension import workers
 from loadstone.people import Person, acting_as
@@ -172,7 +172,7 @@ def test_what_is_not_offered_is_named_at_load(start):
 
 def test_input_hooks_run_once_in_a_comparison(start):
     shared = start(more="def input_modifier(text): return text + '!'")
-    chat_id = shared.chats.send(None, "a", {}, contenders=[Contender(), Contender(soft_prompt="kobold-fp32")])
+    chat_id = shared.chats.send(None, "a", {}, variants=[Variant(), Variant(soft_prompt="kobold-fp32")])
     prompts = [shared.chats.store.trace(one).prompt for one in answer(shared, chat_id).versions]
     assert prompts == ["[user]a!\n[assistant]"] * 2
 

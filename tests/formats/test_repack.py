@@ -52,19 +52,19 @@ def test_without_the_disk_space_it_uses_torch_and_says_why(shared, monkeypatch, 
 def test_the_cache_follows_the_source_which_is_never_touched(shared, tmp_path):
     folder = copy_model(tmp_path / "models" / "m")
     before = {path: path.read_bytes() for path in folder.iterdir()}
-    first = plan(shared, "m").recipe.path
+    first = plan(shared, "m").runtime_config.path
     written = first.stat().st_ino
-    assert plan(shared, "m").recipe.path.stat().st_ino == written
+    assert plan(shared, "m").runtime_config.path.stat().st_ino == written
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
     edit_json(folder / "config.json", rope_theta=5.0)
-    assert plan(shared, "m").recipe.path != first
+    assert plan(shared, "m").runtime_config.path != first
 
 
 def test_the_cache_drops_what_was_used_longest_ago(shared, tmp_path):
     settings = replace(shared.settings, limits=Limits(repack_cache_bytes=2_000_000))  # two fit
     for name in "abc":
         copy_model(tmp_path / "models" / name)
-    paths = {name: plan(shared, name, settings=settings).recipe.path for name in "abac"}
+    paths = {name: plan(shared, name, settings=settings).runtime_config.path for name in "abac"}
     assert set(paths["a"].parent.iterdir()) == {paths["a"], paths["c"]}
 
 
@@ -77,7 +77,9 @@ def test_bfloat16_goes_to_the_faster_type_that_holds_it(shared, tmp_path, peak, 
     state["lm_head.weight"][0, 0] = peak
     save_file(state, weights)
     route = plan(shared, "m", hardware=Hardware(2, 8 * GIB, 8 * GIB, fast_bf16=fast_bf16))
-    head = next(tensor for tensor in gguf.GGUFReader(route.recipe.path).tensors if tensor.name == "output.weight")
+    head = next(
+        tensor for tensor in gguf.GGUFReader(route.runtime_config.path).tensors if tensor.name == "output.weight"
+    )
     assert head.tensor_type.name == kind
     assert gguf.dequantize(head.data, head.tensor_type) == pytest.approx(state["lm_head.weight"].float(), abs=3e-8)
 
@@ -101,7 +103,7 @@ def test_a_window_that_llama_cpp_lacks_matters_only_in_a_longer_context(shared, 
 )
 def test_the_route_says_what_was_kept_and_what_was_rounded(shared, name, options, layers, tables):
     route = plan(shared, name, options=options)
-    kinds = {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(route.recipe.path).tensors}
+    kinds = {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(route.runtime_config.path).tensors}
     assert (kinds["blk.0.ffn_up.weight"], kinds["output.weight"]) == (layers, tables)
     assert f"repacked to {layers}" in route.summary
     assert ("rounded again" in route.summary) == ("actorder" in name)
@@ -114,8 +116,8 @@ def test_with_neither_llama_cpp_nor_kernels_a_packed_model_is_unpacked(shared):
 
 
 def test_only_a_layout_that_the_kernels_refuse_is_rewritten(shared):
-    assert plan(shared, "llama-awq-gemm", "awq").recipe.rewritten is None
-    rewritten = load_file(plan(shared, "llama-awq-gemv-fast", "awq").recipe.rewritten)
+    assert plan(shared, "llama-awq-gemm", "awq").runtime_config.rewritten is None
+    rewritten = load_file(plan(shared, "llama-awq-gemv-fast", "awq").runtime_config.rewritten)
     by_autoawq = load_file(CHECKPOINTS / "llama-awq-gemm" / "model.safetensors")
     assert len(rewritten) == 14
     for name, words in rewritten.items():

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from loadstone.engine.tokenizers.base import VocabularyFacts
-from loadstone.engine.tokenizers.huggingface import JsonVocabulary, TokenizerFiles
+from loadstone.engine.tokenizers.base import TokenizerInfo
+from loadstone.engine.tokenizers.huggingface import HuggingFaceTokenizer, TokenizerFiles
 from loadstone.generation.sandbox import TemplateError, TemplateSandbox
 from loadstone.generation.templates import Turn, closing_token, render_chat
 from loadstone.settings import Limits
@@ -40,7 +40,7 @@ def sandbox():
 
 def facts(template, control=None):
     named = {"bos_token": "<|endoftext|>", "eos_token": "<|im_end|>"}
-    return VocabularyFacts(control or {}, named, frozenset(), None, False, template)
+    return TokenizerInfo(control or {}, named, frozenset(), None, False, template)
 
 
 def by_transformers(template, turns):
@@ -55,7 +55,7 @@ def published(name):
 
 
 def vocabulary_of(folder):
-    return JsonVocabulary(TokenizerFiles(folder, folder / "tokenizer.json"))
+    return HuggingFaceTokenizer(TokenizerFiles(folder, folder / "tokenizer.json"))
 
 
 @pytest.mark.parametrize("name", PUBLISHED)

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from loadstone.engine.tokenizers.base import LITERAL_MARK, VocabularyFacts
+from loadstone.engine.tokenizers.base import LITERAL_MARK, TokenizerInfo
 from loadstone.generation.parser import ReplyReader, Sorted
 from loadstone.generation.sandbox import TemplateSandbox
 from loadstone.generation.templates import Call, ToolTurn, Turn, render_chat
@@ -39,7 +39,7 @@ def sandbox():
 
 
 def facts(template, *controls, **named):
-    return VocabularyFacts({text: at for at, text in enumerate(controls)}, named, frozenset(), None, False, template)
+    return TokenizerInfo({text: at for at, text in enumerate(controls)}, named, frozenset(), None, False, template)
 
 
 def read(pieces, form=GENERIC, opening="", **options):

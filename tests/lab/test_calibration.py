@@ -12,10 +12,10 @@ from transformers.pytorch_utils import Conv1D
 
 from loadstone.engine.runtime import Span
 from loadstone.errors import LoadstoneError
-from loadstone.lab.sources import job_for, layerwise_recipe
+from loadstone.lab.sources import context_for, layerwise_config
 from loadstone.lab.texts import plan_draw
 from loadstone.lab.workers.layer_walk import LayerWalk
-from loadstone.models.loaders.calibrated import weights_stamp
+from loadstone.models.loaders.calibrated import weights_fingerprint
 from loadstone.tasks import Task
 from tests.support import models
 from tests.support.data import DATA, DEVICES, TOKENS, copy_model, edit_json
@@ -71,7 +71,7 @@ def plainly(folder, samples, starts):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_statistics_are_those_of_whole_passes(shared, family, device):
     folder = models.random_model(shared.settings.model_dirs[0] / "m", family, **FAMILIES[family])
-    result, job = calibrate(shared, "m", device=device), job_for(shared.models, "m", {}, Task("Drawing"))
+    result, job = calibrate(shared, "m", device=device), context_for(shared.models, "m", {}, Task("Drawing"))
     seen = plainly(folder, shared.lab.texts.samples(job, plan_draw(job, CORPUS, FEW)), result.first_positions)
     assert any(result.first_positions) == (family in ("llama", "gemma3_text"))
     for kind in ("inputs", "outputs", "key", "value"):
@@ -88,8 +88,8 @@ def test_the_statistics_are_those_of_whole_passes(shared, family, device):
 
 
 def test_only_one_layer_has_its_weights_at_a_time(shared, tmp_path):
-    recipe = layerwise_recipe(job_for(shared.models, "llama-fp16", {"device": "cpu"}, Task("Walking")))
-    walk, held = LayerWalk(recipe, torch.device("cpu"), tmp_path, lambda *_: None), []
+    runtime_config = layerwise_config(context_for(shared.models, "llama-fp16", {"device": "cpu"}, Task("Walking")))
+    walk, held = LayerWalk(runtime_config, torch.device("cpu"), tmp_path, lambda *_: None), []
     layers = walk.model.model.layers
 
     def look(*_):
@@ -129,7 +129,7 @@ def test_the_8_bit_cache_takes_half_of_fp16_and_gives_nearly_the_same_scores(sha
     outcomes = []
     for switch in ("off", "on"):
         route = plan(shared, name, "fp16", options={"cache_8bit": switch, "device": device})
-        runtime, vocabulary = route.recipe.open(lambda *_: None)
+        runtime, vocabulary = route.runtime_config.open(lambda *_: None)
         tokens = vocabulary.encode(CORPUS.documents[0][-2000:])[:130]
         logits = runtime.run([Span(0, 0, tokens[:128], 128)])
         runtime.restore(1, snapshot := runtime.snapshot(0))
@@ -150,12 +150,12 @@ def test_the_cache_needs_a_calibration_of_these_very_weights(shared):
 
     def refused(words):
         with pytest.raises(LoadstoneError, match=words):
-            plan(shared, "tiny", "fp32", options={"cache_8bit": "on"}).recipe.open(lambda *_: None)
+            plan(shared, "tiny", "fp32", options={"cache_8bit": "on"}).runtime_config.open(lambda *_: None)
 
     refused("needs the ranges")
     (kept := shared.lab.calibrations.folder("tiny")).mkdir(parents=True)
     shutil.copy(DATA / "stored" / "calibration-v1.json", kept / "calibration.json")
     assert [layer.path for layer in shared.lab.calibrations.find("tiny").layers] == ["model.layers.0", "model.layers.1"]
     refused("have changed since")
-    edit_json(kept / "calibration.json", stamp=weights_stamp(shared.catalog.get("tiny")))
+    edit_json(kept / "calibration.json", stamp=weights_fingerprint(shared.catalog.get("tiny")))
     refused("is damaged")

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from loadstone.errors import CancelledError, LoadstoneError
 from loadstone.lab.quantizing import RECORD_NAME
-from loadstone.models.planner import stamp_of
+from loadstone.models.planner import fingerprint_of
 from loadstone.tasks import Task
 from scripts.harness import run_command
 from tests.support import models
@@ -78,7 +78,9 @@ def test_a_record_of_version_1_is_reused(shared, zoo):
     (folder := shared.settings.model_dirs[0] / "earlier").mkdir()
     size = shutil.copy(zoo / "llama.gguf", folder / "a.gguf").stat().st_size
     shutil.copy(DATA / "stored" / "quantized-v1.json", folder / RECORD_NAME)
-    edit_json(folder / RECORD_NAME, source="greeter", source_stamp=stamp_of(shared.catalog.get("greeter")), size=size)
+    edit_json(
+        folder / RECORD_NAME, source="greeter", source_stamp=fingerprint_of(shared.catalog.get("greeter")), size=size
+    )
     made = quantize(shared, "greeter", "gguf", type="Q8_0")
     assert (made.entry.name, made.is_new) == ("earlier/a.gguf", False)
 

@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 from loadstone.errors import LoadstoneError
 from loadstone.lab.corpus import Corpus
 from loadstone.lab.data_sets import DataSet
-from loadstone.lab.sources import job_for
+from loadstone.lab.sources import context_for
 from loadstone.lab.texts import Draw
 from loadstone.lab.windows import Windowing
 from loadstone.settings import Limits
@@ -25,7 +25,7 @@ JSONL = "".join(json.dumps({"text": line, "meta": {"pile_set_name": "a"}}) + "\n
 
 def drawn(shared, corpus, samples=6, seed=0, model="llama-fp16"):
     found = shared.lab.texts.samples(
-        job_for(shared.models, model, {}, Task("Drawing")), Draw(corpus, samples, 32, seed)
+        context_for(shared.models, model, {}, Task("Drawing")), Draw(corpus, samples, 32, seed)
     )
     assert [len(sample) for sample in found] == [32] * samples
     return AutoTokenizer.from_pretrained(TINY_LLAMA).batch_decode(found)

@@ -153,7 +153,7 @@ def test_results_that_are_not_for_this_model_are_refused_and_leave_nothing(share
 
 def test_bad_orders_are_refused_before_pytorch_starts(shared, monkeypatch):
     models.random_model(shared.settings.model_dirs[0] / "wide", "llama", hidden_size=576, intermediate_size=1536)
-    monkeypatch.setattr(shared.models.spare, "child", None)
+    monkeypatch.setattr(shared.models.warm_worker, "child", None)
     for name, method, options, words in [
         ("wide", "gptq", {"group_size": 128}, "are 576 long. Use 64 or 32"),
         ("wide", "awq", {"group_size": 96}, "do not take a group_size of 96"),

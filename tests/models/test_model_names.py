@@ -77,14 +77,14 @@ def test_after_its_files_are_replaced_the_new_weights_answer(server, named):
 def test_a_comparisons_loads_change_nobodys_model_or_loader(app_settings, room):
     def answering():
         with shared.models.lease() as model:
-            return model.name, model.route.loader
+            return model.name, model.load_plan.loader
 
     with closing(SharedState(replace(app_settings, limits=Limits(loaded_models=room)))) as shared:
         shared.models.load("greeter")
         for side in (("llama.gguf", "auto"), ("greeter", "llama.cpp")):
             with shared.models.lease_as(*side) as model:
-                assert (model.name, model.route.loader) == side
-                assert (shared.models.current.name, shared.models.current.route.loader) == ("greeter", "auto")
+                assert (model.name, model.load_plan.loader) == side
+                assert (shared.models.current.name, shared.models.current.load_plan.loader) == ("greeter", "auto")
             with acting_as(Person("bob", is_admin=False)):
                 assert answering() == ("greeter", "auto")
         (stopped := threading.Event()).set()

@@ -116,27 +116,31 @@ def test_auto_takes_whichever_runtime_reaches_the_card(on):
 
 
 def test_llama_cpp_is_told_each_cards_layers(on):
-    assert on("two cards", "8B").recipe.gpu_split == (0, 33)
+    assert on("two cards", "8B").runtime_config.gpu_split == (0, 33)
     route = on("two cards", "8B", gpu_memory="10 10")
-    assert (route.recipe.gpu_layers, sum(route.recipe.gpu_split)) == (-1, 33)
+    assert (route.runtime_config.gpu_layers, sum(route.runtime_config.gpu_split)) == (-1, 33)
     assert all(0 < route.memory.at(card).total <= 10 * GIB for card in (0, 1))
     assert on("24 GB", "8B", gpu_layers=5).memory.at(0).holds == "layers 29 to 32, head"
 
 
 def test_a_file_larger_than_memory_stays_mapped(on):
     route = on("no GPU", "70B", "llama.cpp")
-    assert (route.recipe.from_disk, route.recipe.copy_weights, places(route)) == (True, False, ["cpu", "disk"])
+    assert (route.runtime_config.from_disk, route.runtime_config.copy_weights, places(route)) == (
+        True,
+        False,
+        ["cpu", "disk"],
+    )
     assert "read from disk" in route.notes[-1]
 
 
 def test_torch_spreads_only_when_asked_and_in_whole_blocks(on):
     with pytest.raises(NoRoomError, match=r"needs 1\d(\.\d)? GiB on the 8 GB card.*auto_devices"):
         on("8 GB", "8B", "fp16")
-    blocks = on("8 GB", "8B", "fp16", auto_devices=True).recipe.placement.blocks
+    blocks = on("8 GB", "8B", "fp16", auto_devices=True).runtime_config.placement.blocks
     assert (len(blocks), set(blocks), [*blocks]) == (32, {0, "cpu"}, sorted(blocks, key=str))
-    assert on("24 GB", "8B", "fp16", gpu_layers=10).recipe.placement.blocks == (0,) * 10 + ("cpu",) * 22
+    assert on("24 GB", "8B", "fp16", gpu_layers=10).runtime_config.placement.blocks == (0,) * 10 + ("cpu",) * 22
     capped = on("two cards", "8B", "fp16", gpu_memory=["3500MiB", 10], cpu_memory=2, disk=True)
-    assert [*dict.fromkeys(capped.recipe.placement.blocks)] == [1, 0, "cpu", "disk"]
+    assert [*dict.fromkeys(capped.runtime_config.placement.blocks)] == [1, 0, "cpu", "disk"]
     assert [share.room for share in capped.memory.shares[:3]] == [3500 * MIB, 10 * GIB, 2 * GIB]
     assert "is not used" in on("two cards", "1B", "fp16", gpu_memory=10).notes[0]
     assert "no effect" in on("no GPU", "1B", "fp16", gpu_memory=10).notes[0]
@@ -144,12 +148,14 @@ def test_torch_spreads_only_when_asked_and_in_whole_blocks(on):
 
 def test_8_bit_blocks_in_ram_are_counted_as_floats(on):
     route = on("8 GB", "8B", "8bit", auto_devices=True)
-    assert route.memory.at("cpu").weights == route.recipe.placement.blocks.count("cpu") * 218_112_000 * 2
+    assert route.memory.at("cpu").weights == route.runtime_config.placement.blocks.count("cpu") * 218_112_000 * 2
     assert "in RAM, as float16" in route.notes[-1]
 
 
 def test_deepspeed_offloads_only_as_far_as_needed(on):
-    zeros = [on(*case, "deepspeed").recipe.zero for case in (("two cards", "3B"), ("8 GB", "8B"), ("24 GB", "70B"))]
+    zeros = [
+        on(*case, "deepspeed").runtime_config.zero for case in (("two cards", "3B"), ("8 GB", "8B"), ("24 GB", "70B"))
+    ]
     assert [(zero.ranks, zero.offload) for zero in zeros] == [(2, "none"), (1, "cpu"), (1, "nvme")]
 
 

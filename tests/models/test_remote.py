@@ -14,7 +14,8 @@ import openai
 import pytest
 
 from loadstone.cli.remotes import read_remotes
-from loadstone.engine.request import Delta, Request
+from loadstone.engine.events import Delta
+from loadstone.engine.request import Request
 from loadstone.errors import LoadstoneError
 from loadstone.settings import Limits, Remote
 from loadstone.shared import SharedState

@@ -9,7 +9,7 @@ import pytest
 
 from loadstone.hardware import Gpu, Hardware
 from loadstone.models.memory.eviction import Tenant, who_stays
-from loadstone.process.warm_worker import Spare
+from loadstone.process.warm_worker import WarmWorker
 from loadstone.runtimes.placement import MemoryPlan, Share
 from loadstone.shared import SharedState
 from loadstone.units import GIB
@@ -154,11 +154,11 @@ def test_the_spare_starts_by_itself_and_goes_with_the_server(start_server):
 
 
 def test_where_nothing_forks_the_spare_becomes_the_worker(app_settings, monkeypatch):
-    monkeypatch.setattr("loadstone.models.manager.Spare", lambda enabled: Spare(enabled=enabled, forks=False))
+    monkeypatch.setattr("loadstone.models.manager.WarmWorker", lambda enabled: WarmWorker(enabled=enabled, forks=False))
     shared, own = SharedState(app_settings), psutil.Process()
     try:
         before = set(own.children())
-        shared.models.spare.warm()
+        shared.models.warm_worker.warm()
         (spare,) = set(own.children()) - before
         assert shared.models.load("greeter", "fp32").pid == spare.pid
         shared.models.unload()
@@ -169,6 +169,6 @@ def test_where_nothing_forks_the_spare_becomes_the_worker(app_settings, monkeypa
 
 def test_the_spare_can_be_switched_off(app_settings):
     shared, before = SharedState(replace(app_settings, spare_worker=False)), psutil.Process().children()
-    shared.models.spare.warm()
+    shared.models.warm_worker.warm()
     assert psutil.Process().children() == before
     shared.close()

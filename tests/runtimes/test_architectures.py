@@ -90,7 +90,7 @@ def test_a_soft_prompt_of_embeddings_equals_their_tokens(server, shared, family)
     assert mean_difference(found, wanted) < 0.003
 
     copy_model(shared.settings.model_dirs[0] / "own", family)
-    on_torch, _ = plan(shared, "own", "fp32", options={"device": "cpu"}).recipe.open(lambda *_: None)
+    on_torch, _ = plan(shared, "own", "fp32", options={"device": "cpu"}).runtime_config.open(lambda *_: None)
     on_torch.run([Span(0, 0, rows.numpy(), 0)])
     logprobs = torch.tensor(on_torch.run([Span(0, 8, TOKENS[8:39], 31)])[0]).log_softmax(-1)
     assert mean_difference(logprobs[range(31), TOKENS[9:40]].tolist(), wanted) < 0.003

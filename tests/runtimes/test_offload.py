@@ -33,7 +33,7 @@ def opened(shared, name, loader="flexgen", **options):
     route = plan(shared, name, loader, options={"device": "cpu", "threads": 1} | options)
     if route.scratch:
         route.scratch.mkdir(parents=True)
-    return route.recipe.open(lambda *_: None)[0]
+    return route.runtime_config.open(lambda *_: None)[0]
 
 
 def scores(runtime, tokens, sequence=0, start=0):
@@ -128,7 +128,7 @@ def test_one_pass_over_the_weights_serves_every_request(shared, monkeypatch, cac
     runtime._weights._ahead[1].result()
     assert asked == [9, 9]  # the tensors of two blocks
     for span, logits in zip(spans, together, strict=True):
-        runtime.cut(span.sequence, 0)
+        runtime.truncate(span.sequence, 0)
         assert runtime.run([span])[0].tolist() == logits.tolist()
 
 

@@ -66,13 +66,13 @@ def test_any_mix_of_steps_cuts_copies_and_snapshots_gives_transformers_logits(tm
     for _ in range(60 if device == "cuda" else 24):
         one, other = chance.sample(range(4), 2)
         if (action := chance.random()) < 0.2:
-            pool.cut(other, 0)
+            pool.truncate(other, 0)
             pool.copy(one, other) if action < 0.1 else pool.restore(other, pool.snapshot(one))
             held[other] = list(held[one])
         spans = []
         for number in chance.sample(range(4), chance.choice([1, 1, 4])):
             if len(held[number]) > 55 or chance.random() < 0.1:
-                del held[number][pool.cut(number, chance.randrange(min(55, len(held[number])) + 1)) :]
+                del held[number][pool.truncate(number, chance.randrange(min(55, len(held[number])) + 1)) :]
             tokens = [chance.randrange(3, 512) for _ in range(chance.choice([1, 1, 1, 4, 40]))]
             as_rows = chance.random() < 0.2
             content = plain.get_input_embeddings()(torch.tensor(tokens)).numpy() if as_rows else tokens

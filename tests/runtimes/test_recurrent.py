@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rwkv.rwkv_tokenizer import TRIE_TOKENIZER
 
-from loadstone.engine.tokenizers.rwkv_world import WorldVocabulary
+from loadstone.engine.tokenizers.rwkv_world import WorldTokenizer
 from tests.support import models
 from tests.support.client import HELLO, chat, complete, error_of, prompt_logprobs
 from tests.support.data import DEVICES, TINY_LLAMA, TOKENS, mean_difference
@@ -73,7 +73,7 @@ def test_a_pile_model_needs_its_tokenizer_and_takes_a_strategy(start_server, hub
 
 @pytest.fixture(scope="module")
 def world_tokenizers():
-    return WorldVocabulary(), TRIE_TOKENIZER(resources.files("rwkv") / "rwkv_vocab_v20230424.txt")
+    return WorldTokenizer(), TRIE_TOKENIZER(resources.files("rwkv") / "rwkv_vocab_v20230424.txt")
 
 
 @given(st.text() | st.lists(st.sampled_from(["the", " ", "\n", "User", ":", "日本", "ing", "'"])).map("".join))

@@ -7,11 +7,11 @@ from loadstone.training.embeddings import table_source
 
 
 def table_of(shared, name):
-    return table_source(shared.models.job_beside(name, {}, Task("Planning"))[1])
+    return table_source(shared.models.context_beside(name, {}, Task("Planning"))[1])
 
 
 def plan(shared, name, loader="auto", *, options=None, entry=None, **described):
     planner, found = shared.models.planner, shared.catalog.get(name)
     chosen, options, _ = planner.choose(found, loader, options or {})
-    job = planner.job(found, chosen, options, (), Task("Planning"))
+    job = planner.context(found, chosen, options, (), Task("Planning"))
     return chosen.plan(replace(job, entry=replace(job.entry, **entry or {}), **described))

@@ -27,8 +27,8 @@ REPLY = "The value is None"
 EXAMPLES = tuple(Example(topic, (Turn("user", f"What is {topic}?"), Turn("assistant", REPLY))) for topic in TOPICS)
 
 
-def training_route(shared, name, precision="auto", device="cpu", **described):
-    loader, job = shared.models.job_beside(name, {"device": device}, Task("Planning"))
+def plan_training_load(shared, name, precision="auto", device="cpu", **described):
+    loader, job = shared.models.context_beside(name, {"device": device}, Task("Planning"))
     return plan_training(replace(job, **described), precision, loader.name)
 
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from loadstone.chat.store.records import ChatSettings
-from loadstone.engine.tokenizers.huggingface import JsonVocabulary, TokenizerFiles
+from loadstone.engine.tokenizers.huggingface import HuggingFaceTokenizer, TokenizerFiles
 from loadstone.errors import BadFileError, LoadstoneError
 from loadstone.generation.sandbox import TemplateSandbox
 from loadstone.generation.templates import Turn
@@ -214,7 +214,7 @@ def spell(tmp_path):
         folder = copy_model(tmp_path / "model")
         edit_json(folder / "tokenizer_config.json", **config)
         vocabulary, tokenizer = (
-            JsonVocabulary(TokenizerFiles(folder, folder / "tokenizer.json")),
+            HuggingFaceTokenizer(TokenizerFiles(folder, folder / "tokenizer.json")),
             AutoTokenizer.from_pretrained(folder),
         )
         with closing(TemplateSandbox(Limits())) as sandbox:

@@ -48,7 +48,7 @@ def test_a_zip_however_it_was_saved(tmp_path, compression, dtype, order):
     meta = codecs.BOM_UTF8 + '{"name": "Pirate",\r\n"author": "Zoë"}'.encode()
     path = write_kobold(tmp_path / "a.zip", npy_bytes(ROWS, dtype, order), meta, folder="in/", compression=compression)
     found = read(path)
-    assert (found.rows.tolist(), found.title, found.author) == (ROWS, "Pirate", "Zoë")
+    assert (found.prompt_embeds.tolist(), found.title, found.author) == (ROWS, "Pirate", "Zoë")
 
 
 @pytest.mark.parametrize(
@@ -75,7 +75,7 @@ def test_a_damaged_zip_is_explained_or_read_right(tmp_path, at, junk, compressed
     at %= len(data)
     path.write_bytes(data[:at] + junk + data[at + len(junk) :])
     with suppress(BadFileError):
-        assert read(path).rows.tolist() == ROWS
+        assert read(path).prompt_embeds.tolist() == ROWS
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
@@ -87,13 +87,13 @@ def test_what_torch_saved(dtype, shape):
         "a view": torch.cat([tensor.T * 0, tensor.T]).contiguous()[3:].T,
     }[shape]  # fmt: skip
     found = read_bytes("a", "a.JSON", codecs.BOM_UTF8 + mkultra(tensor, name="Sprawl", description="Noir"), LIMITS)
-    assert (found.rows.tolist(), found.title, found.description) == (ROWS, "Sprawl", "Noir")
-    assert read_bytes("a", "a.safetensors", save({"any": tensor.contiguous()}), LIMITS).rows.tolist() == ROWS
+    assert (found.prompt_embeds.tolist(), found.title, found.description) == (ROWS, "Sprawl", "Noir")
+    assert read_bytes("a", "a.safetensors", save({"any": tensor.contiguous()}), LIMITS).prompt_embeds.tolist() == ROWS
 
 
 def test_a_published_mkultra_file_is_its_texts_embeddings():
     found = read(outside("mkultra/iotest.json"))
-    assert (found.title, found.rows.shape) == ("FromString", (2, 768))
+    assert (found.title, found.prompt_embeds.shape) == ("FromString", (2, 768))
 
 
 @pytest.mark.parametrize("nested", [False, True])
@@ -140,7 +140,7 @@ def test_any_damage_is_explained_or_leaves_finite_rows(at, junk, suffix):
     at %= len(data)
     data = data[:at] + junk + data[at + len(junk) :]
     with suppress(BadFileError):
-        rows = read_bytes("a", f"a{suffix}", mkultra(data) if suffix == ".json" else data, LIMITS).rows
+        rows = read_bytes("a", f"a{suffix}", mkultra(data) if suffix == ".json" else data, LIMITS).prompt_embeds
         assert (rows.ndim, rows.dtype, np.isfinite(rows).all()) == (2, np.float32, True)
 
 
@@ -152,7 +152,7 @@ def test_a_peft_adapter_with_pickled_weights_in_a_folder_or_a_zip(tmp_path, zip_
     torch.save(state, folder / "adapter_model.bin", _use_new_zipfile_serialization=zip_format)
     shutil.make_archive(tmp_path / "adapter", "zip", tmp_path / "in")
     for path in (folder, tmp_path / "adapter.zip"):
-        assert (read(path).rows.tolist(), read(path).base_models) == (ROWS, ("llama-fp16",))
+        assert (read(path).prompt_embeds.tolist(), read(path).base_models) == (ROWS, ("llama-fp16",))
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from loadstone.errors import LoadstoneError
 from loadstone.files import safe_file_name
 from loadstone.settings import Limits
 from loadstone.softprompts.library import SoftPromptLibrary
-from loadstone.softprompts.mixing import Part, mixed_rows
+from loadstone.softprompts.mixing import Part, mixed_embeds
 from loadstone.softprompts.soft_prompt import SoftPrompt
 from tests.support.client import HELLO, complete, error_of, prompt_logprobs
 from tests.support.data import DATA, TINY_LLAMA, TOKENS, mean_difference
@@ -33,10 +33,10 @@ def test_every_file_gets_a_name_of_its_own(library, tmp_path):
     (tmp_path / "broken.zip").write_text("?")
     (tmp_path / "notes.json").write_text("{}")
     assert library.names() == ["a", "a.npy", "a/", "broken"]
-    assert [library.get(name).rows.shape for name in ("a", "a.npy", "a/")] == [(1, 1), (1, 1), (16, 128)]
+    assert [library.get(name).prompt_embeds.shape for name in ("a", "a.npy", "a/")] == [(1, 1), (1, 1), (16, 128)]
     assert [entry.name for entry in library.entries() if entry.problem] == ["broken", "notes"]
     write_kobold(tmp_path / "a.ZIP", [[3.0]])
-    assert library.get("a").rows.tolist() == [[3]]
+    assert library.get("a").prompt_embeds.tolist() == [[3]]
 
 
 def test_nothing_is_written_over(library, tmp_path):
@@ -94,7 +94,7 @@ def test_another_base_model_is_told_from_another_copy(base, model, same):
 )
 def test_stacks_blends_and_strengths(mix, rows):
     prompts = {"short": SoftPrompt("", np.float32([[8]])), "long": SoftPrompt("", np.float32([[2], [4]]))}
-    found = mixed_rows(tuple(mix), prompts, "model", 100)
+    found = mixed_embeds(tuple(mix), prompts, "model", 100)
     assert (None if found is None else found[:, 0].tolist()) == rows
 
 

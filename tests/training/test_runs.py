@@ -49,7 +49,7 @@ def test_a_stopped_run_keeps_its_best_step_and_resumes_as_if_it_had_not_stopped(
         training.resume("a: b", {"seed": 1})
     run, task = ended(training.resume("a: b", {}))
     assert (task.state, run.saved_as, run.losses, run.checks) == ("done", "a- b", whole.losses, whole.checks)
-    assert library.get("a- b").rows.tolist() == library.get("whole").rows.tolist()
+    assert library.get("a- b").prompt_embeds.tolist() == library.get("whole").prompt_embeds.tolist()
     assert (library.get("whole").author, library.get("whole").base_models) == ("Zoë", ("llama-fp16",))
 
     # llama.cpp, which was not trained on, finds the loss that the trainer did.
@@ -120,7 +120,7 @@ def test_version_1_of_a_run_and_of_its_soft_prompt_opens_whole(shared):
     shutil.copy(DATA / "stored" / "softprompt-v1.zip", shared.settings.softprompt_dir)
     (run,), prompt = shared.training.runs.all(), shared.soft_prompts.get("softprompt-v1")
     assert (prompt.title, prompt.provenance["run"], prompt.provenance["step"]) == ("kept", run.id, run.best[0])
-    assert prompt.rows.tolist() == shared.training.runs.arrays(run)["best"].tolist()
+    assert prompt.prompt_embeds.tolist() == shared.training.runs.arrays(run)["best"].tolist()
     assert {example.turns[1].content for example in shared.training.runs.examples(run, "trained")} == {REPLY}
     assert "on 1 held-out example, the loss is" in run.outcome
     resumed, task = ended(shared.training.resume("kept", {}))

@@ -9,20 +9,20 @@ import torch
 from peft import PromptTuningConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from loadstone.engine.request import Sampling
+from loadstone.engine.sampling import Sampling
 from loadstone.errors import DivergedError, LoadError, LoadstoneError
 from loadstone.hardware import Gpu, Hardware
 from loadstone.training.examples import Example
 from loadstone.training.samples import Sample
 from loadstone.training.trainer.fit import mean_loss
-from loadstone.training.trainer.loading import open_route
+from loadstone.training.trainer.loading import open_model
 from loadstone.training.trainer.loop import batch_indexes
 from loadstone.training.trainer.network import Network
 from loadstone.training.trainer.optimizer import whitened_step
 from loadstone.units import GIB
 from tests.support import models
 from tests.support.data import DEVICES, TINY_LLAMA, TOKENS
-from tests.support.training import EXAMPLES, REPLY, trained, training_route
+from tests.support.training import EXAMPLES, REPLY, plan_training_load, trained
 
 START = np.random.default_rng(0).normal(0, 0.05, (4, 128)).astype(np.float32)
 TOKENIZER = AutoTokenizer.from_pretrained(TINY_LLAMA)
@@ -38,7 +38,7 @@ def logprobs_after(model, rows, tokens):
 
 
 def test_a_step_has_pefts_loss_and_gradient(shared):
-    _, steps = trained(training_route(shared, "llama-fp16"), rows=START, steps=1, batch_size=6)
+    _, steps = trained(plan_training_load(shared, "llama-fp16"), rows=START, steps=1, batch_size=6)
     model = get_peft_model(
         AutoModelForCausalLM.from_pretrained(TINY_LLAMA, dtype="float32"),
         PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4),
@@ -110,7 +110,7 @@ def test_accumulation_and_checkpointing_change_only_the_memory(shared, name):
         with torch.autograd.graph.saved_tensors_hooks(keep, use):
             return trained(route, steps=3, **options)[1], most[0]
 
-    route = training_route(shared, name)
+    route = plan_training_load(shared, name)
     whole, memory = run()
     for options in ({"pass_tokens": 1}, {"checkpointing": "on"}):
         steps, less = run(**options)
@@ -135,7 +135,7 @@ def test_accumulation_and_checkpointing_change_only_the_memory(shared, name):
     ],
 )
 def test_every_kind_of_checkpoint_learns(shared, name, precision, words, device):
-    route = training_route(shared, name, precision, device)
+    route = plan_training_load(shared, name, precision, device)
     begun, steps = trained(route, steps=20, vectors=8)
     assert (words in route.summary, begun.device == "CPU") == (True, device == "cpu")
     assert steps[-1].held_out_loss < begun.loss_without - 1
@@ -147,7 +147,7 @@ def test_every_kind_of_checkpoint_learns(shared, name, precision, words, device)
     reply = TOKENIZER.encode(REPLY + "<|im_end|>")
     without, with_rows = (
         -logprobs_after(model, rows, prompt + reply)[range(len(prompt) - 1, len(prompt + reply) - 1), reply].mean()
-        for rows in (torch.empty(0, 128), torch.tensor(steps[-1].state.rows))
+        for rows in (torch.empty(0, 128), torch.tensor(steps[-1].state.prompt_embeds))
     )
     assert with_rows < without - 1
 
@@ -157,11 +157,11 @@ def test_every_kind_of_checkpoint_learns(shared, name, precision, words, device)
     ["llama-gptq-3bit-g64", "llama-gptq-4bit-g64-actorder-asym", "llama-gptq-8bit-nogroup-bin", "gpt2-gptq-4bit-g64"],
 )
 def test_packed_layers_give_the_gradient_of_their_unpacked_weights(shared, name):
-    routes = [training_route(shared, name, precision) for precision in ("packed", "fp32")]
+    routes = [plan_training_load(shared, name, precision) for precision in ("packed", "fp32")]
     packed, unpacked = (trained(route, steps=1)[1][1].state.memory for route in routes)
     np.testing.assert_allclose(packed, unpacked, atol=1e-4)
     small, large = (
-        sum(t.nbytes for n, t in open_route(r, lambda *_: None)[0].state_dict().items() if ".mlp." in n) for r in routes
+        sum(t.nbytes for n, t in open_model(r, lambda *_: None)[0].state_dict().items() if ".mlp." in n) for r in routes
     )
     assert small < 0.4 * large
 
@@ -176,14 +176,14 @@ def test_a_gguf_that_transformers_would_misread_is_refused(shared, monkeypatch):
     monkeypatch.setattr(models, "finish_gguf", with_rope_factors)
     models.write_gguf(shared.settings.model_dirs[0] / "odd.gguf", kind=gguf.GGMLQuantizationType.Q8_0)
     with pytest.raises(LoadError, match="Train on the transformers folder"):
-        trained(training_route(shared, "odd.gguf"))
+        trained(plan_training_load(shared, "odd.gguf"))
 
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_system_prompt_is_distilled(shared, device):
     system = "The class statement is used to create a new object, and the name of the function is None. " * 3
     questions = tuple(replace(example, turns=example.turns[:1]) for example in EXAMPLES)
-    route = training_route(shared, "llama-fp16", "fp32", device)
+    route = plan_training_load(shared, "llama-fp16", "fp32", device)
     begun, steps = trained(route, examples=questions, system_prompt=system, steps=40, vectors=8, reply_length=2)
     assert min(step.held_out_loss or 9 for step in steps) < 0.5 * begun.loss_without
     assert begun.prompt_tokens == len(TOKENIZER.encode(system))
@@ -207,18 +207,18 @@ def test_a_system_prompt_is_distilled(shared, device):
 def test_plain_text_is_learnt_and_a_start_text_gives_its_own_embeddings(shared):
     passages = tuple(Example(str(n), text=f"zig zag {'zig ' * n}zag") for n in range(8))
     begun, steps = trained(
-        training_route(shared, "llama-fp16"), examples=passages, start_text="a new class of its own", steps=40
+        plan_training_load(shared, "llama-fp16"), examples=passages, start_text="a new class of its own", steps=40
     )
     assert steps[-1].held_out_loss < begun.loss_without - 1
     table = AutoModelForCausalLM.from_pretrained(TINY_LLAMA, dtype="float32").get_input_embeddings().weight
-    assert steps[0].state.rows.tolist() == table[TOKENIZER.encode("a new class of its own")[:4]].tolist()
+    assert steps[0].state.prompt_embeds.tolist() == table[TOKENIZER.encode("a new class of its own")[:4]].tolist()
     assert "The 4 vectors start from its first ones" in begun.notes[0]
 
 
 def test_the_seed_decides(shared):
-    route = training_route(shared, "llama-fp16")
+    route = plan_training_load(shared, "llama-fp16")
     first, again, other = (
-        trained(route, steps=2, seed=seed, start="vocabulary")[1][-1].state.rows.tolist() for seed in (1, 1, 2)
+        trained(route, steps=2, seed=seed, start="vocabulary")[1][-1].state.prompt_embeds.tolist() for seed in (1, 1, 2)
     )
     assert first == again != other
     assert sorted(index for step in range(5) for index in batch_indexes(10, 4, step, 0)) == sorted([*range(10)] * 2)
@@ -235,7 +235,7 @@ def test_the_seed_decides(shared):
 )
 def test_a_run_that_cannot_work_says_why(shared, options, error, words):
     with pytest.raises(error, match=words):
-        trained(training_route(shared, "llama-fp16"), **options)
+        trained(plan_training_load(shared, "llama-fp16"), **options)
 
 
 @pytest.mark.parametrize(
@@ -253,7 +253,7 @@ def test_a_7b_model_is_held_in_the_best_way_that_fits(shared, name, gpu, memory,
     def plan(gpu, memory):
         hardware = Hardware(8, memory * GIB, memory * GIB, (Gpu("cuda", "Card", gpu * GIB, gpu * GIB),) * bool(gpu))
         entry = replace(shared.catalog.get(name), parameters=7 * 10**9)
-        return training_route(shared, name, device="auto", hardware=hardware, entry=entry)
+        return plan_training_load(shared, name, device="auto", hardware=hardware, entry=entry)
 
     assert words in plan(gpu, memory).summary
     with pytest.raises(LoadError, match=r"is free on the Card\. Unload the chat's model, or set device to cpu"):
@@ -262,6 +262,6 @@ def test_a_7b_model_is_held_in_the_best_way_that_fits(shared, name, gpu, memory,
 
 def test_routes_with_no_backward_pass_are_named(shared):
     with pytest.raises(LoadError, match="no backward pass"):
-        training_route(shared, "rwkv/v4.pth")
+        plan_training_load(shared, "rwkv/v4.pth")
     with pytest.raises(LoadError, match="cannot be held as 4bit"):
-        training_route(shared, "llama.gguf", "4bit")
+        plan_training_load(shared, "llama.gguf", "4bit")

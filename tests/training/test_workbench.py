@@ -14,7 +14,7 @@ from loadstone.training.workbench import Comparison
 from tests.support import models
 from tests.support.data import DATA, TINY_LLAMA, copy_model, edit_json, read_json
 from tests.support.soft_prompts import embeddings, write_kobold
-from tests.support.training import trained, training_route
+from tests.support.training import plan_training_load, trained
 
 TABLE, VOCABULARY = embeddings(TINY_LLAMA), read_json(TINY_LLAMA / "tokenizer.json")["model"]["vocab"]
 
@@ -73,11 +73,11 @@ def widened(folder, order):
 def test_all_of_the_effect_survives_a_move_to_the_same_model_at_another_width(shared):
     order = np.random.default_rng(0).permutation(256)
     widened(shared.settings.model_dirs[0] / "wide", order)
-    rows = trained(training_route(shared, "llama-fp16"), steps=40, vectors=32)[1][-1].state.rows
+    rows = trained(plan_training_load(shared, "llama-fp16"), steps=40, vectors=32)[1][-1].state.prompt_embeds
     write_kobold(shared.settings.softprompt_dir / "rows.zip", rows)
     move = shared.workbench.move("rows", "llama-fp16", "wide", "", Task("Moving"))
     moved = shared.soft_prompts.get("rows-wide")
-    np.testing.assert_allclose(moved.rows, np.hstack([rows, rows])[:, order], atol=0.05 * TABLE.std())
+    np.testing.assert_allclose(moved.prompt_embeds, np.hstack([rows, rows])[:, order], atol=0.05 * TABLE.std())
     assert (move.survived, move.shared_tokens, moved.base_models) == (pytest.approx(1, abs=0.05), 512, ("wide",))
 
     models.random_model(shared.settings.model_dirs[0] / "stranger", "llama", hidden_size=64)

@@ -14,7 +14,8 @@ from loadstone.api.bodies import GenerationBody, described, read_body, text_of
 from loadstone.api.errors import anthropic_error
 from loadstone.api.replies import Order, Replies
 from loadstone.api.wire import Json, Wire
-from loadstone.engine.request import Request, TokenScore
+from loadstone.engine.events import TokenScore
+from loadstone.engine.request import Request
 from loadstone.errors import LoadstoneError
 from loadstone.generation.parser import Sorted
 from loadstone.generation.pipeline import ChatOrder

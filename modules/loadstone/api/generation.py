@@ -16,7 +16,7 @@ from starlette.types import Receive, Scope, Send
 from loadstone.api.backlog import Backlog
 from loadstone.api.errors import error_response
 from loadstone.api.wire import FEW_SCORES, Wire, count_scores, to_json
-from loadstone.engine.request import Delta, End, Event, Failure, Waiting
+from loadstone.engine.events import Delta, End, Event, Failure, Waiting
 from loadstone.errors import CancelledError, LoadstoneError, TooLargeError
 from loadstone.models.residency import Lease
 from loadstone.settings import Limits, limit_hint

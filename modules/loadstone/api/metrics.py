@@ -28,7 +28,9 @@ class _Memory(Collector):
         for model in residents:
             for place, size in measure_usage(model, gpus, residents).items():
                 name = model.name.encode(errors="replace").decode()
-                used.add_metric([name, model.route.loader, f"gpu{place}" if isinstance(place, int) else place], size)
+                used.add_metric(
+                    [name, model.load_plan.loader, f"gpu{place}" if isinstance(place, int) else place], size
+                )
         yield used
         yield GaugeMetricFamily(
             "loadstone_loaded_models", "Models in memory.", sum(not one.asleep for one in residents)

@@ -14,7 +14,7 @@ from loadstone.errors import LoadstoneError
 from loadstone.hardware import detect_gpus, process_memory
 from loadstone.models.catalog.entry import NEEDS_BASE, ModelEntry
 from loadstone.models.loaders.memory_budget import NoRoomError
-from loadstone.models.model import Model, Route
+from loadstone.models.model import LoadPlan, Model
 from loadstone.models.usage import measure_usage
 from loadstone.people import require_admin
 from loadstone.runtimes.placement import MemoryPlan, Place
@@ -115,17 +115,17 @@ def _listed(entry: ModelEntry, is_loaded: bool) -> dict[str, Any]:
 def _info(model: Model | None, residents: Sequence[Model]) -> dict[str, Any]:
     if model is None:
         return dict.fromkeys(_INFO_FIELDS)
-    return _route(model.route) | {
+    return _route(model.load_plan) | {
         "context_length": model.runtime.context_length,
         "worker_pid": None if model.failure else model.pid,
         "device": model.runtime.device,
         "notes": list(model.notes),
         "memory": sum(map(process_memory, model.pids)),
-        "plan": _plan(model.route.memory, measure_usage(model, detect_gpus(), residents)),
+        "plan": _plan(model.load_plan.memory, measure_usage(model, detect_gpus(), residents)),
     }
 
 
-def _route(route: Route) -> dict[str, Any]:
+def _route(route: LoadPlan) -> dict[str, Any]:
     return {
         "model_name": route.model_name,
         "loader": route.loader,

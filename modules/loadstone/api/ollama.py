@@ -19,7 +19,8 @@ from loadstone.api.models import modified
 from loadstone.api.openai.bodies import ChatMessage, ToolBody
 from loadstone.api.replies import Order, Replies
 from loadstone.api.wire import Json, Wire
-from loadstone.engine.request import Request, TokenScore
+from loadstone.engine.events import TokenScore
+from loadstone.engine.request import Request
 from loadstone.errors import LoadstoneError
 from loadstone.generation.parser import Sorted
 from loadstone.generation.pipeline import ChatOrder
@@ -191,7 +192,7 @@ def ollama_routes(shared: SharedState, replies: Replies) -> APIRouter:
         listed, family = _listed(entry), entry.architecture or "unknown"
         facts = {"general.architecture": family, "general.parameter_count": entry.parameters}
         facts |= {f"{family}.context_length": entry.context_length, f"{family}.block_count": entry.layers}
-        facts |= {f"{family}.embedding_length": entry.shape.width}
+        facts |= {f"{family}.embedding_length": entry.shape.hidden_size}
         return {
             "modified_at": listed["modified_at"], "details": listed["details"], "template": "", "modelfile": "",
             "parameters": "\n".join(f"{name} {value}" for name, value in entry.sampling_defaults.items()),

@@ -17,7 +17,8 @@ from starlette.responses import Response
 from loadstone.api.bodies import GenerationBody
 from loadstone.api.generation import Admission, GenerationResponse, too_many_logprobs
 from loadstone.api.wire import Choice, Wire
-from loadstone.engine.request import Grammar, Request, Sampling
+from loadstone.engine.request import Grammar, Request
+from loadstone.engine.sampling import Sampling
 from loadstone.errors import BusyError, TooLargeError
 from loadstone.generation.pipeline import ChatOrder
 from loadstone.generation.structured import Structure
@@ -130,8 +131,8 @@ class Replies:
 
     def _choices(self, order: Order, model: Model, grammar: str) -> list[Choice]:
         shared, sampling = self._shared, model.sampling(**order.sampling)
-        rows = shared.prompter.rows(model, order.body.mix())
-        base = replace(order.base, sampling=sampling, rows=rows, group=uuid.uuid4().hex)
+        rows = shared.prompter.prompt_embeds(model, order.body.mix())
+        base = replace(order.base, sampling=sampling, prompt_embeds=rows, group=uuid.uuid4().hex)
         if isinstance(order.prompts, ChatOrder):
             chat = replace(order.prompts, structure=order.structure)
             return [Choice(shared.new_run(model, is_chat=True).chat(chat, base))]

@@ -51,4 +51,10 @@ def _listed(entry: Entry) -> dict[str, Any]:
     if (prompt := entry.prompt) is None:
         return {"id": entry.name, "problem": str(entry.problem)}
     about = {"base_models": prompt.base_models, "author": prompt.author, "description": prompt.description}
-    return {"id": entry.name, "problem": None, "vectors": len(prompt.rows), "width": prompt.rows.shape[1], **about}
+    return {
+        "id": entry.name,
+        "problem": None,
+        "vectors": len(prompt.prompt_embeds),
+        "width": prompt.prompt_embeds.shape[1],
+        **about,
+    }

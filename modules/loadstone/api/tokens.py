@@ -52,6 +52,6 @@ def token_routes(replies: Replies, limits: Limits) -> APIRouter:
 def _text(model: Model, tokens: list[int]) -> str:
     if not isinstance(model, LocalModel):
         raise LoadstoneError(f"{model.name} is on another server, which keeps its tokenizer. Use a local model.")
-    facts = model.vocabulary
+    facts = model.tokenizer
     data = b"".join(model.pieces(tuple(tokens[tokens[:1] == [facts.automatic_bos] :])))
     return (data.removeprefix(b" ") if facts.adds_first_space else data).decode(errors="replace")

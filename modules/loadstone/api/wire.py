@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
-from loadstone.engine.request import Delta, End, TokenScore, Waiting
+from loadstone.engine.events import Delta, End, TokenScore, Waiting
 from loadstone.errors import LoadstoneError
 from loadstone.generation.parser import Sorted
 from loadstone.generation.pipeline import Run

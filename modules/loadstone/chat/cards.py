@@ -20,7 +20,7 @@ from loadstone.chat.importers.loose_files import (
     text_of,
     unknown_keys,
 )
-from loadstone.chat.json_store import Shelf, first_problem
+from loadstone.chat.json_store import JsonStore, first_problem
 from loadstone.errors import BadFileError
 from loadstone.files import lowered, whole_text
 from loadstone.units import MIB
@@ -32,7 +32,7 @@ _CREDITS = ("creator", "creator_notes", "character_version")
 _STRUCTURE = ("spec", "spec_version", "data", "character_book", "alternate_greetings", "tags")
 
 
-class Characters(Shelf[Character]):
+class Characters(JsonStore[Character]):
     def __init__(self, folder: Path) -> None:
         super().__init__(folder, Character)
 

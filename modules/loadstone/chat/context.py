@@ -16,7 +16,7 @@ _CHAT_SAMPLING = {"temperature": 0.7, "min_p": 0.05}
 
 
 def chat_sampling(model: Model | None) -> dict[str, float]:
-    return dict((model and (model.route.sampling_defaults or model.route.chat_sampling)) or _CHAT_SAMPLING)
+    return dict((model and (model.load_plan.sampling_defaults or model.load_plan.chat_sampling)) or _CHAT_SAMPLING)
 
 
 def base_request(model: Model, prompter: Prompter, settings: ChatSettings) -> Request:
@@ -24,13 +24,13 @@ def base_request(model: Model, prompter: Prompter, settings: ChatSettings) -> Re
         tokens=(),
         sampling=model.sampling(**chat_sampling(model) | settings.sampling, seed=settings.seed),
         max_tokens=settings.max_tokens,
-        rows=prompter.rows(model, settings.mix),
+        prompt_embeds=prompter.prompt_embeds(model, settings.mix),
         stop=tuple(settings.stop),
     )
 
 
 @dataclass(frozen=True)
-class Brief:
+class ChatContext:
     settings: ChatSettings
     character: Character | None
     is_new: bool = False  # the last message has just been written

@@ -10,13 +10,13 @@ from typing import Any
 
 from loadstone.chat.cards import Characters
 from loadstone.chat.characters import Character
-from loadstone.chat.context import Brief, base_request
+from loadstone.chat.context import ChatContext, base_request
 from loadstone.chat.presets import Presets
 from loadstone.chat.reply import Leaser, Reply
 from loadstone.chat.store.chats import ChatStore, complete_title
 from loadstone.chat.store.records import Attachment, ChatSettings, Message
 from loadstone.chat.store.tree import Tree
-from loadstone.chat.variants import Contender, settled, take_up
+from loadstone.chat.variants import Variant, settled, take_up
 from loadstone.errors import BusyError, LoadstoneError, NoModelError, NotFoundError
 from loadstone.extension.host import Extensions
 from loadstone.files import whole_text
@@ -31,7 +31,7 @@ _KEPT_BY_AN_EDIT = ("model", "loader", "runtime", "options", "soft_prompt", "sam
 class _Job:
     reply: Reply
     lease: Leaser
-    brief: Brief
+    brief: ChatContext
 
 
 class Conversations:
@@ -60,14 +60,14 @@ class Conversations:
 
     def send(
         self, chat_id: str | None, text: str, changes: Changes, attachments: Sequence[Attachment] = (),
-        contenders: Sequence[Contender] = (),
+        variants: Sequence[Variant] = (),
     ) -> str:  # fmt: skip
         """Add a message, to a new chat if none is given, and start the reply. Returns the chat's id."""
         if not ((text := whole_text(text)).strip() or attachments):
             raise LoadstoneError("Write a message first.")
         with self._lock:
-            brief = self._checked(chat_id, changes, needs_model=not contenders, is_new=True)
-            sides = self._sides(contenders, brief) if contenders else [({}, self._lease_current, brief)]
+            brief = self._checked(chat_id, changes, needs_model=not variants, is_new=True)
+            sides = self._sides(variants, brief) if variants else [({}, self._lease_current, brief)]
             subject = text if text.strip() else attachments[0].name
             chat_id = chat_id or self.store.create(subject, brief.settings).id
             self.store.change_settings(chat_id, changes)
@@ -75,7 +75,7 @@ class Conversations:
                 files = {"attachments": [asdict(one) for one in attachments]} if attachments else {}
                 asked = tree.add(tree.head, "user", text, details=files)
                 ids = [tree.add(asked, "assistant", "", "streaming", details) for details, _, _ in sides]
-                tree.move_head(ids[0], touched=True, comparing=bool(contenders))
+                tree.move_head(ids[0], touched=True, comparing=bool(variants))
                 complete_title(tree, subject)
             jobs = [_Job(Reply(self.store, at, **side[0]), *side[1:]) for at, side in zip(ids, sides, strict=True)]
             self._start(chat_id, asked, jobs)
@@ -87,7 +87,7 @@ class Conversations:
             message = self._message(chat_id, message_id)
             if not ((chat := self.store.find(chat_id)) and chat.comparing and "contender" in message.details):
                 raise LoadstoneError("That comparison has ended. Its replies are now versions of one another.")
-            chosen = Contender(**message.details["contender"])
+            chosen = Variant(**message.details["contender"])
             changes = chosen.changes(self._presets)
             take_up(chosen, self._models)
             for reply in reversed(self._replies.get(chat_id, ())):  # the last first, or the next would start
@@ -203,18 +203,18 @@ class Conversations:
                 chat_id, asked, [_Job(Reply(self.store, at, brief.continued or ""), self._lease_current, brief)]
             )
 
-    def _checked(self, chat_id: str | None, changes: Changes, *, needs_model: bool = True, **how: Any) -> Brief:
+    def _checked(self, chat_id: str | None, changes: Changes, *, needs_model: bool = True, **how: Any) -> ChatContext:
         if chat_id:
             self._require_idle(chat_id)
             if (chat := self.store.find(chat_id)) and chat.comparing:
                 raise LoadstoneError("Choose the reply to carry on from first.")
         settings = replace(self.store.change_settings(chat_id, {}) if chat_id else ChatSettings(), **changes)
-        brief = Brief(settings, self._character(settings.character), **how)
+        brief = ChatContext(settings, self._character(settings.character), **how)
         if needs_model and not self._models.loading:
             if (model := self._models.current) is None:
                 raise NoModelError("No model is loaded. Choose one at the top, or add one in the Models tab.")
             base = base_request(model, self._prompter, settings)
-            if model.route.runtime == "remote":
+            if model.load_plan.runtime == "remote":
                 model.check(self._prompter.chat_prompt(model, (), base, brief.beginning).request)
         return brief
 
@@ -225,7 +225,9 @@ class Conversations:
         except NotFoundError:
             return None
 
-    def _sides(self, contenders: Sequence[Contender], brief: Brief) -> list[tuple[dict[str, Any], Leaser, Brief]]:
+    def _sides(
+        self, variants: Sequence[Variant], brief: ChatContext
+    ) -> list[tuple[dict[str, Any], Leaser, ChatContext]]:
         # One seed for all, so that the replies differ by the choices and not by chance.
         seed = secrets.randbelow(2**31) if brief.settings.seed is None else brief.settings.seed
         return [
@@ -234,7 +236,7 @@ class Conversations:
                 partial(self._models.lease_as, one.model, one.loader),
                 replace(brief, settings=replace(brief.settings, seed=seed, **one.changes(self._presets))),
             )
-            for one in settled(contenders, self._models)
+            for one in settled(variants, self._models)
         ]
 
     def _require_idle(self, chat_id: str) -> None:

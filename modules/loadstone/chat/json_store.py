@@ -31,7 +31,7 @@ class _Named(Protocol):
 Record = TypeVar("Record", bound=_Named)
 
 
-class Shelf(Generic[Record]):
+class JsonStore(Generic[Record]):
     """A record's id is its file's stem, which stays when the record is renamed."""
 
     def __init__(self, folder: Path, kind: type[Record]) -> None:

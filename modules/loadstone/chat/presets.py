@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from loadstone.chat.importers.loose_files import Imported, import_each, note_unused, parse_mapping, plain_keys, text_of
-from loadstone.chat.json_store import Shelf
-from loadstone.engine.request import BREAKERS, SAMPLING_RANGES, WHOLE_NUMBERS, Sampling
+from loadstone.chat.json_store import JsonStore
+from loadstone.engine.sampling import BREAKERS, SAMPLING_RANGES, WHOLE_NUMBERS, Sampling
 from loadstone.errors import BadFileError, LoadstoneError
 from loadstone.files import whole_text
 
@@ -35,7 +35,7 @@ class Preset:
         self.sampling = complete_sampling(self.sampling)
 
 
-class Presets(Shelf[Preset]):
+class Presets(JsonStore[Preset]):
     def __init__(self, folder: Path) -> None:
         super().__init__(folder, Preset)
 

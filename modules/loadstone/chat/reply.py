@@ -8,10 +8,11 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any
 
-from loadstone.chat.context import Brief, base_request
+from loadstone.chat.context import ChatContext, base_request
 from loadstone.chat.store.chats import ChatStore
 from loadstone.chat.store.records import Message, Status, Trace
-from loadstone.engine.request import Delta, End, Event, Failure, Request, TokenScore, Waiting
+from loadstone.engine.events import Delta, End, Event, Failure, TokenScore, Waiting
+from loadstone.engine.request import Request
 from loadstone.engine.tokenizers.base import REASONING_TAGS
 from loadstone.errors import LoadstoneError
 from loadstone.extension.host import Extensions
@@ -46,7 +47,7 @@ class Reply:
         self._control_tokens: set[str] = set()
 
     def write(
-        self, lease: Leaser, prompter: Prompter, extensions: Extensions, brief: Brief,
+        self, lease: Leaser, prompter: Prompter, extensions: Extensions, brief: ChatContext,
         read_past: Callable[[], list[Message]],
     ) -> None:  # fmt: skip
         try:
@@ -74,19 +75,19 @@ class Reply:
         self._load_cancelled.set()
         self._end("stopped")
 
-    def _prepare(self, run: Run, model: Model, base: Request, brief: Brief, past: list[Message]) -> None:
+    def _prepare(self, run: Run, model: Model, base: Request, brief: ChatContext, past: list[Message]) -> None:
         self.stage, settings = "Reading the chat", brief.settings
         self.details = self.details | {
             "model": model.name,
-            "loader": model.route.loader,
-            "runtime": model.route.runtime,
-            "options": dict(model.route.options),
+            "loader": model.load_plan.loader,
+            "runtime": model.load_plan.runtime,
+            "options": dict(model.load_plan.options),
             "soft_prompt": " + ".join(map(str, settings.mix)),
             "context_length": model.runtime.context_length,
-            **({"thinking": settings.thinking} if thinking_switch(model.vocabulary) else {}),
+            **({"thinking": settings.thinking} if thinking_switch(model.tokenizer) else {}),
         }
         # Another server may refuse to give probabilities, and the reply with them.
-        scored = None if model.route.runtime == "remote" else _ALTERNATIVES
+        scored = None if model.load_plan.runtime == "remote" else _ALTERNATIVES
         run.chat(brief.order(past), replace(base, logprobs=scored))
         if run.typed and run.typed != (past[-1].content,) * 2:
             (own, shown), asked = run.typed, past[-1]
@@ -94,7 +95,7 @@ class Reply:
         request = run.prompt.request
         limits = {"max_tokens": request.max_tokens, "stop": settings.stop}
         self.details = self.details | {"sampling": asdict(request.sampling), **limits, "dropped": run.dropped}
-        self._control_tokens = model.vocabulary.control_tokens.keys() - REASONING_TAGS
+        self._control_tokens = model.tokenizer.control_tokens.keys() - REASONING_TAGS
 
     def _generate(self, run: Run) -> None:
         events: queue.SimpleQueue[End | Failure] = queue.SimpleQueue()

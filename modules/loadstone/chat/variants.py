@@ -10,11 +10,11 @@ from loadstone.errors import LoadstoneError, NoModelError
 from loadstone.models.manager import ModelManager
 from loadstone.people import acting
 
-MOST_CONTENDERS = 8
+MOST_VARIANTS = 8
 
 
 @dataclass(frozen=True)
-class Contender:
+class Variant:
     """Whatever is not given is as in the chat."""
 
     model: str = ""
@@ -30,13 +30,13 @@ class Contender:
         return changes | ({"sampling": presets.get(presets.require(self.preset)).sampling} if self.preset else {})
 
 
-def settled(contenders: Sequence[Contender], models: ModelManager) -> list[Contender]:
+def settled(variants: Sequence[Variant], models: ModelManager) -> list[Variant]:
     """With every model and loader named now, as the current ones may change before a choice has its turn."""
-    if not 2 <= len(contenders) <= MOST_CONTENDERS:
-        raise LoadstoneError(f"Compare from 2 to {MOST_CONTENDERS} choices.")
+    if not 2 <= len(variants) <= MOST_VARIANTS:
+        raise LoadstoneError(f"Compare from 2 to {MOST_VARIANTS} choices.")
     planner, named = models.planner, []
-    running, unavailable = {model.name: model.route.loader for model in models.residents}, planner.unavailable()
-    for one in contenders:
+    running, unavailable = {model.name: model.load_plan.loader for model in models.residents}, planner.unavailable()
+    for one in variants:
         if not (name := one.model or (models.current.name if models.current else "")):
             raise NoModelError("No model is loaded. Choose one for each side of the comparison.")
         entry = models.catalog.get(name)
@@ -49,12 +49,12 @@ def settled(contenders: Sequence[Contender], models: ModelManager) -> list[Conte
     return named
 
 
-def take_up(chosen: Contender, models: ModelManager) -> None:
+def take_up(chosen: Variant, models: ModelManager) -> None:
     """Puts a choice's model and loader in force, which comparing them has not done."""
     if not acting().is_admin:
         models.choose_resident(chosen.model)
         return
     current = models.current
-    if models.loading or not current or (current.name, current.route.loader) != (chosen.model, chosen.loader):
+    if models.loading or not current or (current.name, current.load_plan.loader) != (chosen.model, chosen.loader):
         load = partial(models.load_within, name=chosen.model, loader=chosen.loader)
         models.in_background(f"Loading {chosen.model}", load)

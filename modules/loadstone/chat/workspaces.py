@@ -16,52 +16,52 @@ from loadstone.settings import Settings
 
 
 @dataclass
-class Desk:
+class Workspace:
     chats: Conversations
     free_text: FreeText
     notice: str = ""  # what was done about a damaged database
 
 
-class Desks:
-    def __init__(self, settings: Settings, furnish: Callable[[ChatStore], Desk]) -> None:
+class Workspaces:
+    def __init__(self, settings: Settings, furnish: Callable[[ChatStore], Workspace]) -> None:
         self._settings, self._furnish = settings, furnish
-        self._desks: dict[Person, Desk] = {}
-        self._by_path: dict[Path, Desk] = {}
+        self._workspaces: dict[Person, Workspace] = {}
+        self._by_path: dict[Path, Workspace] = {}
         self._opening = threading.Lock()
         self.own()
 
-    def own(self) -> Desk:
+    def own(self) -> Workspace:
         """That of the person who is acting."""
-        if (person := acting()) not in self._desks:
+        if (person := acting()) not in self._workspaces:
             with self._opening:
                 if (path := self._path(person)) not in self._by_path:
                     self._by_path[path] = self._open(path)
-                self._desks[person] = self._by_path[path]
-        return self._desks[person]
+                self._workspaces[person] = self._by_path[path]
+        return self._workspaces[person]
 
     def stop(self) -> None:
         """Ends what is being written."""
-        for desk in [*self._by_path.values()]:
-            desk.chats.close()
-            desk.free_text.close()
+        for workspace in [*self._by_path.values()]:
+            workspace.chats.close()
+            workspace.free_text.close()
 
     def close(self) -> None:
-        for desk in [*self._by_path.values()]:
-            desk.chats.store.close()
+        for workspace in [*self._by_path.values()]:
+            workspace.chats.store.close()
 
     def _path(self, person: Person) -> Path:
         data_dir = self._settings.data_dir
-        return main_database(data_dir) if person.has_main_desk else own_database(data_dir, person.name)
+        return main_database(data_dir) if person.is_default_owner else own_database(data_dir, person.name)
 
-    def _open(self, path: Path) -> Desk:
+    def _open(self, path: Path) -> Workspace:
         with writing_to(path.parent, "--data-dir"):
             path.parent.mkdir(exist_ok=True)
             if not self._settings.serves:
                 return self._furnish(ChatStore(path))
             store, notice = open_mended(path)
-        desk = self._furnish(store)
-        desk.notice = notice
-        return desk
+        workspace = self._furnish(store)
+        workspace.notice = notice
+        return workspace
 
 
 def main_database(data_dir: Path) -> Path:

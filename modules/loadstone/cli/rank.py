@@ -16,13 +16,13 @@ from loadstone.models.catalog.scan import Catalog
 from loadstone.models.loaders.deepspeed import DEEPSPEED, plan_deepspeed
 from loadstone.models.loaders.options import resolve_options
 from loadstone.models.loaders.repack_cache import shape_identity
-from loadstone.models.model import Route
+from loadstone.models.model import LoadPlan
 from loadstone.models.planner import Planner
 from loadstone.models.remembered import Remembered
 from loadstone.process.ranks.link import Link, Message, control_port
-from loadstone.process.ranks.local import LocalRanks
 from loadstone.process.scratch import Scratch, check_writable
-from loadstone.runtimes.configs import TorchRecipe
+from loadstone.runtimes.configs import TorchConfig
+from loadstone.runtimes.opening import start_ranks
 from loadstone.settings import Launch, Options, Settings
 from loadstone.tasks import Task
 
@@ -63,16 +63,16 @@ class Rank:
         running.close()
         if order["do"] == "start":
             route = self._plan(order)
-            assert isinstance(route.recipe, TorchRecipe)
+            assert isinstance(route.runtime_config, TorchConfig)
             assert route.scratch is not None
             running.enter_context(closing(Scratch(route.scratch)))
-            ranks = LocalRanks([route.recipe], route.environment, lambda error: link.send(failure=str(error)))
+            ranks = start_ranks([route.runtime_config], route.environment, lambda error: link.send(failure=str(error)))
             running.enter_context(closing(ranks))
 
-    def _plan(self, order: Message) -> Route:
+    def _plan(self, order: Message) -> LoadPlan:
         entry = self._catalog.get(str(order["model"]))
         options = resolve_options(DEEPSPEED.name, DEEPSPEED.options, self._options, order["options"])
-        job = self._planner.job(entry, DEEPSPEED, options, (), Task("Planning"))
+        job = self._planner.context(entry, DEEPSPEED, options, (), Task("Planning"))
         if shape_identity(job.checkpoint) != order["shapes"]:
             raise LoadError(f"Its {entry.name} has other tensors than rank 0's. Copy the same files to every machine.")
         check_writable(job.offload_home)

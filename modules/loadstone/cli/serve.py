@@ -52,7 +52,7 @@ def add_flags(parser: argparse.ArgumentParser) -> list[argparse.ArgumentParser]:
 
 def run(flags: argparse.Namespace) -> None:
     with quick_imports():
-        from loadstone.api.auth.default_owner import settle_heir
+        from loadstone.api.auth.default_owner import settle_default_owner
         from loadstone.shared import SharedState
 
     review_classic_flags(flags)
@@ -64,7 +64,9 @@ def run(flags: argparse.Namespace) -> None:
         return
     access, aliases = _access(flags), tuple(map(parse_alias, flags.alias))
     with _bind(flags.listen, flags.listen_port) as listener, _sole_server(settings.data_dir):
-        access = replace(access, heir=settle_heir(settings.data_dir, access.users, bool(access.api_key)))
+        access = replace(
+            access, default_owner=settle_default_owner(settings.data_dir, access.users, bool(access.api_key))
+        )
         if flags.share:
             from loadstone.ui.sharing import open_public_link
 

@@ -65,7 +65,7 @@ def _list(shared: SharedState, _: Flags) -> None:
             _say(f"{entry.name}: {entry.problem}")
             continue
         facts = [
-            "{} vectors, {} wide".format(*prompt.rows.shape), prompt.title != entry.name and prompt.title,
+            "{} vectors, {} wide".format(*prompt.prompt_embeds.shape), prompt.title != entry.name and prompt.title,
             prompt.author and f"by {prompt.author}", prompt.base_models and f"for {' or '.join(prompt.base_models)}",
         ]  # fmt: skip
         _say(f"{entry.name}: {', '.join(str(fact) for fact in facts if fact)}. {prompt.description}")

@@ -31,7 +31,7 @@ class _Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         # Ends the replies first, so that their connections close by themselves.
-        self._shared.desks.stop()
+        self._shared.workspaces.stop()
         self._shared.models.close()
         await super().shutdown(sockets)
 

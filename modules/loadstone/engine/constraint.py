@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from loadstone.engine.request import Grammar
-from loadstone.engine.runtime import Rows
-from loadstone.engine.tokenizers.base import Vocabulary
+from loadstone.engine.runtime import FloatArray
+from loadstone.engine.tokenizers.base import Tokenizer
 from loadstone.errors import LoadstoneError
 
 _SPECIAL = b"\xff"  # llguidance's mark for a token that is no text
@@ -19,8 +19,8 @@ _MOST_PROPERTIES = 2000  # of one object. The time to compile it grows with thei
 
 
 class Constraint:
-    def __init__(self, grammar: Grammar, vocabulary: Vocabulary, end_tokens: Collection[int]) -> None:
-        self._grammar, self._vocabulary, self._end_tokens = grammar, vocabulary, frozenset(end_tokens)
+    def __init__(self, grammar: Grammar, tokenizer: Tokenizer, end_tokens: Collection[int]) -> None:
+        self._grammar, self._tokenizer, self._end_tokens = grammar, tokenizer, frozenset(end_tokens)
         self._trigger, self._recent = grammar.after.encode(), b""
         self._is_on = not self._trigger
         self._matcher: Any = None
@@ -29,7 +29,7 @@ class Constraint:
     def is_complete(self) -> bool:
         return bool(self._matcher and self._matcher.is_stopped())
 
-    def apply(self, logits: Rows) -> Rows:
+    def apply(self, logits: FloatArray) -> FloatArray:
         if not self._is_on:
             if self._grammar.is_optional:
                 return logits
@@ -37,7 +37,7 @@ class Constraint:
             barred[[token for token in self._end_tokens if token < len(logits)]] = -np.inf
             return barred
         if self._matcher is None:
-            tokenizer = _tokenizer(self._vocabulary, len(logits), self._end_tokens)
+            tokenizer = _llguidance_tokenizer(self._tokenizer, len(logits), self._end_tokens)
             self._matcher = _compiled(tokenizer, self._grammar.source).deep_copy()
         mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()
@@ -50,7 +50,7 @@ class Constraint:
             if self._grammar.is_optional and self.is_complete:
                 self._is_on, self._matcher, self._recent = False, None, b""
             return
-        self._recent = (self._recent + self._vocabulary.piece(token))[-len(self._trigger) - 256 :]
+        self._recent = (self._recent + self._tokenizer.piece(token))[-len(self._trigger) - 256 :]
         _, found, rest = self._recent.rpartition(self._trigger)
         # A token may run on past the trigger. A grammar can take only what comes after that token.
         self._is_on = bool(found) and not (self._grammar.is_optional and rest.strip())
@@ -126,19 +126,19 @@ class _Pieces:
 
     bos_token_id = None
 
-    def __init__(self, vocabulary: Vocabulary, size: int, end_tokens: list[int]) -> None:
-        special = {*vocabulary.facts.control_tokens.values(), *end_tokens}
-        pieces = map(vocabulary.piece, range(size))
+    def __init__(self, tokenizer: Tokenizer, size: int, end_tokens: list[int]) -> None:
+        special = {*tokenizer.facts.control_tokens.values(), *end_tokens}
+        pieces = map(tokenizer.piece, range(size))
         self.tokens = [
             _SPECIAL + piece if token in special or not piece else piece for token, piece in enumerate(pieces)
         ]
-        self.eos_token_id, self._vocabulary = end_tokens[0], vocabulary
-        self._anchor = len(vocabulary.split("\n"))
+        self.eos_token_id, self._tokenizer = end_tokens[0], tokenizer
+        self._anchor = len(tokenizer.split("\n"))
         self._by_piece = {piece: token for token, piece in enumerate(self.tokens)}
 
     def __call__(self, data: bytes) -> list[int]:
         """As in the middle of a text. Where the tokenizer would change the bytes, by the longest pieces."""
-        tokens = self._vocabulary.split("\n" + data.decode(errors="replace"))[self._anchor :]
+        tokens = self._tokenizer.split("\n" + data.decode(errors="replace"))[self._anchor :]
         if max(tokens, default=0) < len(self.tokens) and b"".join(self.tokens[token] for token in tokens) == data:
             return tokens
         tokens = []
@@ -152,9 +152,9 @@ class _Pieces:
 
 
 @lru_cache(maxsize=2)
-def _tokenizer(vocabulary: Vocabulary, size: int, end_tokens: frozenset[int]) -> Any:
+def _llguidance_tokenizer(tokenizer: Tokenizer, size: int, end_tokens: frozenset[int]) -> Any:
     from llguidance import LLTokenizer, TokenizerWrapper
 
     if not (ends := sorted(token for token in end_tokens if token < size)):
         raise LoadstoneError("This model has no token that ends a reply, which a schema needs. Check its tokenizer.")
-    return LLTokenizer(TokenizerWrapper(_Pieces(vocabulary, size, ends)), eos_token=ends)
+    return LLTokenizer(TokenizerWrapper(_Pieces(tokenizer, size, ends)), eos_token=ends)

@@ -5,23 +5,23 @@ import traceback
 import numpy as np
 
 from loadstone.engine.request import Request
-from loadstone.engine.runtime import Rows
-from loadstone.engine.tokenizers.base import Vocabulary
+from loadstone.engine.runtime import FloatArray
+from loadstone.engine.tokenizers.base import Tokenizer
 from loadstone.extension import Step
 from loadstone.extension.script import describe, extension_in, import_script
 
 
 class LogitsHooks:
-    def __init__(self, request: Request, vocabulary: Vocabulary) -> None:
-        self._request, self._vocabulary = request, vocabulary
+    def __init__(self, request: Request, tokenizer: Tokenizer) -> None:
+        self._request, self._tokenizer = request, tokenizer
         self.failures: dict[str, str] = {}
 
-    def apply(self, logits: Rows, keys: list[int]) -> Rows:
+    def apply(self, logits: FloatArray, keys: list[int]) -> FloatArray:
         """An extension that fails leaves the scores as they were, from then on."""
         request = self._request
         for script in request.scripts:
             if script.name not in self.failures:
-                step, changed = Step(request.tokens, keys[request.length :], self._vocabulary.split), logits.copy()
+                step, changed = Step(request.tokens, keys[request.length :], self._tokenizer.split), logits.copy()
                 try:
                     for hook in extension_in(import_script(script)).hooks.logits:
                         changed = np.asarray(hook(changed, step), np.float32)

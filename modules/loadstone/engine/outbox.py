@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from loadstone.engine.request import Delta, Event, Waiting
+from loadstone.engine.events import Delta, Event, Waiting
 
 _BUNDLE_SECONDS = 0.06
 

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import cast
 
-from loadstone.engine.runtime import Parking, Runtime, Snapshot
-from loadstone.engine.state_checkpoints import Rewinding
+from loadstone.engine.runtime import Runtime, Snapshot, Swapping
+from loadstone.engine.state_checkpoints import StateCheckpoints
 
-_FEWEST_TO_PARK = 96
+_FEWEST_TO_SWAP = 96
 # A branch is parked before it is cut off if it is this long, and this share of the whole: parking copies the whole.
 _SHORTEST_BRANCH, _SMALLEST_BRANCH_SHARE = 32, 1 / 16
 
@@ -25,19 +25,19 @@ class Slot:
 
 
 @dataclass(eq=False, frozen=True)
-class _Parked:
+class _Swapped:
     keys: list[int]
     owner: str
     snapshot: Snapshot
 
 
 class PrefixCache:
-    def __init__(self, runtime: Runtime, parking_bytes: int = 0) -> None:
-        self._runtime, self._parking = runtime, cast(Parking, runtime)
-        self._parking_bytes = parking_bytes if runtime.facts.parks else 0
+    def __init__(self, runtime: Runtime, swap_bytes: int = 0) -> None:
+        self._runtime, self._swapping = runtime, cast(Swapping, runtime)
+        self._swap_bytes = swap_bytes if runtime.facts.swaps else 0
         self._slots = [Slot(number) for number in range(runtime.facts.sequences)]
         self._idle = list(self._slots)  # least recently used first
-        self._parked: list[_Parked] = []  # likewise
+        self._swapped: list[_Swapped] = []  # likewise
 
     @property
     def has_idle_slot(self) -> bool:
@@ -47,19 +47,19 @@ class PrefixCache:
         """A slot that holds the longest known start of `keys`, and nothing more. The idle ones may keep `idle_room`."""
         shared = {slot: self._usable(slot, keys) if slot.owner == owner else 0 for slot in self._slots}
         source = max(self._slots, key=lambda slot: (shared[slot], slot in self._idle, -len(slot.keys)))
-        if parked := self._worth_restoring(keys, owner, shared[source], idle_room + len(keys)):
-            return self._restore(parked, keys, idle_room)
+        if swapped := self._worth_restoring(keys, owner, shared[source], idle_room + len(keys)):
+            return self._swap_in(swapped, keys, idle_room)
         # A slot that goes on to say much else belongs to another chat, which may come back: work on a copy.
         same_chat = source in self._idle and 2 * shared[source] >= len(source.keys)
         target = source if same_chat else self._spare_slot()
         if target is not source:
             self._evict(target)
         elif len(source.keys) - shared[source] >= max(_SHORTEST_BRANCH, len(source.keys) * _SMALLEST_BRANCH_SHARE):
-            self._park(source)
+            self._swap_out(source)
         if target is not source and shared[source]:
             self._runtime.copy(source.number, target.number)
             target.keys = list(source.keys)
-        self.cut(target, shared[source])
+        self.truncate(target, shared[source])
         target.owner = owner
         self._idle.remove(target)
         return target
@@ -76,60 +76,62 @@ class PrefixCache:
             self._evict(slot)
 
     def clear(self) -> None:
-        self._parked.clear()
+        self._swapped.clear()
         for slot in self._idle:
-            self.cut(slot, 0)
+            self.truncate(slot, 0)
 
-    def cut(self, slot: Slot, length: int) -> None:
+    def truncate(self, slot: Slot, length: int) -> None:
         if length < len(slot.keys):
-            del slot.keys[self._runtime.cut(slot.number, length) :]
+            del slot.keys[self._runtime.truncate(slot.number, length) :]
 
     def _usable(self, slot: Slot, keys: Sequence[int]) -> int:
         runtime, length = self._runtime, shared_length(slot.keys, keys)
         return (
-            runtime.reach(slot.number, length) if length < len(slot.keys) and isinstance(runtime, Rewinding) else length
+            runtime.reach(slot.number, length)
+            if length < len(slot.keys) and isinstance(runtime, StateCheckpoints)
+            else length
         )
 
     def _spare_slot(self) -> Slot:
         return next((slot for slot in self._idle if not slot.keys), self._idle[0])
 
     def _evict(self, slot: Slot) -> None:
-        self._park(slot)
-        self.cut(slot, 0)
+        self._swap_out(slot)
+        self.truncate(slot, 0)
 
-    def _park(self, slot: Slot) -> None:
+    def _swap_out(self, slot: Slot) -> None:
         keys = slot.keys
-        if len(keys) < _FEWEST_TO_PARK or not self._parking_bytes:
+        if len(keys) < _FEWEST_TO_SWAP or not self._swap_bytes:
             return
-        own = [parked for parked in self._parked if parked.owner == slot.owner]
-        if any(parked.keys[: len(keys)] == keys for parked in own):
+        own = [swapped for swapped in self._swapped if swapped.owner == slot.owner]
+        if any(swapped.keys[: len(keys)] == keys for swapped in own):
             return
-        if (size := self._parking.snapshot_bytes(slot.number)) > self._parking_bytes:
+        if (size := self._swapping.snapshot_bytes(slot.number)) > self._swap_bytes:
             return
-        outgrown = {parked for parked in own if keys[: len(parked.keys)] == parked.keys}
-        self._parked = [parked for parked in self._parked if parked not in outgrown]
-        while size + sum(parked.snapshot.nbytes for parked in self._parked) > self._parking_bytes:
-            del self._parked[0]
-        self._parked.append(_Parked(list(keys), slot.owner, self._parking.snapshot(slot.number)))
+        outgrown = {swapped for swapped in own if keys[: len(swapped.keys)] == swapped.keys}
+        self._swapped = [swapped for swapped in self._swapped if swapped not in outgrown]
+        while size + sum(swapped.snapshot.nbytes for swapped in self._swapped) > self._swap_bytes:
+            del self._swapped[0]
+        self._swapped.append(_Swapped(list(keys), slot.owner, self._swapping.snapshot(slot.number)))
 
-    def _worth_restoring(self, keys: Sequence[int], owner: str, at_hand: int, room: int) -> _Parked | None:
-        fitting = [parked for parked in self._parked if parked.owner == owner and len(parked.keys) <= room]
-        gains = {parked: shared_length(parked.keys, keys) - at_hand for parked in fitting}
+    def _worth_restoring(self, keys: Sequence[int], owner: str, at_hand: int, room: int) -> _Swapped | None:
+        fitting = [swapped for swapped in self._swapped if swapped.owner == owner and len(swapped.keys) <= room]
+        gains = {swapped: shared_length(swapped.keys, keys) - at_hand for swapped in fitting}
         worthwhile = [one for one in fitting if gains[one] >= max(_SHORTEST_BRANCH, len(one.keys) / 64)]
-        return max(worthwhile, key=lambda parked: (gains[parked], -len(parked.keys)), default=None)
+        return max(worthwhile, key=lambda swapped: (gains[swapped], -len(swapped.keys)), default=None)
 
-    def _restore(self, parked: _Parked, keys: Sequence[int], idle_room: int) -> Slot:
-        self._parked.remove(parked)  # or making room could push it out
+    def _swap_in(self, swapped: _Swapped, keys: Sequence[int], idle_room: int) -> Slot:
+        self._swapped.remove(swapped)  # or making room could push it out
         self._evict(target := self._spare_slot())
-        target.owner = parked.owner
+        target.owner = swapped.owner
         self._idle.remove(target)
-        self.shrink_idle_to(idle_room + len(keys) - len(parked.keys))
-        if self._parking.restore(target.number, parked.snapshot):
-            target.keys = list(parked.keys)
-            length = shared_length(parked.keys, keys)
-            if len(parked.keys) - length >= _SHORTEST_BRANCH:
-                self._park(target)
-            self.cut(target, length)
+        self.shrink_idle_to(idle_room + len(keys) - len(swapped.keys))
+        if self._swapping.restore(target.number, swapped.snapshot):
+            target.keys = list(swapped.keys)
+            length = shared_length(swapped.keys, keys)
+            if len(swapped.keys) - length >= _SHORTEST_BRANCH:
+                self._swap_out(target)
+            self.truncate(target, length)
         return target
 
 

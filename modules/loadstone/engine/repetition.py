@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-from loadstone.engine.request import Sampling
+from loadstone.engine.sampling import Sampling
 
 # A longer match is penalized as this one is, which at any usual base already rules the token out.
 _LONGEST_MATCH = 64

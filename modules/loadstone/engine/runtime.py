@@ -1,6 +1,6 @@
 """The little that a backend has to do. Everything else about generating is written once, above this."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -8,10 +8,10 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from loadstone.engine.tokenizers.base import Vocabulary
+from loadstone.engine.tokenizers.base import Tokenizer
 from loadstone.tasks import Report
 
-Rows = NDArray[np.float32]
+FloatArray = NDArray[np.float32]
 CPU_STEP, GPU_STEP = 128, 1024  # tokens
 
 
@@ -21,7 +21,7 @@ class Span:
 
     sequence: int
     position: int
-    content: Sequence[int] | Rows
+    content: Sequence[int] | FloatArray
     logits: int  # for how many of its last positions logits are wanted
 
 
@@ -31,12 +31,12 @@ class RuntimeFacts:
     context_length: int  # shared by all sequences; one may use all of it
     sequences: int
     step_tokens: int  # the most input for one step. A cancel waits for at most that much work
-    vocabulary_size: int
-    width: int  # of a soft prompt's rows. 0 if it takes none
+    vocab_size: int
+    hidden_size: int  # of a soft prompt's rows. 0 if it takes none
     notes: tuple[str, ...] = ()
     recurrent: bool = False  # it cannot cut a sequence back
-    checks_guesses: bool = False  # a span gives what single steps would, and can always be cut back
-    parks: bool = False  # it is also a `Parking`
+    verifies_drafts: bool = False  # a span gives what single steps would, and can always be cut back
+    swaps: bool = False  # it is also a `Parking`
 
 
 @dataclass(frozen=True)
@@ -46,16 +46,16 @@ class Adapter:
     name: str
     path: Path
     scale: float
-    stamp: str = ""  # of the files that it was made from
+    fingerprint: str = ""  # of the files that it was made from
 
 
 class Runtime(Protocol):
     facts: RuntimeFacts
 
-    def run(self, spans: Sequence[Span]) -> list[Rows]:
+    def run(self, spans: Sequence[Span]) -> list[FloatArray]:
         """Logits [span.logits, vocabulary] for each span. No two spans share a sequence."""
 
-    def cut(self, sequence: int, length: int) -> int:
+    def truncate(self, sequence: int, length: int) -> int:
         """Forget all but the first `length` positions. Returns how many are left: 0 if it cannot go back."""
 
     def copy(self, source: int, target: int) -> None:
@@ -70,7 +70,7 @@ class Snapshot(Protocol):
     def nbytes(self) -> int: ...
 
 
-class Parking(Protocol):
+class Swapping(Protocol):
     """Copies a sequence out to RAM, and back."""
 
     def snapshot_bytes(self, sequence: int) -> int: ...
@@ -81,7 +81,4 @@ class Parking(Protocol):
         """Into an empty sequence, which stays empty if it fails."""
 
 
-class Recipe(Protocol):
-    """Made by a loader in the web process, and opened in the worker."""
-
-    def open(self, report: Report) -> tuple[Runtime, Vocabulary]: ...
+OpenRuntime = Callable[[Report], tuple[Runtime, Tokenizer]]

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from loadstone.engine.repetition import Repetition
-from loadstone.engine.request import Sampling
+from loadstone.engine.sampling import Sampling
 from loadstone.errors import WorkerError
 
 Floats = NDArray[np.float32]
@@ -94,7 +94,7 @@ class Sampler:
             tokens, weights = tokens[kept], weights[kept]
         return tokens, weights
 
-    def _unsurprising(self, weights: Floats, vocabulary_size: int) -> Indexes:
+    def _unsurprising(self, weights: Floats, vocab_size: int) -> Indexes:
         """Mirostat, after Basu et al. (2021)."""
         most = min(max(self._most_surprise, -100), 100)
         if self._settings.mirostat_mode == 2:
@@ -105,7 +105,7 @@ class Sampler:
         ranks = np.log1p(1 / np.arange(1, len(best)))
         slope = max(float(ranks @ np.log(best[:-1] / best[1:]) / (ranks @ ranks)), 1e-3)
         excess = slope - 1 or 1e-9
-        log_count = (math.log(excess / (1 - vocabulary_size**-excess)) + most * math.log(2)) / slope
+        log_count = (math.log(excess / (1 - vocab_size**-excess)) + most * math.log(2)) / slope
         return _top(weights, max(1, min(len(weights), int(math.exp(min(log_count, 30))))))
 
     def _without_top_choices(self, tokens: Indexes, weights: Floats) -> Indexes:

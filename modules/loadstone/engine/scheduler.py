@@ -7,7 +7,7 @@ from loadstone.engine.fairness import fair_order, surplus, who_gives_way
 from loadstone.engine.prefix_cache import PrefixCache, Slot, shared_length
 from loadstone.engine.runtime import Runtime, Span
 from loadstone.engine.sequence import Sequence
-from loadstone.engine.speculative.proposer import Guesser
+from loadstone.engine.speculative.proposer import Proposer
 from loadstone.engine.step_costs import StepCosts
 
 # A request joins running ones only with this much context to spare, or it would soon be sent back.
@@ -22,13 +22,13 @@ class Scheduler:
     def __init__(
         self,
         runtime: Runtime,
-        guesser: Guesser | None = None,
-        parking_bytes: int = 0,
+        proposer: Proposer | None = None,
+        swap_bytes: int = 0,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         self._runtime, self._clock = runtime, clock
-        self._guesser = guesser if runtime.facts.checks_guesses else None
-        self._cache = PrefixCache(runtime, parking_bytes)
+        self._proposer = proposer if runtime.facts.verifies_drafts else None
+        self._cache = PrefixCache(runtime, swap_bytes)
         self._costs = StepCosts(on_cpu="CPU" in runtime.facts.device)
         self._waiting: list[Sequence] = []
         self._running: dict[Sequence, Slot] = {}  # oldest first
@@ -58,23 +58,23 @@ class Scheduler:
         batch = self._batch()
         self._steps += 1
         self._last_served |= dict.fromkeys(batch, self._steps)
-        guess = self._guess()
-        if guess:
+        draft = self._draft()
+        if draft:
             ((sequence, span),) = batch.items()
-            batch = {sequence: Span(span.sequence, span.position, [*sequence.keys[-1:], *guess], 1 + len(guess))}
-        self._cache.shrink_idle_to(self._room() - len(guess))
+            batch = {sequence: Span(span.sequence, span.position, [*sequence.keys[-1:], *draft], 1 + len(draft))}
+        self._cache.shrink_idle_to(self._room() - len(draft))
         started = self._clock()
         results = self._runtime.run([*batch.values()])
         tokens = sum(len(span.content) for span in batch.values())
-        self._costs.record(tokens, self._clock() - started, check=bool(guess))
+        self._costs.record(tokens, self._clock() - started, check=bool(draft))
         for (sequence, span), logits in zip(batch.items(), results, strict=True):
-            slot, end = self._running[sequence], span.position + len(span.content) - len(guess)
-            slot.keys += sequence.keys[span.position : end] + guess
-            sequence.take(logits, guess)
-            if guess:
-                self._cache.cut(slot, end + shared_length(guess, sequence.keys[end:]))
+            slot, end = self._running[sequence], span.position + len(span.content) - len(draft)
+            slot.keys += sequence.keys[span.position : end] + draft
+            sequence.take(logits, draft)
+            if draft:
+                self._cache.truncate(slot, end + shared_length(draft, sequence.keys[end:]))
             if sequence.failed:  # what it has read may hold NaNs
-                self._cache.cut(slot, 0)
+                self._cache.truncate(slot, 0)
             if sequence.done:
                 self._leave(sequence)
             elif not len(logits):
@@ -110,15 +110,15 @@ class Scheduler:
                 has_first_token |= is_whole and not sequence.is_writing
         return budget
 
-    def _guess(self) -> list[int]:
+    def _draft(self) -> list[int]:
         """Only for a reply that is alone. Beside others, a step's spare capacity is in use already."""
-        if self._guesser is None or len(self._running) > 1:
+        if self._proposer is None or len(self._running) > 1:
             return []
         (sequence,) = self._running
-        most = min(sequence.guessable, self._runtime.facts.step_tokens - 1)
+        most = min(sequence.draft_budget, self._runtime.facts.step_tokens - 1)
         if not most or self._unread(sequence) != 1:
             return []
-        return self._guesser.guess(sequence.keys, sequence.owner, most, self._costs)
+        return self._proposer.propose(sequence.keys, sequence.owner, most, self._costs)
 
     def _share_context(self) -> None:
         while self._room() < 0:

@@ -6,12 +6,13 @@ from collections.abc import Callable
 from typing import Literal
 
 from loadstone.engine.constraint import Constraint
+from loadstone.engine.events import Delta, End, Event, Failure, TokenScore, Waiting
 from loadstone.engine.logits_hooks import LogitsHooks
-from loadstone.engine.request import Delta, End, Event, Failure, Request, TokenScore, Waiting
-from loadstone.engine.runtime import Rows, Span
+from loadstone.engine.request import Request
+from loadstone.engine.runtime import FloatArray, Span
 from loadstone.engine.sampler import Sampler, highest, log_total
 from loadstone.engine.text_stream import TextStream
-from loadstone.engine.tokenizers.base import REASONING_TAGS, Vocabulary
+from loadstone.engine.tokenizers.base import REASONING_TAGS, Tokenizer
 from loadstone.errors import LoadstoneError
 
 _IMPOSSIBLE = -9999.0  # JSON has no minus infinity; this is what OpenAI reports
@@ -19,28 +20,28 @@ _IMPOSSIBLE = -9999.0  # JSON has no minus infinity; this is what OpenAI reports
 
 class Sequence:
     def __init__(
-        self, request: Request, vocabulary: Vocabulary, context_length: int, emit: Callable[[Event], None]
+        self, request: Request, tokenizer: Tokenizer, context_length: int, emit: Callable[[Event], None]
     ) -> None:
-        self._request, self._vocabulary, self._emit = request, vocabulary, emit
+        self._request, self._tokenizer, self._emit = request, tokenizer, emit
         self.owner, self.group = request.owner, request.group or id(self)
-        rows = [] if request.rows is None else [_row_key(row) for row in request.rows]
-        self._row_count = len(rows)
+        prompt_embeds = [] if request.prompt_embeds is None else [_row_key(row) for row in request.prompt_embeds]
+        self._embeds_count = len(prompt_embeds)
         # What identifies each position to the prefix cache: a token's id, or a negative hash of a row.
-        self.keys = [*rows, *request.tokens]
+        self.keys = [*prompt_embeds, *request.tokens]
         self.done = self.failed = False
         self._cached_tokens: int | None = None
-        self._place = self._guessed = self._guessed_right = 0
+        self._place = self._drafted = self._accepted = 0
         room = context_length - request.length
         self._budget = room if request.max_tokens is None else min(room, request.max_tokens)
-        self._sampler = Sampler(request.sampling, request.tokens, vocabulary.piece, request.end_tokens)
-        self._hooks = LogitsHooks(request, vocabulary)
+        self._sampler = Sampler(request.sampling, request.tokens, tokenizer.piece, request.end_tokens)
+        self._hooks = LogitsHooks(request, tokenizer)
         self._text = TextStream(request.stop, drop_first_space=request.starts_text)
-        self._control = {token for text, token in vocabulary.facts.control_tokens.items() if text not in REASONING_TAGS}
+        self._control = {token for text, token in tokenizer.facts.control_tokens.items() if text not in REASONING_TAGS}
         self._control -= request.shown_tokens
-        self._constraint = request.grammar and Constraint(request.grammar, vocabulary, request.end_tokens)
+        self._constraint = request.grammar and Constraint(request.grammar, tokenizer, request.end_tokens)
         self._prompt_scores: list[TokenScore] = []
         if request.echo and request.logprobs is not None and request.tokens:
-            self._prompt_scores.append(TokenScore(vocabulary.piece(request.tokens[0]), None))
+            self._prompt_scores.append(TokenScore(tokenizer.piece(request.tokens[0]), None))
         self._written = 0
         self._arrived = time.perf_counter()
         self._first_token = self._last_token = self._arrived
@@ -49,7 +50,7 @@ class Sequence:
     def reusable(self) -> int:
         """How many positions may come from the cache: those whose logits are not needed."""
         if 0 < len(self._prompt_scores) < len(self._request.tokens):
-            return self._row_count + len(self._prompt_scores) - 1
+            return self._embeds_count + len(self._prompt_scores) - 1
         return len(self.keys) - 1
 
     @property
@@ -57,7 +58,7 @@ class Sequence:
         return self._written > 0
 
     @property
-    def guessable(self) -> int:
+    def draft_budget(self) -> int:
         """How many tokens it could use beyond the next one."""
         return self._budget - self._written - 1 if self._written and self._request.speculation else 0
 
@@ -78,26 +79,26 @@ class Sequence:
         self._emit(Waiting(0, position / len(self.keys)))
 
     def next_span(self, slot: int, position: int, most: int) -> Span:
-        rows = self._request.rows
-        if rows is not None and position < len(rows):
-            end = min(position + most, len(rows))
-            return Span(slot, position, rows[position:end], max(0, end - self.reusable))
+        prompt_embeds = self._request.prompt_embeds
+        if prompt_embeds is not None and position < len(prompt_embeds):
+            end = min(position + most, len(prompt_embeds))
+            return Span(slot, position, prompt_embeds[position:end], max(0, end - self.reusable))
         end = min(position + most, len(self.keys))
         return Span(slot, position, self.keys[position:end], max(0, end - self.reusable))
 
-    def take(self, logits: Rows, guess: list[int]) -> None:
+    def take(self, logits: FloatArray, draft: list[int]) -> None:
         """Logits for the positions from `reusable` on, and then for each token of `guess`."""
-        self._guessed += len(guess)
+        self._drafted += len(draft)
         try:
-            for row in logits[: len(logits) - len(guess)]:
+            for row in logits[: len(logits) - len(draft)]:
                 if self.reusable < len(self.keys) - 1:
                     self._prompt_scores.append(self._score(row, self.keys[self.reusable + 1]))
                 else:
                     self._write(row)
-            for token, row in zip(guess, logits[len(logits) - len(guess) :], strict=True):
+            for token, row in zip(draft, logits[len(logits) - len(draft) :], strict=True):
                 if self.done or self.keys[-1] != token:
                     break
-                self._guessed_right += 1
+                self._accepted += 1
                 self._write(row)
         except LoadstoneError as error:
             self.done = self.failed = True
@@ -115,14 +116,14 @@ class Sequence:
                 first_token_seconds=self._first_token - self._arrived,
                 reply_seconds=self._last_token - self._first_token,
                 seed=self._sampler.seed,
-                guessed_tokens=self._guessed,
-                guessed_right=self._guessed_right,
+                guessed_tokens=self._drafted,
+                guessed_right=self._accepted,
                 failed_scripts=tuple(self._hooks.failures.items()),
                 stop_string=self._text.stop_string or None,
             )
         )
 
-    def _write(self, logits: Rows) -> None:
+    def _write(self, logits: FloatArray) -> None:
         if self._written == 0 and self._request.echo:
             self._echo()
         if self._budget == 0:
@@ -141,24 +142,24 @@ class Sequence:
             constraint.accept(token)
         self.keys.append(token)
         score = None if self._request.logprobs is None else self._score(logits, token)
-        self._send(self._text.push(b"" if token in self._control else self._vocabulary.piece(token), score))
+        self._send(self._text.push(b"" if token in self._control else self._tokenizer.piece(token), score))
         if self._text.stopped or (constraint and constraint.is_complete):
             self.end("stop")
         elif self._written == self._budget:
             self.end("length")
 
     def _echo(self) -> None:
-        facts, tokens = self._vocabulary.facts, self._request.tokens
+        facts, tokens = self._tokenizer.facts, self._request.tokens
         stream, deltas = TextStream(drop_first_space=facts.adds_first_space), []
         for index, token in enumerate(tokens):
-            piece = b"" if index == 0 and token == facts.automatic_bos else self._vocabulary.piece(token)
+            piece = b"" if index == 0 and token == facts.automatic_bos else self._tokenizer.piece(token)
             deltas.append(stream.push(piece, self._prompt_scores[index] if self._prompt_scores else None))
         deltas.append(stream.finish())
         self._emit(Delta("".join(d.text for d in deltas), tuple(s for d in deltas for s in d.scores), echo=True))
 
-    def _score(self, logits: Rows, token: int) -> TokenScore:
+    def _score(self, logits: FloatArray, token: int) -> TokenScore:
         total, tokens = log_total(logits), [token, *highest(logits, self._request.logprobs or 0).tolist()]
-        own, *best = ((self._vocabulary.piece(one), max(float(logits[one]) - total, _IMPOSSIBLE)) for one in tokens)
+        own, *best = ((self._tokenizer.piece(one), max(float(logits[one]) - total, _IMPOSSIBLE)) for one in tokens)
         return TokenScore(*own, tuple(best))
 
     def _send(self, delta: Delta) -> None:
@@ -166,5 +167,5 @@ class Sequence:
             self._emit(delta)
 
 
-def _row_key(row: Rows) -> int:
+def _row_key(row: FloatArray) -> int:
     return -1 - int.from_bytes(hashlib.blake2b(row.tobytes(), digest_size=12).digest())

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from loadstone.engine.runtime import Adapter, Rows, Runtime, Span
+from loadstone.engine.runtime import Adapter, FloatArray, Runtime, Span
 
 # A prompt's last tokens open the reply, and the next turn's prompt may spell or split them differently.
 _HELD_BACK = 6
 
 
-class Rewinding:
+class StateCheckpoints:
     """Half of the inner runtime's sequences hold the copies."""
 
     def __init__(self, inner: Runtime) -> None:
@@ -19,7 +19,7 @@ class Rewinding:
         self._saved: dict[int, int] = {}  # sequence -> the length of its copy
         self.facts = replace(inner.facts, sequences=self._spare)
 
-    def run(self, spans: Sequence[Span]) -> list[Rows]:
+    def run(self, spans: Sequence[Span]) -> list[FloatArray]:
         heads, tails = {}, {span.sequence: span for span in spans}
         ending_prompts = [span for span in spans if span.logits and len(span.content) > 1]
         for span in ending_prompts:
@@ -41,8 +41,8 @@ class Rewinding:
         saved = self._saved.get(sequence, 0)
         return saved if saved <= length else 0
 
-    def cut(self, sequence: int, length: int) -> int:
-        self._inner.cut(sequence, 0)
+    def truncate(self, sequence: int, length: int) -> int:
+        self._inner.truncate(sequence, 0)
         if self.reach(sequence, length):
             self._inner.copy(sequence + self._spare, sequence)
             return self._saved[sequence]
@@ -60,4 +60,4 @@ class Rewinding:
 
     def _forget(self, sequence: int) -> None:
         if self._saved.pop(sequence, 0):
-            self._inner.cut(sequence + self._spare, 0)
+            self._inner.truncate(sequence + self._spare, 0)

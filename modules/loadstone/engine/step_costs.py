@@ -43,7 +43,7 @@ class StepCosts:
         elif not check and tokens >= _SMALLEST_CHUNK:
             self._seconds_a_token = seconds / tokens
 
-    def best_guess(self, chance: Callable[[int], float], most: int, drafting: float = 0.0) -> tuple[int, float]:
+    def best_draft(self, chance: Callable[[int], float], most: int, drafting: float = 0.0) -> tuple[int, float]:
         """How many tokens to guess, and how many times faster than single steps that should be.
 
         `chance(n)` is that of guess n being right if those before it are. `drafting` is a guess's cost, in steps.

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import replace
 
-from loadstone.engine.request import Delta, TokenScore
+from loadstone.engine.events import Delta, TokenScore
 
 
 class TextStream:

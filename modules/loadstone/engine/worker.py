@@ -10,26 +10,27 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from loadstone.engine.events import End, Event, Failure
 from loadstone.engine.outbox import Outbox
-from loadstone.engine.request import End, Event, Failure, Request
-from loadstone.engine.runtime import Adapter, Recipe, Runtime, RuntimeFacts
+from loadstone.engine.request import Request
+from loadstone.engine.runtime import Adapter, OpenRuntime, Runtime, RuntimeFacts
 from loadstone.engine.scheduler import Scheduler
 from loadstone.engine.sequence import Sequence
 from loadstone.engine.speculative.draft_model import open_draft_model
-from loadstone.engine.speculative.proposer import Guesser
-from loadstone.engine.state_checkpoints import Rewinding
-from loadstone.engine.tokenizers.base import Vocabulary, VocabularyFacts
+from loadstone.engine.speculative.proposer import Proposer
+from loadstone.engine.state_checkpoints import StateCheckpoints
+from loadstone.engine.tokenizers.base import Tokenizer, TokenizerInfo
 from loadstone.errors import LoadstoneError
 from loadstone.process.child import Parent
 from loadstone.process.heap import freeing_at_once
-from loadstone.process.oom import explaining_exhaustion
+from loadstone.process.oom import explaining_oom
 
 
 @dataclass(frozen=True)
 class Ready:
     pid: int
     runtime: RuntimeFacts
-    vocabulary: VocabularyFacts
+    tokenizer: TokenizerInfo
 
 
 @dataclass(frozen=True)
@@ -37,8 +38,7 @@ class Tuning:
     """What makes replies faster, and leaves them as they are."""
 
     speculation: bool = True
-    draft: Recipe | None = None
-    parking_bytes: int = 0
+    swap_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Adapt:
 
 
 @dataclass(frozen=True)
-class Errand:
+class RuntimeCall:
     """Work on the runtime itself, for a model that answers no one else. It must leave every sequence empty."""
 
     work: Callable[[Runtime], object]
@@ -56,22 +56,29 @@ class Errand:
 # Commands arrive as (request number, payload), and answers leave as lists of those. A text is answered with its
 # tokens, tokens with their pieces, a Request with its events, an Adapt with an empty list, and an Errand with a list of
 # its result. None cancels.
-Command = tuple[int, Request | Adapt | Errand | None]
+Command = tuple[int, Request | Adapt | RuntimeCall | None]
 
 
-@explaining_exhaustion()
-def serve(recipe: Recipe, tuning: Tuning, adapter: Adapter | None, scratch: Path | None, parent: Parent) -> None:
+@explaining_oom()
+def serve(
+    open_model: OpenRuntime,
+    open_draft: OpenRuntime | None,
+    tuning: Tuning,
+    adapter: Adapter | None,
+    scratch: Path | None,
+    parent: Parent,
+) -> None:
     parent.remove_when_orphaned(scratch)
     with freeing_at_once(for_good=scratch is not None):
-        runtime, vocabulary = recipe.open(parent.report)
-        draft_model = open_draft_model(tuning.draft, runtime, vocabulary, parent.report) if tuning.draft else None
-    runtime = Rewinding(runtime) if runtime.facts.recurrent else runtime
+        runtime, tokenizer = open_model(parent.report)
+        draft_model = open_draft_model(open_draft, runtime, tokenizer, parent.report) if open_draft else None
+    runtime = StateCheckpoints(runtime) if runtime.facts.recurrent else runtime
     runtime.set_adapter(adapter)
-    scheduler = Scheduler(runtime, Guesser(draft_model) if tuning.speculation else None, tuning.parking_bytes)
+    scheduler = Scheduler(runtime, Proposer(draft_model) if tuning.speculation else None, tuning.swap_bytes)
     sequences, outbox = dict[int, Sequence](), Outbox(parent.send)
     commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
-    threading.Thread(target=_sort_commands, args=(parent, vocabulary, commands.put), daemon=True).start()
-    parent.send(Ready(os.getpid(), runtime.facts, vocabulary.facts))
+    threading.Thread(target=_sort_commands, args=(parent, tokenizer, commands.put), daemon=True).start()
+    parent.send(Ready(os.getpid(), runtime.facts, tokenizer.facts))
 
     def emit(number: int, event: Event) -> None:
         if isinstance(event, End | Failure):
@@ -94,28 +101,28 @@ def serve(recipe: Recipe, tuning: Tuning, adapter: Adapter | None, scratch: Path
                 scheduler.cancel(sequence)
             scheduler.forget()
             parent.send([(number, [])])
-        elif isinstance(request, Errand):
+        elif isinstance(request, RuntimeCall):
             scheduler.forget()
             parent.send([(number, [request.work(runtime)])])
         elif request is not None:
-            sequences[number] = Sequence(request, vocabulary, runtime.facts.context_length, partial(emit, number))
+            sequences[number] = Sequence(request, tokenizer, runtime.facts.context_length, partial(emit, number))
             scheduler.add(sequences[number])
         elif number in sequences:
             scheduler.cancel(sequences[number])
 
 
-def _sort_commands(parent: Parent, vocabulary: Vocabulary, for_the_loop: Callable[[Command], None]) -> None:
+def _sort_commands(parent: Parent, tokenizer: Tokenizer, for_the_loop: Callable[[Command], None]) -> None:
     """Tokenizing is done aside, so that it neither waits for a step nor delays a cancel."""
 
     def encode(number: int, text: str) -> None:
         try:
-            parent.send([(number, vocabulary.encode(text))])
+            parent.send([(number, tokenizer.encode(text))])
         except Exception as error:
             traceback.print_exc()
             parent.send([(number, LoadstoneError(f"The model's tokenizer cannot read this text: {error}"))])
 
     def spell(number: int, tokens: tuple[int, ...]) -> None:
-        parent.send([(number, [*map(vocabulary.piece, tokens)])])
+        parent.send([(number, [*map(tokenizer.piece, tokens)])])
 
     pool = ThreadPoolExecutor(max_workers=2)
     while True:

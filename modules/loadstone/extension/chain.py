@@ -95,7 +95,7 @@ class Chain:
         self.notes += [note for note in new if note not in self.notes]
 
     def _local(self, has: Callable[[Enabled], object], hook: str) -> bool:
-        if is_remote := self._model.route.runtime == "remote":
+        if is_remote := self._model.load_plan.runtime == "remote":
             self._pass_over(has, hook, "the model is on another server")
         return not is_remote
 

@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from loadstone.engine.request import SAMPLING_RANGES, Request, Sampling
+from loadstone.engine.request import Request
+from loadstone.engine.sampling import SAMPLING_RANGES, Sampling
 from loadstone.extension import Message
 from loadstone.extension.enabled import Enabled
 

@@ -23,7 +23,7 @@ from loadstone.install.packages import Package
 from loadstone.models.loaders.base import Loader, opening
 from loadstone.models.loaders.pytorch import CUSTOM_OPTIONS, plan_torch
 from loadstone.models.loaders.registry import LOADERS
-from loadstone.models.loaders.weight_formats import TorchWay
+from loadstone.models.loaders.weight_formats import WeightFormat
 from loadstone.models.model import Model
 from loadstone.settings import Settings, checkout_root
 from loadstone.tasks import Task
@@ -151,7 +151,7 @@ class Extensions:
         for name, custom in hooks.loaders.items():
             if name in self._loaders or any(loader.name == name for loader in LOADERS):
                 raise ValueError(f"there is a loader named {name} already")
-            plan = partial(plan_torch, way=TorchWay("float16", "float32"), custom=(one.script, name))
+            plan = partial(plan_torch, way=WeightFormat("float16", "float32"), custom=(one.script, name))
             failed = partial(_loader_failed, one)
             loader = Loader(name, custom.description, CUSTOM_OPTIONS, plan, opening("float"), ("torch",), failed)
             self._loaders[name] = one, loader

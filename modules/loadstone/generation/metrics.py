@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from loadstone.engine.request import End, Event, Failure
+from loadstone.engine.events import End, Event, Failure
 
 REGISTRY = CollectorRegistry()
 

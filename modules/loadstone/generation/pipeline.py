@@ -11,7 +11,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
 
-from loadstone.engine.request import Delta, End, Event, Failure, Request, TokenScore, Waiting
+from loadstone.engine.events import Delta, End, Event, Failure, TokenScore, Waiting
+from loadstone.engine.request import Request
 from loadstone.engine.text_stream import TextStream
 from loadstone.errors import LoadstoneError, WorkerError
 from loadstone.extension import Message
@@ -130,7 +131,7 @@ class Run:
         if not 0 < (excess := request.length - budget) < len(request.tokens) - 1:
             return request
         self.dropped = excess + len(request.tokens) * (len(text) - len(end)) // len(end)
-        first = request.tokens[: request.tokens[0] == model.vocabulary.automatic_bos]
+        first = request.tokens[: request.tokens[0] == model.tokenizer.automatic_bos]
         return replace(request, tokens=first + request.tokens[len(first) + excess :])
 
     def _build(self, beginning: str) -> None:

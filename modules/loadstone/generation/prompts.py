@@ -9,17 +9,17 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from loadstone.engine.request import Request
-from loadstone.engine.runtime import Rows
-from loadstone.engine.tokenizers.base import LITERAL_MARK, VocabularyFacts
+from loadstone.engine.runtime import FloatArray
+from loadstone.engine.tokenizers.base import LITERAL_MARK, TokenizerInfo
 from loadstone.errors import LoadstoneError
 from loadstone.generation.reasoning import opened_by
 from loadstone.generation.sandbox import TemplateSandbox
 from loadstone.generation.templates import Turn, as_plain_text, closing_token, plain_stops, render_chat
-from loadstone.models.model import Model, RemoteRecipe
+from loadstone.models.model import Model, RemoteConfig
 from loadstone.models.remote.dialects import cannot
 from loadstone.settings import Settings
 from loadstone.softprompts.library import SoftPromptLibrary
-from loadstone.softprompts.mixing import Mix, mixed_rows, names_in
+from loadstone.softprompts.mixing import Mix, mixed_embeds, names_in
 
 log = logging.getLogger(__name__)
 
@@ -45,13 +45,13 @@ class Prompter:
         self._soft_prompts, self._verbose = soft_prompts, settings.verbose
         self._ends: WeakKeyDictionary[Model, frozenset[int]] = WeakKeyDictionary()
 
-    def rows(self, model: Model, mix: Mix) -> Rows | None:
-        if mix and isinstance(recipe := model.route.recipe, RemoteRecipe):
-            raise cannot(recipe.served, "soft prompts", "Choose none, or use a local model.")
+    def prompt_embeds(self, model: Model, mix: Mix) -> FloatArray | None:
+        if mix and isinstance(runtime_config := model.load_plan.runtime_config, RemoteConfig):
+            raise cannot(runtime_config.served, "soft prompts", "Choose none, or use a local model.")
         prompts = {name: self._soft_prompts.get(name) for name in names_in(mix)}
         for prompt in prompts.values():
-            prompt.check_fits(model.name, model.runtime.width)
-        return mixed_rows(mix, prompts, model.name, model.runtime.context_length)
+            prompt.check_fits(model.name, model.runtime.hidden_size)
+        return mixed_embeds(mix, prompts, model.name, model.runtime.context_length)
 
     def warnings(self, model: Model, mix: Mix) -> list[str]:
         return [warning for name in names_in(mix) if (warning := self._soft_prompts.get(name).warning(model.name))]
@@ -64,28 +64,28 @@ class Prompter:
         tools: Sequence[Mapping[str, Any]] = (),
     ) -> Prompt:  # fmt: skip
         """The model carries on from `beginning`, as if it had written that."""
-        if isinstance(recipe := model.route.recipe, RemoteRecipe):
+        if isinstance(runtime_config := model.load_plan.runtime_config, RemoteConfig):
             if beginning:
-                raise cannot(recipe.served, "the beginning of a reply to carry on from")
+                raise cannot(runtime_config.served, "the beginning of a reply to carry on from")
             text = json.dumps([vars(turn) for turn in turns], indent=2, ensure_ascii=False)
             return Prompt(replace(base, source=tuple((turn.role, turn.content) for turn in turns)), text)
         if tokens := _far_too_long(model, turns):  # it cannot run, so the template is spared it
             return Prompt(replace(base, tokens=tokens), "")
-        vocabulary = model.vocabulary
-        plain = vocabulary.chat_template is None
-        text = render_chat(self.sandbox, vocabulary, turns, thinking, tools)
-        has_space = plain or vocabulary.adds_first_space
+        tokenizer = model.tokenizer
+        plain = tokenizer.chat_template is None
+        text = render_chat(self.sandbox, tokenizer, turns, thinking, tools)
+        has_space = plain or tokenizer.adds_first_space
         opening = opened_by(text)
         if opening and beginning.lstrip().startswith(opening.strip()):
             text, opening = text.removesuffix(opening), ""
         if beginning:
             text += " " * (has_space and not (text[-1:].isspace() or beginning[0].isspace()))
-            text += as_plain_text(vocabulary, beginning)
+            text += as_plain_text(tokenizer, beginning)
         request = replace(
             base,
             tokens=self._encode(model, text),
-            stop=base.stop + (plain_stops(vocabulary) if plain else ()),
-            end_tokens=self._end_tokens(model) | _known(vocabulary, _STARTS_OF_TURN),
+            stop=base.stop + (plain_stops(tokenizer) if plain else ()),
+            end_tokens=self._end_tokens(model) | _known(tokenizer, _STARTS_OF_TURN),
             starts_text=has_space and not beginning,
         )
         return Prompt(request, text.replace(LITERAL_MARK, ""), opening)
@@ -100,15 +100,17 @@ class Prompter:
         """With another text, in which the control tokens that `turns` spell are still read as plain text."""
         marked = text
         for turn in turns:
-            marked = marked.replace(turn.content.strip(), as_plain_text(model.vocabulary, turn.content.strip()))
+            marked = marked.replace(turn.content.strip(), as_plain_text(model.tokenizer, turn.content.strip()))
         return Prompt(replace(prompt.request, tokens=self._encode(model, marked)), text, prompt.opening)
 
     def completion(self, model: Model, prompt: str | Sequence[int], base: Request) -> Request:
-        if isinstance(model.route.recipe, RemoteRecipe):
+        if isinstance(model.load_plan.runtime_config, RemoteConfig):
             return replace(base, source=prompt) if isinstance(prompt, str) else replace(base, tokens=tuple(prompt))
         tokens = self._encode(model, prompt) if isinstance(prompt, str) else tuple(prompt)
-        if prompt == "" and not tokens and base.rows is None:  # a document starts after the end of the last one
-            named = model.vocabulary.named_tokens
+        if (
+            prompt == "" and not tokens and base.prompt_embeds is None
+        ):  # a document starts after the end of the last one
+            named = model.tokenizer.named_tokens
             tokens = model.encode(named.get("bos_token") or named.get("eos_token", ""))
         return replace(base, tokens=tokens, end_tokens=self._end_tokens(model))
 
@@ -122,7 +124,7 @@ class Prompter:
 
     def _end_tokens(self, model: Model) -> frozenset[int]:
         if model not in self._ends:
-            self._ends[model] = end_tokens(self.sandbox, model.vocabulary)
+            self._ends[model] = end_tokens(self.sandbox, model.tokenizer)
         return self._ends[model]
 
 
@@ -134,7 +136,7 @@ def _far_too_long(model: Model, turns: Sequence[Turn]) -> tuple[int, ...]:
 
 
 def can_count(model: Model | None) -> bool:
-    return bool(model and not model.failure and model.route.runtime != "remote")
+    return bool(model and not model.failure and model.load_plan.runtime != "remote")
 
 
 def count_tokens(model: Model | None, text: str) -> int:
@@ -142,17 +144,17 @@ def count_tokens(model: Model | None, text: str) -> int:
     if model and can_count(model):
         with suppress(LoadstoneError):  # it has just been unloaded
             tokens = model.encode(start := text[: 8 * model.most_counted])
-            count = len(tokens) - (tokens[:1] == (model.vocabulary.automatic_bos,))
+            count = len(tokens) - (tokens[:1] == (model.tokenizer.automatic_bos,))
             return count * len(text) // len(start) if start else 0
     return -(-len(text.encode(errors="replace")) // 4)
 
 
-def end_tokens(sandbox: TemplateSandbox, vocabulary: VocabularyFacts) -> frozenset[int]:
+def end_tokens(sandbox: TemplateSandbox, tokenizer: TokenizerInfo) -> frozenset[int]:
     """Those that a model's configs may have forgotten."""
-    closing = closing_token(sandbox, vocabulary)
-    return _known(vocabulary, _ENDS_OF_TURN) | (set() if closing is None else {closing})
+    closing = closing_token(sandbox, tokenizer)
+    return _known(tokenizer, _ENDS_OF_TURN) | (set() if closing is None else {closing})
 
 
-def _known(vocabulary: VocabularyFacts, spellings: Sequence[str]) -> frozenset[int]:
-    control = vocabulary.control_tokens
+def _known(tokenizer: TokenizerInfo, spellings: Sequence[str]) -> frozenset[int]:
+    control = tokenizer.control_tokens
     return frozenset(control[spelling] for spelling in spellings if spelling in control)

@@ -73,14 +73,14 @@ def structured_prompt(
     tools, prompt, form = structure.tools, None, GENERIC
     functions = tools.functions if tools else ()
     if (tools or any(isinstance(turn, ToolTurn) for turn in turns)) and (
-        own := own_format(prompter.sandbox, model.vocabulary)
+        own := own_format(prompter.sandbox, model.tokenizer)
     ).is_native:
         with suppress(TemplateRefusalError):
             described = [function.described for function in functions]
             prompt, form = prompter.chat_prompt(model, turns, base, beginning, thinking, described), own
     prompt = prompt or prompter.chat_prompt(model, in_generic_format(turns, functions), base, beginning, thinking)
     source, thought_end = structure.grammar(form), REASONING_BLOCKS.get(prompt.opening.strip(), "")
-    grammar, is_local = Grammar(source, thought_end) if source else None, model.route.runtime != "remote"
+    grammar, is_local = Grammar(source, thought_end) if source else None, model.load_plan.runtime != "remote"
     if tools is None:
         return Structured(replace(prompt, request=replace(prompt.request, grammar=grammar)), None, None)
     if tools.forced:
@@ -89,7 +89,7 @@ def structured_prompt(
         form = replace(form, opening="", closing="")
     elif source:  # strict tools, which the model may or may not call
         grammar = Grammar(source, form.marker, is_optional=True) if form.marker and is_local else None
-    controls = model.vocabulary.control_tokens
+    controls = model.tokenizer.control_tokens
     shown = frozenset(token for text, token in controls.items() if text and text in form.opening + form.closing)
     # Past its last call, a model that has only been told of the format goes on to make up the result.
     stops: tuple[str, ...] = () if form.is_native else _MADE_UP_RESULTS

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from loadstone.engine.tokenizers.base import LITERAL_MARK, REASONING_TAGS, VocabularyFacts
+from loadstone.engine.tokenizers.base import LITERAL_MARK, REASONING_TAGS, TokenizerInfo
 from loadstone.generation.sandbox import TemplateError, TemplateRefusalError, TemplateSandbox
 
 Role = Literal["system", "user", "assistant"]
@@ -39,32 +39,30 @@ class ToolTurn(Turn):
     answers: str = ""  # that call's id
 
 
-def thinking_switch(vocabulary: VocabularyFacts) -> str | None:
+def thinking_switch(tokenizer: TokenizerInfo) -> str | None:
     """The name of the template's variable that turns reasoning on and off."""
-    names = _THINKING_SWITCH.findall(template := vocabulary.chat_template or "")
+    names = _THINKING_SWITCH.findall(template := tokenizer.chat_template or "")
     if "enable_thinking" in names:
         return "enable_thinking"
     return "thinking" if names and re.search(r"(if|not|and|or) thinking\b", template) else None
 
 
 def render_chat(
-    sandbox: TemplateSandbox, vocabulary: VocabularyFacts, turns: Sequence[Turn], thinking: bool | None = None,
+    sandbox: TemplateSandbox, tokenizer: TokenizerInfo, turns: Sequence[Turn], thinking: bool | None = None,
     tools: Sequence[Mapping[str, Any]] = (),
 ) -> str:  # fmt: skip
     """The prompt for the next reply. A template that refuses the turns, or drops system text, gets them reshaped."""
-    turns = _with_literal_control_tokens(vocabulary, turns)  # so that no message can end its own turn
-    if vocabulary.chat_template is None:
-        return _plain_dialogue(turns, vocabulary.turn_gap)
+    turns = _with_literal_control_tokens(tokenizer, turns)  # so that no message can end its own turn
+    if tokenizer.chat_template is None:
+        return _plain_dialogue(turns, tokenizer.turn_gap)
     system_texts = [turn.content.strip() for turn in turns if turn.role == "system"]
     outcomes: list[str | TemplateRefusalError] = []
-    switches: dict[str, Any] = (
-        {name: thinking} if thinking is not None and (name := thinking_switch(vocabulary)) else {}
-    )
+    switches: dict[str, Any] = {name: thinking} if thinking is not None and (name := thinking_switch(tokenizer)) else {}
     if tools:
-        switches["tools"] = _as_plain_json(vocabulary, [{"type": "function", "function": tool} for tool in tools])
+        switches["tools"] = _as_plain_json(tokenizer, [{"type": "function", "function": tool} for tool in tools])
     for shape in _shapes(turns):
         try:
-            text = _apply(sandbox, vocabulary, shape, {"add_generation_prompt": True, **switches})
+            text = _apply(sandbox, tokenizer, shape, {"add_generation_prompt": True, **switches})
         except TemplateRefusalError as refusal:
             outcomes.append(refusal)
             continue
@@ -77,34 +75,34 @@ def render_chat(
     raise best
 
 
-def closing_token(sandbox: TemplateSandbox, vocabulary: VocabularyFacts) -> int | None:
+def closing_token(sandbox: TemplateSandbox, tokenizer: TokenizerInfo) -> int | None:
     """The control token that the template puts after a reply. Many configs forget to list it."""
-    if vocabulary.chat_template is None:
+    if tokenizer.chat_template is None:
         return None
     try:
-        text = _apply(sandbox, vocabulary, [Turn("user", "Hi"), Turn("assistant", "END-OF-REPLY")], {})
+        text = _apply(sandbox, tokenizer, [Turn("user", "Hi"), Turn("assistant", "END-OF-REPLY")], {})
     except TemplateError:
         return None
     tail = text.partition("END-OF-REPLY")[2].lstrip()
-    spelling = max((s for s in vocabulary.control_tokens if s and tail.startswith(s)), key=len, default="")
-    return vocabulary.control_tokens[spelling] if spelling else None
+    spelling = max((s for s in tokenizer.control_tokens if s and tail.startswith(s)), key=len, default="")
+    return tokenizer.control_tokens[spelling] if spelling else None
 
 
 def _apply(
-    sandbox: TemplateSandbox, vocabulary: VocabularyFacts, turns: Sequence[Turn], switches: Mapping[str, Any]
+    sandbox: TemplateSandbox, tokenizer: TokenizerInfo, turns: Sequence[Turn], switches: Mapping[str, Any]
 ) -> str:
     variables = {
-        **vocabulary.named_tokens,
-        "messages": _messages(vocabulary, turns),
+        **tokenizer.named_tokens,
+        "messages": _messages(tokenizer, turns),
         "add_generation_prompt": False,
         "tools": None,
         "documents": None,
         **switches,
     }
-    return sandbox.render(vocabulary.chat_template or "", variables)
+    return sandbox.render(tokenizer.chat_template or "", variables)
 
 
-def _messages(vocabulary: VocabularyFacts, turns: Sequence[Turn]) -> list[dict[str, Any]]:
+def _messages(tokenizer: TokenizerInfo, turns: Sequence[Turn]) -> list[dict[str, Any]]:
     messages: list[dict[str, Any]] = [{"role": turn.role, "content": turn.content} for turn in turns]
     names: dict[str, str] = {}
     for turn, message in zip(turns, messages, strict=True):
@@ -112,9 +110,9 @@ def _messages(vocabulary: VocabularyFacts, turns: Sequence[Turn]) -> list[dict[s
             names |= {call.id: call.name for call in turn.calls}
             functions = [(call.id, {"name": call.name, "arguments": call.arguments}) for call in turn.calls]
             calls = [{"id": _short_id(id_), "type": "function", "function": one} for id_, one in functions]
-            message["tool_calls"] = _as_plain_json(vocabulary, calls)
+            message["tool_calls"] = _as_plain_json(tokenizer, calls)
         elif isinstance(turn, ToolTurn):
-            name = as_plain_text(vocabulary, names.get(turn.answers, ""))
+            name = as_plain_text(tokenizer, names.get(turn.answers, ""))
             message |= {"role": "tool", "tool_call_id": _short_id(turn.answers), "name": name}
     return messages
 
@@ -124,8 +122,8 @@ def _short_id(call_id: str) -> str:
     return hashlib.sha256(call_id.encode()).hexdigest()[:9]
 
 
-def _as_plain_json(vocabulary: VocabularyFacts, value: object) -> Any:
-    return json.loads(as_plain_text(vocabulary, json.dumps(value, ensure_ascii=False)))
+def _as_plain_json(tokenizer: TokenizerInfo, value: object) -> Any:
+    return json.loads(as_plain_text(tokenizer, json.dumps(value, ensure_ascii=False)))
 
 
 def _one_call_each(turns: Sequence[Turn]) -> list[Turn]:
@@ -169,8 +167,8 @@ def _opened_by_user(turns: Sequence[Turn]) -> Sequence[Turn]:
     return turns if turns and turns[0].role == "user" else [Turn("user", ""), *turns]
 
 
-def plain_stops(vocabulary: VocabularyFacts) -> tuple[str, ...]:
-    return tuple(f"{vocabulary.turn_gap}{_SPEAKERS[role]}:" for role in ("user", "assistant"))
+def plain_stops(tokenizer: TokenizerInfo) -> tuple[str, ...]:
+    return tuple(f"{tokenizer.turn_gap}{_SPEAKERS[role]}:" for role in ("user", "assistant"))
 
 
 def _plain_dialogue(turns: Sequence[Turn], gap: str) -> str:
@@ -179,14 +177,14 @@ def _plain_dialogue(turns: Sequence[Turn], gap: str) -> str:
     return (turns[0].content if has_system else _PLAIN_OPENING) + "\n\n" + gap.join([*lines, "Assistant:"])
 
 
-def as_plain_text(vocabulary: VocabularyFacts, text: str) -> str:
+def as_plain_text(tokenizer: TokenizerInfo, text: str) -> str:
     """Marked, so that a control token that it spells is read as text."""
-    return _with_literal_control_tokens(vocabulary, [Turn("user", text)])[0].content
+    return _with_literal_control_tokens(tokenizer, [Turn("user", text)])[0].content
 
 
-def _with_literal_control_tokens(vocabulary: VocabularyFacts, turns: Sequence[Turn]) -> list[Turn]:
+def _with_literal_control_tokens(tokenizer: TokenizerInfo, turns: Sequence[Turn]) -> list[Turn]:
     everything = "\n".join(turn.content for turn in turns)
-    spelled = [s for s in vocabulary.control_tokens if len(s) > 1 and s in everything and s not in REASONING_TAGS]
+    spelled = [s for s in tokenizer.control_tokens if len(s) > 1 and s in everything and s not in REASONING_TAGS]
     if not spelled:
         return list(turns)
     after_first_letter = re.compile("|".join(f"(?<={re.escape(s[0])})(?={re.escape(s[1:])})" for s in spelled))

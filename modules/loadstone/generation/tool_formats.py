@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from loadstone.engine.tokenizers.base import VocabularyFacts
+from loadstone.engine.tokenizers.base import TokenizerInfo
 from loadstone.extension.tools import CALL, END_OF_CALL, instructions, response_text
 from loadstone.generation.sandbox import TemplateError, TemplateSandbox
 from loadstone.generation.templates import Call, ToolTurn, Turn, render_chat
@@ -58,15 +58,15 @@ class CallFormat:
 GENERIC = CallFormat()
 
 
-def own_format(sandbox: TemplateSandbox, vocabulary: VocabularyFacts) -> CallFormat:
+def own_format(sandbox: TemplateSandbox, tokenizer: TokenizerInfo) -> CallFormat:
     """Found by having the template write a call. If it lists no tools, or writes no JSON, the generic format."""
-    if "tools" not in (vocabulary.chat_template or ""):
+    if "tools" not in (tokenizer.chat_template or ""):
         return GENERIC
     tools = [Function(_NAME, "", {"properties": {_KEY: {"type": "string", "description": ""}}}).described]
     asked, call = Turn("user", "Question"), ToolTurn("assistant", "", (Call(_ID, _NAME, {_KEY: "value"}),))
     try:
-        prompt = render_chat(sandbox, vocabulary, [asked], tools=tools)
-        whole = render_chat(sandbox, vocabulary, [asked, call], tools=tools)
+        prompt = render_chat(sandbox, tokenizer, [asked], tools=tools)
+        whole = render_chat(sandbox, tokenizer, [asked, call], tools=tools)
     except TemplateError:
         return GENERIC
     start = whole.rfind("{", 0, max(0, whole.rfind(f'"{_NAME}"')))
@@ -79,7 +79,7 @@ def own_format(sandbox: TemplateSandbox, vocabulary: VocabularyFacts) -> CallFor
                 r"^<think>\s*</think>\s*", "", whole[:start].rpartition("Question")[2].removeprefix(turn_start)
             )
             after = whole[end:].removesuffix(turn_start)
-            ends = (after.find(text) for text in vocabulary.control_tokens if not text.startswith("</t"))
+            ends = (after.find(text) for text in tokenizer.control_tokens if not text.startswith("</t"))
             closing = after[: min((at for at in ends if at >= 0), default=None)]
             return CallFormat(opening.lstrip(), closing.rstrip(), key, is_native=True)
     return GENERIC

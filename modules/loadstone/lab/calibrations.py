@@ -17,11 +17,16 @@ from loadstone.lab.corpus import Corpus
 from loadstone.lab.layers import Export, Layer
 from loadstone.lab.options import CALIBRATING, parse_options
 from loadstone.lab.plots import layer_charts
-from loadstone.lab.sources import job_for, layerwise_recipe
-from loadstone.lab.staging import beside, check_disk, flush, workshop
+from loadstone.lab.sources import context_for, layerwise_config
+from loadstone.lab.staging import beside, check_disk, flush, staging
 from loadstone.lab.texts import Texts, plan_draw
 from loadstone.lab.workers import run_worker
-from loadstone.models.loaders.calibrated import CALIBRATION_NAME, CALIBRATION_VERSION, calibration_folder, weights_stamp
+from loadstone.models.loaders.calibrated import (
+    CALIBRATION_NAME,
+    CALIBRATION_VERSION,
+    calibration_folder,
+    weights_fingerprint,
+)
 from loadstone.models.loaders.weight_formats import converted_bytes
 from loadstone.models.manager import ModelManager
 from loadstone.settings import Settings
@@ -70,21 +75,21 @@ class Calibrations:
 
     def run(self, name: str, corpus: Corpus, given: Mapping[str, object], task: Task) -> Calibration:
         started, options = time.monotonic(), parse_options("Calibration", CALIBRATING, given)
-        job = job_for(self._models, name, options, task)
+        job = context_for(self._models, name, options, task)
         if (entry := job.entry).kind in ("gguf", "rwkv"):
             raise LoadstoneError(f"Calibration needs a transformers folder, which {entry.name} is not.")
-        recipe, draw, target = layerwise_recipe(job), plan_draw(job, corpus, options), self.folder(entry.name)
+        runtime_config, draw, target = layerwise_config(job), plan_draw(job, corpus, options), self.folder(entry.name)
         export = Export(options.get("kv_bits", 8), options.get("kv_sym") == "on", options.get("num_tp", 1))
-        statistics_bytes = 200 * entry.layers * (entry.shape.inner + entry.shape.width)
-        converted = converted_bytes(job, recipe.dtype) if entry.kind == "float" else 0
+        statistics_bytes = 200 * entry.layers * (entry.shape.inner + entry.shape.hidden_size)
+        converted = converted_bytes(job, runtime_config.dtype) if entry.kind == "float" else 0
         check_disk(target.parent, statistics_bytes + converted, "--data-dir")
         samples, where = self._texts.samples(job, draw), (target.parent, "--data-dir")
-        with writing_to(*where), workshop(target.parent, "new") as folder:
-            arguments = recipe, samples, entry.context_length or draw.length, export, folder
-            layers, starts, notes = run_worker(self._models.spare, task, where, "statistics.collect", *arguments)
+        with writing_to(*where), staging(target.parent, "new") as folder:
+            arguments = runtime_config, samples, entry.context_length or draw.length, export, folder
+            layers, starts, notes = run_worker(self._models.warm_worker, task, where, "statistics.collect", *arguments)
             made = datetime.now().astimezone().isoformat(timespec="seconds")
             result = Calibration(
-                entry.name, weights_stamp(entry), draw.record, starts, export, layers, [*corpus.notes, *notes], made,
+                entry.name, weights_fingerprint(entry), draw.record, starts, export, layers, [*corpus.notes, *notes], made,
                 round(time.monotonic() - started, 1),
             )  # fmt: skip
             write_object(folder / CALIBRATION_NAME, {"version": CALIBRATION_VERSION, **asdict(result)})

@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 from loadstone.files import read_text
-from loadstone.runtimes.configs import TorchRecipe
+from loadstone.runtimes.configs import TorchConfig
 
 _OF_THE_TOKENIZER = (
     "tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt", "chat_template.*",
@@ -12,16 +12,19 @@ _OF_THE_TOKENIZER = (
 _OF_THE_MODEL = ("generation_config.json", "*.py", "LICENSE*", "NOTICE*")
 
 
-def copy_companions(recipe: TorchRecipe, target: Path) -> None:
+def copy_companions(runtime_config: TorchConfig, target: Path) -> None:
     """The source's own, as libraries change a tokenizer when they save it."""
     files = {
         path.name: path
-        for folder, patterns in ((recipe.folder, _OF_THE_MODEL), (recipe.tokenizer.folder, _OF_THE_TOKENIZER))
+        for folder, patterns in (
+            (runtime_config.folder, _OF_THE_MODEL),
+            (runtime_config.tokenizer.folder, _OF_THE_TOKENIZER),
+        )
         for pattern in patterns
         for path in folder.glob(pattern)
         if path.is_file()
     }
-    for name, path in (files | {"tokenizer.json": recipe.tokenizer.definition}).items():
+    for name, path in (files | {"tokenizer.json": runtime_config.tokenizer.definition}).items():
         if name.endswith(".json"):  # transformers takes no BOM
             (target / name).write_text(read_text(path), encoding="utf-8")
         else:

@@ -21,14 +21,14 @@ from loadstone.lab.scoring import KEPT_TYPE, Kept, Scores, score_window
 from loadstone.lab.staging import spare_disk
 from loadstone.lab.windows import Text, Windowing, Windows, cut_text, spells_alike
 from loadstone.models.loaders.auto import AUTO
-from loadstone.models.loaders.base import Job, Loader
-from loadstone.models.loaders.gguf_source import vocabulary_source
+from loadstone.models.loaders.base import LoadContext, Loader
+from loadstone.models.loaders.gguf_source import tokenizer_source
 from loadstone.models.local import LocalModel
 from loadstone.models.manager import ModelManager
 from loadstone.models.usage import measure_usage
 from loadstone.process.parent import run_job
 from loadstone.process.scratch import Scratch, new_scratch
-from loadstone.runtimes.configs import GgmlRecipe
+from loadstone.runtimes.configs import LlamaCppConfig
 from loadstone.settings import Settings
 from loadstone.softprompts.library import SoftPromptLibrary
 from loadstone.softprompts.mixing import Part
@@ -50,7 +50,7 @@ class Subject:
 @dataclass(frozen=True)
 class _Checked:
     loader: Loader
-    job: Job
+    job: LoadContext
     soft_prompt: str
     options: str
     windows: Windows
@@ -94,9 +94,9 @@ class Evaluation:
         if entry.kind == "remote":
             raise LoadstoneError(f"{entry.name} is on another server, which gives no logits. Choose a local model.")
         prompt = self._soft_prompts.get(subject.soft_prompt) if subject.soft_prompt else None
-        if prompt and entry.shape.width:
-            prompt.check_fits(entry.name, entry.shape.width)
-        length = text.how.window + (len(prompt.rows) if prompt else 0)
+        if prompt and entry.shape.hidden_size:
+            prompt.check_fits(entry.name, entry.shape.hidden_size)
+        length = text.how.window + (len(prompt.prompt_embeds) if prompt else 0)
         if entry.context_length and length > entry.context_length:
             raise LoadstoneError(
                 f"A window takes {length:,} tokens, and {entry.name} was made for {entry.context_length:,}. "
@@ -109,12 +109,12 @@ class Evaluation:
         if loader is AUTO and entry.kind == "float" and "precision" not in options:
             given["precision"] = options["precision"] = "keep"  # a copy that was rounded to fit is another model
         models.preview(entry.name, loader.name, given)
-        job = models.planner.job(entry, loader, options, models.residents, task, replacing=False)
-        source = vocabulary_source(job)
+        job = models.planner.context(entry, loader, options, models.residents, task, replacing=False)
+        source = tokenizer_source(job)
         if reference is None:
             windows = run_job(partial(cut_text, source, text), "tokenizer", task)
         elif run_job(
-            partial(spells_alike, source, reference.windows, entry.shape.vocabulary or 2**31), "tokenizer", task
+            partial(spells_alike, source, reference.windows, entry.shape.vocab_size or 2**31), "tokenizer", task
         ):
             windows = reference.windows
         else:
@@ -127,7 +127,7 @@ class Evaluation:
 
     def _check_disk(self, reference: _Checked, how: Windowing) -> None:
         positions = len(reference.windows.tokens) * (how.window - 1 - how.skip)
-        needed = positions * reference.job.entry.shape.vocabulary * KEPT_TYPE.itemsize
+        needed = positions * reference.job.entry.shape.vocab_size * KEPT_TYPE.itemsize
         if needed > (free := spare_disk(self._home)):
             raise LoadstoneError(
                 f"The reference's predictions need {format_bytes(needed)} of disk space, and {self._home} has "
@@ -143,7 +143,7 @@ class Evaluation:
         with self._models.trial(route, task) as model:
             assert isinstance(model, LocalModel)
             load_seconds, facts = time.perf_counter() - started, model.runtime
-            rows = self._prompter.rows(model, (Part(one.soft_prompt),) if one.soft_prompt else ())
+            rows = self._prompter.prompt_embeds(model, (Part(one.soft_prompt),) if one.soft_prompt else ())
             task.report(f"Timing {one.title}")
             sizes = Sizes(
                 min(_PROMPT_TOKENS, facts.context_length // 2), min(_REPLY_TOKENS, facts.context_length // 2), 1
@@ -155,8 +155,8 @@ class Evaluation:
             for number, tokens in enumerate(one.windows.tokens):
                 task.raise_if_cancelled()
                 report("", number / len(one.windows.tokens))
-                kept = Kept(folder / str(number), width or facts.vocabulary_size, not reference) if folder else None
-                scores.append(model.run_errand(partial(score_window, tokens, how.skip, rows, kept)))
+                kept = Kept(folder / str(number), width or facts.vocab_size, not reference) if folder else None
+                scores.append(model.call_runtime(partial(score_window, tokens, how.skip, rows, kept)))
         losses = [loss for window in scores for loss in window.losses]
         perplexity = math.exp(min(statistics.fmean(losses), 700))
         replies = [reply for _, reply in speeds if reply]
@@ -187,15 +187,15 @@ class Evaluation:
             gpu_bytes=gpu_bytes,
             chat_bytes=(gpu_bytes or ram) + cache_per_token * further,
             options=one.options,
-            file_bytes=_file_bytes(one.job, route.recipe),
+            file_bytes=_file_bytes(one.job, route.runtime_config),
             measured=datetime.now().astimezone().isoformat(timespec="seconds"),
         )
         self.measurements.add(measurement)
-        return measurement, facts.vocabulary_size
+        return measurement, facts.vocab_size
 
 
-def _file_bytes(job: Job, recipe: object) -> int:
+def _file_bytes(job: LoadContext, runtime_config: object) -> int:
     """Of the weights that are run: a repacked copy may be rounded, and smaller than its source."""
-    if isinstance(recipe, GgmlRecipe) and recipe.path != job.entry.path:
-        return recipe.path.stat().st_size
+    if isinstance(runtime_config, LlamaCppConfig) and runtime_config.path != job.entry.path:
+        return runtime_config.path.stat().st_size
     return job.entry.size

@@ -15,7 +15,7 @@ from loadstone.formats.repack import SUMMARY_KEY, Repack
 from loadstone.lab.options import KEEP
 from loadstone.lab.sources import already_quantized
 from loadstone.lab.staging import Way, beside
-from loadstone.models.loaders.base import PACKED, Job
+from loadstone.models.loaders.base import PACKED, LoadContext
 from loadstone.process.parent import run_job
 from loadstone.tasks import Report
 
@@ -23,11 +23,11 @@ _FLOAT_GGUF = ("F32", "F16", "BF16")
 _Write = Callable[[Path, Report], list[str]]  # given the file to write, in a worker. It returns notes
 
 
-def is_float(job: Job) -> bool:
+def is_float(job: LoadContext) -> bool:
     return job.entry.kind == "float" or (job.entry.format == "gguf" and job.entry.precision in _FLOAT_GGUF)
 
 
-def gguf_way(job: Job, kind: str | None) -> Way:
+def gguf_way(job: LoadContext, kind: str | None) -> Way:
     """With no `kind`, float weights become Q4_K_M, and packed ones stay as they are."""
     entry = job.entry
     if entry.kind not in ("float", "gguf", *PACKED):
@@ -59,7 +59,7 @@ def gguf_way(job: Job, kind: str | None) -> Way:
     )
 
 
-def _make(job: Job, kind: str, write: _Write, folder: Path) -> list[str]:
+def _make(job: LoadContext, kind: str, write: _Write, folder: Path) -> list[str]:
     file = folder / f"{folder.name}.gguf"
     return run_job(partial(_write, write, job.settings.model_dirs[0], file), "quantizer", job.task) + _fallbacks(
         file, kind

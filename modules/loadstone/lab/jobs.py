@@ -12,8 +12,8 @@ from loadstone.lab.evaluation import Evaluation, Subject
 from loadstone.lab.gguf_copies import is_float
 from loadstone.lab.measurements import Measurement
 from loadstone.lab.quantizing import Order, Quantizer
-from loadstone.lab.sources import already_quantized, job_for
-from loadstone.lab.staging import clear_workshop
+from loadstone.lab.sources import already_quantized, context_for
+from loadstone.lab.staging import clear_staging
 from loadstone.lab.texts import Texts
 from loadstone.lab.windows import Windowing
 from loadstone.models.manager import ModelManager
@@ -36,7 +36,7 @@ class Lab:
         self.outcome: list[str] = []  # what the latest job has to say
         self._models, self._starting = models, threading.Lock()
         for home in (*settings.model_dirs, self.calibrations.home):
-            clear_workshop(home)
+            clear_staging(home)
 
     def start(self, title: str, work: Callable[[Task, list[str]], object]) -> Task:
         """`work` adds what it has to say to the list."""
@@ -62,7 +62,7 @@ class Lab:
         self, name: str, corpus: Corpus, how: Windowing, thorough: bool, task: Task, notes: list[str]
     ) -> Iterator[Measurement]:
         """Makes the usual copies of a model, and measures them against it. `thorough` adds the slow ones."""
-        job = job_for(self._models, name, {}, task)
+        job = context_for(self._models, name, {}, task)
         if not is_float(job):
             raise already_quantized(job)
         orders = self._orders(name, [("gguf", {"type": kind}) for kind in _GGUF_TYPES], task, notes)

@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import cycle, islice
 
-from loadstone.engine.request import Delta, End, Event, Failure, Request, Sampling
+from loadstone.engine.events import Delta, End, Event, Failure
+from loadstone.engine.request import Request
+from loadstone.engine.sampling import Sampling
 from loadstone.generation.prompts import Prompter
 from loadstone.generation.templates import Turn
 from loadstone.lab.eta import with_time_left
@@ -72,6 +74,6 @@ def _prompts(model: Model, prompter: Prompter, draw: random.Random) -> Iterator[
     shuffled = (cycle(draw.sample(choices, len(choices))) for choices in (_OPENINGS, questions))
     for opening, question in zip(*shuffled, strict=True):
         yield opening, prompter.completion(model, opening, base())
-        if model.vocabulary.chat_template:
+        if model.tokenizer.chat_template:
             prompt = prompter.chat_prompt(model, [Turn("user", question)], base())
             yield prompt.text, prompt.request

@@ -16,14 +16,14 @@ from loadstone.files import read_object, safe_file_name, write_object, writing_t
 from loadstone.lab.corpus import Corpus
 from loadstone.lab.gguf_copies import gguf_way
 from loadstone.lab.options import METHODS, SAMPLES, parse_options
-from loadstone.lab.sources import job_for, lent_options
-from loadstone.lab.staging import Way, check_disk, flush, workshop
+from loadstone.lab.sources import context_for, lent_options
+from loadstone.lab.staging import Way, check_disk, flush, staging
 from loadstone.lab.texts import Texts
 from loadstone.lab.torch_copies import SearchResults, TorchCopies
 from loadstone.models.catalog.entry import ModelEntry
-from loadstone.models.loaders.base import Job
+from loadstone.models.loaders.base import LoadContext
 from loadstone.models.manager import ModelManager
-from loadstone.models.planner import stamp_of
+from loadstone.models.planner import fingerprint_of
 from loadstone.tasks import Task
 from loadstone.units import format_bytes, format_seconds
 
@@ -46,7 +46,7 @@ class Made:
 class Order:
     """A copy that has passed every quick check."""
 
-    job: Job
+    job: LoadContext
     way: Way
     request: dict[str, Any]  # the part of the record that tells it from other copies
     made: Made | None  # by an earlier job
@@ -66,7 +66,7 @@ class Quantizer:
         if corpus.is_given and (results or SAMPLES not in METHODS[method]):
             what = "Applying search results" if results else f"The method {method}"
             raise LoadstoneError(f"{what} needs no calibration text. Leave {corpus.name} out.")
-        job = job_for(self._models, name, options, task)
+        job = context_for(self._models, name, options, task)
         way = (
             gguf_way(job, options.get("type"))
             if method == "gguf"
@@ -74,7 +74,7 @@ class Quantizer:
         )
         request = {
             "source": job.entry.name,
-            "source_stamp": stamp_of(self._models.catalog.get(name)),
+            "source_stamp": fingerprint_of(self._models.catalog.get(name)),
             "method": method,
             "settings": {**way.settings, **lent_options(job)},
             "calibration": way.calibration,
@@ -92,7 +92,7 @@ class Quantizer:
         self.check_disk(order)
         started, home, catalog = time.monotonic(), order.job.settings.model_dirs[0], self._models.catalog
         stem = safe_file_name(f"{order.job.entry.name.rpartition('/')[2].removesuffix('.gguf')}-{order.way.label}")
-        with writing_to(home, "--model-dir"), workshop(home, stem) as folder:
+        with writing_to(home, "--model-dir"), staging(home, stem) as folder:
             notes = order.way.make(folder)
             weights = [path for path in folder.iterdir() if path.suffix in (".gguf", ".safetensors")]
             record = {

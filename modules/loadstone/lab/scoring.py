@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from loadstone.engine.runtime import Rows, Runtime, Span
+from loadstone.engine.runtime import FloatArray, Runtime, Span
 from loadstone.errors import LoadstoneError
 from loadstone.files import writing_to
 
@@ -20,7 +20,7 @@ class Kept:
     """The reference's log-probabilities for one window, on disk, so that two models are never in memory at once."""
 
     path: Path
-    width: int
+    hidden_size: int
     is_being_written: bool
 
 
@@ -31,11 +31,11 @@ class Scores:
     agreements: list[bool]
 
 
-def score_window(tokens: list[int], skip: int, rows: Rows | None, kept: Kept | None, runtime: Runtime) -> Scores:
+def score_window(tokens: list[int], skip: int, rows: FloatArray | None, kept: Kept | None, runtime: Runtime) -> Scores:
     step, before = min(runtime.facts.step_tokens, _POSITIONS_AT_ONCE), 0 if rows is None else len(rows)
     scores = Scores([], [], [])
     with ExitStack() as stack:
-        stack.callback(runtime.cut, 0, 0)
+        stack.callback(runtime.truncate, 0, 0)
         file = kept and stack.enter_context(kept.path.open("wb" if kept.is_being_written else "rb"))
         for at in range(0, before, step):
             assert rows is not None
@@ -54,12 +54,12 @@ def score_window(tokens: list[int], skip: int, rows: Rows | None, kept: Kept | N
                 with writing_to(kept.path.parents[1], "--disk-cache-dir"):
                     file.write(own.astype(KEPT_TYPE).data)
             elif kept and file:
-                stored = np.frombuffer(file.read(wanted * kept.width * KEPT_TYPE.itemsize), KEPT_TYPE)
-                _compare(own, stored.reshape(wanted, kept.width).astype(np.float32), scores)
+                stored = np.frombuffer(file.read(wanted * kept.hidden_size * KEPT_TYPE.itemsize), KEPT_TYPE)
+                _compare(own, stored.reshape(wanted, kept.hidden_size).astype(np.float32), scores)
     return scores
 
 
-def _compare(own: Rows, stored: Rows, scores: Scores) -> None:
+def _compare(own: FloatArray, stored: FloatArray, scores: Scores) -> None:
     width = min(own.shape[1], stored.shape[1])  # copies of one model pad their tables differently
     own, reference = _normalized(own[:, :width]), _normalized(stored[:, :width])
     scores.divergences.extend((np.exp(reference) * (reference - own)).sum(axis=1).tolist())
@@ -67,7 +67,7 @@ def _compare(own: Rows, stored: Rows, scores: Scores) -> None:
     scores.agreements.extend((reference[np.arange(len(own)), own.argmax(axis=1)] == reference.max(axis=1)).tolist())
 
 
-def _normalized(logits: Rows) -> Rows:
+def _normalized(logits: FloatArray) -> FloatArray:
     shifted = np.maximum(logits - logits.max(axis=1, keepdims=True), _LEAST_LOGPROB)
     shifted -= np.log(np.exp(shifted).sum(axis=1, keepdims=True))
     return np.asarray(shifted)

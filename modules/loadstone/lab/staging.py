@@ -13,7 +13,7 @@ from loadstone.models.memory.budget import DISK_HEADROOM
 from loadstone.process.scratch import Scratch, clear_abandoned, new_scratch
 from loadstone.units import format_bytes
 
-_WORKSHOP = ".loadstone-work"  # the catalog passes over hidden folders
+_STAGING = ".loadstone-work"  # the catalog passes over hidden folders
 
 
 @dataclass(frozen=True)
@@ -42,9 +42,9 @@ def check_disk(home: Path, needed: int, flag: str) -> None:
 
 
 @contextmanager
-def workshop(home: Path, name: str) -> Iterator[Path]:
+def staging(home: Path, name: str) -> Iterator[Path]:
     """A folder to build the result in. It goes when the block ends, with whatever is put beside it."""
-    (shop := home / _WORKSHOP).mkdir(parents=True, exist_ok=True)
+    (shop := home / _STAGING).mkdir(parents=True, exist_ok=True)
     try:
         with closing(Scratch(scratch := new_scratch(shop))):  # this clears what a killed job has left
             (result := scratch / "result" / name).mkdir(parents=True)
@@ -54,11 +54,11 @@ def workshop(home: Path, name: str) -> Iterator[Path]:
             shop.rmdir()
 
 
-def clear_workshop(home: Path) -> None:
+def clear_staging(home: Path) -> None:
     """Removes what killed jobs have left. The folder of a job that is at work is locked, and stays."""
     with suppress(OSError):
-        clear_abandoned(home / _WORKSHOP)
-        (home / _WORKSHOP).rmdir()
+        clear_abandoned(home / _STAGING)
+        (home / _STAGING).rmdir()
 
 
 def beside(result: Path, name: str) -> Path:

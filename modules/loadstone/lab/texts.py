@@ -15,15 +15,16 @@ from loadstone.generation.sandbox import TemplateSandbox
 from loadstone.generation.templates import render_chat
 from loadstone.lab.corpus import Corpus, Document
 from loadstone.lab.own_text import AT_ONCE, LONGEST_PASSAGE, write_passages
-from loadstone.lab.sources import job_for
+from loadstone.lab.sources import context_for
 from loadstone.lab.windows import Text, Windowing, windows_of
 from loadstone.models.loaders.auto import AUTO
-from loadstone.models.loaders.base import Job
-from loadstone.models.loaders.gguf_source import vocabulary_source
+from loadstone.models.loaders.base import LoadContext
+from loadstone.models.loaders.gguf_source import tokenizer_source
 from loadstone.models.loaders.repack_cache import source_identity
 from loadstone.models.manager import ModelManager
 from loadstone.process.parent import run_job
-from loadstone.runtimes.configs import VocabularySource
+from loadstone.runtimes.configs import TokenizerSource
+from loadstone.runtimes.opening import open_tokenizer
 from loadstone.settings import Limits
 from loadstone.tasks import Report, Task
 
@@ -44,7 +45,7 @@ class Draw:
         return named | {"samples": self.samples, "length": self.length, "seed": self.seed}
 
 
-def plan_draw(job: Job, corpus: Corpus, options: Mapping[str, Any]) -> Draw:
+def plan_draw(job: LoadContext, corpus: Corpus, options: Mapping[str, Any]) -> Draw:
     samples, length = (128, 512) if job.hardware.gpus and job.device != "cpu" else (32, 256)
     longest = job.entry.context_length or 2**31
     if (length := options.get("length", min(length, longest))) > longest:
@@ -56,28 +57,28 @@ class Texts:
     def __init__(self, models: ModelManager, prompter: Prompter) -> None:
         self._models, self._prompter = models, prompter
 
-    def samples(self, job: Job, draw: Draw) -> list[list[int]]:
+    def samples(self, job: LoadContext, draw: Draw) -> list[list[int]]:
         documents = self._documents(job, draw.corpus, draw.samples * draw.length, draw.seed)
-        work = partial(_cut, vocabulary_source(job), documents, draw, job.settings.limits)
+        work = partial(_cut, tokenizer_source(job), documents, draw, job.settings.limits)
         return run_job(work, "tokenizer", job.task)
 
     def to_measure(self, model: str, corpus: Corpus, how: Windowing, task: Task) -> Text:
         """`model` writes it, if none is given."""
         documents, name = corpus.documents, corpus.name
         if not documents:
-            job = job_for(self._models, model, {}, task)
+            job = context_for(self._models, model, {}, task)
             documents = self._documents(job, corpus, how.window * how.windows, _SEED_FOR_MEASURING)
             name = name if corpus.data_set else f"text that {job.entry.name} wrote"
         parts = (one if isinstance(one, str) else "\n".join(turn.content for turn in one) for one in documents)
         return Text(name, "\n\n".join(parts), how)
 
-    def _documents(self, job: Job, corpus: Corpus, tokens: int, seed: int) -> tuple[Document, ...]:
+    def _documents(self, job: LoadContext, corpus: Corpus, tokens: int, seed: int) -> tuple[Document, ...]:
         if corpus.data_set:
             reading = partial(corpus.data_set.read, tokens * _CHARACTERS_TO_DRAW_FROM)
             return tuple(run_job(reading, "data set", job.task, online=not corpus.data_set.copy))
         return corpus.documents or tuple(self._written(job, tokens, seed))
 
-    def _written(self, job: Job, tokens: int, seed: int) -> list[str]:
+    def _written(self, job: LoadContext, tokens: int, seed: int) -> list[str]:
         """Kept, so that every copy of a model is made from, and measured on, the same text."""
         entry, models = job.entry, self._models
         path = job.settings.cache_dir / "own-text" / f"{source_identity(list(entry.files), tokens, seed)}.json"
@@ -85,7 +86,7 @@ class Texts:
             return list(json.loads(path.read_bytes()))
         context = min(AT_ONCE * 2 * LONGEST_PASSAGE, entry.context_length or 2**31)
         options = {"device": job.device, "threads": job.threads, "context_length": context}
-        beside = job_for(models, entry.name, options, job.task)
+        beside = context_for(models, entry.name, options, job.task)
         with models.trial(models.planner.plan(AUTO, beside), job.task) as model:
             passages = write_passages(model, self._prompter, tokens + LONGEST_PASSAGE // 4, seed, job.task)
         with suppress(OSError), written_aside(path) as aside:
@@ -94,18 +95,18 @@ class Texts:
 
 
 def _cut(
-    source: VocabularySource, documents: Sequence[Document], draw: Draw, limits: Limits, report: Report
+    source: TokenizerSource, documents: Sequence[Document], draw: Draw, limits: Limits, report: Report
 ) -> list[list[int]]:
     """Stretches from all over the text. None overlaps another."""
     report("Choosing the samples", None)
-    vocabulary, chance = source.open(), random.Random(draw.seed)
+    tokenizer, chance = open_tokenizer(source), random.Random(draw.seed)
     with closing(TemplateSandbox(limits)) as sandbox:
-        text = "\n\n".join(d if isinstance(d, str) else render_chat(sandbox, vocabulary.facts, d) for d in documents)
+        text = "\n\n".join(d if isinstance(d, str) else render_chat(sandbox, tokenizer.facts, d) for d in documents)
     block = draw.length * _CHARACTERS_TO_DRAW_FROM
     if len(starts := range(0, len(text) - block + 1, block)) > draw.samples:  # not all of it need be tokenized
         text = "\n\n".join(text[at : at + block] for at in chance.sample(starts, draw.samples))
-    tokens = vocabulary.encode(text)
-    windows = windows_of(tokens, draw.length, vocabulary.facts.automatic_bos)
+    tokens = tokenizer.encode(text)
+    windows = windows_of(tokens, draw.length, tokenizer.facts.automatic_bos)
     if len(windows) < draw.samples:
         other = f"set samples to {len(windows)}" if windows else "lower length"
         raise LoadstoneError(

@@ -14,15 +14,15 @@ from loadstone.formats.weight_files import reads_in_place
 from loadstone.lab.companions import copy_companions
 from loadstone.lab.corpus import Corpus
 from loadstone.lab.options import SAMPLING
-from loadstone.lab.sources import already_quantized, job_for, layerwise_recipe
+from loadstone.lab.sources import already_quantized, context_for, layerwise_config
 from loadstone.lab.staging import Way
 from loadstone.lab.texts import Draw, Texts, plan_draw
 from loadstone.lab.workers import run_worker
-from loadstone.models.loaders.base import Job
+from loadstone.models.loaders.base import LoadContext
 from loadstone.models.loaders.quantized import EIGHT_BIT, FOUR_BIT
 from loadstone.models.loaders.weight_formats import float_weights
 from loadstone.models.manager import ModelManager
-from loadstone.runtimes.configs import TorchRecipe
+from loadstone.runtimes.configs import TorchConfig
 
 _GROUP_SIZES = {"gptq": (128, 64, 32, 16, 256, 512, 1024), "awq": (128, 64, 32, 16)}  # the kernels', best first
 
@@ -40,7 +40,7 @@ class TorchCopies:
         self._models, self._texts = models, texts
 
     def way(
-        self, job: Job, method: str, options: Mapping[str, Any], corpus: Corpus, results: SearchResults | None
+        self, job: LoadContext, method: str, options: Mapping[str, Any], corpus: Corpus, results: SearchResults | None
     ) -> Way:
         if job.entry.kind in ("gguf", "rwkv"):
             raise LoadstoneError(
@@ -60,25 +60,30 @@ class TorchCopies:
         settings = {"bits": bits, "group_size": group_size, "act_order": options.get("act_order") == "on"}
         settings["symmetric"] = options.get("symmetric", "on" if method == "gptq" else "off") == "on"
         label = f"{method.upper()}-{bits}bit" + f"-g{group_size}" * (group_size > 0)
-        recipe, size = layerwise_recipe(job), _size(job, bits)
+        runtime_config, size = layerwise_config(job), _size(job, bits)
         # It keeps finished layers on disk, and computes in float32 on a CPU.
-        extra = 3 * size + job.entry.size * (not reads_in_place(recipe.entry_file, recipe.folder))
+        extra = 3 * size + job.entry.size * (not reads_in_place(runtime_config.entry_file, runtime_config.folder))
         return Way(
-            label, settings, size, extra, partial(self._search, job, recipe, method, settings, draw), draw.record
+            label,
+            settings,
+            size,
+            extra,
+            partial(self._search, job, runtime_config, method, settings, draw),
+            draw.record,
         )
 
-    def _bitsandbytes(self, job: Job, method: str, options: Mapping[str, Any]) -> Way:
+    def _bitsandbytes(self, job: LoadContext, method: str, options: Mapping[str, Any]) -> Way:
         loader = EIGHT_BIT if method == "8bit" else FOUR_BIT
-        own = job_for(self._models, job.entry.name, {**options, "context_length": 16}, job.task, loader)
-        recipe = self._models.planner.plan(loader, own).recipe
-        assert isinstance(recipe, TorchRecipe)
+        own = context_for(self._models, job.entry.name, {**options, "context_length": 16}, job.task, loader)
+        runtime_config = self._models.planner.plan(loader, own).runtime_config
+        assert isinstance(runtime_config, TorchConfig)
         settings = {"quant_type": options.get("quant_type", "nf4"), "double_quant": options.get("double_quant") == "on"}
-        make = self._maker(job, recipe, "bitsandbytes_saving.quantize")
+        make = self._maker(job, runtime_config, "bitsandbytes_saving.quantize")
         if loader is EIGHT_BIT:
             return Way("8bit", {}, _size(job, 8), 0, make)
         return Way(settings["quant_type"].upper(), settings, _size(job, 4), 0, make)
 
-    def _from_results(self, job: Job, options: Mapping[str, Any], results: SearchResults) -> Way:
+    def _from_results(self, job: LoadContext, options: Mapping[str, Any], results: SearchResults) -> Way:
         if idle := [option.name for option in SAMPLING if option.name in options]:
             raise LoadstoneError(f"Applying search results takes no samples. Unset {', '.join(idle)}.")
         if options.get("symmetric") == "on":
@@ -87,36 +92,46 @@ class TorchCopies:
         settings = {"search_results": results.name, "digest": hashlib.sha256(results.data).hexdigest()[:16]}
         settings |= {"group_size": options["group_size"]} if "group_size" in options else {}
         arguments = results.name, results.data, usual, "group_size" in options
-        make = self._maker(job, layerwise_recipe(job), "awq_results.apply", *arguments)
+        make = self._maker(job, layerwise_config(job), "awq_results.apply", *arguments)
         return Way("AWQ-4bit", settings, _size(job, 4), 0, make)
 
     def _search(
-        self, job: Job, recipe: TorchRecipe, method: str, settings: Mapping[str, Any], draw: Draw, folder: Path
+        self,
+        job: LoadContext,
+        runtime_config: TorchConfig,
+        method: str,
+        settings: Mapping[str, Any],
+        draw: Draw,
+        folder: Path,
     ) -> list[str]:
         samples = self._texts.samples(job, draw)
-        make = self._maker(job, recipe, "gptqmodel_run.quantize", method, settings, samples)
+        make = self._maker(job, runtime_config, "gptqmodel_run.quantize", method, settings, samples)
         try:
             return [*draw.corpus.notes, *make(folder)]
         except WorkerError as error:  # when one of its threads fails, it ends the process
             why = str(error).rpartition("\n")[2]
             raise LoadstoneError(f"GPTQModel could not quantize it ({why}). Try another method.") from None
 
-    def _maker(self, job: Job, recipe: TorchRecipe, function: str, *arguments: object) -> Callable[[Path], list[str]]:
+    def _maker(
+        self, job: LoadContext, runtime_config: TorchConfig, function: str, *arguments: object
+    ) -> Callable[[Path], list[str]]:
         def make(folder: Path) -> list[str]:
             where = job.settings.model_dirs[0], "--model-dir"
-            notes: list[str] = run_worker(self._models.spare, job.task, where, function, recipe, *arguments, folder)
-            copy_companions(recipe, folder)
+            notes: list[str] = run_worker(
+                self._models.warm_worker, job.task, where, function, runtime_config, *arguments, folder
+            )
+            copy_companions(runtime_config, folder)
             return notes
 
         return make
 
 
-def _size(job: Job, bits: int) -> int:
+def _size(job: LoadContext, bits: int) -> int:
     weights = float_weights(job.checkpoint, job.entry.precision or "float32")
     return weights.outer + sum(float_weights(job.checkpoint, "float16").blocks) * (bits + 1) // 16
 
 
-def _group_size(job: Job, method: str, wanted: int | None) -> int:
+def _group_size(job: LoadContext, method: str, wanted: int | None) -> int:
     checkpoint = job.checkpoint
     blocks = find_blocks({name: info.elements for name, info in checkpoint.plain.items()})
     shapes = [checkpoint.plain[name].shape for names in blocks.values() for name in names if name.endswith(".weight")]

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from loadstone.errors import LoadstoneError
-from loadstone.runtimes.configs import VocabularySource
+from loadstone.runtimes.configs import TokenizerSource
+from loadstone.runtimes.opening import open_tokenizer
 from loadstone.tasks import Report
 
 
@@ -38,19 +39,19 @@ def windows_of(tokens: list[int], length: int, bos: int | None) -> list[list[int
     return [[tokens[at] if bos is None else bos, *tokens[at + 1 : at + length]] for at in starts]
 
 
-def cut_text(source: VocabularySource, text: Text, _: Report) -> Windows:
-    vocabulary, name, how = source.open(), text.name, text.how
-    tokens = vocabulary.encode(text.content)
+def cut_text(source: TokenizerSource, text: Text, _: Report) -> Windows:
+    tokenizer, name, how = open_tokenizer(source), text.name, text.how
+    tokens = tokenizer.encode(text.content)
     if len(tokens) < how.window:
         raise LoadstoneError(
             f"{name} has {len(tokens):,} tokens, and one window takes {how.window:,}. "
             "Give more text, or a smaller window."
         )
-    windows = windows_of(tokens[: how.window * how.windows], how.window, vocabulary.facts.automatic_bos)
+    windows = windows_of(tokens[: how.window * how.windows], how.window, tokenizer.facts.automatic_bos)
     used = {token for window in windows for token in window}
-    return Windows(windows, len(tokens), {token: vocabulary.piece(token) for token in used})
+    return Windows(windows, len(tokens), {token: tokenizer.piece(token) for token in used})
 
 
-def spells_alike(source: VocabularySource, windows: Windows, size: int, _: Report) -> bool:
-    vocabulary = source.open()
-    return all(token < size and vocabulary.piece(token) == piece for token, piece in windows.pieces.items())
+def spells_alike(source: TokenizerSource, windows: Windows, size: int, _: Report) -> bool:
+    tokenizer = open_tokenizer(source)
+    return all(token < size and tokenizer.piece(token) == piece for token, piece in windows.pieces.items())

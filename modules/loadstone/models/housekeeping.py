@@ -8,7 +8,7 @@ from loadstone.hardware import system_memory
 from loadstone.models.local import LocalModel
 from loadstone.models.model import Model
 from loadstone.models.residency import ModelHost
-from loadstone.process.warm_worker import Spare
+from loadstone.process.warm_worker import WarmWorker
 from loadstone.units import GIB
 
 log = logging.getLogger(__name__)
@@ -23,11 +23,11 @@ class Housekeeper:
     """`changing` is the lock that a load holds."""
 
     def __init__(
-        self, host: ModelHost, spare: Spare, changing: threading.Lock, idle_seconds: float | None,
-        stall_seconds: float, wants_spare: Callable[[], bool],
+        self, host: ModelHost, warm_worker: WarmWorker, changing: threading.Lock, idle_seconds: float | None,
+        stall_seconds: float, wants_warm_worker: Callable[[], bool],
     ) -> None:  # fmt: skip
-        self._host, self._spare, self._changing = host, spare, changing
-        self._idle_seconds, self._wants_spare = idle_seconds, wants_spare
+        self._host, self._warm_worker, self._changing = host, warm_worker, changing
+        self._idle_seconds, self._wants_warm_worker = idle_seconds, wants_warm_worker
         self._stall_seconds, self._stopped = stall_seconds, threading.Event()
         self._quiet_rounds = 0
 
@@ -41,14 +41,14 @@ class Housekeeper:
         host = self._host
         running = [model for model in host.residents if model.pids]
         for model in running:
-            patience = _VARIANT_SECONDS if model.route.is_variant else self._idle_seconds
+            patience = _VARIANT_SECONDS if model.load_plan.is_variant else self._idle_seconds
             if patience and host.idle_seconds(model) > patience:
                 self._retire(model, "it was idle")
         if free_memory < _SHORT_OF_MEMORY:
             if unused := [model for model in running if model is not host.current and host.idle_seconds(model)]:
                 self._retire(unused[-1], "memory is short")
             else:
-                self._spare.dismiss()
+                self._warm_worker.dismiss()
         quiet = all(host.idle_seconds(model) > _ROUND_SECONDS for model in host.residents)
         self._quiet_rounds = self._quiet_rounds + 1 if quiet else 0
 
@@ -64,8 +64,8 @@ class Housekeeper:
                 self.tidy(system_memory()[1])
             finally:
                 self._changing.release()
-            if self._quiet_rounds == _QUIET_ROUNDS and self._wants_spare():
-                self._spare.warm()
+            if self._quiet_rounds == _QUIET_ROUNDS and self._wants_warm_worker():
+                self._warm_worker.warm()
 
     def _retire(self, model: Model, why: str) -> None:
         if self._host.retire(model):

@@ -13,16 +13,18 @@ from typing import Any, TypeVar, cast
 
 import psutil
 
-from loadstone.engine.request import Delta, Event, Failure, Request, Waiting
+from loadstone.engine.events import Delta, Event, Failure, Waiting
+from loadstone.engine.request import Request
 from loadstone.engine.runtime import Runtime
 from loadstone.engine.tokenizers.long_texts import encode_in_pieces
-from loadstone.engine.worker import Adapt, Errand, Ready, serve
+from loadstone.engine.worker import Adapt, Ready, RuntimeCall, serve
 from loadstone.errors import ContextOverflowError, LoadError, LoadstoneError, OutOfMemoryError, WorkerError
-from loadstone.models.model import Model, RemoteRecipe, Route
+from loadstone.models.model import LoadPlan, Model, RemoteConfig
 from loadstone.people import acting
 from loadstone.process.parent import Child
 from loadstone.process.scratch import Scratch
-from loadstone.process.warm_worker import Spare
+from loadstone.process.warm_worker import WarmWorker
+from loadstone.runtimes.opening import open_runtime
 from loadstone.settings import limit_hint
 from loadstone.tasks import Task
 
@@ -35,9 +37,9 @@ _LOST_PEER = re.compile("Connection (closed|reset)|Broken pipe|NCCL error")
 class LocalModel(Model):
     """Owns the worker, its crew and its offload files. When one process ends, all of them go."""
 
-    def __init__(self, route: Route, spare: Spare, task: Task | None = None) -> None:
-        assert not isinstance(route.recipe, RemoteRecipe)
-        self.route = route
+    def __init__(self, load_plan: LoadPlan, warm_worker: WarmWorker, task: Task | None = None) -> None:
+        assert not isinstance(load_plan.runtime_config, RemoteConfig)
+        self.load_plan = load_plan
         self._numbers = itertools.count()
         self._listeners: dict[int, Callable[[Any], None]] = {}
         self._cause: LoadstoneError | None = None
@@ -45,15 +47,21 @@ class LocalModel(Model):
         self._heard, self._worked = time.monotonic(), (0.0, 0.0)  # its CPU time, and when that last changed
         self._held, self._clearing = ExitStack(), threading.Lock()
         try:
-            if route.scratch:
-                self._held.enter_context(closing(Scratch(route.scratch)))
-            work = partial(serve, route.recipe, route.tuning, route.adapter, route.scratch)
-            if route.runtime != "ggml" and route.from_spare:
-                self._child = spare.child(work, "model", route.environment, task)
+            if load_plan.scratch:
+                self._held.enter_context(closing(Scratch(load_plan.scratch)))
+            open_draft = partial(open_runtime, load_plan.draft) if load_plan.draft else None
+            open_model = partial(open_runtime, load_plan.runtime_config)
+            work = partial(serve, open_model, open_draft, load_plan.tuning, load_plan.adapter, load_plan.scratch)
+            if load_plan.runtime != "ggml" and load_plan.from_warm_worker:
+                self._child = warm_worker.child(work, "model", load_plan.environment, task)
             else:
-                self._child = Child(work, "model", environment=route.environment)
+                self._child = Child(work, "model", environment=load_plan.environment)
             self._held.callback(self._child.close)
-            self._crew = self._held.enter_context(closing(route.crew(self._rank_failed))) if route.crew else None
+            self._rank_group = (
+                self._held.enter_context(closing(load_plan.rank_group(self._rank_failed)))
+                if load_plan.rank_group
+                else None
+            )
             ready: Ready = self._child.wait(task)
         except BaseException as error:
             if isinstance(error, WorkerError):
@@ -61,12 +69,12 @@ class LocalModel(Model):
             cause = self._cause or error
             self._clear_up()
             raise (LoadError(str(cause)) if isinstance(cause, WorkerError) else cause) from None
-        self.pid, self.runtime, self.vocabulary = ready.pid, ready.runtime, ready.vocabulary
+        self.pid, self.runtime, self.tokenizer = ready.pid, ready.runtime, ready.tokenizer
         self._child.route_to(self._deliver)
 
     @property
     def pids(self) -> list[int]:
-        return [] if self.failure or not self.pid else [self.pid, *(self._crew.pids if self._crew else ())]
+        return [] if self.failure or not self.pid else [self.pid, *(self._rank_group.pids if self._rank_group else ())]
 
     def encode(self, text: str, most: int | None = None) -> tuple[int, ...]:
         tokens: list[int] = []
@@ -95,14 +103,14 @@ class LocalModel(Model):
                 self._note(WorkerError(f"The model process hung for {silent:.0f} s. {limit_hint('stall_seconds')}"))
                 self._child.close()
 
-    def adapt(self, route: Route) -> None:
-        self._await(Adapt(route.adapter), None)
-        self.route = route
+    def adapt(self, load_plan: LoadPlan) -> None:
+        self._await(Adapt(load_plan.adapter), None)
+        self.load_plan = load_plan
 
-    def run_errand(self, work: Callable[[Runtime], T]) -> T:
-        return cast(T, self._await(Errand(work), None)[0])
+    def call_runtime(self, work: Callable[[Runtime], T]) -> T:
+        return cast(T, self._await(RuntimeCall(work), None)[0])
 
-    def _await(self, payload: str | tuple[int, ...] | Adapt | Errand, timeout: float | None) -> tuple[Any, ...]:
+    def _await(self, payload: str | tuple[int, ...] | Adapt | RuntimeCall, timeout: float | None) -> tuple[Any, ...]:
         answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._ask(payload, answers.put)
         answer = answers.get(timeout=timeout)
@@ -130,7 +138,7 @@ class LocalModel(Model):
         self._check_ids((*request.tokens, *(token for token, _ in request.sampling.logit_bias)))
 
     def _check_ids(self, tokens: tuple[int, ...]) -> None:
-        size = self.runtime.vocabulary_size
+        size = self.runtime.vocab_size
         for token in tokens:
             if not 0 <= token < size:
                 raise LoadstoneError(f"{self.name} has no token {token}: its ids are 0 to {size - 1}.")
@@ -138,8 +146,8 @@ class LocalModel(Model):
     def generate(self, request: Request, listener: Callable[[Event], None]) -> Callable[[], None]:
         self.check(request)
         # Control tokens leave no text, so a stop string that spells one has to match the token itself.
-        spelled = {self.vocabulary.control_tokens[s] for s in request.stop if s in self.vocabulary.control_tokens}
-        ends = request.end_tokens | self.route.end_tokens | self.vocabulary.end_tokens | spelled
+        spelled = {self.tokenizer.control_tokens[s] for s in request.stop if s in self.tokenizer.control_tokens}
+        ends = request.end_tokens | self.load_plan.end_tokens | self.tokenizer.end_tokens | spelled
         number = self._ask(replace(request, end_tokens=ends, owner=acting().name), listener)
         return partial(self._child.send, (number, None))
 
@@ -156,10 +164,8 @@ class LocalModel(Model):
         """The first cause stands."""
         with self._lock:
             if self.failure is None:
-                self._cause, self.exhaustion = error, error if isinstance(error, OutOfMemoryError) else None
-                smaller = (
-                    ", with a smaller plan if there is one" if self.exhaustion and not self.route.second_try else ""
-                )
+                self._cause, self.oom = error, error if isinstance(error, OutOfMemoryError) else None
+                smaller = ", with a smaller plan if there is one" if self.oom and not self.load_plan.second_try else ""
                 self.failure = WorkerError(f"{error} The next message starts it again{smaller}.")
             return self.failure
 
@@ -179,7 +185,9 @@ class LocalModel(Model):
         while _LOST_PEER.search(str(error)) and self.failure is None and time.monotonic() < deadline:
             time.sleep(0.05)
 
-    def _ask(self, payload: str | tuple[int, ...] | Request | Adapt | Errand, listener: Callable[[Any], None]) -> int:
+    def _ask(
+        self, payload: str | tuple[int, ...] | Request | Adapt | RuntimeCall, listener: Callable[[Any], None]
+    ) -> int:
         with self._lock:
             number, failure = next(self._numbers), self.failure
             if failure is None:

@@ -15,17 +15,17 @@ from loadstone.models.catalog.scan import Catalog
 from loadstone.models.housekeeping import Housekeeper
 from loadstone.models.loaders.adapters import ADAPTER_OPTIONS, is_replaced, plan_adapter
 from loadstone.models.loaders.auto import AUTO
-from loadstone.models.loaders.base import Job, Loader
+from loadstone.models.loaders.base import LoadContext, Loader
 from loadstone.models.loaders.retry import as_second_try, tightened
 from loadstone.models.memory.eviction import Tenant, who_stays
-from loadstone.models.model import Model, Route, variant_key
-from loadstone.models.planner import Planner, stamp_of
+from loadstone.models.model import LoadPlan, Model, variant_key
+from loadstone.models.planner import Planner, fingerprint_of
 from loadstone.models.remembered import Remembered
 from loadstone.models.residency import Fallback, Lease, ModelHost
 from loadstone.people import OWNER, Person, acting, acting_as, require_admin
 from loadstone.process.ranks.cluster import Cluster
 from loadstone.process.scratch import clear_abandoned
-from loadstone.process.warm_worker import Spare
+from loadstone.process.warm_worker import WarmWorker
 from loadstone.settings import Settings
 from loadstone.tasks import Task
 from loadstone.units import GIB
@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 
 # How long replies in progress may go on when someone asks for a switch. A switch on demand waits for them.
 _GRACE_SECONDS = 3.0
-_ROOM_FOR_THE_SPARE = GIB
+_ROOM_FOR_THE_WARM_WORKER = GIB
 _ASK_FOR_A_MODEL = "No model is loaded. Ask an administrator to load one."
 
 
@@ -48,21 +48,21 @@ class ModelManager:
             if home:
                 clear_abandoned(home)
         self.catalog = catalog
-        self.spare = Spare(enabled=settings.spare_worker)
-        self._host, self._settings = ModelHost(self.spare), settings
+        self.warm_worker = WarmWorker(enabled=settings.spare_worker)
+        self._host, self._settings = ModelHost(self.warm_worker), settings
         self._changing = threading.Lock()  # held for the whole of a load or an unload, planning included
         self._tasks: list[Task] = []
         self._aside = WeakSet[Task]()  # those that leave the current model as it is
         self._listing = threading.Lock()  # guards changes to `_tasks`
         self._chosen: dict[Person, str] = {}  # by those who are no administrators
         times = settings.idle_seconds, settings.limits.stall_seconds
-        self._housekeeper = Housekeeper(self._host, self.spare, self._changing, *times, self._uses_torch)
+        self._housekeeper = Housekeeper(self._host, self.warm_worker, self._changing, *times, self._uses_torch)
         self._housekeeper.start()
 
     @property
     def residents(self) -> list[Model]:
         """The most recently used first."""
-        return [model for model in self._host.residents if not model.route.is_variant]
+        return [model for model in self._host.residents if not model.load_plan.is_variant]
 
     @property
     def current(self) -> Model | None:
@@ -112,33 +112,35 @@ class ModelManager:
         with self._turn(task):
             return self._load(task, name, loader, options or {}, _GRACE_SECONDS, afresh)
 
-    def preview(self, name: str, loader_name: str | None, given: Mapping[str, object]) -> Route:
+    def preview(self, name: str, loader_name: str | None, given: Mapping[str, object]) -> LoadPlan:
         """What a load would do now. Nothing is written, fetched or started."""
         entry = self.catalog.get(name)
         loader, options, _ = self.planner.choose(entry, loader_name, given)
-        job = self.planner.job(entry, loader, options, self._host.residents, Task("Planning"), preview=True)
-        return self.planner.plan(loader, job)
+        context = self.planner.context(entry, loader, options, self._host.residents, Task("Planning"), preview=True)
+        return self.planner.plan(loader, context)
 
     def reload(self, task: Task) -> Model:
         """Start the current model again, from its files as they are now."""
         if (model := self.current) is None:
             raise NoModelError
-        return self.load_within(task, model.name, model.route.loader, afresh=True)
+        return self.load_within(task, model.name, model.load_plan.loader, afresh=True)
 
     def reconsider(self) -> None:
         """Move a model that `auto` placed to a faster runtime that has just become available."""
 
         def work(task: Task) -> None:
             with self._turn(task):
-                slow = [one for one in self.residents if (one.route.loader, one.route.runtime) == ("auto", "torch")]
+                slow = [
+                    one for one in self.residents if (one.load_plan.loader, one.load_plan.runtime) == ("auto", "torch")
+                ]
                 self._host.unload([one.name for one in slow if one is not self.current], _GRACE_SECONDS)
                 if (model := self.current) and model in slow and not model.asleep:
-                    loader, job = self._job(task, model.name, "auto", {})
-                    route = self.planner.plan(loader, job)
-                    if route.runtime == model.route.runtime:
-                        model.route = replace(model.route, reason=route.reason)
+                    loader, context = self._context(task, model.name, "auto", {})
+                    load_plan = self.planner.plan(loader, context)
+                    if load_plan.runtime == model.load_plan.runtime:
+                        model.load_plan = replace(model.load_plan, reason=load_plan.reason)
                     else:
-                        self._switch(route, job, None)
+                        self._switch(load_plan, context, None)
 
         if self.current or self.loading:
             self.in_background("Moving to llama.cpp", work)
@@ -190,7 +192,7 @@ class ModelManager:
     def is_loaded(self, entry: ModelEntry) -> bool:
         """Whether these very files are in memory."""
         model = self._find(entry.name)
-        return model is not None and not model.asleep and model.route.stamp == stamp_of(entry)
+        return model is not None and not model.asleep and model.load_plan.fingerprint == fingerprint_of(entry)
 
     def lease(self, name: str | None = None, cancelled: threading.Event | None = None) -> Lease:
         """The named model, loaded on demand, or else the current one. `cancelled` ends any load or wait."""
@@ -203,7 +205,7 @@ class ModelManager:
             else:
                 model = self._find(wanted) if is_admin else self.choose_resident(wanted)
             chooses = is_admin and wanted is not None
-            if model and model.exhaustion and not model.asleep:
+            if model and model.oom and not model.asleep:
                 self._shrink(model)
                 model = self._host.find(model.key)
             if model and not (model.asleep or self._is_outdated(model)):
@@ -223,7 +225,7 @@ class ModelManager:
 
         def at_hand() -> Lease | None:
             for model in filter(None, map(self._host.find, (name, variant_key(name, loader_name)))):
-                if model.route.loader == loader_name and not (model.failure or self._is_outdated(model)):
+                if model.load_plan.loader == loader_name and not (model.failure or self._is_outdated(model)):
                     with suppress(NoModelError):
                         return self._host.lease(model.key)
             return None
@@ -234,11 +236,11 @@ class ModelManager:
         with task.recording(), self._turn(task):
             if lease := at_hand():
                 return lease
-            loader, job = self._job(task, name, loader_name, {})
-            is_variant = loader.name != self.planner.choose(job.entry, None, {})[0].name
-            if resident := self._find(job.entry.name):
-                is_variant = loader.name != resident.route.loader
-            return self._host.lease(self._start(loader, job, None, aside=True, is_variant=is_variant).key)
+            loader, context = self._context(task, name, loader_name, {})
+            is_variant = loader.name != self.planner.choose(context.entry, None, {})[0].name
+            if resident := self._find(context.entry.name):
+                is_variant = loader.name != resident.load_plan.loader
+            return self._host.lease(self._start(loader, context, None, aside=True, is_variant=is_variant).key)
 
     def return_to(self, model: Model) -> None:
         """Makes it the current model again, if that costs nothing."""
@@ -252,7 +254,7 @@ class ModelManager:
                 if model is not self.current:
                     self._host.retire(model)
 
-    def job_beside(self, name: str, options: Mapping[str, object], task: Task) -> tuple[Loader, Job]:
+    def context_beside(self, name: str, options: Mapping[str, object], task: Task) -> tuple[Loader, LoadContext]:
         """For a second copy or another model, in the memory that the current one leaves."""
         entry = self.catalog.get(name)
         loader, remembered, _ = self.planner.choose(entry, None, {})
@@ -262,7 +264,7 @@ class ModelManager:
             loader, remembered, _ = self.planner.choose(entry, AUTO.name, {})
         chosen = {**remembered, **{key: value for key, value in options.items() if isinstance(value, int | str)}}
         chosen.pop("draft_model", None)
-        return loader, self.planner.job(entry, loader, chosen, self.residents, task, replacing=False)
+        return loader, self.planner.context(entry, loader, chosen, self.residents, task, replacing=False)
 
     @contextmanager
     def borrow(self, name: str, task: Task) -> Iterator[Model]:
@@ -277,17 +279,17 @@ class ModelManager:
             return
         self.free_unused(task)
         task.report(f"Starting {name}")
-        with self.trial(self.planner.plan(*self.job_beside(name, {}, task)), task) as model:
+        with self.trial(self.planner.plan(*self.context_beside(name, {}, task)), task) as model:
             yield model
 
-    def plan(self, name: str, loader_name: str | None, given: Mapping[str, object], task: Task) -> Route:
+    def plan(self, name: str, loader_name: str | None, given: Mapping[str, object], task: Task) -> LoadPlan:
         """With its files prepared."""
-        return self.planner.plan(*self._job(task, name, loader_name, given))
+        return self.planner.plan(*self._context(task, name, loader_name, given))
 
     @contextmanager
-    def trial(self, route: Route, task: Task) -> Iterator[Model]:
+    def trial(self, load_plan: LoadPlan, task: Task) -> Iterator[Model]:
         """A model that is neither kept nor remembered."""
-        model = self._host.start(route, task)
+        model = self._host.start(load_plan, task)
         try:
             yield model
         finally:
@@ -305,13 +307,13 @@ class ModelManager:
             task.cancel()
         self._housekeeper.stop()
         self._host.close()
-        self.spare.close()
+        self.warm_worker.close()
         if self._cluster:
             self._cluster.dismiss()
 
     def _find(self, name: str) -> Model | None:
         model = self._host.find(name)
-        return None if model is None or model.route.is_variant else model
+        return None if model is None or model.load_plan.is_variant else model
 
     def _known_as(self, name: str) -> str | None:
         """A loaded model keeps its name, even if its folder has gone."""
@@ -331,12 +333,14 @@ class ModelManager:
 
     def _is_outdated(self, model: Model) -> bool:
         """Whether other files have taken the place of its own."""
-        if model.route.runtime == "remote":
+        if model.load_plan.runtime == "remote":
             return False
         entry = self.catalog.find(model.name)
         if entry is None or entry.name != model.name:
             return False
-        return model.route.stamp != stamp_of(entry) or is_replaced(model.route.adapter, self._settings.lora_dir)
+        return model.load_plan.fingerprint != fingerprint_of(entry) or is_replaced(
+            model.load_plan.adapter, self._settings.lora_dir
+        )
 
     def _load_on_demand(self, name: str, cancelled: threading.Event | None) -> Lease:
         task = self._new_task(f"Loading {name}", cancelled)
@@ -353,8 +357,8 @@ class ModelManager:
         with task.recording(), self._turn(task):
             if self._host.find(model.key) is not model:
                 return None
-            loader, job = self._job(task, model.name, model.route.loader, {})
-            return self._host.lease(self._start(loader, job, None, aside=True).key)
+            loader, context = self._context(task, model.name, model.load_plan.loader, {})
+            return self._host.lease(self._start(loader, context, None, aside=True).key)
 
     def _uses_torch(self) -> bool:
         return any(entry.kind not in ("gguf", "remote") and not entry.problem for entry in self.catalog.scan())
@@ -384,97 +388,124 @@ class ModelManager:
         finally:
             self._changing.release()
 
-    def _job(self, task: Task, name: str, loader_name: str | None, given: Mapping[str, object]) -> tuple[Loader, Job]:
+    def _context(
+        self, task: Task, name: str, loader_name: str | None, given: Mapping[str, object]
+    ) -> tuple[Loader, LoadContext]:
         entry = self.catalog.get(name)
         loader, options, _ = self.planner.choose(entry, loader_name, given)
-        return loader, self.planner.job(entry, loader, options, self._host.residents, task)
+        return loader, self.planner.context(entry, loader, options, self._host.residents, task)
 
     def _load(
         self, task: Task, name: str, loader_name: str | None, given: Mapping[str, object], grace: float | None,
         afresh: bool,
     ) -> Model:  # fmt: skip
-        loader, job = self._job(task, name, loader_name, given)
-        model = self._host.find(job.entry.name)
-        if model is None or afresh or not _is_running(model, job):
-            model = self._start(loader, job, grace)
-        elif model.route.options != job.options or is_replaced(model.route.adapter, self._settings.lora_dir):
-            adapter = plan_adapter(job, model.route.recipe)
-            self._host.adapt(replace(model.route, options=job.options, adapter=adapter), task)
+        loader, context = self._context(task, name, loader_name, given)
+        model = self._host.find(context.entry.name)
+        if model is None or afresh or not _is_running(model, context):
+            model = self._start(loader, context, grace)
+        elif model.load_plan.options != context.options or is_replaced(
+            model.load_plan.adapter, self._settings.lora_dir
+        ):
+            adapter = plan_adapter(context, model.load_plan.runtime_config)
+            self._host.adapt(replace(model.load_plan, options=context.options, adapter=adapter), task)
         self._host.choose(model)
         saved_loader = loader.name if loader_name else self.remembered.choice(model.name)[0]
-        self.remembered.loaded(model.name, saved_loader, self.planner.choose(job.entry, loader_name, given)[2])
+        self.remembered.loaded(model.name, saved_loader, self.planner.choose(context.entry, loader_name, given)[2])
         return model
 
     def _start(
-        self, loader: Loader, job: Job, grace: float | None, *, aside: bool = False, is_variant: bool = False
+        self,
+        loader: Loader,
+        context: LoadContext,
+        grace: float | None,
+        *,
+        aside: bool = False,
+        is_variant: bool = False,
     ) -> Model:
-        def fallback(route: Route, error: LoadError) -> Route | None:
+        def fallback(load_plan: LoadPlan, error: LoadError) -> LoadPlan | None:
             loader.on_failure(error)
             if isinstance(error, OutOfMemoryError):
-                return replace(self._smaller(loader, job, route, error), is_variant=is_variant)
-            if loader.name == "auto" and route.runtime == "ggml" and job.entry.kind != "gguf":
-                failed = {**job.unavailable, "ggml": f"llama.cpp could not start it: {error}"}
-                return replace(self.planner.plan(loader, replace(job, unavailable=failed)), is_variant=is_variant)
+                return replace(self._smaller(loader, context, load_plan, error), is_variant=is_variant)
+            if loader.name == "auto" and load_plan.runtime == "ggml" and context.entry.kind != "gguf":
+                failed = {**context.unavailable, "ggml": f"llama.cpp could not start it: {error}"}
+                return replace(self.planner.plan(loader, replace(context, unavailable=failed)), is_variant=is_variant)
             return None
 
-        route = replace(self.planner.plan(loader, job), is_variant=is_variant)
-        return self._switch(route, job, grace, fallback, aside=aside)
+        load_plan = replace(self.planner.plan(loader, context), is_variant=is_variant)
+        return self._switch(load_plan, context, grace, fallback, aside=aside)
 
     def _shrink(self, model: Model) -> None:
         """For a model that ran out of memory during a reply. With no smaller plan, it starts again as it was."""
         with acting_as(OWNER):
             task = self._new_task(f"Loading {model.name}")
         with task.recording(), self._turn(task):
-            if self._host.find(model.name) is model and model.exhaustion and not model.route.second_try:
-                loader, job = self._job(task, model.name, model.route.loader, {})
+            if self._host.find(model.name) is model and model.oom and not model.load_plan.second_try:
+                loader, context = self._context(task, model.name, model.load_plan.loader, {})
                 try:
-                    route = self._smaller(loader, job, model.route, model.exhaustion)
+                    load_plan = self._smaller(loader, context, model.load_plan, model.oom)
                 except OutOfMemoryError:
                     return
-                self._switch(route, job, 0, aside=model is not self._host.current)
+                self._switch(load_plan, context, 0, aside=model is not self._host.current)
 
     def _switch(
-        self, route: Route, job: Job, grace: float | None, fallback: Fallback = lambda *_: None, *, aside: bool = False
+        self,
+        load_plan: LoadPlan,
+        context: LoadContext,
+        grace: float | None,
+        fallback: Fallback = lambda *_: None,
+        *,
+        aside: bool = False,
     ) -> Model:
         """A load that is `aside` changes nobody's choice of model."""
-        residents, ram = self._host.residents, route.memory.at("cpu")
+        residents, ram = self._host.residents, load_plan.memory.at("cpu")
         # A variant is the first to make room.
-        working = sorted((model.route for model in residents if not model.failure), key=lambda one: one.is_variant)
-        tenants = [] if route.second_try else [*map(_tenant, working)]
-        staying = who_stays(_tenant(route), tenants, job.hardware, self._settings.limits.loaded_models)
-        if ram.total and job.hardware.free_memory - ram.total - route.memory.program < _ROOM_FOR_THE_SPARE:
-            self.spare.dismiss()
-            route = replace(route, from_spare=False)
+        working = sorted((model.load_plan for model in residents if not model.failure), key=lambda one: one.is_variant)
+        tenants = [] if load_plan.second_try else [*map(_tenant, working)]
+        staying = who_stays(_tenant(load_plan), tenants, context.hardware, self._settings.limits.loaded_models)
+        if (
+            ram.total
+            and context.hardware.free_memory - ram.total - load_plan.memory.program < _ROOM_FOR_THE_WARM_WORKER
+        ):
+            self.warm_worker.dismiss()
+            load_plan = replace(load_plan, from_warm_worker=False)
         leaving = [model.key for model in residents if model.key not in staying]
         if aside:
-            model = self._host.start_aside(route, leaving, {*self._chosen.values()}, job.task, fallback)
+            model = self._host.start_aside(load_plan, leaving, {*self._chosen.values()}, context.task, fallback)
         else:
-            model = self._host.switch(route, leaving, job.task, grace, fallback)
-        facts = f"{route.summary}, on {model.runtime.device}, {model.runtime.context_length:,} tokens of context."
-        log.info("Loaded %s: %s", model.name, " ".join(filter(None, (facts, route.reason, *model.notes))))
+            model = self._host.switch(load_plan, leaving, context.task, grace, fallback)
+        facts = f"{load_plan.summary}, on {model.runtime.device}, {model.runtime.context_length:,} tokens of context."
+        log.info("Loaded %s: %s", model.name, " ".join(filter(None, (facts, load_plan.reason, *model.notes))))
         return model
 
-    def _smaller(self, loader: Loader, job: Job, failed: Route, error: OutOfMemoryError) -> Route:
+    def _smaller(self, loader: Loader, context: LoadContext, failed: LoadPlan, error: OutOfMemoryError) -> LoadPlan:
         cure = "Close other programs, or choose a smaller model or context_length."
         if failed.second_try:
             raise OutOfMemoryError(f"{error} That was with a second, smaller plan. {cure}")
-        job.task.report("Memory ran out. Planning a smaller load")
+        context.task.report("Memory ran out. Planning a smaller load")
         try:
-            route = self.planner.plan(loader, tightened(job, failed, error))
+            load_plan = self.planner.plan(loader, tightened(context, failed, error))
         except LoadError:
-            route = None
-        if route is None or route.memory.overdrawn:
+            load_plan = None
+        if load_plan is None or load_plan.memory.overdrawn:
             raise OutOfMemoryError(f"{error} The {loader.name} loader has no smaller plan with these options. {cure}")
-        return as_second_try(route, failed)
+        return as_second_try(load_plan, failed)
 
 
-def _tenant(route: Route) -> Tenant:
-    return Tenant(route.key, route.memory, route.tuning.parking_bytes, bool(route.scratch))
+def _tenant(load_plan: LoadPlan) -> Tenant:
+    return Tenant(load_plan.key, load_plan.memory, load_plan.tuning.swap_bytes, bool(load_plan.scratch))
 
 
-def _is_running(model: Model, job: Job) -> bool:
+def _is_running(model: Model, context: LoadContext) -> bool:
     """Whether the model is what the job asks for, but for its adapter."""
-    route = model.route
-    changed = {name for name in (*route.options, *job.options) if route.options.get(name) != job.options.get(name)}
-    same = (route.stamp, route.loader, model.failure) == (stamp_of(job.entry), job.loader, None)
+    load_plan = model.load_plan
+    changed = {
+        name
+        for name in (*load_plan.options, *context.options)
+        if load_plan.options.get(name) != context.options.get(name)
+    }
+    same = (load_plan.fingerprint, load_plan.loader, model.failure) == (
+        fingerprint_of(context.entry),
+        context.loader,
+        None,
+    )
     return same and changed <= {*ADAPTER_OPTIONS}

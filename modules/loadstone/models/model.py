@@ -1,45 +1,35 @@
 """A loaded model, as the web process sees it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
-from loadstone.engine.request import SAMPLING_RANGES, Event, Request, Sampling
-from loadstone.engine.runtime import Adapter, Recipe, RuntimeFacts
-from loadstone.engine.tokenizers.base import VocabularyFacts
+from loadstone.engine.events import Event
+from loadstone.engine.request import Request
+from loadstone.engine.runtime import Adapter, RuntimeFacts
+from loadstone.engine.sampling import SAMPLING_RANGES, Sampling
+from loadstone.engine.tokenizers.base import TokenizerInfo
 from loadstone.engine.worker import Tuning
 from loadstone.errors import LoadstoneError, OutOfMemoryError
 from loadstone.hardware import Gpu
 from loadstone.models.catalog.entry import Served
+from loadstone.process.ranks.group import StartRanks
+from loadstone.runtimes.configs import RuntimeConfig
 from loadstone.runtimes.placement import MemoryPlan
 from loadstone.settings import Options
 
 
-class Crew(Protocol):
-    """The ranks that run a model together with its worker."""
-
-    @property
-    def pids(self) -> Sequence[int]:
-        """Of those that are this process's children."""
-
-    def close(self) -> None: ...
-
-
-OnFailure = Callable[[LoadstoneError], None]
-StartCrew = Callable[[OnFailure], Crew]
-
-
 @dataclass(frozen=True)
-class RemoteRecipe:
+class RemoteConfig:
     served: Served
     context_length: int
     patience: int  # seconds of silence
 
 
 @dataclass(frozen=True)
-class Route:
+class LoadPlan:
     """How a model is run, and why that way. It is enough to start the model again."""
 
     model_name: str
@@ -47,7 +37,7 @@ class Route:
     options: Options
     runtime: str
     summary: str
-    recipe: Recipe | RemoteRecipe
+    runtime_config: RuntimeConfig | RemoteConfig
     notes: tuple[str, ...] = ()
     sampling_defaults: Mapping[str, float] = field(default_factory=dict)
     end_tokens: frozenset[int] = frozenset()
@@ -57,12 +47,13 @@ class Route:
     environment: Mapping[str, str] = field(default_factory=dict)  # the worker's, under any that the user has set
     memory: MemoryPlan = field(default_factory=MemoryPlan)
     scratch: Path | None = None  # for offload files. It exists while the worker does
-    crew: StartCrew | None = None
+    rank_group: StartRanks | None = None
     chat_sampling: Mapping[str, float] = field(default_factory=dict)  # where the usual one cannot be had
     second_try: bool = False  # after memory ran out
-    stamp: str = ""  # of the model's files
-    from_spare: bool = True  # if it needs PyTorch
+    fingerprint: str = ""  # of the model's files
+    from_warm_worker: bool = True  # if it needs PyTorch
     tuning: Tuning = field(default_factory=Tuning)
+    draft: RuntimeConfig | None = None  # of the draft model
     is_variant: bool = False  # on another loader than the one in force, for a comparison. It answers nobody else
 
     @property
@@ -78,12 +69,12 @@ def variant_key(model_name: str, loader: str) -> str:
 class Model(ABC):
     """Any thread may call any method."""
 
-    route: Route
+    load_plan: LoadPlan
     runtime: RuntimeFacts
-    vocabulary: VocabularyFacts
+    tokenizer: TokenizerInfo
     pid: int | None = None
     failure: LoadstoneError | None = None  # set once it can answer no more
-    exhaustion: OutOfMemoryError | None = None  # if that is why
+    oom: OutOfMemoryError | None = None  # if that is why
     asleep: bool = False  # or if it was idle for too long, or has made room for a while
 
     @property
@@ -93,23 +84,23 @@ class Model(ABC):
 
     @property
     def name(self) -> str:
-        return self.route.model_name
+        return self.load_plan.model_name
 
     @property
     def key(self) -> str:
-        return self.route.key
+        return self.load_plan.key
 
     @property
     def notes(self) -> tuple[str, ...]:
-        adapter = self.route.adapter
+        adapter = self.load_plan.adapter
         adapted = (f"The LoRA {adapter.name} is applied, at scale {adapter.scale:g}.",) if adapter else ()
-        return self.route.notes + self.runtime.notes + adapted
+        return self.load_plan.notes + self.runtime.notes + adapted
 
     def sampling(self, **chosen: Any) -> Sampling:
         """The model's own defaults, under whatever the user chose."""
         values: dict[str, Any] = {
             name: min(max(value, SAMPLING_RANGES[name][0]), SAMPLING_RANGES[name][1])
-            for name, value in self.route.sampling_defaults.items()
+            for name, value in self.load_plan.sampling_defaults.items()
         }
         return Sampling.of(values | {name: value for name, value in chosen.items() if value is not None})
 
@@ -123,7 +114,7 @@ class Model(ABC):
         """With `most`, it may stop once it has more tokens than that."""
 
     @abstractmethod
-    def adapt(self, route: Route) -> None:
+    def adapt(self, load_plan: LoadPlan) -> None:
         """Take on a route that differs from this one in its adapter alone."""
 
     @abstractmethod

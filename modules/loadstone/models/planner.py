@@ -17,7 +17,7 @@ from loadstone.models.catalog.entry import NEEDS_BASE, ModelEntry, first_count
 from loadstone.models.catalog.folders import describe_weights, has_tokenizer
 from loadstone.models.catalog.scan import Catalog
 from loadstone.models.loaders.adapters import plan_adapter
-from loadstone.models.loaders.base import Job, Loader
+from loadstone.models.loaders.base import LoadContext, Loader
 from loadstone.models.loaders.borrowed import borrowed_folder
 from loadstone.models.loaders.llama_cpp import reaches_a_gpu
 from loadstone.models.loaders.options import resolve_options
@@ -25,13 +25,13 @@ from loadstone.models.loaders.registry import LOADERS, find_loader
 from loadstone.models.loaders.repack_cache import source_identity
 from loadstone.models.loaders.tokenizer import tokenizer_files
 from loadstone.models.loaders.tuning import plan_tuned
-from loadstone.models.model import Model, Route
+from loadstone.models.model import LoadPlan, Model
 from loadstone.models.remembered import Remembered
 from loadstone.models.usage import hardware_without
 from loadstone.process.parent import run_job
 from loadstone.process.ranks.cluster import Cluster
 from loadstone.process.scratch import check_writable
-from loadstone.runtimes.configs import GgmlRecipe, TorchRecipe
+from loadstone.runtimes.configs import LlamaCppConfig, TorchConfig
 from loadstone.settings import Options, OptionValue, Settings
 from loadstone.tasks import Task
 
@@ -79,10 +79,10 @@ class Planner:
         options = resolve_options(loader.name, loader.options, {**saved, **self._settings.default_options}, given)
         return loader, options, keep
 
-    def job(
+    def context(
         self, entry: ModelEntry, loader: Loader, options: Options, residents: Sequence[Model], task: Task, *,
         replacing: bool = True, preview: bool = False,
-    ) -> Job:  # fmt: skip
+    ) -> LoadContext:  # fmt: skip
         entry, unavailable = self._completed(entry, options, None if preview else task), self.unavailable()
         if entry.problem or entry.needs_base:
             raise LoadError(f"{entry.name} cannot be loaded. {entry.problem or NEEDS_BASE}")
@@ -92,7 +92,7 @@ class Planner:
         may_use_gpu = hardware.gpus or options.get("device") == "gpu" or options.get("gpu_layers")
         asks_ggml = may_use_gpu and "ggml" not in unavailable and loader.name in ("auto", "llama.cpp")
         unread = TokenizerFiles(entry.path, entry.path / "tokenizer.json")
-        return Job(
+        return LoadContext(
             entry=entry,
             loader=loader.name,
             options=options,
@@ -100,25 +100,25 @@ class Planner:
             settings=self._settings,
             hardware=hardware,
             unavailable=unavailable,
-            files_in_use=frozenset(path for model in residents for path in _files_of(model.route)),
+            files_in_use=frozenset(path for model in residents for path in _files_of(model.load_plan)),
             task=task,
             ggml_reaches_gpu=bool(asks_ggml) and self._ggml_reaches_gpu(task),
             cluster=self._cluster,
             preview=preview,
         )
 
-    def plan(self, loader: Loader, job: Job) -> Route:
-        def draft_job(name: str, loader_name: str, options: Options) -> tuple[Loader, Job]:
+    def plan(self, loader: Loader, context: LoadContext) -> LoadPlan:
+        def draft_context(name: str, loader_name: str, options: Options) -> tuple[Loader, LoadContext]:
             entry, its_loader = self._catalog.get(name), find_loader(loader_name, self.loaders)
-            own = self.job(entry, its_loader, options, (), job.task, preview=job.preview)
-            return its_loader, replace(own, hardware=job.hardware, files_in_use=job.files_in_use)
+            own = self.context(entry, its_loader, options, (), context.task, preview=context.preview)
+            return its_loader, replace(own, hardware=context.hardware, files_in_use=context.files_in_use)
 
-        route = replace(plan_tuned(loader, job, draft_job), stamp=stamp_of(job.entry))
-        if job.preview or route.runtime == "remote":
-            return route
-        if route.scratch:
-            check_writable(route.scratch.parent)
-        return replace(route, adapter=plan_adapter(job, route.recipe))
+        load_plan = replace(plan_tuned(loader, context, draft_context), fingerprint=fingerprint_of(context.entry))
+        if context.preview or load_plan.runtime == "remote":
+            return load_plan
+        if load_plan.scratch:
+            check_writable(load_plan.scratch.parent)
+        return replace(load_plan, adapter=plan_adapter(context, load_plan.runtime_config))
 
     def _ggml_reaches_gpu(self, task: Task) -> bool:
         if (build := self._installer.status(LLAMA_CPP)) not in self._gpu_builds:
@@ -190,7 +190,7 @@ def unavailable_backends(installer: Installer) -> dict[str, str]:
     return reasons
 
 
-def stamp_of(entry: ModelEntry) -> str:
+def fingerprint_of(entry: ModelEntry) -> str:
     """Changes with the weights, and with the configs and the tokenizer beside them."""
     with suppress(OSError):
         if entry.kind != "remote":
@@ -199,9 +199,13 @@ def stamp_of(entry: ModelEntry) -> str:
     return ""
 
 
-def _files_of(route: Route) -> list[Path]:
+def _files_of(load_plan: LoadPlan) -> list[Path]:
     """The cached files that it would need to start again."""
-    recipes = (route.recipe, route.tuning.draft)
-    paths = [recipe.path for recipe in recipes if isinstance(recipe, GgmlRecipe)]
-    paths += [recipe.rewritten for recipe in recipes if isinstance(recipe, TorchRecipe) and recipe.rewritten]
-    return paths + ([route.adapter.path] if route.adapter else [])
+    runtime_configs = (load_plan.runtime_config, load_plan.draft)
+    paths = [runtime_config.path for runtime_config in runtime_configs if isinstance(runtime_config, LlamaCppConfig)]
+    paths += [
+        runtime_config.rewritten
+        for runtime_config in runtime_configs
+        if isinstance(runtime_config, TorchConfig) and runtime_config.rewritten
+    ]
+    return paths + ([load_plan.adapter.path] if load_plan.adapter else [])

@@ -7,15 +7,15 @@ from contextlib import contextmanager
 
 from loadstone.errors import CancelledError, LoadError, LoadstoneError, NoModelError, OutOfMemoryError, WorkerError
 from loadstone.models.local import LocalModel
-from loadstone.models.model import Model, RemoteRecipe, Route
+from loadstone.models.model import LoadPlan, Model, RemoteConfig
 from loadstone.models.remote.model import RemoteModel
-from loadstone.process.warm_worker import Spare
+from loadstone.process.warm_worker import WarmWorker
 from loadstone.tasks import Task
 
 _HUNG_SECONDS = 60
 
 
-Fallback = Callable[[Route, LoadError], Route | None]  # what to try after that route has failed so
+Fallback = Callable[[LoadPlan, LoadError], LoadPlan | None]  # what to try after that route has failed so
 
 
 class Lease:
@@ -42,8 +42,8 @@ class Lease:
 class ModelHost:
     """One change happens at a time. Models that it does not touch go on answering meanwhile."""
 
-    def __init__(self, spare: Spare) -> None:
-        self._spare = spare
+    def __init__(self, warm_worker: WarmWorker) -> None:
+        self._warm_worker = warm_worker
         self._changed = threading.Condition()  # guards all that follows; never held during slow work
         self._models: dict[str, Model] = {}
         self._current: str | None = None
@@ -72,9 +72,13 @@ class ModelHost:
     def find(self, name: str) -> Model | None:
         return self._models.get(name)
 
-    def start(self, route: Route, task: Task | None = None) -> Model:
+    def start(self, load_plan: LoadPlan, task: Task | None = None) -> Model:
         """A model that is not kept here."""
-        return RemoteModel(route) if isinstance(route.recipe, RemoteRecipe) else LocalModel(route, self._spare, task)
+        return (
+            RemoteModel(load_plan)
+            if isinstance(load_plan.runtime_config, RemoteConfig)
+            else LocalModel(load_plan, self._warm_worker, task)
+        )
 
     def lease(self, name: str) -> Lease:
         """Waits out a change, and starts a worker that has died again."""
@@ -85,7 +89,7 @@ class ModelHost:
         with self._change([model.key]):
             if self.find(model.key) is model and not (self._closed or model.asleep):
                 self._stop([model], WorkerError("The model process stopped answering, and was started again."))
-                self._keep(self.start(model.route))
+                self._keep(self.start(model.load_plan))
         return self._take(name)
 
     def release(self, lease: Lease) -> None:
@@ -101,20 +105,20 @@ class ModelHost:
             self._current, self._used[model.key] = model.key, time.monotonic()
 
     def switch(
-        self, route: Route, leaving: Collection[str], task: Task, grace: float | None, fallback: Fallback
+        self, load_plan: LoadPlan, leaving: Collection[str], task: Task, grace: float | None, fallback: Fallback
     ) -> Model:
         """Replies of those that leave get `grace` seconds to finish, or as long as they need if it is None."""
-        with self._change([route.key, *leaving]) as names:
-            old, reason = self.current, CancelledError(f"The reply was cut short to load {route.model_name}.")
+        with self._change([load_plan.key, *leaving]) as names:
+            old, reason = self.current, CancelledError(f"The reply was cut short to load {load_plan.model_name}.")
             self._remove(names, grace, task, reason)
             task.report("Starting the model")
             try:
-                model = self._start_somehow(route, task, fallback, lambda: self._remove_all(grace, task, reason))
+                model = self._start_somehow(load_plan, task, fallback, lambda: self._remove_all(grace, task, reason))
             except LoadstoneError as error:
-                if old is None or self.current is old or old.exhaustion or old.asleep or self._closed:
+                if old is None or self.current is old or old.oom or old.asleep or self._closed:
                     raise
                 task.report(f"Bringing back {old.name}")
-                outcome = self._restore(old.route)
+                outcome = self._restore(old.load_plan)
                 if isinstance(error, CancelledError):
                     raise
                 raise LoadError(f"{error} {outcome}") from error
@@ -123,7 +127,7 @@ class ModelHost:
             return model
 
     def start_aside(
-        self, route: Route, leaving: Collection[str], chosen: Collection[str], task: Task, fallback: Fallback
+        self, load_plan: LoadPlan, leaving: Collection[str], chosen: Collection[str], task: Task, fallback: Fallback
     ) -> Model:
         """As `switch`, but the current model stays so. It, and those that are `chosen`, leave only to sleep."""
 
@@ -132,7 +136,7 @@ class ModelHost:
                 changing.update(keys)
             models = [model for model in self.residents if model.key in keys]
             self._drain(models, None, task)
-            reason = CancelledError(f"The model has made room for {route.model_name}.")
+            reason = CancelledError(f"The model has made room for {load_plan.model_name}.")
             for model in models:
                 if model is self.current or model.key in chosen:
                     model.asleep = True
@@ -141,17 +145,17 @@ class ModelHost:
                     self._stop([model], reason)
 
         with self._change(()) as changing:
-            make_room([route.key, *leaving])
+            make_room([load_plan.key, *leaving])
             task.report("Starting the model")
-            self._keep(model := self._start_somehow(route, task, fallback, lambda: make_room([*self._models])))
+            self._keep(model := self._start_somehow(load_plan, task, fallback, lambda: make_room([*self._models])))
             return model
 
-    def adapt(self, route: Route, task: Task) -> None:
+    def adapt(self, load_plan: LoadPlan, task: Task) -> None:
         """Change a model's adapter. Replies in progress end first, with the one that they began with."""
-        with self._change([route.key]):
-            if model := self.find(route.key):
+        with self._change([load_plan.key]):
+            if model := self.find(load_plan.key):
                 self._drain([model], None, task)
-                model.adapt(route)
+                model.adapt(load_plan)
 
     def unload(self, names: Collection[str], grace: float) -> None:
         with self._change(names):
@@ -174,17 +178,19 @@ class ModelHost:
         for model in self.residents:
             model.close(CancelledError("The reply was cut short because Loadstone was shut down."))
 
-    def _start_somehow(self, route: Route, task: Task, fallback: Fallback, make_room: Callable[[], None]) -> Model:
+    def _start_somehow(
+        self, load_plan: LoadPlan, task: Task, fallback: Fallback, make_room: Callable[[], None]
+    ) -> Model:
         while True:
             try:
-                return self.start(route, task)
+                return self.start(load_plan, task)
             except LoadError as error:
                 if isinstance(error, OutOfMemoryError) and any(model.pids for model in self.residents):
                     make_room()
-                elif self._closed or (other := fallback(route, error)) is None:
+                elif self._closed or (other := fallback(load_plan, error)) is None:
                     raise
                 else:
-                    route = other
+                    load_plan = other
 
     def _take(self, name: str) -> Lease:
         with self._changed:
@@ -241,9 +247,9 @@ class ModelHost:
                 self._leases = {lease for lease in self._leases if lease.model is not model}
             model.close(reason)
 
-    def _restore(self, route: Route) -> str:
+    def _restore(self, load_plan: LoadPlan) -> str:
         try:
-            self._keep(self.start(route))
+            self._keep(self.start(load_plan))
         except LoadstoneError as error:
-            return f"{route.model_name} could not be brought back either: {error}"
-        return f"{route.model_name} is loaded again."
+            return f"{load_plan.model_name} could not be brought back either: {error}"
+        return f"{load_plan.model_name} is loaded again."

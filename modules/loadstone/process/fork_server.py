@@ -4,6 +4,7 @@ It has one thread and never computes, so neither OpenMP nor CUDA has started in 
 request is a role and an environment, with four descriptors: the child's streams, and a pipe for its pid and status.
 """
 
+import importlib
 import json
 import os
 import signal
@@ -15,13 +16,16 @@ from typing import NoReturn
 from loadstone.imports import quick_imports
 from loadstone.process import child
 
+# By name: this package knows nothing else of them.
+_PRELOAD = ("loadstone.runtimes.opening", "loadstone.runtimes.torch.preload")
 READY = b"ready"
 LONGEST_REQUEST = 2**17
 
 
 def import_pytorch() -> None:
     with quick_imports():
-        pass
+        for name in _PRELOAD:
+            importlib.import_module(name)
 
 
 def main() -> NoReturn:

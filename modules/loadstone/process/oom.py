@@ -13,7 +13,7 @@ _IN_RAM = re.compile(r"can't allocate memory|Cannot allocate memory|not enough m
 
 
 @contextmanager
-def explaining_exhaustion() -> Iterator[None]:
+def explaining_oom() -> Iterator[None]:
     try:
         yield
     except LoadstoneError:

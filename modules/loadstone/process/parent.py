@@ -13,19 +13,17 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
-from typing import IO, TYPE_CHECKING, Any, TypeVar, cast
+from typing import IO, Any, TypeVar, cast
 
 import psutil
 
 from loadstone.errors import LoadstoneError, OutOfMemoryError, WorkerError
 from loadstone.process.channel import Channel
 from loadstone.process.child import Parent, Progress
+from loadstone.process.fork import Fork
 from loadstone.process.launching import child_environment, launch
 from loadstone.process.oom import kills_for_memory
 from loadstone.tasks import Report, Task
-
-if TYPE_CHECKING:
-    from loadstone.process.warm_worker import Fork
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +44,7 @@ class Child:
         online: bool = False,
         own_session: bool = False,
         environment: Mapping[str, str] | None = None,
-        process: "Fork | None" = None,
+        process: Fork | None = None,
     ) -> None:
         self.role, self._kills_before = role, kills_for_memory()
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)

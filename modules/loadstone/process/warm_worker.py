@@ -3,20 +3,17 @@
 import json
 import os
 import select
-import signal
 import socket
 import subprocess
 import sys
 import threading
-import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 
-import psutil
-
 from loadstone.hardware import system_memory
 from loadstone.process.child import Parent
+from loadstone.process.fork import Fork
 from loadstone.process.fork_server import LONGEST_REQUEST, READY, import_pytorch
 from loadstone.process.launching import child_environment, launch
 from loadstone.process.parent import Child
@@ -28,7 +25,7 @@ _MEMORY_TO_START = 3 * GIB
 _ENVIRONMENT = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 
 
-class Spare:
+class WarmWorker:
     """On Linux it forks, and so serves again and again. Elsewhere it becomes the child, and another takes its place."""
 
     def __init__(self, *, enabled: bool, forks: bool = sys.platform == "linux") -> None:
@@ -94,7 +91,7 @@ class _ForkServer:
         self.was_ready = False
         self._lock = threading.Lock()
 
-    def fork(self, role: str, environment: Mapping[str, str], task: Task | None) -> "Fork | None":
+    def fork(self, role: str, environment: Mapping[str, str], task: Task | None) -> Fork | None:
         """None if it cannot."""
         request = json.dumps([role, environment]).encode()
         with suppress(OSError, ValueError):  # it has gone, or has been dismissed
@@ -119,44 +116,3 @@ class _ForkServer:
                     self.was_ready = self._control.recv(len(READY)) == READY
                     break
         return self.was_ready
-
-
-class Fork:
-    """A child of the fork server, with as much of Popen as `Child` uses."""
-
-    def __init__(self, ask: Callable[[list[int]], object]) -> None:
-        (their_input, own_input), *outputs = (os.pipe() for _ in range(4))
-        self.stdin = os.fdopen(own_input, "wb")
-        self.stdout, self.stderr, self._report = (os.fdopen(own, "rb") for own, _ in outputs)
-        theirs = [their_input, *(their for _, their in outputs)]
-        self._status: int | None = None
-        self._lock = threading.Lock()
-        try:
-            try:
-                ask(theirs)
-            finally:
-                for descriptor in theirs:
-                    os.close(descriptor)
-            self.pid = int(self._report.readline())
-        except BaseException:
-            for stream in (self.stdin, self.stdout, self.stderr, self._report):
-                stream.close()
-            raise
-
-    def poll(self) -> int | None:
-        return self._status
-
-    def kill(self) -> None:
-        with suppress(ProcessLookupError):
-            os.kill(self.pid, signal.SIGKILL)
-
-    def wait(self) -> int:
-        with self._lock:
-            if self._status is None:
-                with self._report:
-                    line = self._report.readline()
-                with suppress(psutil.NoSuchProcess):  # with no line, the server went first, and the status is lost
-                    while not line and psutil.Process(self.pid).status() != psutil.STATUS_ZOMBIE:
-                        time.sleep(0.02)
-                self._status = int(line or -signal.SIGKILL)
-            return self._status

@@ -1,42 +1,26 @@
-"""What a worker is told to open. Each recipe imports its backend only there."""
+"""What a worker is told to open: plain data, made by a loader in the web process."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, Literal
 
-from loadstone.engine.runtime import Runtime
-from loadstone.engine.tokenizers.base import Vocabulary
-from loadstone.engine.tokenizers.huggingface import JsonVocabulary, TokenizerFiles
-from loadstone.engine.tokenizers.rwkv_world import WorldVocabulary
-from loadstone.errors import LoadError
+from loadstone.engine.tokenizers.huggingface import TokenizerFiles
 from loadstone.extension.script import Script
 from loadstone.formats.checkpoint import Checkpoint
-from loadstone.imports import quick_imports
-from loadstone.process.child import Parent
-from loadstone.process.heap import freeing_at_once
-from loadstone.process.oom import explaining_exhaustion
 from loadstone.runtimes.placement import Placement, Policy
-from loadstone.tasks import Report
 
 
 @dataclass(frozen=True)
-class VocabularySource:
+class TokenizerSource:
     """A model's tokenizer, without the model: its own files, the one inside a GGUF, or else RWKV's World."""
 
     files: TokenizerFiles | None
     gguf: Path | None
 
-    def open(self) -> Vocabulary:
-        if self.gguf is None:
-            return JsonVocabulary(self.files) if self.files else WorldVocabulary()
-        from loadstone.runtimes.llama_cpp.tokenizer import read_vocabulary
-
-        return read_vocabulary(self.gguf)
-
 
 @dataclass(frozen=True)
-class GgmlRecipe:
+class LlamaCppConfig:
     path: Path
     tokenizer: TokenizerFiles | None  # None: the one inside the file
     context_length: int
@@ -49,13 +33,6 @@ class GgmlRecipe:
     flash_attention: str = "auto"
     cache_type: str = "f16"
     may_use_fewer_threads: bool = False
-
-    def open(self, report: Report) -> tuple[Runtime, Vocabulary]:
-        from loadstone.runtimes.llama_cpp.runtime import GgmlRuntime
-        from loadstone.runtimes.llama_cpp.tokenizer import GgmlVocabulary
-
-        runtime = GgmlRuntime(self, report)
-        return runtime, _fitting(self.tokenizer, runtime) if self.tokenizer else GgmlVocabulary(runtime.model)
 
 
 @dataclass(frozen=True)
@@ -71,7 +48,7 @@ class Zero:
 
 
 @dataclass(frozen=True)
-class TorchRecipe:
+class TorchConfig:
     folder: Path  # holds the config, and any code of the model's own
     entry_file: Path  # the weights, or their index
     checkpoint: Checkpoint
@@ -96,34 +73,9 @@ class TorchRecipe:
     cache_ranges: Path | None = None  # a calibration, by which the cache is kept in 8 bits
     custom: tuple[Script, str] | None = None  # an extension, and the name of its loader that builds the model
 
-    def open(self, report: Report) -> tuple[Runtime, Vocabulary]:
-        report("Starting PyTorch", None)
-        with quick_imports():
-            from loadstone.runtimes.torch.runtime import TorchRuntime
-
-            kind = TorchRuntime
-            if self.policy:
-                from loadstone.runtimes.flexgen.runtime import FlexgenRuntime as kind
-            elif self.zero:
-                from loadstone.runtimes.deepspeed.runtime import ZeroRuntime as kind
-
-        runtime = kind(self, report)
-        return runtime, _fitting(self.tokenizer, runtime)
-
-    def follow(self, parent: Parent) -> None:
-        """The whole life of a rank other than the first."""
-        with quick_imports():
-            from loadstone.runtimes.deepspeed.runtime import ZeroRuntime
-
-        parent.remove_when_orphaned(self.scratch)
-        with explaining_exhaustion():
-            with freeing_at_once(for_good=True):
-                runtime = ZeroRuntime(self, parent.report)
-            runtime.follow()
-
 
 @dataclass(frozen=True)
-class RwkvRecipe:
+class RwkvConfig:
     path: Path
     version: int
     strategy: str
@@ -132,21 +84,5 @@ class RwkvRecipe:
     threads: int
     device: str
 
-    def open(self, report: Report) -> tuple[Runtime, Vocabulary]:
-        report("Starting PyTorch", None)
-        with quick_imports():
-            from loadstone.runtimes.rwkv import RwkvRuntime
 
-        report("Reading the weights", None)
-        runtime = RwkvRuntime(self)
-        return runtime, _fitting(self.tokenizer, runtime) if self.tokenizer else WorldVocabulary()
-
-
-def _fitting(files: TokenizerFiles, runtime: Runtime) -> Vocabulary:
-    vocabulary = JsonVocabulary(files)
-    if vocabulary.size > runtime.facts.vocabulary_size:
-        raise LoadError(
-            f"The tokenizer in {files.folder.name} has {vocabulary.size:,} tokens, but the model knows "
-            f"{runtime.facts.vocabulary_size:,}. Use the tokenizer that the model was trained with."
-        )
-    return vocabulary
+RuntimeConfig = LlamaCppConfig | TorchConfig | RwkvConfig

@@ -1,47 +1,50 @@
 """RWKV's raw checkpoints, through the `rwkv` package."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from rwkv.model import RWKV
 
-from loadstone.engine.runtime import Adapter, Rows, RuntimeFacts, Span
+from loadstone.engine.runtime import Adapter, FloatArray, RuntimeFacts, Span
 from loadstone.errors import LoadError
 from loadstone.formats.weights import load_torch_file
-
-if TYPE_CHECKING:
-    from loadstone.runtimes.configs import RwkvRecipe
+from loadstone.runtimes.configs import RwkvConfig
 
 _SEQUENCES, _STEP = 8, 128
 
 
 class RwkvRuntime:
-    def __init__(self, recipe: "RwkvRecipe") -> None:
-        torch.set_num_threads(recipe.threads)
-        if "cuda" in recipe.strategy and not torch.cuda.is_available():
+    def __init__(self, runtime_config: RwkvConfig) -> None:
+        torch.set_num_threads(runtime_config.threads)
+        if "cuda" in runtime_config.strategy and not torch.cuda.is_available():
             raise LoadError(
-                f"PyTorch finds no GPU for the strategy '{recipe.strategy}'. Set rwkv_strategy to cpu fp32."
+                f"PyTorch finds no GPU for the strategy '{runtime_config.strategy}'. Set rwkv_strategy to cpu fp32."
             )
-        stored = load_torch_file(recipe.path)
+        stored = load_torch_file(runtime_config.path)
         self._first_norm = [stored[f"blocks.0.ln0.{part}"].float().clone() for part in ("weight", "bias")]
         del stored
         # Version 7's class adds the suffix whether or not it is there.
-        self._model = RWKV(str(recipe.path.with_suffix("") if recipe.version == 7 else recipe.path), recipe.strategy)
-        self._table = (self._model.z if recipe.version == 7 else self._model.w)["emb.weight"]
+        self._model = RWKV(
+            str(runtime_config.path.with_suffix("") if runtime_config.version == 7 else runtime_config.path),
+            runtime_config.strategy,
+        )
+        self._table = (self._model.z if runtime_config.version == 7 else self._model.w)["emb.weight"]
         self._states: dict[int, Any] = {}
         size, width = self._table.shape
         step = min(_STEP, size)
-        self.facts = RuntimeFacts(recipe.device, recipe.context_length, _SEQUENCES, step, size, width, recurrent=True)
+        self.facts = RuntimeFacts(
+            runtime_config.device, runtime_config.context_length, _SEQUENCES, step, size, width, recurrent=True
+        )
         self.run([Span(0, 0, [0], 1)])
-        self.cut(0, 0)
+        self.truncate(0, 0)
 
     @torch.no_grad()
-    def run(self, spans: Sequence[Span]) -> list[Rows]:
+    def run(self, spans: Sequence[Span]) -> list[FloatArray]:
         return [self._run_rows(span) if isinstance(span.content, np.ndarray) else self._run(span) for span in spans]
 
-    def cut(self, sequence: int, length: int) -> int:
+    def truncate(self, sequence: int, length: int) -> int:
         self._states.pop(sequence, None)
         return 0
 
@@ -52,7 +55,7 @@ class RwkvRuntime:
         if adapter:
             raise LoadError("The rwkv loader takes no LoRA. Merge it into the model first.")
 
-    def _run_rows(self, span: Span) -> Rows:
+    def _run_rows(self, span: Span) -> FloatArray:
         """The package takes ids only, and has folded its first norm into the table. So the rows borrow ids."""
         rows = torch.tensor(span.content)
         borrowed = self._table[: len(rows)]
@@ -63,8 +66,8 @@ class RwkvRuntime:
         finally:
             borrowed.copy_(own)
 
-    def _run(self, span: Span) -> Rows:
+    def _run(self, span: Span) -> FloatArray:
         state = self._states.get(span.sequence)
         output, self._states[span.sequence] = self._model.forward(list(span.content), state, span.logits > 1)
-        logits: Rows = output.reshape(-1, output.shape[-1]).float().cpu().numpy()
+        logits: FloatArray = output.reshape(-1, output.shape[-1]).float().cpu().numpy()
         return logits[len(logits) - span.logits :]

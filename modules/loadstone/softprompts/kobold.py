@@ -10,7 +10,7 @@ from loadstone.errors import BadFileError
 from loadstone.files import decode_text, parse_object
 from loadstone.formats.archives import Archive
 from loadstone.formats.small_arrays import read_npy
-from loadstone.softprompts.soft_prompt import SoftPrompt, checked_rows
+from loadstone.softprompts.soft_prompt import SoftPrompt, checked_embeds
 
 _OWN_KEY, _VERSION = "loadstone", 1
 
@@ -29,7 +29,7 @@ def read_kobold(name: str, archive: Archive) -> SoftPrompt:
     # The rows mean the same whatever a later version records beside them.
     provenance = own if isinstance(own, dict) and own.pop("version", None) == _VERSION else {}
     where = f"tensor.npy in {archive.name}"
-    rows = checked_rows(read_npy(tensor, where), where, batched=False)
+    rows = checked_embeds(read_npy(tensor, where), where, batched=False)
     return SoftPrompt(name, rows, title, author, description, bases, provenance)
 
 
@@ -42,7 +42,7 @@ def kobold_bytes(prompt: SoftPrompt) -> bytes:
         _OWN_KEY: {"version": _VERSION, **prompt.provenance},
     }
     tensor, packed = io.BytesIO(), io.BytesIO()
-    np.save(tensor, np.ascontiguousarray(prompt.rows, "<f4"))
+    np.save(tensor, np.ascontiguousarray(prompt.prompt_embeds, "<f4"))
     with zipfile.ZipFile(packed, "w") as archive:
         # With no date on the members, the same soft prompt gives the same bytes.
         archive.writestr(zipfile.ZipInfo("tensor.npy"), tensor.getvalue(), zipfile.ZIP_LZMA)

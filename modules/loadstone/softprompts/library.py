@@ -24,7 +24,7 @@ _BIN = ".deleted"
 class Entry:
     name: str
     path: Path
-    stamp: object  # changes when its files do
+    fingerprint: object  # changes when its files do
     prompt: SoftPrompt | None = None
     problem: BadFileError | None = None
 
@@ -117,14 +117,14 @@ class SoftPromptLibrary:
         return dict(sorted(found.items(), key=lambda item: item[0].casefold()))
 
     def _entry(self, name: str, path: Path) -> Entry:
-        stamp: list[object] = [path]
+        fingerprint: list[object] = [path]
         for file in sorted(path.glob("adapter_*")) if path.is_dir() else [path]:
             with suppress(OSError):
                 facts = file.stat()
-                stamp.append((facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns))
-        if (known := self._known.get(name)) and known.stamp == stamp:
+                fingerprint.append((facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns))
+        if (known := self._known.get(name)) and known.fingerprint == fingerprint:
             return known
         try:
-            return Entry(name, path, stamp, read_path(name, path, self._limits))
+            return Entry(name, path, fingerprint, read_path(name, path, self._limits))
         except BadFileError as error:
-            return Entry(name, path, stamp, problem=type(error)(str(error)))  # its traceback would hold the file
+            return Entry(name, path, fingerprint, problem=type(error)(str(error)))  # its traceback would hold the file

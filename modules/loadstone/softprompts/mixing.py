@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from loadstone.errors import LoadstoneError
-from loadstone.softprompts.soft_prompt import Rows, SoftPrompt
+from loadstone.softprompts.soft_prompt import FloatArray, SoftPrompt
 from loadstone.units import format_names
 
 STRONGEST = 2
@@ -43,8 +43,8 @@ def names_in(mix: Mix) -> list[str]:
     return [*dict.fromkeys(name for part in mix for name in (part.name, part.blend_with or part.name))]
 
 
-def mixed_rows(mix: Mix, prompts: Mapping[str, SoftPrompt], model: str, context_length: int) -> Rows | None:
-    parts = [[(prompts[name].rows, weight) for name, weight in part.weights] for part in mix if part.weights]
+def mixed_embeds(mix: Mix, prompts: Mapping[str, SoftPrompt], model: str, context_length: int) -> FloatArray | None:
+    parts = [[(prompts[name].prompt_embeds, weight) for name, weight in part.weights] for part in mix if part.weights]
     lengths = [max(len(rows) for rows, _ in part) for part in parts]
     if sum(lengths) >= context_length:
         raise LoadstoneError(

@@ -8,7 +8,7 @@ from safetensors.numpy import save
 from loadstone.errors import BadFileError
 from loadstone.files import decode_text, parse_object
 from loadstone.formats.small_arrays import read_pickled, read_safetensors
-from loadstone.softprompts.soft_prompt import SoftPrompt, checked_rows
+from loadstone.softprompts.soft_prompt import SoftPrompt, checked_embeds
 
 CONFIG, WEIGHTS, OLD_WEIGHTS = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
 TENSOR = "prompt_embeddings"
@@ -33,12 +33,12 @@ def read_peft(name: str, place: str, read: Callable[[str], bytes | None], member
     if [*tensors] != [TENSOR]:
         raise BadFileError(f"{where} must hold {TENSOR} alone, and holds {', '.join(tensors) or 'nothing'}.")
     base = config.get("base_model_name_or_path")
-    return SoftPrompt(name, checked_rows(tensors[TENSOR], where), base_models=(str(base),) if base else ())
+    return SoftPrompt(name, checked_embeds(tensors[TENSOR], where), base_models=(str(base),) if base else ())
 
 
 def peft_files(prompt: SoftPrompt) -> dict[str, bytes]:
     """PEFT fills in the model's layer and head counts as it loads."""
-    count, width = prompt.rows.shape
+    count, width = prompt.prompt_embeds.shape
     config = {
         "peft_type": "PROMPT_TUNING",
         "task_type": "CAUSAL_LM",
@@ -49,4 +49,7 @@ def peft_files(prompt: SoftPrompt) -> dict[str, bytes]:
         "num_transformer_submodules": 1,
         "prompt_tuning_init": "RANDOM",
     }
-    return {CONFIG: json.dumps(config, indent=2).encode(), WEIGHTS: save({TENSOR: prompt.rows}, {"format": "pt"})}
+    return {
+        CONFIG: json.dumps(config, indent=2).encode(),
+        WEIGHTS: save({TENSOR: prompt.prompt_embeds}, {"format": "pt"}),
+    }

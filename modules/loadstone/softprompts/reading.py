@@ -11,7 +11,7 @@ from loadstone.formats.small_arrays import read_npy, read_pickled, read_safetens
 from loadstone.settings import Limits, limit_hint
 from loadstone.softprompts import peft
 from loadstone.softprompts.kobold import read_kobold
-from loadstone.softprompts.soft_prompt import SoftPrompt, checked_rows
+from loadstone.softprompts.soft_prompt import SoftPrompt, checked_embeds
 from loadstone.units import format_bytes, format_names
 
 SUFFIXES = (".zip", ".json", ".npy", ".safetensors")  # of files that share a stem, the first takes it as its name
@@ -45,13 +45,13 @@ def read_bytes(name: str, file: str, data: bytes, limits: Limits) -> SoftPrompt:
     if not data:
         raise BadFileError(f"{file} is empty. Download it again.")
     if data.startswith(b"\x93NUMPY") or (suffix == ".npy" and not data.startswith(b"PK")):
-        return SoftPrompt(name, checked_rows(read_npy(data, file), file))
+        return SoftPrompt(name, checked_embeds(read_npy(data, file), file))
     if is_safetensors(data[:16]) or suffix == ".safetensors":
         tensors = read_safetensors(data, file)
         if len(tensors) != 1:
             found = f" ({format_names(sorted(tensors), 3)})" if tensors else ""
             raise BadFileError(f"{file} holds {len(tensors)} tensors{found}. A soft prompt is one tensor.")
-        return SoftPrompt(name, checked_rows(next(iter(tensors.values())), file))
+        return SoftPrompt(name, checked_embeds(next(iter(tensors.values())), file))
     if data.startswith(b"PK") or suffix == ".zip":
         archive = Archive(data, file, most)
         if archive.read(peft.CONFIG) is None or archive.read("tensor.npy") is not None:
@@ -75,4 +75,4 @@ def _read_mkultra(name: str, file: str, data: bytes, member_limit: int) -> SoftP
         raise BadFileError(f"{where} is a set of tensors. A soft prompt is one tensor.")
     facts = stored["metadata"] if isinstance(stored.get("metadata"), dict) else {}
     title, description = (str(facts.get(key) or "") for key in ("name", "description"))
-    return SoftPrompt(name, checked_rows(values, where), title, description=description)
+    return SoftPrompt(name, checked_embeds(values, where), title, description=description)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from loadstone.errors import BadFileError, LoadstoneError
 
-Rows = NDArray[np.float32]
+FloatArray = NDArray[np.float32]
 
 # Parts of a model's name that tell how it is stored, not which model it is.
 _STORAGE_WORDS = re.compile(
@@ -22,7 +22,7 @@ _STORAGE_WORDS = re.compile(
 @dataclass(frozen=True)
 class SoftPrompt:
     name: str  # in the library
-    rows: Rows  # [count, width]
+    prompt_embeds: FloatArray  # [count, width]
     title: str = ""
     author: str = ""
     description: str = ""
@@ -36,7 +36,7 @@ class SoftPrompt:
                 f"llama.cpp cannot give {model} a soft prompt: it takes only text for this architecture. "
                 "Leave the soft prompt out, or load the model's transformers folder with a PyTorch loader."
             )
-        if (own_width := self.rows.shape[1]) != width:
+        if (own_width := self.prompt_embeds.shape[1]) != width:
             raise LoadstoneError(
                 f"The soft prompt {self.name} is {own_width} wide, and the embeddings of {model} are {width} wide. "
                 "Use it with the model that it was trained for, or move it to this one in the Soft prompts tab."
@@ -49,17 +49,17 @@ class SoftPrompt:
         return f"{self.name} was made for {' or '.join(self.base_models)}. With {model}, it may do little or harm."
 
 
-def checked_rows(values: Rows, where: str, *, batched: bool = True) -> Rows:
+def checked_embeds(values: FloatArray, where: str, *, batched: bool = True) -> FloatArray:
     """`batched` lets [1, count, width] pass, which is how a model takes them."""
-    rows = values[0] if batched and values.ndim == 3 and len(values) == 1 else values
-    if rows.ndim != 2 or not rows.size:
+    prompt_embeds = values[0] if batched and values.ndim == 3 and len(values) == 1 else values
+    if prompt_embeds.ndim != 2 or not prompt_embeds.size:
         raise BadFileError(f"{where} has shape {list(values.shape)}. A soft prompt has two dimensions: rows and width.")
-    if bad := np.flatnonzero(~np.isfinite(rows).all(axis=1)).tolist():
+    if bad := np.flatnonzero(~np.isfinite(prompt_embeds).all(axis=1)).tolist():
         raise BadFileError(
             f"{where} has NaN or infinite values, first in row {bad[0] + 1}. Its training diverged. "
             "Use an earlier save."
         )
-    return rows
+    return prompt_embeds
 
 
 def _identities(name: str) -> set[str]:

@@ -14,10 +14,11 @@ from loadstone.errors import LoadError
 from loadstone.formats.gguf_header import read_gguf_header
 from loadstone.formats.tensors import TensorInfo
 from loadstone.formats.weights import WeightReader
-from loadstone.models.loaders.base import Job
-from loadstone.models.loaders.gguf_source import gguf_source, vocabulary_source
-from loadstone.runtimes.configs import VocabularySource
-from loadstone.softprompts.soft_prompt import Rows
+from loadstone.models.loaders.base import LoadContext
+from loadstone.models.loaders.gguf_source import gguf_source, tokenizer_source
+from loadstone.runtimes.configs import TokenizerSource
+from loadstone.runtimes.opening import open_tokenizer
+from loadstone.softprompts.soft_prompt import FloatArray
 
 _TABLE = re.compile(
     r"(^|\.)(embed_tokens|wte|word_embeddings|embed_in|tok_embeddings|tokens_embed|emb|embeddings?)\.weight"
@@ -31,21 +32,21 @@ class TableSource:
     """Made in the web process, and opened in a job."""
 
     model: str
-    vocabulary: VocabularySource
+    tokenizer: TokenizerSource
     scaled: bool  # Gemma multiplies its embeddings by the root of their width
     gguf_parts: tuple[Path, ...] = ()
     tensor: tuple[str, TensorInfo] | None = None
 
 
-def table_source(job: Job) -> TableSource:
+def table_source(job: LoadContext) -> TableSource:
     entry, scaled = job.entry, "gemma" in (job.entry.architecture or "").lower()
     if entry.kind == "gguf":
         parts = entry.files if entry.format == "gguf" else (gguf_source(job).path,)
-        return TableSource(entry.name, vocabulary_source(job), scaled, parts)
+        return TableSource(entry.name, tokenizer_source(job), scaled, parts)
     tables = [item for item in job.checkpoint.plain.items() if _TABLE.search(item[0]) and len(item[1].shape) == 2]
     if not tables:
         raise LoadError(f"{entry.name} keeps its embeddings under a name that is not known. Try a GGUF of it.")
-    return TableSource(entry.name, vocabulary_source(job), scaled, tensor=max(tables, key=lambda item: item[1].shape))
+    return TableSource(entry.name, tokenizer_source(job), scaled, tensor=max(tables, key=lambda item: item[1].shape))
 
 
 class Table:
@@ -58,13 +59,13 @@ class Table:
         else:
             self._stored, self._kind = _gguf_table(source)
         self._scale = 1.0
-        self.width = self.rows(np.arange(1)).shape[1]
-        self._scale = self.width**0.5 if source.scaled else 1.0
-        vocabulary = source.vocabulary.open()
+        self.hidden_size = self.rows(np.arange(1)).shape[1]
+        self._scale = self.hidden_size**0.5 if source.scaled else 1.0
+        tokenizer = open_tokenizer(source.tokenizer)
         # Tables are padded past the vocabulary. Those rows have no spelling.
-        self.pieces = {token: piece for token in range(len(self._stored)) if (piece := vocabulary.piece(token))}
+        self.pieces = {token: piece for token in range(len(self._stored)) if (piece := tokenizer.piece(token))}
 
-    def rows(self, tokens: NDArray[np.intp]) -> Rows:
+    def rows(self, tokens: NDArray[np.intp]) -> FloatArray:
         stored = self._stored[tokens]
         values = stored if self._kind is None else gguf.dequantize(stored, self._kind)
         return np.asarray(values, np.float32) * np.float32(self._scale)

@@ -10,7 +10,7 @@ from loadstone.errors import BusyError, LoadstoneError
 from loadstone.models.manager import ModelManager
 from loadstone.settings import Settings
 from loadstone.softprompts.library import SoftPromptLibrary
-from loadstone.softprompts.soft_prompt import Rows
+from loadstone.softprompts.soft_prompt import FloatArray
 from loadstone.tasks import Task
 from loadstone.training.data_files import bundled_questions
 from loadstone.training.examples import Dataset, split
@@ -41,7 +41,7 @@ class Training:
         if "reply_length" in options and not system_prompt:
             raise LoadstoneError("reply_length is only for learning a system prompt. Unset it.")
         self._library.check_free(name)
-        start = self._library.get(options["start_from"]).rows if "start_from" in options else None
+        start = self._library.get(options["start_from"]).prompt_embeds if "start_from" in options else None
         if start is not None and options.setdefault("vectors", len(start)) != len(start):
             raise LoadstoneError(
                 f"{options['start_from']} has {len(start)} vectors, which training keeps. Unset vectors."
@@ -98,29 +98,31 @@ class Training:
         if self.latest and self.latest[1].running:
             raise BusyError(f"{self.latest[0].name} is still being trained. Wait for it, or stop it.")
 
-    def _launch(self, run: Run, start: Rows | None, in_background: bool) -> tuple[Run, Task]:
+    def _launch(self, run: Run, start: FloatArray | None, in_background: bool) -> tuple[Run, Task]:
         self.latest = run, Task(f"Training {run.name}").start(partial(self._work, run, start, in_background))
         return self.latest
 
-    def _work(self, run: Run, start: Rows | None, in_background: bool, task: Task) -> None:
+    def _work(self, run: Run, start: FloatArray | None, in_background: bool, task: Task) -> None:
         try:
             with self.runs.holding(run):
                 arrays = self.runs.arrays(run) if run.checks else {}
                 plan = replace(self._plan(run, start, task), in_background=in_background)
                 if run.best:
                     state = State(len(run.losses), arrays["rows"], arrays["memory"])
-                    plan = replace(plan, start=state.rows, resumed=state, best=(run.best[1], arrays["best"]))
-                limits, spare = self._settings.limits, self._models.spare
-                Session(run, arrays, self.runs, self._library).follow(plan, limits, spare, task)
+                    plan = replace(plan, start=state.prompt_embeds, resumed=state, best=(run.best[1], arrays["best"]))
+                limits, warm_worker = self._settings.limits, self._models.warm_worker
+                Session(run, arrays, self.runs, self._library).follow(plan, limits, warm_worker, task)
         finally:
             if not run.checks:  # there is nothing to resume from
                 self.runs.forget(run)
 
-    def _plan(self, run: Run, start: Rows | None, task: Task) -> Plan:
+    def _plan(self, run: Run, start: FloatArray | None, task: Task) -> Plan:
         options = TrainingOptions(**run.options)
         task.report("Planning")
         self._models.free_unused(task)
-        loader, job = self._models.job_beside(run.model, {"device": options.device, "threads": options.threads}, task)
-        route = plan_training(job, options.precision, loader.name)
+        loader, job = self._models.context_beside(
+            run.model, {"device": options.device, "threads": options.threads}, task
+        )
+        load_plan = plan_training(job, options.precision, loader.name)
         trained, held_out = self.runs.examples(run, "trained"), self.runs.examples(run, "held-out")
-        return Plan(route, options, trained, held_out, run.system_prompt, start)
+        return Plan(load_plan, options, trained, held_out, run.system_prompt, start)

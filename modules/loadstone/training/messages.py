@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from loadstone.softprompts.soft_prompt import Rows
+from loadstone.softprompts.soft_prompt import FloatArray
 from loadstone.training.examples import Example
 from loadstone.training.options import TrainingOptions
-from loadstone.training.plans import TrainingRoute
+from loadstone.training.plans import TrainingLoadPlan
 
 
 @dataclass(frozen=True)
@@ -13,20 +13,20 @@ class State:
     """All that it takes to go on after a step. The order of the examples follows from the seed."""
 
     step: int
-    rows: Rows
-    memory: Rows  # the optimizer's
+    prompt_embeds: FloatArray
+    memory: FloatArray  # the optimizer's
 
 
 @dataclass(frozen=True)
 class Plan:
-    route: TrainingRoute
+    load_plan: TrainingLoadPlan
     options: TrainingOptions
     trained: tuple[Example, ...]
     held_out: tuple[Example, ...]
     system_prompt: str = ""  # if given, the examples are questions, and the model's replies under it are learnt
-    start: Rows | None = None
+    start: FloatArray | None = None
     resumed: State | None = None
-    best: tuple[float, Rows] | None = None  # the lowest held-out loss before it was resumed, and that step's rows
+    best: tuple[float, FloatArray] | None = None  # the lowest held-out loss before it was resumed, and that step's rows
     in_background: bool = False  # it leaves the CPU to whatever else wants it
 
 

@@ -4,20 +4,21 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from loadstone.engine.runtime import Adapter, Rows, Span
+from loadstone.engine.runtime import Adapter, FloatArray, Span
 from loadstone.errors import LoadError
 from loadstone.formats.tensors import TYPE_BYTES
 from loadstone.models.loaders.adapters import plan_adapter
-from loadstone.models.loaders.base import PACKED, Job
-from loadstone.models.loaders.gguf_source import gguf_source, vocabulary_source
+from loadstone.models.loaders.base import PACKED, LoadContext
+from loadstone.models.loaders.gguf_source import gguf_source, tokenizer_source
 from loadstone.models.loaders.options import PLACEMENT
 from loadstone.models.loaders.pytorch import plan_torch
 from loadstone.models.loaders.quantized import plan_bitsandbytes
-from loadstone.models.loaders.weight_formats import DTYPES, TorchWay
+from loadstone.models.loaders.weight_formats import DTYPES, WeightFormat
 from loadstone.models.memory.budget import make_budget
-from loadstone.models.model import Route
+from loadstone.models.model import LoadPlan
 from loadstone.process.parent import run_job
-from loadstone.runtimes.configs import GgmlRecipe, TorchRecipe, VocabularySource
+from loadstone.runtimes.configs import LlamaCppConfig, TokenizerSource, TorchConfig
+from loadstone.runtimes.opening import open_runtime
 from loadstone.tasks import Report
 from loadstone.units import format_bytes
 
@@ -34,13 +35,13 @@ class GgufWeights:
     device: str
     expected_gpu: str | None
     probe_tokens: list[int]
-    probe_logits: Rows
+    probe_logits: FloatArray
 
 
 @dataclass(frozen=True)
-class TrainingRoute:
-    weights: TorchRecipe | GgufWeights
-    vocabulary: VocabularySource
+class TrainingLoadPlan:
+    weights: TorchConfig | GgufWeights
+    tokenizer: TokenizerSource
     adapter: Adapter | None
     summary: str
     notes: tuple[str, ...]
@@ -50,7 +51,7 @@ class TrainingRoute:
     spare_memory: int  # beside the weights
 
 
-def check_trainable(job: Job, precision: str) -> None:
+def check_trainable(job: LoadContext, precision: str) -> None:
     entry = job.entry
     job.require("torch")
     if entry.kind == "rwkv":
@@ -66,7 +67,7 @@ def check_trainable(job: Job, precision: str) -> None:
         )
 
 
-def plan_training(job: Job, precision: str, chat_loader: str) -> TrainingRoute:
+def plan_training(job: LoadContext, precision: str, chat_loader: str) -> TrainingLoadPlan:
     check_trainable(job, precision)
     entry, gpu = job.entry, job.hardware.gpus[0] if job.hardware.gpus and job.device != "cpu" else None
     budget = make_budget(job.hardware, {}, 0, use_gpus=gpu is not None)
@@ -84,26 +85,26 @@ def plan_training(job: Job, precision: str, chat_loader: str) -> TrainingRoute:
         )
     notes = (f"The model is held as {way}, because {ways[0]} does not fit in memory.",) if way != ways[0] else ()
     if entry.kind == "gguf":
-        recipe: TorchRecipe | GgufWeights = _gguf_weights(job, DTYPES[way], gpu.name if gpu else None)
+        runtime_config: TorchConfig | GgufWeights = _gguf_weights(job, DTYPES[way], gpu.name if gpu else None)
         summary = f"PyTorch, {entry.precision} unpacked to {DTYPES[way]} by transformers' GGUF reader"
     else:
-        route = _torch_route(job, way)
-        assert isinstance(route.recipe, TorchRecipe)
-        recipe, summary = route.recipe, route.summary
-    return TrainingRoute(
-        recipe, vocabulary_source(job), plan_adapter(job, recipe), summary, notes, job.threads,
+        load_plan = _torch_plan(job, way)
+        assert isinstance(load_plan.runtime_config, TorchConfig)
+        runtime_config, summary = load_plan.runtime_config, load_plan.summary
+    return TrainingLoadPlan(
+        runtime_config, tokenizer_source(job), plan_adapter(job, runtime_config), summary, notes, job.threads,
         entry.context_length or 2**20, entry.end_tokens, free - _size(job, way),
     )  # fmt: skip
 
 
-def _possible(job: Job) -> tuple[str, ...]:
+def _possible(job: LoadContext) -> tuple[str, ...]:
     kind = job.entry.kind
     if kind in ("8bit", "4bit"):
         return (kind,)
     return "fp32", "bf16", "fp16", *(("packed",) if kind in PACKED else ("8bit", "4bit") if kind == "float" else ())
 
 
-def _best_first(job: Job, on_gpu: bool, chat_loader: str) -> list[str]:
+def _best_first(job: LoadContext, on_gpu: bool, chat_loader: str) -> list[str]:
     possible = _possible(job)
     if chat_loader in ("8bit", "4bit") and chat_loader in possible:
         return [chat_loader]  # so that it learns the model that it will be used with
@@ -113,14 +114,14 @@ def _best_first(job: Job, on_gpu: bool, chat_loader: str) -> list[str]:
     return [way for way in order if way in possible] or list(possible)
 
 
-def _half(job: Job) -> str:
+def _half(job: LoadContext) -> str:
     """float16 is finer and runs on every card, but only a model that was saved in it is known not to overflow it."""
     config = job.entry.checkpoint.config if job.entry.checkpoint else {}
     stated = config.get("dtype") or config.get("torch_dtype")
     return "fp16" if (job.entry.precision if job.entry.kind == "float" else stated) == "float16" else "bf16"
 
 
-def _size(job: Job, way: str) -> int:
+def _size(job: LoadContext, way: str) -> int:
     if way in DTYPES:
         return (job.entry.parameters or 0) * TYPE_BYTES[DTYPES[way]]
     if way == "packed":  # two codes in a byte, or one, with scales and zero points
@@ -128,34 +129,34 @@ def _size(job: Job, way: str) -> int:
     return (job.entry.parameters or 0) * int(way[0]) // 8 + _table_bytes(job)
 
 
-def _table_bytes(job: Job) -> int:
+def _table_bytes(job: LoadContext) -> int:
     """The embeddings and the head stay floats."""
     return 4 * max(info.elements for info in job.checkpoint.plain.values())
 
 
-def _torch_route(job: Job, way: str) -> Route:
+def _torch_plan(job: LoadContext, way: str) -> LoadPlan:
     if way in DTYPES:
-        return plan_torch(job, TorchWay(DTYPES[way], DTYPES[way]))
+        return plan_torch(job, WeightFormat(DTYPES[way], DTYPES[way]))
     if way == "packed":
         label = f"{job.entry.precision} unpacked a layer at a time"
         return plan_torch(
             job,
-            TorchWay(DTYPES[_half(job)], "float32", label, 5 if job.checkpoint.bits <= 4 else 9),
+            WeightFormat(DTYPES[_half(job)], "float32", label, 5 if job.checkpoint.bits <= 4 else 9),
             unpack_on_use=True,
         )
     return plan_bitsandbytes(job, int(way[0]))
 
 
-def _gguf_weights(job: Job, dtype: str, gpu: str | None) -> GgufWeights:
+def _gguf_weights(job: LoadContext, dtype: str, gpu: str | None) -> GgufWeights:
     job.require("ggml")
     path = gguf_source(job).path
     job.task.report("Trying the model on llama.cpp")
-    recipe = GgmlRecipe(path, job.tokenizer, 128, job.threads, 0, "CPU", copy_weights=False)
-    tokens, logits = run_job(partial(_probe, recipe), "llama.cpp", job.task)
+    runtime_config = LlamaCppConfig(path, job.tokenizer, 128, job.threads, 0, "CPU", copy_weights=False)
+    tokens, logits = run_job(partial(_probe, runtime_config), "llama.cpp", job.task)
     return GgufWeights(path, dtype, "float32" if gpu else dtype, job.device, gpu, tokens, logits)
 
 
-def _probe(recipe: GgmlRecipe, _: Report) -> tuple[list[int], Rows]:
-    runtime, vocabulary = recipe.open(lambda *_: None)
-    tokens = vocabulary.encode(_PROBE)[:64]
+def _probe(runtime_config: LlamaCppConfig, _: Report) -> tuple[list[int], FloatArray]:
+    runtime, tokenizer = open_runtime(runtime_config, lambda *_: None)
+    tokens = tokenizer.encode(_PROBE)[:64]
     return tokens, runtime.run([Span(0, 0, tokens, len(tokens))])[0]

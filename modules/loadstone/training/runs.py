@@ -16,7 +16,7 @@ from safetensors.numpy import load_file, save
 
 from loadstone.errors import BadFileError, LoadstoneError, NotFoundError
 from loadstone.files import locked, read_object, write_object, writing_to, written_aside
-from loadstone.softprompts.soft_prompt import Rows
+from loadstone.softprompts.soft_prompt import FloatArray
 from loadstone.training.examples import Example
 from loadstone.units import format_number
 
@@ -101,10 +101,10 @@ class RunStore:
                 return _read(self._folder / run.id / _FILE)
         raise NotFoundError(f"There is no training run named '{wanted}' in {self._folder}.")
 
-    def arrays(self, run: Run) -> dict[str, Rows]:
+    def arrays(self, run: Run) -> dict[str, FloatArray]:
         return dict(load_file(self._folder / run.id / _FILE))
 
-    def save(self, run: Run, arrays: dict[str, Rows]) -> None:
+    def save(self, run: Run, arrays: dict[str, FloatArray]) -> None:
         """One file, so that the history and the vectors are always of the same step."""
         stored = {name: value for name, value in asdict(run).items() if name != "held_out_count"}
         with self._writing(), written_aside(self._folder / run.id / _FILE) as aside:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from loadstone.engine.tokenizers.base import VocabularyFacts
+from loadstone.engine.tokenizers.base import TokenizerInfo
 from loadstone.errors import LoadstoneError
 from loadstone.generation.sandbox import TemplateError, TemplateSandbox
 from loadstone.generation.templates import Turn, as_plain_text, closing_token, plain_stops, render_chat
@@ -21,9 +21,7 @@ class Sample:
 
 
 class Speller:
-    def __init__(
-        self, sandbox: TemplateSandbox, facts: VocabularyFacts, encode: Callable[[str], Sequence[int]]
-    ) -> None:
+    def __init__(self, sandbox: TemplateSandbox, facts: TokenizerInfo, encode: Callable[[str], Sequence[int]]) -> None:
         self._sandbox, self._facts, self._encode = sandbox, facts, encode
         closing = closing_token(sandbox, facts)
         if facts.chat_template is not None and closing is None:

@@ -10,10 +10,10 @@ from loadstone.errors import DivergedError, LoadstoneError
 from loadstone.generation.sandbox import TemplateSandbox
 from loadstone.imports import quick_imports
 from loadstone.process.child import Parent, give_way
-from loadstone.process.warm_worker import Spare
+from loadstone.process.warm_worker import WarmWorker
 from loadstone.settings import Limits
 from loadstone.softprompts.library import SoftPromptLibrary
-from loadstone.softprompts.soft_prompt import Rows, SoftPrompt
+from loadstone.softprompts.soft_prompt import FloatArray, SoftPrompt
 from loadstone.tasks import Task
 from loadstone.training.messages import Begun, Plan, Stepped
 from loadstone.training.runs import Run, RunStore
@@ -23,15 +23,15 @@ _SAVE_SECONDS = 20
 
 
 class Session:
-    def __init__(self, run: Run, arrays: dict[str, Rows], runs: RunStore, library: SoftPromptLibrary) -> None:
+    def __init__(self, run: Run, arrays: dict[str, FloatArray], runs: RunStore, library: SoftPromptLibrary) -> None:
         self._run, self._arrays, self._runs, self._library = run, arrays, runs, library
         self._first_step = len(run.losses)
         self._began = self._saved = time.monotonic()
 
-    def follow(self, plan: Plan, limits: Limits, spare: Spare, task: Task) -> None:
+    def follow(self, plan: Plan, limits: Limits, warm_worker: WarmWorker, task: Task) -> None:
         """A stop ends the trainer at once, and loses only the step that it was in."""
         run, started, earlier_best = self._run, time.monotonic(), self._run.best
-        child = spare.child(partial(_serve, plan, limits), "training", {}, task)
+        child = warm_worker.child(partial(_serve, plan, limits), "training", {}, task)
         try:
             while isinstance(update := child.wait(task), Begun | Stepped):
                 self._begin(update, plan) if isinstance(update, Begun) else self._record(update, task)
@@ -52,8 +52,8 @@ class Session:
 
     def _begin(self, begun: Begun, plan: Plan) -> None:
         run, self._began = self._run, time.monotonic()
-        run.route = f"{plan.route.summary}, on {begun.device}"
-        run.notes = [*dict.fromkeys((*run.notes, *plan.route.notes, *begun.notes))]
+        run.route = f"{plan.load_plan.summary}, on {begun.device}"
+        run.notes = [*dict.fromkeys((*run.notes, *plan.load_plan.notes, *begun.notes))]
         run.learning_rate, run.prompt_tokens = begun.learning_rate, begun.prompt_tokens
         run.replies_without, run.questions = list(begun.replies_without), list(begun.questions)
         run.loss_without = begun.loss_without
@@ -61,12 +61,12 @@ class Session:
 
     def _record(self, update: Stepped, task: Task) -> None:
         run, state, now = self._run, update.state, time.monotonic()
-        self._arrays |= {"rows": state.rows, "memory": state.memory}
+        self._arrays |= {"rows": state.prompt_embeds, "memory": state.memory}
         if update.loss is not None:
             run.losses.append(update.loss)
         if update.held_out_loss is not None:
             if update.held_out_loss < (run.best or (0, math.inf))[1]:
-                self._arrays["best"] = state.rows
+                self._arrays["best"] = state.prompt_embeds
             run.checks.append((state.step, update.held_out_loss))
         run.replies = list(update.replies or run.replies)
         if state.step == 0 or now - self._saved > _SAVE_SECONDS:

@@ -5,11 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from loadstone.chat.context import chat_sampling
-from loadstone.engine.request import Delta, End, Event, Failure, Request
+from loadstone.engine.events import Delta, End, Event, Failure
+from loadstone.engine.request import Request
 from loadstone.generation.prompts import Prompter
 from loadstone.generation.templates import Turn
 from loadstone.models.model import Model
-from loadstone.softprompts.soft_prompt import Rows
+from loadstone.softprompts.soft_prompt import FloatArray
 from loadstone.tasks import Task
 from loadstone.training.examples import Example
 from loadstone.training.options import TrainingOptions
@@ -35,7 +36,7 @@ class Trials:
         self._model, self._prompter, self._task = model, prompter, task
 
     def reply(
-        self, text: str, rows: Rows | None, seed: int, most_tokens: int, *, chat: bool = True,
+        self, text: str, rows: FloatArray | None, seed: int, most_tokens: int, *, chat: bool = True,
         on_text: Callable[[str], None] = lambda _: None,
     ) -> tuple[str, bool]:  # fmt: skip
         """As a new chat would answer, or with `chat` off, go on. Also, whether it came to its end."""
@@ -51,16 +52,16 @@ class Trials:
         end = self._run(request, on_delta)
         return written, end.reason == "stop"
 
-    def losses(self, examples: Sequence[Example], rows: Rows | None) -> Losses:
+    def losses(self, examples: Sequence[Example], rows: FloatArray | None) -> Losses:
         model = self._model
         room = model.runtime.context_length - (0 if rows is None else len(rows))
-        speller = Speller(self._prompter.sandbox, model.vocabulary, model.encode)
+        speller = Speller(self._prompter.sandbox, model.tokenizer, model.encode)
         samples, notes = speller.samples(examples, min(room, TrainingOptions.max_length))
         totals = [0.0, 0.0]
         for done, sample in enumerate(samples):
             self._task.report(f"Measuring the loss on {model.name}", done / len(samples))
             request = Request(sample.tokens, max_tokens=0, logprobs=0, echo=True)
-            for index, one in enumerate((request, replace(request, rows=rows))):
+            for index, one in enumerate((request, replace(request, prompt_embeds=rows))):
                 deltas: list[Delta] = []
                 self._run(one, deltas.append)
                 totals[index] -= sum(deltas[0].scores[at].logprob or 0 for at in sample.scored)

@@ -80,12 +80,12 @@ class Workbench:
         elif not result.question:
             raise LoadstoneError(f"{_why_nothing_is_held_out(prompt)} Give a message to try it on, or a data file.")
         with self._models.borrow(model_name, task) as model:
-            rows, trials = self._prompter.rows(model, (part,)), Trials(model, self._prompter, task)
+            rows, trials = self._prompter.prompt_embeds(model, (part,)), Trials(model, self._prompter, task)
             result.notes += self._prompter.warnings(model, (part,))
             for index, own in enumerate((None, rows) if result.question else ()):
                 task.report(f"Writing {'with' if index else 'without'} it")
                 show = partial(result.replies.__setitem__, index)
-                chat = model.vocabulary.chat_template is not None or prompt.provenance.get("method", "text") != "text"
+                chat = model.tokenizer.chat_template is not None or prompt.provenance.get("method", "text") != "text"
                 text, ended = trials.reply(result.question, own, result.seed, _COMPARED_TOKENS, chat=chat, on_text=show)
                 show(text + ("" if ended else "…"))
             if data:
@@ -105,7 +105,7 @@ class Workbench:
         rows, shared = run_job(partial(moved_rows, prompt, sources[0], sources[1]), "move", task)
         with self._models.borrow(origin, task) as model:
             trials, examples = Trials(model, self._prompter, task), []
-            own = self._prompter.rows(model, (Part(name),))
+            own = self._prompter.prompt_embeds(model, (Part(name),))
             questions = bundled_questions().examples
             for seed, question in enumerate(questions[:: len(questions) // _SAMPLED_REPLIES][:_SAMPLED_REPLIES]):
                 task.report(f"Sampling what it does on {origin}", seed / _SAMPLED_REPLIES)
@@ -131,7 +131,7 @@ class Workbench:
         return min(alike, key=lambda name: (name != current, name not in prompt.base_models), default=None)
 
     def _table(self, model: str, task: Task) -> TableSource:
-        return table_source(self._models.job_beside(model, {}, task)[1])
+        return table_source(self._models.context_beside(model, {}, task)[1])
 
     def _held_out(self, prompt: SoftPrompt) -> Dataset | None:
         try:

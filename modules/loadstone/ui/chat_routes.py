@@ -10,8 +10,8 @@ from loadstone.chat.exporters.chats import as_json, as_markdown
 from loadstone.chat.store.records import Message
 from loadstone.chat.store.search import search
 from loadstone.chat.store.trash import recently_deleted
-from loadstone.chat.variants import MOST_CONTENDERS
-from loadstone.engine.request import SWITCHED_BY, Sampling
+from loadstone.chat.variants import MOST_VARIANTS
+from loadstone.engine.sampling import SWITCHED_BY, Sampling
 from loadstone.errors import NotFoundError
 from loadstone.files import safe_file_name
 from loadstone.shared import SharedState
@@ -63,7 +63,7 @@ def chat_routes(shared: SharedState, uploads: Uploads) -> APIRouter:
         return {"beginning": trace.beginning, "tokens": listed}
 
     @router.get("/contenders")
-    def contenders() -> HTMLResponse:
+    def variants() -> HTMLResponse:
         planner, current = shared.models.planner, shared.models.current
         unavailable = planner.unavailable()
         return HTMLResponse(
@@ -74,7 +74,7 @@ def chat_routes(shared: SharedState, uploads: Uploads) -> APIRouter:
                 loaders=[loader.name for loader in planner.loaders if not planner.why_not(loader, None, unavailable)],
                 soft_prompts=shared.soft_prompts.names(),
                 presets=[preset.name for preset in shared.presets.all().values()],
-                most=MOST_CONTENDERS,
+                most=MOST_VARIANTS,
             )
         )
 

@@ -127,7 +127,7 @@ class SettingsPanel:
         model = self._shared.models.current
         updates = self._mix.refresh(values) | self._sampling.choices()
         updates[self.character] = self._characters(stored.character)
-        updates[self._thinking] = gr.update(visible=bool(model and thinking_switch(model.vocabulary)) or "hidden")
+        updates[self._thinking] = gr.update(visible=bool(model and thinking_switch(model.tokenizer)) or "hidden")
         # `values` may have been sent before the chat that is being opened was shown.
         uses_defaults = values[self._sampling.defaults] and not stored.sampling
         return updates | (self._sampling.show_defaults() if uses_defaults else {})

@@ -12,7 +12,7 @@ from loadstone.chat.conversations import Conversations
 from loadstone.chat.importers.chats import import_chats
 from loadstone.chat.store.database import StorageError
 from loadstone.chat.store.records import Chat, ChatSettings
-from loadstone.chat.variants import Contender
+from loadstone.chat.variants import Variant
 from loadstone.errors import BusyError, LoadstoneError
 from loadstone.people import acting
 from loadstone.shared import SharedState
@@ -59,7 +59,7 @@ class ChatTab:
                 self._settings = SettingsPanel(shared, uploads)
                 build_side_panels(shared.extensions)
         self._chat, self._listed, self._window = signal("chat"), signal("listed"), signal("window")
-        self._order, self._files, self._contenders = signal("act"), signal("files"), signal("contenders")
+        self._order, self._files, self._variants = signal("act"), signal("files"), signal("contenders")
         self._list, self._history, self._live = signal("list"), signal("history"), signal("live")  # the page draws them
         self._opened, self._edit_taken = signal("opened"), signal("edit-taken")  # for composer.js and editor.js
 
@@ -69,7 +69,7 @@ class ChatTab:
         viewing = {chat, self._listed, self._window}
         inputs = {*viewing, self._order, use, imported, *settings.inputs}
         drawn = {self._list, self._history, self._live}
-        outputs = {*drawn, chat, self._window, self._contenders, notice, self._opened, self._edit_taken}
+        outputs = {*drawn, chat, self._window, self._variants, notice, self._opened, self._edit_taken}
         outputs |= {self._model, *settings.outputs}
 
         def use_soft_prompt(values: Updates) -> Updates:
@@ -115,7 +115,7 @@ class ChatTab:
         sending = gr.on(
             [self._draft.submit, self._send.click],
             self._then_show(self._submit),
-            {*inputs, self._draft, self._files, self._contenders},
+            {*inputs, self._draft, self._files, self._variants},
             outputs,
             js="(...values) => Loadstone._sendDraft(values)",
             **IN_ORDER,
@@ -186,11 +186,11 @@ class ChatTab:
         if known and not store.find(known):
             said = "That chat has been deleted. Your message is now in a new chat, and has not been sent."
             return self._open(values, known) | {self._notice: fragment("common.problem", text=said)}
-        contenders = [Contender(**one) for one in json.loads(values[self._contenders] or "[]")]
-        chat_id = self._chats.send(known or None, text, self._settings.changes(values, known), files, contenders)
+        variants = [Variant(**one) for one in json.loads(values[self._variants] or "[]")]
+        chat_id = self._chats.send(known or None, text, self._settings.changes(values, known), files, variants)
         with suppress(StorageError):  # the message has been taken, and they expire by themselves
             store.draft_files.remove(one["id"] for one in listed)
-        updates = self._settings.saved(values, known, chat_id) | {self._contenders: ""}
+        updates = self._settings.saved(values, known, chat_id) | {self._variants: ""}
         return updates | self._now_in(chat_id, carried=known, sent=True)
 
     def _import(self, upload: str) -> str:

@@ -89,7 +89,7 @@ class MixControls:
             for name in names_in(settings.mix):
                 self._shared.soft_prompts.get(name)
             if model := self._shared.models.current:
-                self._shared.prompter.rows(model, settings.mix)
+                self._shared.prompter.prompt_embeds(model, settings.mix)
         except LoadstoneError as error:
             return error
         return None

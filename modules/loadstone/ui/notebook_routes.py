@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from starlette.responses import StreamingResponse
 
 from loadstone.chat.store.records import ChatSettings
-from loadstone.chat.variants import Contender
+from loadstone.chat.variants import Variant
 from loadstone.errors import LoadstoneError
 from loadstone.generation.prompts import can_count, count_tokens
 from loadstone.shared import SharedState
@@ -57,7 +57,7 @@ def notebook_routes(shared: SharedState) -> APIRouter:
         if action == "continue":
             if not (order.max_tokens.isdecimal() and len(order.max_tokens) < 10 and int(order.max_tokens)):
                 raise LoadstoneError("The number of new tokens must be a whole number from 1 up.")
-            changes = Contender(soft_prompt=order.soft_prompt, preset=order.preset).changes(shared.presets)
+            changes = Variant(soft_prompt=order.soft_prompt, preset=order.preset).changes(shared.presets)
             writing.start(ChatSettings(max_tokens=int(order.max_tokens), **changes))
             return {"text": writing.given, "writing": True}
         if action != "save":

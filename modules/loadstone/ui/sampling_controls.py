@@ -9,7 +9,7 @@ import gradio as gr
 from loadstone.chat.context import chat_sampling
 from loadstone.chat.presets import PARAMETERS, complete_sampling
 from loadstone.chat.store.records import ChatSettings
-from loadstone.engine.request import BREAKERS, Sampling, parse_breakers
+from loadstone.engine.sampling import BREAKERS, Sampling, parse_breakers
 from loadstone.errors import LoadstoneError
 from loadstone.shared import SharedState
 from loadstone.ui.controls import name_list, on_commit, or_none, slider

@@ -79,7 +79,8 @@ class Status:
         tasks = [(one.id, one.state) for one in (task, download, training, job) if one]
         loaded = model and model.name, sorted((one.name, one.pid, one.asleep) for one in residents)
         shelves = [
-            [(key, one.name) for key, one in shelf.all().items()] for shelf in (shared.presets, shared.characters)
+            [(key, one.name) for key, one in json_store.all().items()]
+            for json_store in (shared.presets, shared.characters)
         ]
         states = [status.state for _, status in packages], [one.is_on for one in shared.extensions.enabled]
         facts = (loaded, tasks, states, shelves, self._on_disk(), shared.lab.evaluation.measurements.stamp())
@@ -97,7 +98,7 @@ class Status:
         return task if task and (task.running or task.id not in self._dismissed[acting()]) else None
 
     def _notice(self) -> str:
-        notice = self._shared.desks.own().notice
+        notice = self._shared.workspaces.own().notice
         key = str(zlib.crc32(ascii(notice).encode()))
         if not notice or key in self._dismissed[acting()]:
             return ""
@@ -121,6 +122,6 @@ class Status:
         if time.monotonic() - self._disk[0] >= _DISK_SECONDS:
             entries = [(entry.name, entry.problem) for entry in self._shared.catalog.scan()]
             adapters = find_adapters(self._shared.settings.lora_dir)
-            soft_prompts = [entry.stamp for entry in self._shared.soft_prompts.entries()]
+            soft_prompts = [entry.fingerprint for entry in self._shared.soft_prompts.entries()]
             self._disk = time.monotonic(), (entries, soft_prompts, [*adapters])
         return self._disk[1]

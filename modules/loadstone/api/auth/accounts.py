@@ -64,10 +64,10 @@ class Accounts:
         raise UnauthorizedError(f"Those credentials are wrong. {self._how_to_sign_in()}")
 
     def person(self, account: str) -> Person:
-        users, heir = self.access.users, self.access.heir
+        users, default_owner = self.access.users, self.access.default_owner
         if account == KEY_ACCOUNT:
-            return Person("", is_admin=True, has_main_desk=heir not in dict(users))
-        return Person(account, is_admin=account == users[0][0], has_main_desk=account == heir)
+            return Person("", is_admin=True, is_default_owner=default_owner not in dict(users))
+        return Person(account, is_admin=account == users[0][0], is_default_owner=account == default_owner)
 
     def _throttle(self, account: str) -> Throttle:
         # Unknown names are slowed down too, or the wait would tell which names exist.

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import AliasChoices, BaseModel, Field, StrictInt
 
 from loadstone.api.bodies import GenerationBody, text_of
-from loadstone.engine.request import BREAKERS, SAMPLING_RANGES
+from loadstone.engine.sampling import BREAKERS, SAMPLING_RANGES
 from loadstone.errors import LoadstoneError
 from loadstone.generation.structured import Structure
 from loadstone.generation.templates import Call, ToolTurn, Turn

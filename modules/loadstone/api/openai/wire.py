@@ -10,7 +10,7 @@ from typing import ClassVar
 from loadstone.api.errors import openai_error
 from loadstone.api.openai.bodies import SampledBody, StreamOptions
 from loadstone.api.wire import Choice, Json, Wire, count_scores, to_json
-from loadstone.engine.request import End, TokenScore, Waiting
+from loadstone.engine.events import End, TokenScore, Waiting
 from loadstone.errors import LoadstoneError
 from loadstone.generation.parser import Sorted
 

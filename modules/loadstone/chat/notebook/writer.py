@@ -8,7 +8,7 @@ from collections.abc import Callable
 from loadstone.chat.context import base_request
 from loadstone.chat.notebook.store import Notebook
 from loadstone.chat.store.records import ChatSettings
-from loadstone.engine.request import Delta, End, Event, Failure
+from loadstone.engine.events import Delta, End, Event, Failure
 from loadstone.errors import BusyError
 from loadstone.extension.host import Extensions
 from loadstone.generation.pipeline import Run

@@ -15,7 +15,7 @@ _NEAR, _RESUMED = 4, 6  # a match that is taken up again this near counts as thi
 _WORTHWHILE = 1.15
 
 
-class Lookup:
+class NgramProposer:
     """For one reply. Each token shows for free whether a guess would have been right, so it learns without trying."""
 
     def __init__(self, keys: list[int]) -> None:
@@ -29,12 +29,12 @@ class Lookup:
         self._lost = 0, -_NEAR  # where a long match broke off: in its source, and in the reply
         self._search()
 
-    def guess(self, most: int, costs: StepCosts) -> list[int]:
+    def propose(self, most: int, costs: StepCosts) -> list[int]:
         while self._known < len(self._keys):
             self._advance()
         if not self._length:
             return []
-        count, gain = costs.best_guess(lambda ahead: self._chance(self._length + ahead), most)
+        count, gain = costs.best_draft(lambda ahead: self._chance(self._length + ahead), most)
         passage = self._keys[self._source : self._source + count]
         # A passage that runs into the present is a loop.
         return (passage * count)[:count] if gain >= _WORTHWHILE else []

@@ -13,7 +13,7 @@ REASONING_TAGS = frozenset((*REASONING_BLOCKS, *REASONING_BLOCKS.values()))
 
 
 @dataclass(frozen=True)
-class VocabularyFacts:
+class TokenizerInfo:
     control_tokens: Mapping[str, int]
     named_tokens: Mapping[str, str]  # bos_token and the like, for templates
     end_tokens: frozenset[int]
@@ -23,8 +23,8 @@ class VocabularyFacts:
     turn_gap: str = "\n"  # between the turns of a plain dialogue
 
 
-class Vocabulary(ABC):
-    facts: VocabularyFacts
+class Tokenizer(ABC):
+    facts: TokenizerInfo
 
     @abstractmethod
     def split(self, text: str) -> list[int]:

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer
+import tokenizers
 
-from loadstone.engine.tokenizers.base import Vocabulary, VocabularyFacts
+from loadstone.engine.tokenizers.base import Tokenizer, TokenizerInfo
 from loadstone.errors import BadFileError
 from loadstone.files import read_object, read_text
 
@@ -22,10 +22,10 @@ class TokenizerFiles:
     definition: Path  # a tokenizer.json: the folder's own, or one converted from its older files
 
 
-class JsonVocabulary(Vocabulary):
+class HuggingFaceTokenizer(Tokenizer):
     def __init__(self, files: TokenizerFiles) -> None:
         try:
-            self._tokenizer = Tokenizer.from_str(read_text(files.definition))
+            self._tokenizer = tokenizers.Tokenizer.from_str(read_text(files.definition))
         except Exception as error:  # the library raises nothing narrower
             raise BadFileError(f"tokenizer.json cannot be used ({error}). Download it again.") from None
         self._tokenizer.no_truncation()
@@ -45,7 +45,7 @@ class JsonVocabulary(Vocabulary):
 
         wrapped = self._tokenizer.encode("a")
         eos = self._tokenizer.token_to_id(named.get("eos_token", ""))
-        self.facts = VocabularyFacts(
+        self.facts = TokenizerInfo(
             control_tokens={token.content: number for number, token in self._added.items() if token.special},
             named_tokens=named,
             end_tokens=frozenset() if eos is None else frozenset({eos}),
@@ -88,7 +88,7 @@ class JsonVocabulary(Vocabulary):
         for _, token in sorted(config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0])):
             if token["content"] not in present:
                 self._tokenizer.add_tokens(
-                    [AddedToken(token["content"], **{f: token[f] for f in _FLAGS if f in token})]
+                    [tokenizers.AddedToken(token["content"], **{f: token[f] for f in _FLAGS if f in token})]
                 )
                 present.add(token["content"])
         for spelling in named.values():

@@ -4,12 +4,12 @@ import ast
 from collections import defaultdict
 from importlib import resources
 
-from loadstone.engine.tokenizers.base import Vocabulary, VocabularyFacts
+from loadstone.engine.tokenizers.base import Tokenizer, TokenizerInfo
 
 _END = "<|endoftext|>"
 
 
-class WorldVocabulary(Vocabulary):
+class WorldTokenizer(Tokenizer):
     def __init__(self) -> None:
         self._pieces: dict[int, bytes] = {}
         listing = (resources.files("rwkv") / "rwkv_vocab_v20230424.txt").read_text("utf-8")
@@ -22,7 +22,7 @@ class WorldVocabulary(Vocabulary):
         for piece in self._tokens:
             lengths[piece[:2]].add(len(piece))
         self._lengths = {start: sorted(found, reverse=True) for start, found in lengths.items()}
-        self.facts = VocabularyFacts({_END: 0}, {"eos_token": _END}, frozenset({0}), None, False, None, "\n\n")
+        self.facts = TokenizerInfo({_END: 0}, {"eos_token": _END}, frozenset({0}), None, False, None, "\n\n")
 
     def split(self, text: str) -> list[int]:
         return [token for part in text.split(_END) for token in (0, *self._longest_matches(part.encode()))][1:]

@@ -23,11 +23,11 @@ class _Decoder:
 
     def __init__(self, config: Config, *, head_size: int | None = None, prefix: str = "", gemma: bool = False) -> None:
         self.config, self._prefix, self._gemma = config, prefix, gemma
-        self.width, self.inner = config.size("hidden_size"), config.size("intermediate_size")
+        self.hidden_size, self.inner = config.size("hidden_size"), config.size("intermediate_size")
         self.layers, self.heads = config.layers("num_hidden_layers"), config.size("num_attention_heads")
         self.kv_heads = config.size("num_key_value_heads", self.heads)
-        self.head_size = config.size("head_dim", head_size or self.width // self.heads)
-        self._table = config.size("vocab_size"), self.width
+        self.head_size = config.size("head_dim", head_size or self.hidden_size // self.heads)
+        self._table = config.size("vocab_size"), self.hidden_size
         self.rules = [TensorRule(f"{prefix}model.embed_tokens.weight", "token_embd.weight", self._table)]
         if not gemma:
             config.expect("hidden_act", "silu")
@@ -44,25 +44,29 @@ class _Decoder:
     def attention(self, *, bias: bool = False, output_bias: bool = False, permuted: bool = False) -> None:
         for letter, heads in (("q", self.heads), ("k", self.kv_heads), ("v", self.kv_heads)):
             rotary = heads if permuted and letter != "v" else 0
-            self.linear(f"self_attn.{letter}_proj", f"attn_{letter}", heads * self.head_size, self.width, bias, rotary)
-        self.linear("self_attn.o_proj", "attn_output", self.width, self.heads * self.head_size, output_bias)
+            self.linear(
+                f"self_attn.{letter}_proj", f"attn_{letter}", heads * self.head_size, self.hidden_size, bias, rotary
+            )
+        self.linear("self_attn.o_proj", "attn_output", self.hidden_size, self.heads * self.head_size, output_bias)
 
     def mlp(self, bias: bool = False) -> None:
-        self.linear("mlp.gate_proj", "ffn_gate", self.inner, self.width, bias)
-        self.linear("mlp.up_proj", "ffn_up", self.inner, self.width, bias)
-        self.linear("mlp.down_proj", "ffn_down", self.width, self.inner, bias)
+        self.linear("mlp.gate_proj", "ffn_gate", self.inner, self.hidden_size, bias)
+        self.linear("mlp.up_proj", "ffn_up", self.inner, self.hidden_size, bias)
+        self.linear("mlp.down_proj", "ffn_down", self.hidden_size, self.inner, bias)
 
     def rope(self, *kinds: str) -> Rope:
         return map_rope(rope_settings(self.config), self.config, self.head_size, 10000.0, kinds)
 
     def require_even_heads(self) -> None:
-        if self.heads * self.head_size != self.width:
+        if self.heads * self.head_size != self.hidden_size:
             raise UnmappableError("its heads do not add up to its width, as llama.cpp needs for this architecture")
 
     def finish(self, architecture: str, rope: Rope, epsilon: float = 1e-6, window: int | None = None) -> GgufMapping:
         """`window` is a sliding window that llama.cpp does not apply to this architecture."""
         config, head = self.config, f"{self._prefix}lm_head.weight"
-        norm = TensorRule(f"{self._prefix}model.norm.weight", "output_norm.weight", (self.width,), plus_one=self._gemma)
+        norm = TensorRule(
+            f"{self._prefix}model.norm.weight", "output_norm.weight", (self.hidden_size,), plus_one=self._gemma
+        )
         self.rules.append(norm)
         tied = config.get("tie_word_embeddings", self._gemma)
         if self._gemma and not tied:
@@ -72,7 +76,7 @@ class _Decoder:
         metadata: Metadata = {
             "vocab_size": self._table[0],
             "context_length": config.size("max_position_embeddings", 131072 if self._gemma else 2048),
-            "embedding_length": self.width,
+            "embedding_length": self.hidden_size,
             "feed_forward_length": self.inner,
             "block_count": self.layers,
             "attention.head_count": self.heads,
@@ -97,7 +101,7 @@ def _llama(config: Config) -> GgufMapping:
     model, bias = _Decoder(config), bool(config.get("attention_bias"))
     config.expect("rope_interleaved", False)
     config.expect("sliding_window", None)
-    model.norms(_LLAMA_NORMS, model.width)
+    model.norms(_LLAMA_NORMS, model.hidden_size)
     model.attention(bias=bias, output_bias=bias, permuted=True)
     model.mlp(bool(config.get("mlp_bias")))
     return model.finish("llama", model.rope("linear", "dynamic", "llama3", "yarn"))
@@ -106,7 +110,7 @@ def _llama(config: Config) -> GgufMapping:
 def _mistral(config: Config) -> GgufMapping:
     model = _Decoder(config)
     config.expect("attention_bias", False)
-    model.norms(_LLAMA_NORMS, model.width)
+    model.norms(_LLAMA_NORMS, model.hidden_size)
     model.attention(permuted=True)
     model.mlp()
     rope = model.rope("linear", "dynamic", "llama3", "yarn")
@@ -120,7 +124,7 @@ def _qwen(config: Config) -> GgufMapping:
     config.expect("use_mrope", False)
     config.expect("layer_types", None, ["full_attention"] * model.layers)
     config.ignore("sliding_window", "max_window_layers")
-    model.norms(_LLAMA_NORMS, model.width)
+    model.norms(_LLAMA_NORMS, model.hidden_size)
     if third:
         config.expect("attention_bias", False)
         model.norms(_HEAD_NORMS, model.head_size)
@@ -137,11 +141,13 @@ def _phi3(config: Config) -> GgufMapping:
     for key in ("attention_bias", "mlp_bias", "lm_head_bias"):
         config.expect(key, False)
     config.ignore("full_attn_mod", "interpolate_factor")  # Phi-4-mini's config has them, and its code does not
-    model.norms(_LLAMA_NORMS, model.width)
-    model.linear("self_attn.qkv_proj", "attn_qkv", model.width + 2 * model.kv_heads * model.head_size, model.width)
-    model.linear("self_attn.o_proj", "attn_output", model.width, model.width)
-    model.linear("mlp.gate_up_proj", "ffn_up", 2 * model.inner, model.width)
-    model.linear("mlp.down_proj", "ffn_down", model.width, model.inner)
+    model.norms(_LLAMA_NORMS, model.hidden_size)
+    model.linear(
+        "self_attn.qkv_proj", "attn_qkv", model.hidden_size + 2 * model.kv_heads * model.head_size, model.hidden_size
+    )
+    model.linear("self_attn.o_proj", "attn_output", model.hidden_size, model.hidden_size)
+    model.linear("mlp.gate_up_proj", "ffn_up", 2 * model.inner, model.hidden_size)
+    model.linear("mlp.down_proj", "ffn_down", model.hidden_size, model.inner)
     config.ignore("original_max_position_embeddings")
     return model.finish("phi3", model.rope("longrope", "partial"), 1e-5, config.get("sliding_window"))
 
@@ -155,13 +161,13 @@ def _gemma(config: Config, period: int, prefix: str = "") -> tuple[_Decoder, Met
     config.expect("attention_bias", False)
     config.expect("use_bidirectional_attention", None, False)
     config.ignore("hidden_act", "sliding_window_size")
-    model.norms(_GEMMA_NORMS, model.width)
+    model.norms(_GEMMA_NORMS, model.hidden_size)
     model.attention()
     model.mlp()
     # llama.cpp infers the attention's scale from the model's size. Rope's own factor, which queries and keys both get,
     # makes up any difference.
     is_27b = model.layers == (46 if config.get("model_type") == "gemma2" else 62)
-    assumed = model.width // model.heads if is_27b else model.head_size
+    assumed = model.hidden_size // model.heads if is_27b else model.head_size
     return model, {
         "attention.sliding_window": config.size("sliding_window", 4096),
         "attention.sliding_window_pattern": period,

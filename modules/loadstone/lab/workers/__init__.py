@@ -9,15 +9,15 @@ from loadstone.files import writing_to
 from loadstone.imports import quick_imports
 from loadstone.models.loaders.quantized import KERNEL_ENVIRONMENT
 from loadstone.process.child import Parent
-from loadstone.process.oom import explaining_exhaustion
-from loadstone.process.warm_worker import Spare
+from loadstone.process.oom import explaining_oom
+from loadstone.process.warm_worker import WarmWorker
 from loadstone.tasks import Task
 
 # Its packer would otherwise be compiled first, which takes longer than it saves.
 _ENVIRONMENT = KERNEL_ENVIRONMENT | {"GPTQMODEL_DISABLE_PACK_EXT": "1"}
 
 
-def run_worker(spare: Spare, task: Task, where: tuple[Path, str], function: str, *arguments: object) -> Any:
+def run_worker(spare: WarmWorker, task: Task, where: tuple[Path, str], function: str, *arguments: object) -> Any:
     """Calls "module.function" with the arguments and a `Report`. `where` is the folder that it fills, and its flag."""
     task.report("Starting PyTorch")
     child = spare.child(partial(_call, where, function, arguments), "lab", _ENVIRONMENT, task)
@@ -31,5 +31,5 @@ def _call(where: tuple[Path, str], function: str, arguments: tuple[object, ...],
     module, name = function.split(".")
     with quick_imports():
         work = getattr(import_module(f"{__name__}.{module}"), name)
-    with writing_to(*where), explaining_exhaustion():
+    with writing_to(*where), explaining_oom():
         parent.send(work(*arguments, parent.report))

@@ -17,7 +17,7 @@ from loadstone.formats.packed.standard import standard_codes, standard_grid
 from loadstone.formats.weights import WeightReader
 from loadstone.lab.eta import with_time_left
 from loadstone.lab.workers.shards import half_type, write_config, write_shards
-from loadstone.runtimes.configs import TorchRecipe
+from loadstone.runtimes.configs import TorchConfig
 from loadstone.runtimes.torch.loading import Builder
 from loadstone.runtimes.torch.modules import ModuleIndex, linear_shape, parameter_blocks
 from loadstone.runtimes.torch.packed import stored_tensor
@@ -29,11 +29,11 @@ _TOP = 15  # the largest code
 
 
 def apply(
-    recipe: TorchRecipe, name: str, data: bytes, group_size: int, is_wanted: bool, folder: Path, report: Report
+    runtime_config: TorchConfig, name: str, data: bytes, group_size: int, is_wanted: bool, folder: Path, report: Report
 ) -> list[str]:
     """`group_size` gives way to that of the file's clips, unless it `is_wanted`."""
-    torch.set_num_threads(recipe.threads)
-    dtype, skeleton = half_type(recipe.dtype), Builder(recipe, torch.float32).skeleton()
+    torch.set_num_threads(runtime_config.threads)
+    dtype, skeleton = half_type(runtime_config.dtype), Builder(runtime_config, torch.float32).skeleton()
     changes = _Changes(name, data, skeleton)
     if changes.group_sizes - {group_size} and (is_wanted or len(changes.group_sizes) > 1):
         sizes = " and ".join(map(str, sorted(changes.group_sizes)))
@@ -43,7 +43,7 @@ def apply(
     linears = {path: linear_shape(module) for path, module in skeleton.named_modules() if linear_shape(module)}
     inside = {path: shape for path, shape in linears.items() if shape and path.startswith(blocks)}
     packed = {path for path, (outputs, inputs) in inside.items() if outputs % 32 == inputs % group_size == 0}
-    paced, checkpoint = with_time_left(report, "Scaling and packing it"), recipe.checkpoint
+    paced, checkpoint = with_time_left(report, "Scaling and packing it"), runtime_config.checkpoint
 
     def tensors() -> _Tensors:
         reader, stored_paths = WeightReader(checkpoint.tensors), {}

@@ -11,13 +11,13 @@ from pathlib import Path
 import gguf
 import llama_cpp as llama
 
-from loadstone.engine.tokenizers.huggingface import JsonVocabulary, TokenizerFiles
+from loadstone.engine.tokenizers.huggingface import HuggingFaceTokenizer, TokenizerFiles
 from loadstone.errors import LoadError, LoadstoneError
 from loadstone.formats.gguf_vocabulary import GgufVocabulary, from_definition
 from loadstone.formats.mapping.rules import UnmappableError
 from loadstone.formats.repack import Repack
 from loadstone.lab.eta import with_time_left
-from loadstone.runtimes.llama_cpp.tokenizer import read_vocabulary
+from loadstone.runtimes.llama_cpp.tokenizer import read_tokenizer
 from loadstone.tasks import Report
 
 # llama.cpp does not read a tokenizer's rule for cutting words. It has a list of rules, which are tried here in turn.
@@ -39,7 +39,7 @@ def write_standalone(
 ) -> list[str]:
     """Returns notes."""
     report("Trying its tokenizer on llama.cpp", None)
-    original = JsonVocabulary(tokenizer)
+    original = HuggingFaceTokenizer(tokenizer)
     facts, rows = original.facts, next(r.shape[0] for r in repack.mapping.rules if r.target == "token_embd.weight")
     values: dict[str, int | bool | str] = {"ggml.add_bos_token": facts.automatic_bos is not None}
     values |= {"ggml.add_space_prefix": facts.adds_first_space, "ggml.add_eos_token": False}
@@ -73,7 +73,7 @@ def round_to(kind: str, source: Path, target: Path, threads: int, report: Report
 
 
 def _with_its_splitter(
-    vocabulary: GgufVocabulary, original: JsonVocabulary, scratch: Path
+    vocabulary: GgufVocabulary, original: HuggingFaceTokenizer, scratch: Path
 ) -> tuple[GgufVocabulary, list[str]]:
     samples = [*_SAMPLES, *_random_samples(original)]
     wanted, outcomes = [original.split(sample) for sample in samples], []
@@ -85,7 +85,7 @@ def _with_its_splitter(
         writer.write_ti_data_to_file()
         writer.close()
         try:
-            theirs = read_vocabulary(scratch)
+            theirs = read_tokenizer(scratch)
         except LoadError:  # a name that this llama.cpp does not know
             continue
         wrong = [sample for sample, tokens in zip(samples, wanted, strict=True) if theirs.split(sample) != tokens]
@@ -98,7 +98,7 @@ def _with_its_splitter(
     return tried, [f"llama.cpp tokenizes {len(wrong)} of {len(samples)} test texts differently, such as {wrong[0]!r}."]
 
 
-def _random_samples(original: JsonVocabulary) -> list[str]:
+def _random_samples(original: HuggingFaceTokenizer) -> list[str]:
     """Of its own pieces, which bring out the differences that matter for this vocabulary."""
     draw, control = random.Random(0), set(original.facts.control_tokens.values())
     tokens = [token for token in range(original.size) if token not in control]

@@ -20,36 +20,36 @@ from loadstone.lab.eta import with_time_left
 from loadstone.lab.staging import beside
 from loadstone.lab.workers.awq_search import RESULTS_NAME, follow_search
 from loadstone.lab.workers.shards import half_type, write_config, write_shards
-from loadstone.process.oom import explaining_exhaustion
-from loadstone.runtimes.configs import TorchRecipe
+from loadstone.process.oom import explaining_oom
+from loadstone.runtimes.configs import TorchConfig
 from loadstone.runtimes.torch.loading import Builder, choose_device
 from loadstone.tasks import Report
 
 
 def quantize(
-    recipe: TorchRecipe, method: str, settings: Mapping[str, Any], samples: list[list[int]], folder: Path,
+    runtime_config: TorchConfig, method: str, settings: Mapping[str, Any], samples: list[list[int]], folder: Path,
     report: Report,
 ) -> list[str]:  # fmt: skip
-    torch.set_num_threads(recipe.threads)
-    device, device_name, notes = choose_device(recipe, recipe.placement.main)
+    torch.set_num_threads(runtime_config.threads)
+    device, device_name, notes = choose_device(runtime_config, runtime_config.placement.main)
     (work := beside(folder, "gptqmodel")).mkdir()
     os.chdir(work)  # it writes logs there
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # its progress bars would bury the cause of a failure
     report("Reading the weights", None)
-    source = _plain_folder(recipe, work / "source")
+    source = _plain_folder(runtime_config, work / "source")
     # It can leave the weights on disk only if transformers renames none of them, and finds that out only as it saves.
-    names = {name for name, _ in Builder(recipe, torch.float32).skeleton().named_parameters()}
-    is_lazy = names <= recipe.checkpoint.tensors.keys()
+    names = {name for name, _ in Builder(runtime_config, torch.float32).skeleton().named_parameters()}
+    is_lazy = names <= runtime_config.checkpoint.tensors.keys()
     config = (gptqmodel.GPTQConfig if method == "gptq" else gptqmodel.AWQConfig)(
         bits=settings["bits"], group_size=settings["group_size"], desc_act=settings["act_order"],
         sym=settings["symmetric"], device=str(device), offload_to_disk=is_lazy,
         offload_to_disk_path=str(work / "offload"),
     )  # fmt: skip
-    dtype = getattr(torch, recipe.cpu_dtype if device.type == "cpu" else recipe.dtype)
+    dtype = getattr(torch, runtime_config.cpu_dtype if device.type == "cpu" else runtime_config.dtype)
     try:
-        with explaining_exhaustion():
+        with explaining_oom():
             model = gptqmodel.GPTQModel.load(
-                str(source), config, dtype=dtype, trust_remote_code=recipe.trust_remote_code
+                str(source), config, dtype=dtype, trust_remote_code=runtime_config.trust_remote_code
             )
             layers = model.model.config.get_text_config().num_hidden_layers
             paced = with_time_left(report, f"Quantizing it on the {device_name}")
@@ -71,25 +71,28 @@ def quantize(
         raise LoadstoneError(
             f"GPTQModel could not quantize it ({type(error).__name__}: {str(error)[:300]}). Try another method."
         ) from None
-    _keep(work / "saved", half_type(recipe.dtype), folder)
+    _keep(work / "saved", half_type(runtime_config.dtype), folder)
     if found:
         torch.save(found, folder / RESULTS_NAME)
     return [*notes, *[f"Its search's scales and clips are in {RESULTS_NAME}."] * bool(found)]
 
 
-def _plain_folder(recipe: TorchRecipe, spare: Path) -> Path:
+def _plain_folder(runtime_config: TorchConfig, spare: Path) -> Path:
     """GPTQModel takes one folder with standard names. It would also run any kernels that the config names."""
-    config = recipe.checkpoint.config
+    config = runtime_config.checkpoint.config
     with suppress(ValueError, FileNotFoundError):
-        is_plain = json.loads((recipe.folder / "config.json").read_text("utf-8")) == config
-        is_whole = reads_in_place(recipe.entry_file, recipe.folder) and recipe.tokenizer.folder == recipe.folder
+        is_plain = json.loads((runtime_config.folder / "config.json").read_text("utf-8")) == config
+        is_whole = (
+            reads_in_place(runtime_config.entry_file, runtime_config.folder)
+            and runtime_config.tokenizer.folder == runtime_config.folder
+        )
         if is_plain and is_whole and "_implementation" not in str(config):
-            return recipe.folder
-    builder = Builder(recipe, getattr(torch, recipe.dtype))
+            return runtime_config.folder
+    builder = Builder(runtime_config, getattr(torch, runtime_config.dtype))
     model, unused = builder.build("cpu", builder.state())
     builder.notes_on(unused)
     model.save_pretrained(spare)
-    copy_companions(recipe, spare)
+    copy_companions(runtime_config, spare)
     return spare
 
 

@@ -17,10 +17,10 @@ from accelerate.utils import send_to_device
 from greenlet import getcurrent, greenlet
 
 from loadstone.formats.extents import Extent
-from loadstone.runtimes.configs import TorchRecipe
+from loadstone.runtimes.configs import TorchConfig
 from loadstone.runtimes.torch.files import read_tensor
 from loadstone.runtimes.torch.loading import Builder, load_model
-from loadstone.runtimes.torch.meta_init import load_hollow
+from loadstone.runtimes.torch.meta_init import load_on_meta
 from loadstone.runtimes.torch.modules import parameter_blocks
 from loadstone.tasks import Report
 
@@ -30,15 +30,18 @@ class _AtTheHeadError(Exception):
 
 
 class LayerWalk:
-    def __init__(self, recipe: TorchRecipe, device: torch.device, scratch: Path, report: Report) -> None:
-        self._device, self._dtype = device, getattr(torch, recipe.cpu_dtype if device.type == "cpu" else recipe.dtype)
+    def __init__(self, runtime_config: TorchConfig, device: torch.device, scratch: Path, report: Report) -> None:
+        self._device, self._dtype = (
+            device,
+            getattr(torch, runtime_config.cpu_dtype if device.type == "cpu" else runtime_config.dtype),
+        )
         # bitsandbytes' weights cannot move once they are on a GPU.
-        self._home = device if recipe.checkpoint.bitsandbytes else torch.device("cpu")
+        self._home = device if runtime_config.checkpoint.bitsandbytes else torch.device("cpu")
         self._extents: Mapping[str, Mapping[str, Extent]] = {}
-        if recipe.checkpoint.method:
-            self.model, _ = load_model(recipe, self._home, self._dtype, report)
+        if runtime_config.checkpoint.method:
+            self.model, _ = load_model(runtime_config, self._home, self._dtype, report)
         else:
-            hollow = load_hollow(Builder(recipe, getattr(torch, recipe.dtype)), scratch, report)
+            hollow = load_on_meta(Builder(runtime_config, getattr(torch, runtime_config.dtype)), scratch, report)
             self.model, self._extents = hollow.model, hollow.blocks
             for name, parameter in self.model.named_parameters():
                 if parameter.is_floating_point() and not any(name in own for own in self._extents.values()):

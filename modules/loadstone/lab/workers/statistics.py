@@ -14,7 +14,7 @@ from loadstone.lab.eta import with_time_left
 from loadstone.lab.layers import OUTLIER_FACTOR, Export, Layer
 from loadstone.lab.staging import beside
 from loadstone.lab.workers.layer_walk import LayerWalk
-from loadstone.runtimes.configs import TorchRecipe
+from loadstone.runtimes.configs import TorchConfig
 from loadstone.runtimes.torch.loading import choose_device
 from loadstone.runtimes.torch.modules import cache_argument, linear_shape
 from loadstone.runtimes.torch.pool import can_pool
@@ -44,13 +44,18 @@ _Observed = dict[str, _Channels]  # by a module's path
 
 
 def collect(
-    recipe: TorchRecipe, samples: list[list[int]], context_length: int, export: Export, folder: Path, report: Report
+    runtime_config: TorchConfig,
+    samples: list[list[int]],
+    context_length: int,
+    export: Export,
+    folder: Path,
+    report: Report,
 ) -> tuple[list[Layer], list[int], list[str]]:
     """Each layer's summary, the samples' first positions, and notes."""
-    torch.set_num_threads(recipe.threads)
-    device, device_name, device_notes = choose_device(recipe, recipe.placement.main)
+    torch.set_num_threads(runtime_config.threads)
+    device, device_name, device_notes = choose_device(runtime_config, runtime_config.placement.main)
     (scratch := beside(folder, "weights")).mkdir()
-    walk = LayerWalk(recipe, device, scratch, report)
+    walk = LayerWalk(runtime_config, device, scratch, report)
     inputs, outputs, keys, values = (defaultdict[str, _Channels](_Channels) for _ in range(4))
     _watch_modules(walk, inputs, outputs)
 

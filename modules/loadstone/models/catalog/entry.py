@@ -20,9 +20,9 @@ NEEDS_BASE = (
 
 @dataclass(frozen=True)
 class Shape:
-    width: int = 0
+    hidden_size: int = 0
     inner: int = 0  # of the feed-forward part
-    vocabulary: int = 0
+    vocab_size: int = 0
 
 
 @dataclass(frozen=True)

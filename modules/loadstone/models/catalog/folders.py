@@ -107,9 +107,9 @@ def _with_checkpoint(entry: ModelEntry, checkpoint: Checkpoint) -> ModelEntry:
     )
     shapes = {name: info.shape for name, info in checkpoint.plain.items()}
     shapes |= {name: (layer.outputs, layer.inputs) for name, layer in checkpoint.packed.items()}
-    shape = shape_of(shapes, entry.shape.width)
+    shape = shape_of(shapes, entry.shape.hidden_size)
     if checkpoint.bitsandbytes == 4:  # its matrices are stored as one long column
-        shape = replace(shape, inner=2 * shape.inner // max(1, shape.width))
+        shape = replace(shape, inner=2 * shape.inner // max(1, shape.hidden_size))
     return replace(entry, checkpoint=checkpoint, parameters=checkpoint.parameters, precision=precision, shape=shape)
 
 

@@ -9,9 +9,9 @@ from loadstone.errors import LoadError, NotFoundError
 from loadstone.formats.lora import CONFIG_NAME
 from loadstone.formats.lora_gguf import write_lora_gguf
 from loadstone.models.catalog.gguf_files import part_names
-from loadstone.models.loaders.base import Job
+from loadstone.models.loaders.base import LoadContext
 from loadstone.models.loaders.repack_cache import cached, source_identity
-from loadstone.runtimes.configs import GgmlRecipe
+from loadstone.runtimes.configs import LlamaCppConfig
 from loadstone.units import format_names
 
 ADAPTER_OPTIONS = ("lora", "lora_scale")  # these change without a reload
@@ -24,31 +24,33 @@ def find_adapters(folder: Path) -> dict[str, Path]:
     return {path.relative_to(folder).as_posix(): path for path in sorted(found)}
 
 
-def plan_adapter(job: Job, recipe: object) -> Adapter | None:
-    if not (name := str(job.options.get("lora", ""))):
+def plan_adapter(context: LoadContext, runtime_config: object) -> Adapter | None:
+    if not (name := str(context.options.get("lora", ""))):
         return None
-    known = find_adapters(job.settings.lora_dir)
+    known = find_adapters(context.settings.lora_dir)
     if name not in known:
-        cure = f"Choose from {format_names([*known])}." if known else f"Put its folder in {job.settings.lora_dir}."
+        cure = f"Choose from {format_names([*known])}." if known else f"Put its folder in {context.settings.lora_dir}."
         raise NotFoundError(f"There is no LoRA named '{name}'. {cure}")
     path = known[name]
-    if isinstance(recipe, GgmlRecipe) and path.is_dir():
-        parts = [recipe.path.with_name(part) for part in part_names(recipe.path.name)]
+    if isinstance(runtime_config, LlamaCppConfig) and path.is_dir():
+        parts = [runtime_config.path.with_name(part) for part in part_names(runtime_config.path.name)]
         sources = sorted(path.glob("adapter_*"))
-        identity = source_identity([*sources, *job.entry.files], recipe.path.name)
+        identity = source_identity([*sources, *context.entry.files], runtime_config.path.name)
         size = 2 * sum(source.stat().st_size for source in sources)
-        path = cached(job, f"{identity}.gguf", size, partial(write_lora_gguf, path, parts), keep=recipe.path)
-    elif path.is_file() and not isinstance(recipe, GgmlRecipe):
+        path = cached(
+            context, f"{identity}.gguf", size, partial(write_lora_gguf, path, parts), keep=runtime_config.path
+        )
+    elif path.is_file() and not isinstance(runtime_config, LlamaCppConfig):
         raise LoadError(f"The LoRA {name} is a GGUF file, which only llama.cpp takes. Use its PEFT folder.")
-    return Adapter(name, path, float(job.options.get("lora_scale", 1)), _stamp(known[name]))
+    return Adapter(name, path, float(context.options.get("lora_scale", 1)), _fingerprint(known[name]))
 
 
 def is_replaced(adapter: Adapter | None, folder: Path) -> bool:
     """Whether other files have taken the place of those that it was read from."""
-    return adapter is not None and _stamp(folder / adapter.name) not in ("", adapter.stamp)
+    return adapter is not None and _fingerprint(folder / adapter.name) not in ("", adapter.fingerprint)
 
 
-def _stamp(path: Path) -> str:
+def _fingerprint(path: Path) -> str:
     with suppress(OSError):
         return source_identity(sorted(path.glob("adapter_*")) if path.is_dir() else [path])
     return ""

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from loadstone.errors import LoadError
-from loadstone.models.loaders.base import Job, Loader, UnsuitableError
+from loadstone.models.loaders.base import LoadContext, Loader, UnsuitableError
 from loadstone.models.loaders.flexgen import plan_flexgen
 from loadstone.models.loaders.llama_cpp import BITS, LLAMA_CPP, plan_ggml
 from loadstone.models.loaders.memory_budget import NoRoomError, budget_of
@@ -14,9 +14,9 @@ from loadstone.models.loaders.pytorch import plan_torch
 from loadstone.models.loaders.quantized import plan_bitsandbytes, plan_kernels
 from loadstone.models.loaders.remote import plan_remote
 from loadstone.models.loaders.rwkv import plan_rwkv
-from loadstone.models.loaders.weight_formats import TorchWay, float_weights
+from loadstone.models.loaders.weight_formats import WeightFormat, float_weights
 from loadstone.models.memory.footprint import TORCH_PROGRAM
-from loadstone.models.model import Route
+from loadstone.models.model import LoadPlan
 
 _OWNERS = {
     "rwkv_strategy": ("rwkv",),
@@ -25,59 +25,61 @@ _OWNERS = {
 }
 
 
-def plan_auto(job: Job) -> Route:
-    if job.entry.kind == "remote":
-        return plan_remote(job)
-    route = _fastest(job)
-    idle = [name for name, runtimes in _OWNERS.items() if name in job.options and route.runtime not in runtimes]
-    return replace(route, notes=(*route.notes, *(f"{name} has no effect on this route." for name in idle)))
+def plan_auto(context: LoadContext) -> LoadPlan:
+    if context.entry.kind == "remote":
+        return plan_remote(context)
+    load_plan = _fastest(context)
+    idle = [name for name, runtimes in _OWNERS.items() if name in context.options and load_plan.runtime not in runtimes]
+    return replace(load_plan, notes=(*load_plan.notes, *(f"{name} has no effect on this route." for name in idle)))
 
 
-def _fastest(job: Job) -> Route:
-    if job.entry.kind == "gguf":
-        return _because(plan_ggml(job), "GGUF is llama.cpp's own format.")
-    if job.entry.kind == "rwkv":
-        return _because(plan_rwkv(job), "Only the rwkv package reads this format.")
+def _fastest(context: LoadContext) -> LoadPlan:
+    if context.entry.kind == "gguf":
+        return _because(plan_ggml(context), "GGUF is llama.cpp's own format.")
+    if context.entry.kind == "rwkv":
+        return _because(plan_rwkv(context), "Only the rwkv package reads this format.")
     # First in memory alone. Room to work counts too, or a plan that fits would swap at the first long chat.
-    in_memory = replace(job, strict=True, options={**job.options, "disk": "off"})
-    first, *lower = _precisions(job)
+    in_memory = replace(context, strict=True, options={**context.options, "disk": "off"})
+    first, *lower = _precisions(context)
     try:
-        return replace(_in_memory(in_memory, first), options=job.options)
+        return replace(_in_memory(in_memory, first), options=context.options)
     except NoRoomError as error:
         shortage = error.shortage
     for bits in lower:
         try:
-            route = _in_memory(in_memory, bits)
+            load_plan = _in_memory(in_memory, bits)
         except UnsuitableError:
             continue
         note = (
             f"Its weights are rounded to {bits} bits, because that makes it fit. {shortage} Set precision to keep to "
             "stream them from disk as they are, which is much slower."
         )
-        return replace(route, options=job.options, notes=(note, *route.notes))
-    return _because(_from_disk(job, first), f"Part of it is read from disk for each step, which is slow. {shortage}")
+        return replace(load_plan, options=context.options, notes=(note, *load_plan.notes))
+    return _because(
+        _from_disk(context, first), f"Part of it is read from disk for each step, which is slow. {shortage}"
+    )
 
 
-def _precisions(job: Job) -> list[int]:
+def _precisions(context: LoadContext) -> list[int]:
     """To try, in order. 0 keeps the weights."""
-    asked = str(job.options.get("precision", "auto"))
-    if asked in BITS and job.entry.kind != "float":
+    asked = str(context.options.get("precision", "auto"))
+    if asked in BITS and context.entry.kind != "float":
         raise LoadError(
-            f"{job.entry.name} is stored as {job.entry.precision}, and is not rounded again. Unset precision."
+            f"{context.entry.name} is stored as {context.entry.precision}, and is not rounded again. Unset precision."
         )
-    may_lower = asked == "auto" and job.entry.kind == "float" and job.options.get("disk") != "on"
+    may_lower = asked == "auto" and context.entry.kind == "float" and context.options.get("disk") != "on"
     return [0, 8, 4] if may_lower else [BITS.get(asked, 0)]
 
 
-def _in_memory(job: Job, bits: int) -> Route:
-    on_torch = partial(_plan_torch, job, bits)
-    if _only_torch_fills_the_gpu(job, bits):
+def _in_memory(context: LoadContext, bits: int) -> LoadPlan:
+    on_torch = partial(_plan_torch, context, bits)
+    if _only_torch_fills_the_gpu(context, bits):
         return _not_ggml(on_torch(), "This llama.cpp was built without GPU support, and PyTorch can use the GPU.")
     try:
-        return _because(plan_ggml(job, bits), "llama.cpp is the fastest route for these weights.")
+        return _because(plan_ggml(context, bits), "llama.cpp is the fastest route for these weights.")
     except UnsuitableError as why:
-        if "torch" in job.unavailable:
-            raise why if isinstance(why, NoRoomError) else LoadError(f"{why} {job.unavailable['torch']}") from None
+        if "torch" in context.unavailable:
+            raise why if isinstance(why, NoRoomError) else LoadError(f"{why} {context.unavailable['torch']}") from None
         try:
             return _not_ggml(on_torch(), why.shortage if isinstance(why, NoRoomError) else str(why))
         except UnsuitableError:
@@ -86,73 +88,78 @@ def _in_memory(job: Job, bits: int) -> Route:
             raise
 
 
-def _only_torch_fills_the_gpu(job: Job, bits: int) -> bool:
+def _only_torch_fills_the_gpu(context: LoadContext, bits: int) -> bool:
     """With part of the model in RAM, PyTorch is no faster than llama.cpp on the CPU alone."""
-    if job.device == "cpu" or not job.hardware.gpus or job.ggml_reaches_gpu or "ggml" in job.unavailable:
+    if (
+        context.device == "cpu"
+        or not context.hardware.gpus
+        or context.ggml_reaches_gpu
+        or "ggml" in context.unavailable
+    ):
         return False
     try:
-        plan = _plan_torch_on(replace(job, preview=True), bits).memory
+        plan = _plan_torch_on(replace(context, preview=True), bits).memory
     except UnsuitableError:
         return False
-    return job.device == "gpu" or bool(job.gpu_layers) or not plan.at("cpu").weights
+    return context.device == "gpu" or bool(context.gpu_layers) or not plan.at("cpu").weights
 
 
-def _from_disk(job: Job, bits: int) -> Route:
-    if job.entry.kind == "float" and not bits and "torch" not in job.unavailable:
-        return _on_gpu_or_else_cpu(replace(job, strict=True), plan_flexgen)
+def _from_disk(context: LoadContext, bits: int) -> LoadPlan:
+    if context.entry.kind == "float" and not bits and "torch" not in context.unavailable:
+        return _on_gpu_or_else_cpu(replace(context, strict=True), plan_flexgen)
     try:
-        return plan_ggml(job, bits)
+        return plan_ggml(context, bits)
     except NoRoomError:
         raise
     except UnsuitableError:
-        return _plan_torch(job, bits)
+        return _plan_torch(context, bits)
 
 
-def _plan_torch(job: Job, bits: int) -> Route:
-    return _on_gpu_or_else_cpu(job, partial(_plan_torch_on, bits=bits))
+def _plan_torch(context: LoadContext, bits: int) -> LoadPlan:
+    return _on_gpu_or_else_cpu(context, partial(_plan_torch_on, bits=bits))
 
 
-def _on_gpu_or_else_cpu(job: Job, plan: Callable[[Job], Route]) -> Route:
+def _on_gpu_or_else_cpu(context: LoadContext, plan: Callable[[LoadContext], LoadPlan]) -> LoadPlan:
     try:
-        return plan(job)
+        return plan(context)
     except NoRoomError as error:
-        if job.device != "auto" or not job.hardware.gpus or job.gpu_layers:
+        if context.device != "auto" or not context.hardware.gpus or context.gpu_layers:
             raise
-        route = plan(replace(job, options={**job.options, "device": "cpu"}))
+        load_plan = plan(replace(context, options={**context.options, "device": "cpu"}))
         note = f"It runs on the CPU, because it does not fit in the GPU's memory. {error.shortage}"
-        return replace(route, options=job.options, notes=(note, *route.notes))
+        return replace(load_plan, options=context.options, notes=(note, *load_plan.notes))
 
 
-def _plan_torch_on(job: Job, bits: int) -> Route:
-    if bits := bits or job.checkpoint.bitsandbytes:
-        return plan_bitsandbytes(job, bits)
+def _plan_torch_on(context: LoadContext, bits: int) -> LoadPlan:
+    if bits := bits or context.checkpoint.bitsandbytes:
+        return plan_bitsandbytes(context, bits)
     notes = []
-    if job.checkpoint.packed:
+    if context.checkpoint.packed:
         try:
-            return plan_kernels(job)
+            return plan_kernels(context)
         except NoRoomError:
             raise
         except UnsuitableError as why:
             notes.append(f"It is unpacked, which takes more memory. {why}")
-    route = plan_torch(job, _float_way(job))
-    return replace(route, notes=(*notes, *route.notes))
+    load_plan = plan_torch(context, _float_way(context))
+    return replace(load_plan, notes=(*notes, *load_plan.notes))
 
 
-def _float_way(job: Job) -> TorchWay:
-    stored = "float16" if job.checkpoint.method else job.entry.precision or "float32"
+def _float_way(context: LoadContext) -> WeightFormat:
+    stored = "float16" if context.checkpoint.method else context.entry.precision or "float32"
     # Without bfloat16 instructions a CPU computes faster in float32, which loses nothing.
-    narrow_is_fast = stored == "bfloat16" and job.hardware.fast_bf16
-    room = budget_of(job, TORCH_PROGRAM, use_gpus=False)[0].rooms["cpu"]
-    has_room = 2 * float_weights(job.checkpoint, "float32").total <= room
-    return TorchWay(stored, "float32" if has_room and not narrow_is_fast else stored)
+    narrow_is_fast = stored == "bfloat16" and context.hardware.fast_bf16
+    room = budget_of(context, TORCH_PROGRAM, use_gpus=False)[0].rooms["cpu"]
+    has_room = 2 * float_weights(context.checkpoint, "float32").total <= room
+    return WeightFormat(stored, "float32" if has_room and not narrow_is_fast else stored)
 
 
-def _not_ggml(route: Route, why: str) -> Route:
-    return _because(route, f"PyTorch is used, not llama.cpp. {why}")
+def _not_ggml(load_plan: LoadPlan, why: str) -> LoadPlan:
+    return _because(load_plan, f"PyTorch is used, not llama.cpp. {why}")
 
 
-def _because(route: Route, reason: str) -> Route:
-    return replace(route, reason=reason)
+def _because(load_plan: LoadPlan, reason: str) -> LoadPlan:
+    return replace(load_plan, reason=reason)
 
 
 AUTO = Loader(

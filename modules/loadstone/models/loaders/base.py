@@ -4,15 +4,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from loadstone.engine.runtime import Recipe
 from loadstone.engine.tokenizers.huggingface import TokenizerFiles
 from loadstone.errors import LoadError
 from loadstone.formats.checkpoint import Checkpoint
 from loadstone.hardware import Hardware
 from loadstone.models.catalog.entry import ModelEntry
 from loadstone.models.loaders.options import Option
-from loadstone.models.model import RemoteRecipe, Route
+from loadstone.models.model import LoadPlan, RemoteConfig
 from loadstone.process.ranks.cluster import Cluster
+from loadstone.runtimes.configs import RuntimeConfig
 from loadstone.runtimes.placement import MemoryPlan, Place
 from loadstone.settings import Options, Settings
 from loadstone.tasks import Task
@@ -25,7 +25,7 @@ class UnsuitableError(LoadError):
 
 
 @dataclass(frozen=True)
-class Job:
+class LoadContext:
     """All that a loader decides from. Planning may prepare files, but leaves the resident model alone."""
 
     entry: ModelEntry
@@ -69,12 +69,17 @@ class Job:
             if backend in self.unavailable:
                 raise UnsuitableError(self.unavailable[backend])
 
-    def route(
-        self, runtime: str, summary: str, recipe: Recipe | RemoteRecipe, notes: list[str], memory: MemoryPlan
-    ) -> Route:
+    def make_plan(
+        self,
+        runtime: str,
+        summary: str,
+        runtime_config: RuntimeConfig | RemoteConfig,
+        notes: list[str],
+        memory: MemoryPlan,
+    ) -> LoadPlan:
         entry = self.entry
-        return Route(
-            entry.name, self.loader, self.options, runtime, summary, recipe, (*notes, *self._unheeded_hints()),
+        return LoadPlan(
+            entry.name, self.loader, self.options, runtime, summary, runtime_config, (*notes, *self._unheeded_hints()),
             entry.sampling_defaults, entry.end_tokens, self.hardware.gpus, memory=memory,
         )  # fmt: skip
 
@@ -96,7 +101,7 @@ class Loader:
     name: str
     description: str
     options: tuple[Option, ...]
-    plan: Callable[[Job], Route]
+    plan: Callable[[LoadContext], LoadPlan]
     opens: Callable[[ModelEntry], bool]
     needs: tuple[str, ...] = ()  # the backends that it cannot do without
     on_failure: Callable[[LoadError], None] = lambda _: None

@@ -12,20 +12,20 @@ from pathlib import Path
 from typing import Any, cast
 
 from loadstone.errors import LoadError
-from loadstone.models.loaders.base import Job, Loader, opening
+from loadstone.models.loaders.base import LoadContext, Loader, opening
 from loadstone.models.loaders.memory_budget import budget_of, check_room
 from loadstone.models.loaders.options import CPU_MEMORY, DTYPE, GPU_MEMORY, OFFLOAD, RANKS
-from loadstone.models.loaders.pytorch import TORCH_OPTIONS, torch_route
+from loadstone.models.loaders.pytorch import TORCH_OPTIONS, torch_plan
 from loadstone.models.loaders.repack_cache import shape_identity
-from loadstone.models.loaders.weight_formats import DTYPES, TorchWay, converted_bytes, footprint_of
+from loadstone.models.loaders.weight_formats import DTYPES, WeightFormat, converted_bytes, footprint_of
 from loadstone.models.memory.budget import Budget
 from loadstone.models.memory.context import fit_context
 from loadstone.models.memory.footprint import DEEPSPEED_PROGRAM
 from loadstone.models.memory.partitions import place_zero
-from loadstone.models.model import Route
+from loadstone.models.model import LoadPlan
 from loadstone.process.ranks.link import interface_to
-from loadstone.process.ranks.local import LocalRanks
-from loadstone.runtimes.configs import TorchRecipe, Zero
+from loadstone.runtimes.configs import TorchConfig, Zero
+from loadstone.runtimes.opening import start_ranks
 from loadstone.runtimes.placement import MemoryPlan, Place, Placement
 from loadstone.units import format_number
 
@@ -33,44 +33,44 @@ _WHERE = {"none": "", "cpu": ", offloaded to RAM", "nvme": ", offloaded to NVMe"
 _BORROWED = ("base_model", "tokenizer")
 
 
-def plan_deepspeed(job: Job, meeting: tuple[str, int] | None = None) -> Route:
+def plan_deepspeed(context: LoadContext, meeting: tuple[str, int] | None = None) -> LoadPlan:
     """`meeting` is given on a launched rank other than the first."""
-    job.require("torch", "deepspeed")
-    launch, use_gpus = job.settings.launch, job.device != "cpu" and bool(job.hardware.gpus)
-    budget, notes = budget_of(job, DEEPSPEED_PROGRAM, use_gpus=use_gpus)
-    devices = _devices(job, budget)
-    budget, _ = budget_of(job, DEEPSPEED_PROGRAM * len(devices), use_gpus=use_gpus)
-    dtype = DTYPES.get(str(job.options.get("dtype"))) or job.entry.precision or "float32"
-    way, converted = TorchWay(dtype, dtype), converted_bytes(job, dtype)
-    footprint = footprint_of(job, way, dtype)
+    context.require("torch", "deepspeed")
+    launch, use_gpus = context.settings.launch, context.device != "cpu" and bool(context.hardware.gpus)
+    budget, notes = budget_of(context, DEEPSPEED_PROGRAM, use_gpus=use_gpus)
+    devices = _devices(context, budget)
+    budget, _ = budget_of(context, DEEPSPEED_PROGRAM * len(devices), use_gpus=use_gpus)
+    dtype = DTYPES.get(str(context.options.get("dtype"))) or context.entry.precision or "float32"
+    weight_format, converted = WeightFormat(dtype, dtype), converted_bytes(context, dtype)
+    footprint = footprint_of(context, weight_format, dtype)
     base = Zero("none", launch.ranks if launch else len(devices), launch.rank if launch else 0, Path())
 
-    def place(context: int) -> tuple[MemoryPlan, Zero]:
-        zeros = [replace(base, offload=cast(Any, offload)) for offload in _offloads(job, budget)]
-        plans = [(place_zero(footprint, budget, zero, devices, converted, context), zero) for zero in zeros]
+    def place(length: int) -> tuple[MemoryPlan, Zero]:
+        zeros = [replace(base, offload=cast(Any, offload)) for offload in _offloads(context, budget)]
+        plans = [(place_zero(footprint, budget, zero, devices, converted, length), zero) for zero in zeros]
         return next((one for one in plans if not one[0].overdrawn), plans[-1])
 
-    plan, zero, fitted = fit_context(job.entry, job.options.get("context_length"), place)
+    plan, zero, fitted = fit_context(context.entry, context.options.get("context_length"), place)
     cure = (
         "Allow more, or lower context_length." if zero.offload == "nvme" else "Set offload to nvme, or leave it unset."
     )
-    notes += check_room(job, plan, budget, cure) + fitted
-    if zero.offload == "nvme" and not job.preview:
+    notes += check_room(context, plan, budget, cure) + fitted
+    if zero.offload == "nvme" and not context.preview:
         _check_libaio()
-    job = replace(job, hardware=replace(job.hardware, cores=max(1, job.hardware.cores // len(devices))))
+    context = replace(context, hardware=replace(context.hardware, cores=max(1, context.hardware.cores // len(devices))))
     summary = f"DeepSpeed ZeRO-3, {dtype}, {format_number(zero.ranks, 'rank')}{_WHERE[zero.offload]}"
     own_device = devices[launch.local_rank if launch else 0]
-    route = torch_route(job, way, summary, plan, Placement(own_device), notes, scratch=True, zero=zero)
-    if job.preview:
-        return route
+    load_plan = torch_plan(context, weight_format, summary, plan, Placement(own_device), notes, scratch=True, zero=zero)
+    if context.preview:
+        return load_plan
     if launch and launch.ranks > 1:
-        return _as_launched(route, meeting) if meeting else _leading_launched(job, route)
-    return _with_own_ranks(route, devices)
+        return _as_launched(load_plan, meeting) if meeting else _leading_launched(context, load_plan)
+    return _with_own_ranks(load_plan, devices)
 
 
-def _devices(job: Job, budget: Budget) -> list[Place]:
+def _devices(context: LoadContext, budget: Budget) -> list[Place]:
     """Of this machine's ranks."""
-    launch, asked = job.settings.launch, job.options.get("ranks")
+    launch, asked = context.settings.launch, context.options.get("ranks")
     if launch and asked not in (None, launch.ranks):
         raise LoadError(f"ranks is {asked}, but the launcher has started {launch.ranks}. Unset it.")
     if budget.unified:
@@ -84,15 +84,17 @@ def _devices(job: Job, budget: Budget) -> list[Place]:
     return [*sorted(budget.gpus[:count])] if budget.gpus else ["cpu"] * count
 
 
-def _offloads(job: Job, budget: Budget) -> list[str]:
+def _offloads(context: LoadContext, budget: Budget) -> list[str]:
     """To try, the fastest first."""
-    if (asked := job.options.get("offload", "auto")) != "auto":
+    if (asked := context.options.get("offload", "auto")) != "auto":
         return [str(asked)]
-    return ["nvme"] if job.settings.nvme_offload_dir else ["none", "cpu", "nvme"] if budget.gpus else ["cpu", "nvme"]
+    return (
+        ["nvme"] if context.settings.nvme_offload_dir else ["none", "cpu", "nvme"] if budget.gpus else ["cpu", "nvme"]
+    )
 
 
-def _environment(route: Route, interface: str) -> dict[str, str]:
-    on_cpu = cast(TorchRecipe, route.recipe).placement.main == "cpu"
+def _environment(load_plan: LoadPlan, interface: str) -> dict[str, str]:
+    on_cpu = cast(TorchConfig, load_plan.runtime_config).placement.main == "cpu"
     return {
         "GLOO_SOCKET_IFNAME": interface,
         "NCCL_SOCKET_IFNAME": interface,
@@ -100,42 +102,44 @@ def _environment(route: Route, interface: str) -> dict[str, str]:
     }
 
 
-def _for_rank(route: Route, **changes: Any) -> TorchRecipe:
-    recipe = cast(TorchRecipe, route.recipe)
-    return replace(recipe, zero=replace(cast(Zero, recipe.zero), **changes))
+def _for_rank(load_plan: LoadPlan, **changes: Any) -> TorchConfig:
+    runtime_config = cast(TorchConfig, load_plan.runtime_config)
+    return replace(runtime_config, zero=replace(cast(Zero, runtime_config.zero), **changes))
 
 
-def _with_own_ranks(route: Route, devices: list[Place]) -> Route:
-    assert route.scratch is not None
+def _with_own_ranks(load_plan: LoadPlan, devices: list[Place]) -> LoadPlan:
+    assert load_plan.scratch is not None
     first, *others = (
-        replace(_for_rank(route, rank=rank, meeting=route.scratch / "ranks"), placement=Placement(device))
+        replace(_for_rank(load_plan, rank=rank, meeting=load_plan.scratch / "ranks"), placement=Placement(device))
         for rank, device in enumerate(devices)
     )
-    environment = _environment(route, "lo")  # ranks on one machine listen to no other
-    return replace(route, recipe=first, environment=environment, crew=partial(LocalRanks, others, environment))
+    environment = _environment(load_plan, "lo")  # ranks on one machine listen to no other
+    return replace(
+        load_plan, runtime_config=first, environment=environment, rank_group=partial(start_ranks, others, environment)
+    )
 
 
-def _as_launched(route: Route, meeting: tuple[str, int]) -> Route:
-    environment = _environment(route, interface_to(meeting[0]))
-    return replace(route, recipe=_for_rank(route, meeting=meeting), environment=environment)
+def _as_launched(load_plan: LoadPlan, meeting: tuple[str, int]) -> LoadPlan:
+    environment = _environment(load_plan, interface_to(meeting[0]))
+    return replace(load_plan, runtime_config=_for_rank(load_plan, meeting=meeting), environment=environment)
 
 
-def _leading_launched(job: Job, route: Route) -> Route:
-    assert job.cluster is not None
-    with socket.create_server((job.cluster.gather(job.task), 0)) as probe:
+def _leading_launched(context: LoadContext, load_plan: LoadPlan) -> LoadPlan:
+    assert context.cluster is not None
+    with socket.create_server((context.cluster.gather(context.task), 0)) as probe:
         meeting = probe.getsockname()
-    recipe = cast(TorchRecipe, route.recipe)
-    assert recipe.zero is not None
+    runtime_config = cast(TorchConfig, load_plan.runtime_config)
+    assert runtime_config.zero is not None
     # What every rank must agree on. The rest is each machine's own business.
-    options = {name: value for name, value in job.options.items() if name in _BORROWED} | {
-        "context_length": recipe.context_length,
-        "offload": recipe.zero.offload,
-        "dtype": next(name for name, dtype in DTYPES.items() if dtype == recipe.dtype),
-        "device": "cpu" if recipe.placement.main == "cpu" else "gpu",
+    options = {name: value for name, value in context.options.items() if name in _BORROWED} | {
+        "context_length": runtime_config.context_length,
+        "offload": runtime_config.zero.offload,
+        "dtype": next(name for name, dtype in DTYPES.items() if dtype == runtime_config.dtype),
+        "device": "cpu" if runtime_config.placement.main == "cpu" else "gpu",
     }
-    order = {"model": job.entry.name, "shapes": shape_identity(job.checkpoint), "options": options}
-    crew = job.cluster.prepare(order | {"address": meeting[0], "port": meeting[1]}, job.task)
-    return replace(_as_launched(route, meeting), crew=crew)
+    order = {"model": context.entry.name, "shapes": shape_identity(context.checkpoint), "options": options}
+    rank_group = context.cluster.prepare(order | {"address": meeting[0], "port": meeting[1]}, context.task)
+    return replace(_as_launched(load_plan, meeting), rank_group=rank_group)
 
 
 def _check_libaio() -> None:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from loadstone.formats.tensors import TYPE_BYTES
-from loadstone.models.loaders.base import Job, Loader, opening
+from loadstone.models.loaders.base import LoadContext, Loader, opening
 from loadstone.models.loaders.memory_budget import budget_of, check_room
 from loadstone.models.loaders.options import (
     COMPRESS_WEIGHT,
@@ -14,45 +14,45 @@ from loadstone.models.loaders.options import (
     PERCENT,
     PIN_WEIGHT,
 )
-from loadstone.models.loaders.pytorch import TORCH_OPTIONS, torch_route
-from loadstone.models.loaders.weight_formats import DTYPES, TorchWay, converted_bytes, footprint_of, sized_weights
+from loadstone.models.loaders.pytorch import TORCH_OPTIONS, torch_plan
+from loadstone.models.loaders.weight_formats import DTYPES, WeightFormat, converted_bytes, footprint_of, sized_weights
 from loadstone.models.memory.context import fit_context
 from loadstone.models.memory.footprint import TORCH_PROGRAM
 from loadstone.models.memory.streaming import Streamed, best_policy, cost, parse_percent, percent_text, without_gpu
-from loadstone.models.model import Route
+from loadstone.models.model import LoadPlan
 from loadstone.runtimes.placement import MemoryPlan, Percentages, Placement, Policy, compressed_size, is_compressible
 
 
-def plan_flexgen(job: Job) -> Route:
-    job.require("torch")
-    budget, notes = budget_of(job, TORCH_PROGRAM, use_gpus=job.device != "cpu")
+def plan_flexgen(context: LoadContext) -> LoadPlan:
+    context.require("torch")
+    budget, notes = budget_of(context, TORCH_PROGRAM, use_gpus=context.device != "cpu")
     budget = replace(budget, rooms={at: room for at, room in budget.rooms.items() if at not in budget.gpus[1:]})
-    dtype = DTYPES.get(str(job.options.get("dtype"))) or job.entry.precision or "float32"
-    way, compressed = TorchWay(dtype, dtype), job.options.get("compress_weight") == "on"
-    given = parse_percent(str(job.options["percent"])) if "percent" in job.options else None
+    dtype = DTYPES.get(str(context.options.get("dtype"))) or context.entry.precision or "float32"
+    weight_format, compressed = WeightFormat(dtype, dtype), context.options.get("compress_weight") == "on"
+    given = parse_percent(str(context.options["percent"])) if "percent" in context.options else None
     if given and not budget.gpus and given != without_gpu(given):
         given = without_gpu(given)
         notes.append("No GPU is used, so its shares go to RAM.")
     base = given or Policy(Percentages(0, 0), Percentages(0, 0), "cpu")
     can_pin = bool(budget.gpus) and not budget.unified
-    base = replace(base, pinned=can_pin and job.options.get("pin_weight") != "off", compressed=compressed)
+    base = replace(base, pinned=can_pin and context.options.get("pin_weight") != "off", compressed=compressed)
 
     def stored_size(_: str, shape: tuple[int, ...]) -> int | None:
         return compressed_size(shape, TYPE_BYTES[dtype]) if compressed and is_compressible(shape) else None
 
-    stored = sized_weights(job.checkpoint, dtype, stored_size)
-    model = Streamed(footprint_of(job, way, dtype), stored, converted_bytes(job, dtype))
+    stored = sized_weights(context.checkpoint, dtype, stored_size)
+    model = Streamed(footprint_of(context, weight_format, dtype), stored, converted_bytes(context, dtype))
 
-    def place(context: int) -> tuple[MemoryPlan, Policy]:
-        policy = base if given else best_policy(model, budget, base, context)
-        return cost(model, budget, policy, context), policy
+    def place(length: int) -> tuple[MemoryPlan, Policy]:
+        policy = base if given else best_policy(model, budget, base, length)
+        return cost(model, budget, policy, length), policy
 
-    plan, policy, fitted = fit_context(job.entry, job.options.get("context_length"), place)
+    plan, policy, fitted = fit_context(context.entry, context.options.get("context_length"), place)
     least = "That is the least with which its blocks can stream. Allow more, or lower context_length."
-    notes += check_room(job, plan, budget, "Lower percent, or leave it unset." if given else least) + fitted
+    notes += check_room(context, plan, budget, "Lower percent, or leave it unset." if given else least) + fitted
     summary = f"FlexGen's policy, {dtype}{' rounded to 4-bit groups of 64' if compressed else ''}"
     summary += f", percent {percent_text(policy)}"
-    return torch_route(job, way, summary, plan, Placement(budget.main), notes, scratch=True, policy=policy)
+    return torch_plan(context, weight_format, summary, plan, Placement(budget.main), notes, scratch=True, policy=policy)
 
 
 FLEXGEN = Loader(

@@ -11,10 +11,10 @@ from loadstone.formats.mapping import map_checkpoint
 from loadstone.formats.mapping.rules import Metadata, UnmappableError
 from loadstone.formats.old_ggml import convert_old_ggml
 from loadstone.formats.repack import REPACK_VERSION, SUMMARY_KEY, Repack
-from loadstone.models.loaders.base import Job, UnsuitableError
+from loadstone.models.loaders.base import LoadContext, UnsuitableError
 from loadstone.models.loaders.repack_cache import cached, source_identity
 from loadstone.models.memory.context import wanted_context
-from loadstone.runtimes.configs import VocabularySource
+from loadstone.runtimes.configs import TokenizerSource
 
 
 @dataclass(frozen=True)
@@ -25,45 +25,45 @@ class GgufSource:
     notes: tuple[str, ...] = ()
 
 
-def gguf_source(job: Job, bits: int = 0) -> GgufSource:
+def gguf_source(context: LoadContext, bits: int = 0) -> GgufSource:
     """Float weights are rounded to `bits`, if that is given."""
-    entry = job.entry
+    entry = context.entry
     if entry.format == "gguf":
         return GgufSource(entry.path, entry.gguf_sizes, str(entry.precision))
     if entry.format == "ggml":
-        return _converted(job)
+        return _converted(context)
     try:
-        return _repacked(job, bits)
+        return _repacked(context, bits)
     except UnmappableError as why:
         raise UnsuitableError(f"It cannot be repacked for llama.cpp, because {why}.") from None
 
 
-def vocabulary_source(job: Job) -> VocabularySource:
-    inside_gguf = job.tokenizer is None and job.entry.kind == "gguf"
+def tokenizer_source(context: LoadContext) -> TokenizerSource:
+    inside_gguf = context.tokenizer is None and context.entry.kind == "gguf"
     if inside_gguf:
-        job.require("ggml")
-    return VocabularySource(job.tokenizer, gguf_source(job).path if inside_gguf else None)
+        context.require("ggml")
+    return TokenizerSource(context.tokenizer, gguf_source(context).path if inside_gguf else None)
 
 
-def _repacked(job: Job, bits: int) -> GgufSource:
-    if job.settings.trust_remote_code and "AutoModelForCausalLM" in str(job.checkpoint.config.get("auto_map")):
+def _repacked(context: LoadContext, bits: int) -> GgufSource:
+    if context.settings.trust_remote_code and "AutoModelForCausalLM" in str(context.checkpoint.config.get("auto_map")):
         raise UnmappableError("it has code of its own, which --trust-remote-code lets run")
-    checkpoint, mapping = job.checkpoint, map_checkpoint(job.checkpoint)
+    checkpoint, mapping = context.checkpoint, map_checkpoint(context.checkpoint)
     length, why = mapping.holds_up_to or (0, "")
-    if 0 < length < wanted_context(job.entry, job.options.get("context_length")):
+    if 0 < length < wanted_context(context.entry, context.options.get("context_length")):
         raise UnsuitableError(f"Past {length:,} tokens, {why}. With a context_length of {length:,}, it can be used.")
-    small_tables = bool(bits or 0 < checkpoint.bits <= 4) and job.options.get("embeddings") != "keep"
-    repack = Repack(checkpoint, mapping, job.hardware.fast_bf16, small_tables, bits)
+    small_tables = bool(bits or 0 < checkpoint.bits <= 4) and context.options.get("embeddings") != "keep"
+    repack = Repack(checkpoint, mapping, context.hardware.fast_bf16, small_tables, bits)
     choices = checkpoint.config, checkpoint.packed, repack.prefer_bf16, small_tables, REPACK_VERSION
-    name = f"{source_identity(list(job.entry.files), *choices)}{f'-{bits}' if bits else ''}.gguf"
-    if not (path := cached(job, name, sum(repack.sizes.values()), repack.write)).is_file():
+    name = f"{source_identity(list(context.entry.files), *choices)}{f'-{bits}' if bits else ''}.gguf"
+    if not (path := cached(context, name, sum(repack.sizes.values()), repack.write)).is_file():
         return GgufSource(path, repack.sizes, f"repacked and rounded to {bits} bits" if bits else "repacked")
     header = read_gguf_header(path)
     return GgufSource(path, {name: one.size for name, one in header.tensors.items()}, header.metadata[SUMMARY_KEY])
 
 
-def _converted(job: Job) -> GgufSource:
-    entry = job.entry
+def _converted(context: LoadContext) -> GgufSource:
+    entry = context.entry
     config = read_object(entry.base / "config.json") if entry.base else {}
     unstated: Metadata = {
         "context_length": entry.context_length or 4096,
@@ -71,7 +71,7 @@ def _converted(job: Job) -> GgufSource:
         "rope.freq_base": float((config.get("rope_parameters") or config).get("rope_theta", 10000)),
     }
     name = f"{source_identity([entry.path], unstated, REPACK_VERSION)}.gguf"
-    path = cached(job, name, entry.size, partial(convert_old_ggml, entry.path, unstated))
+    path = cached(context, name, entry.size, partial(convert_old_ggml, entry.path, unstated))
     note = "The file states no norm epsilon or rope base, so the first LLaMA's are used. base_model can give others."
     return GgufSource(
         path, entry.gguf_sizes, f"{entry.precision}, converted to GGUF with the same weights", () if config else (note,)

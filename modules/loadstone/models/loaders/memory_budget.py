@@ -1,7 +1,7 @@
 """A job's budget, and what to say when a plan does not fit in it."""
 
 from loadstone.errors import LoadError
-from loadstone.models.loaders.base import Job, UnsuitableError
+from loadstone.models.loaders.base import LoadContext, UnsuitableError
 from loadstone.models.memory.budget import Budget, make_budget, parse_sizes
 from loadstone.runtimes.placement import MemoryPlan, Place, Share
 from loadstone.units import format_bytes, format_number
@@ -13,15 +13,15 @@ class NoRoomError(UnsuitableError):
         self.shortage, self.plan = shortage, plan
 
 
-def budget_of(job: Job, program: int, *, use_gpus: bool) -> tuple[Budget, list[str]]:
+def budget_of(context: LoadContext, program: int, *, use_gpus: bool) -> tuple[Budget, list[str]]:
     caps: dict[Place, int] = {}
-    notes, gpus = [], job.hardware.gpus
-    if "cpu_memory" in job.options:
-        caps["cpu"] = parse_sizes("cpu_memory", str(job.options["cpu_memory"]))[0]
-    if "gpu_memory" in job.options and not (use_gpus and gpus):
+    notes, gpus = [], context.hardware.gpus
+    if "cpu_memory" in context.options:
+        caps["cpu"] = parse_sizes("cpu_memory", str(context.options["cpu_memory"]))[0]
+    if "gpu_memory" in context.options and not (use_gpus and gpus):
         notes.append("gpu_memory has no effect, as no GPU is used.")
-    elif "gpu_memory" in job.options:
-        sizes = parse_sizes("gpu_memory", str(job.options["gpu_memory"]))
+    elif "gpu_memory" in context.options:
+        sizes = parse_sizes("gpu_memory", str(context.options["gpu_memory"]))
         if len(sizes) > len(gpus):
             raise LoadError(
                 f"gpu_memory has {len(sizes)} sizes, and this machine has {format_number(len(gpus), 'GPU')}. "
@@ -29,11 +29,11 @@ def budget_of(job: Job, program: int, *, use_gpus: bool) -> tuple[Budget, list[s
             )
         caps |= dict(enumerate(sizes + [0] * (len(gpus) - len(sizes))))
         notes += [f"The {gpu.name} is not used: gpu_memory has no size for it." for gpu in gpus[len(sizes) :]]
-    caps |= {place: min(cap, caps.get(place, cap)) for place, cap in job.tighter.items()}
-    return make_budget(job.hardware, caps, program, use_gpus=use_gpus), notes
+    caps |= {place: min(cap, caps.get(place, cap)) for place, cap in context.tighter.items()}
+    return make_budget(context.hardware, caps, program, use_gpus=use_gpus), notes
 
 
-def check_room(job: Job, plan: MemoryPlan, budget: Budget, cure: str) -> list[str]:
+def check_room(context: LoadContext, plan: MemoryPlan, budget: Budget, cure: str) -> list[str]:
     """Refuses a plan that cannot work. One that the user chose, and that may work with a short chat, gets a note."""
     notes = []
     for share in plan.shares:
@@ -41,22 +41,22 @@ def check_room(job: Job, plan: MemoryPlan, budget: Budget, cure: str) -> list[st
             continue
         if share.place == "disk":
             raise NoRoomError(
-                f"Its offload files need {format_bytes(needed)}, and {job.offload_home} has {format_bytes(share.room)} "
+                f"Its offload files need {format_bytes(needed)}, and {context.offload_home} has {format_bytes(share.room)} "
                 "to spare.",
                 "Free some space, or choose another folder with --disk-cache-dir or --nvme-offload-dir.",
                 plan,
             )
-        limit = job.hardware.total_memory if share.place == "cpu" else share.room
-        if job.strict or share.place in budget.capped or share.weights > limit:
-            raise NoRoomError(_shortage(job, share), cure, plan)
-        notes.append(f"{_shortage(job, share)} A long chat may be slow, or fail.")
+        limit = context.hardware.total_memory if share.place == "cpu" else share.room
+        if context.strict or share.place in budget.capped or share.weights > limit:
+            raise NoRoomError(_shortage(context, share), cure, plan)
+        notes.append(f"{_shortage(context, share)} A long chat may be slow, or fail.")
     return notes
 
 
-def _shortage(job: Job, share: Share) -> str:
+def _shortage(context: LoadContext, share: Share) -> str:
     where, option = ("of RAM", "cpu_memory") if share.place == "cpu" else (f"on the {share.name}", "gpu_memory")
     room = format_bytes(share.room)
-    caps = parse_sizes(option, str(job.options[option])) if option in job.options else []
+    caps = parse_sizes(option, str(context.options[option])) if option in context.options else []
     has = f"{option} allows {room}" if share.room in caps else f"there is {room} to spare"
     parts = f"{format_bytes(share.weights)} of weights, {format_bytes(share.cache)} of cache"
-    return f"{job.entry.name} needs {format_bytes(share.total)} {where} ({parts}, and room to work), and {has}."
+    return f"{context.entry.name} needs {format_bytes(share.total)} {where} ({parts}, and room to work), and {has}."

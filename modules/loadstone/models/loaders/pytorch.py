@@ -6,7 +6,7 @@ from typing import Any
 
 from loadstone.errors import LoadError
 from loadstone.formats.weight_files import one_for_each_tensor, reads_in_place
-from loadstone.models.loaders.base import PACKED, Job, Loader, opening
+from loadstone.models.loaders.base import PACKED, LoadContext, Loader, opening
 from loadstone.models.loaders.calibrated import cache_ranges
 from loadstone.models.loaders.memory_budget import budget_of, check_room
 from loadstone.models.loaders.options import (
@@ -24,14 +24,14 @@ from loadstone.models.loaders.options import (
     TOKENIZER,
     Option,
 )
-from loadstone.models.loaders.weight_formats import TorchWay, float_weights, footprint_of
+from loadstone.models.loaders.weight_formats import WeightFormat, float_weights, footprint_of
 from loadstone.models.memory.budget import Budget
 from loadstone.models.memory.context import fit_context
 from loadstone.models.memory.footprint import TORCH_PROGRAM, has_experts
 from loadstone.models.memory.layers import Spread, place_torch
-from loadstone.models.model import Route
+from loadstone.models.model import LoadPlan
 from loadstone.process.scratch import new_scratch
-from loadstone.runtimes.configs import TorchRecipe
+from loadstone.runtimes.configs import TorchConfig
 from loadstone.runtimes.placement import MemoryPlan, Placement
 
 TORCH_OPTIONS = (CONTEXT_LENGTH, THREADS, DEVICE, TOKENIZER, BASE_MODEL, LORA, LORA_SCALE, SPECULATION)
@@ -39,94 +39,102 @@ CUSTOM_OPTIONS: tuple[Option, ...] = (CONTEXT_LENGTH, THREADS, DEVICE, TOKENIZER
 PLACED_OPTIONS = (*TORCH_OPTIONS, *PLACEMENT, DRAFT_MODEL, CACHE_8BIT)
 
 
-def plan_torch(job: Job, way: TorchWay, **quantization: Any) -> Route:
-    job.require("torch")
-    budget, notes = budget_of(job, TORCH_PROGRAM, use_gpus=job.device != "cpu" and job.gpu_layers != 0)
-    if job.gpu_layers and not budget.gpus:
+def plan_torch(context: LoadContext, weight_format: WeightFormat, **quantization: Any) -> LoadPlan:
+    context.require("torch")
+    budget, notes = budget_of(context, TORCH_PROGRAM, use_gpus=context.device != "cpu" and context.gpu_layers != 0)
+    if context.gpu_layers and not budget.gpus:
         notes.append("gpu_layers has no effect, as no GPU is used.")
-    used = way.gpu_dtype if budget.gpus else way.cpu_dtype
-    spread, footprint = _spread(job, way, budget, used), footprint_of(job, way, used)
-    if job.options.get("cache_8bit") == "on":
-        footprint = replace(footprint, cache_per_token=job.entry.cache_values_per_token)
-        quantization["cache_ranges"] = cache_ranges(job)
+    used = weight_format.gpu_dtype if budget.gpus else weight_format.cpu_dtype
+    spread, footprint = _spread(context, weight_format, budget, used), footprint_of(context, weight_format, used)
+    if context.options.get("cache_8bit") == "on":
+        footprint = replace(footprint, cache_per_token=context.entry.cache_values_per_token)
+        quantization["cache_ranges"] = cache_ranges(context)
         notes.append("Its cache is rounded to 8 bits.")
     place = partial(place_torch, footprint, budget, spread)
-    plan, placement, fitted = fit_context(job.entry, job.options.get("context_length"), place)
-    as_stored = reads_in_place(job.entry.path / job.entry.chosen[0], job.entry.base or job.entry.path)
-    plan = replace(plan, written=0 if as_stored and not has_experts(job.checkpoint) else plan.at("disk").weights)
-    notes += check_room(job, plan, budget, _cure(job, spread, budget)) + fitted + _describe(placement, spread, way)
+    plan, placement, fitted = fit_context(context.entry, context.options.get("context_length"), place)
+    as_stored = reads_in_place(context.entry.path / context.entry.chosen[0], context.entry.base or context.entry.path)
+    plan = replace(plan, written=0 if as_stored and not has_experts(context.checkpoint) else plan.at("disk").weights)
+    notes += (
+        check_room(context, plan, budget, _cure(context, spread, budget))
+        + fitted
+        + _describe(placement, spread, weight_format)
+    )
     summary = f"PyTorch, {used}"
-    if way.label:
-        summary = f"PyTorch, {way.label}, computing in {used}"
-    elif job.checkpoint.packed:
-        summary = f"PyTorch, {job.entry.precision} unpacked to {used}"
-    return torch_route(job, way, summary, plan, placement, notes, scratch="disk" in placement.blocks, **quantization)
+    if weight_format.label:
+        summary = f"PyTorch, {weight_format.label}, computing in {used}"
+    elif context.checkpoint.packed:
+        summary = f"PyTorch, {context.entry.precision} unpacked to {used}"
+    return torch_plan(
+        context, weight_format, summary, plan, placement, notes, scratch="disk" in placement.blocks, **quantization
+    )
 
 
-def torch_route(
-    job: Job, way: TorchWay, summary: str, plan: MemoryPlan, placement: Placement, notes: list[str], *, scratch: bool,
+def torch_plan(
+    context: LoadContext, weight_format: WeightFormat, summary: str, plan: MemoryPlan, placement: Placement, notes: list[str], *, scratch: bool,
     **more: Any,
-) -> Route:  # fmt: skip
-    entry, main = job.entry, placement.main
-    assert job.tokenizer is not None
-    used = way.cpu_dtype if main == "cpu" else way.gpu_dtype
-    if entry.kind == "float" and not way.label and used != "float32" and entry.precision not in (used, None):
+) -> LoadPlan:  # fmt: skip
+    entry, main = context.entry, placement.main
+    assert context.tokenizer is not None
+    used = weight_format.cpu_dtype if main == "cpu" else weight_format.gpu_dtype
+    if entry.kind == "float" and not weight_format.label and used != "float32" and entry.precision not in (used, None):
         notes = [*notes, f"The weights are stored as {entry.precision}, and are rounded to {used}."]
     others = [share.name for share in plan.shares if share.weights and share.place != main]
-    recipe = TorchRecipe(
+    runtime_config = TorchConfig(
         folder=entry.base or entry.path,
         entry_file=entry.path / entry.chosen[0],
-        checkpoint=job.checkpoint,
+        checkpoint=context.checkpoint,
         strict=bool(entry.base or one_for_each_tensor(entry.chosen)),
-        tokenizer=job.tokenizer,
+        tokenizer=context.tokenizer,
         context_length=plan.context_length,
-        threads=job.threads,
-        dtype=way.gpu_dtype,
-        cpu_dtype=way.cpu_dtype,
-        device="cpu" if main == "cpu" and job.hardware.gpus else job.device,
-        expected_gpu=job.hardware.gpus[main].name if isinstance(main, int) else None,
-        trust_remote_code=job.settings.trust_remote_code,
+        threads=context.threads,
+        dtype=weight_format.gpu_dtype,
+        cpu_dtype=weight_format.cpu_dtype,
+        device="cpu" if main == "cpu" and context.hardware.gpus else context.device,
+        expected_gpu=context.hardware.gpus[main].name if isinstance(main, int) else None,
+        trust_remote_code=context.settings.trust_remote_code,
         placement=placement,
         beside="".join(f" and {'disk' if name == 'Disk' else name}" for name in others),
-        scratch=new_scratch(job.offload_home) if scratch else None,
+        scratch=new_scratch(context.offload_home) if scratch else None,
         **more,
     )
-    return replace(job.route("torch", summary, recipe, notes, plan), scratch=recipe.scratch)
+    return replace(context.make_plan("torch", summary, runtime_config, notes, plan), scratch=runtime_config.scratch)
 
 
-def _spread(job: Job, way: TorchWay, budget: Budget, dtype: str) -> Spread:
-    options, packed = job.options, bool(job.checkpoint.packed)
+def _spread(context: LoadContext, weight_format: WeightFormat, budget: Budget, dtype: str) -> Spread:
+    options, packed = context.options, bool(context.checkpoint.packed)
     disk = options.get("disk") == "on"
     asked = disk or options.get("auto_devices") == "on" or options.keys() & {"gpu_memory", "cpu_memory", "gpu_layers"}
-    layers = None if job.gpu_layers == -1 else job.gpu_layers
+    layers = None if context.gpu_layers == -1 else context.gpu_layers
     # Quantized weights are bound to their kernels, and accelerate can stream only floats.
-    floats_elsewhere = not job.checkpoint.method and (bool(budget.gpus) or not way.label)
-    if job.checkpoint.bitsandbytes and layers and layers < job.entry.layers and budget.gpus:
-        raise LoadError(f"{job.entry.name} was saved quantized, so none of it can go to RAM. Unset gpu_layers.")
-    if job.checkpoint.bitsandbytes:
-        layers = len(float_weights(job.checkpoint, dtype).blocks)
-    offloaded = float_weights(job.checkpoint, dtype) if way.label and not packed else None
-    devices = job.gpu_layers != -1 or len(budget.gpus) > 1
-    return Spread(bool(asked or job.strict) and devices, disk and floats_elsewhere, layers, offloaded, in_place=packed)
+    floats_elsewhere = not context.checkpoint.method and (bool(budget.gpus) or not weight_format.label)
+    if context.checkpoint.bitsandbytes and layers and layers < context.entry.layers and budget.gpus:
+        raise LoadError(f"{context.entry.name} was saved quantized, so none of it can go to RAM. Unset gpu_layers.")
+    if context.checkpoint.bitsandbytes:
+        layers = len(float_weights(context.checkpoint, dtype).blocks)
+    offloaded = float_weights(context.checkpoint, dtype) if weight_format.label and not packed else None
+    devices = context.gpu_layers != -1 or len(budget.gpus) > 1
+    return Spread(
+        bool(asked or context.strict) and devices, disk and floats_elsewhere, layers, offloaded, in_place=packed
+    )
 
 
-def _cure(job: Job, spread: Spread, budget: Budget) -> str:
+def _cure(context: LoadContext, spread: Spread, budget: Budget) -> str:
     if spread.disk:
         return "That is the least with which one block can run. Allow more, or lower context_length."
     if budget.gpus and not spread.devices:
         return "Switch on auto_devices to spread it, use the auto loader, or set device to cpu."
-    if job.checkpoint.method:
+    if context.checkpoint.method:
         return "Quantized weights cannot go to disk on this loader. llama.cpp reads what does not fit from disk."
-    if job.options.get("disk") == "on":
+    if context.options.get("disk") == "on":
         return "Quantized weights cannot go to disk on this loader. Use flexgen, with compress_weight."
     return "Switch on disk, use the auto loader, or choose a smaller model."
 
 
-def _describe(placement: Placement, spread: Spread, way: TorchWay) -> list[str]:
+def _describe(placement: Placement, spread: Spread, weight_format: WeightFormat) -> list[str]:
     blocks, notes = placement.blocks, []
     if placement.main != "cpu" and (in_ram := blocks.count("cpu")):
         how = "and compute on the CPU" if spread.in_place else "and are copied to the GPU for each step"
-        form = f"as {way.gpu_dtype}, " if spread.offloaded else ""
+        form = f"as {weight_format.gpu_dtype}, " if spread.offloaded else ""
         notes.append(f"{in_ram} of its {len(blocks)} layers are in RAM, {form}{how}.")
     if on_disk := blocks.count("disk"):
         notes.append(
@@ -136,7 +144,7 @@ def _describe(placement: Placement, spread: Spread, way: TorchWay) -> list[str]:
 
 
 def _loader(name: str, dtype: str, description: str) -> Loader:
-    plan = partial(plan_torch, way=TorchWay(dtype, dtype))
+    plan = partial(plan_torch, weight_format=WeightFormat(dtype, dtype))
     return Loader(name, description, (*PLACED_OPTIONS, *HINTS), plan, opening("float", *PACKED), ("torch",))
 
 

@@ -9,12 +9,12 @@ from loadstone.formats.checkpoint import Checkpoint
 from loadstone.formats.packed.layer import PackedLayer
 from loadstone.formats.packed.standard import fills_whole_words, is_standard, rewrite_codes, rewritten_size
 from loadstone.formats.weights import WeightReader
-from loadstone.models.loaders.base import Job, Loader, opening
+from loadstone.models.loaders.base import LoadContext, Loader, opening
 from loadstone.models.loaders.options import DOUBLE_QUANT, HINTS, QUANT_TYPE
 from loadstone.models.loaders.pytorch import PLACED_OPTIONS, plan_torch
 from loadstone.models.loaders.repack_cache import cached, source_identity
-from loadstone.models.loaders.weight_formats import TorchWay
-from loadstone.models.model import Route
+from loadstone.models.loaders.weight_formats import WeightFormat
+from loadstone.models.model import LoadPlan
 from loadstone.tasks import Report
 
 KERNEL_ENVIRONMENT = {
@@ -23,17 +23,17 @@ KERNEL_ENVIRONMENT = {
 }
 
 
-def plan_kernels(job: Job) -> Route:
-    job.require("gptqmodel")
-    checkpoint, rewritten = job.checkpoint, None
+def plan_kernels(context: LoadContext) -> LoadPlan:
+    context.require("gptqmodel")
+    checkpoint, rewritten = context.checkpoint, None
     if others := [layer for layer in checkpoint.packed.values() if fills_whole_words(layer) and not is_standard(layer)]:
-        name = f"{source_identity(list(job.entry.files), 'standard')}.safetensors"
-        rewritten = cached(job, name, rewritten_size(others), partial(_rewrite, checkpoint, others))
+        name = f"{source_identity(list(context.entry.files), 'standard')}.safetensors"
+        rewritten = cached(context, name, rewritten_size(others), partial(_rewrite, checkpoint, others))
     # On a CPU the kernels are seven times faster in bfloat16. On a GPU the fast ones need float16.
-    label = f"GPTQModel's kernels for {job.entry.precision}"
-    way = TorchWay("float16", "bfloat16", label, packed_bits(checkpoint), unpacks=0, converts=16)
-    route = plan_torch(job, way, kernels=True, rewritten=rewritten)
-    return replace(route, environment=KERNEL_ENVIRONMENT)
+    label = f"GPTQModel's kernels for {context.entry.precision}"
+    weight_format = WeightFormat("float16", "bfloat16", label, packed_bits(checkpoint), unpacks=0, converts=16)
+    load_plan = plan_torch(context, weight_format, kernels=True, rewritten=rewritten)
+    return replace(load_plan, environment=KERNEL_ENVIRONMENT)
 
 
 def packed_bits(checkpoint: Checkpoint) -> float:
@@ -47,22 +47,24 @@ def _rewrite(checkpoint: Checkpoint, layers: list[PackedLayer], target: Path, re
     rewrite_codes(layers, WeightReader(checkpoint.tensors), target, report)
 
 
-def plan_bitsandbytes(job: Job, bits: int) -> Route:
-    job.require("bitsandbytes")
-    kind, double = job.options.get("quant_type", "nf4"), job.options.get("double_quant") == "on"
+def plan_bitsandbytes(context: LoadContext, bits: int) -> LoadPlan:
+    context.require("bitsandbytes")
+    kind, double = context.options.get("quant_type", "nf4"), context.options.get("double_quant") == "on"
     settings: dict[str, object] = {"load_in_8bit": True}
     if bits == 4:
         settings = {"load_in_4bit": True, "bnb_4bit_quant_type": kind, "bnb_4bit_use_double_quant": double}
-    if job.checkpoint.bitsandbytes:
-        if given := sorted(job.options.keys() & {"quant_type", "double_quant"}):
-            raise LoadError(f"{job.entry.name} was saved quantized, so {given[0]} cannot be changed. Unset it.")
+    if context.checkpoint.bitsandbytes:
+        if given := sorted(context.options.keys() & {"quant_type", "double_quant"}):
+            raise LoadError(f"{context.entry.name} was saved quantized, so {given[0]} cannot be changed. Unset it.")
         settings, label = {}, f"bitsandbytes {bits}-bit, as saved"
     else:
         label = f"quantized by bitsandbytes to {'8-bit' if bits == 8 else str(kind).upper()}"
         label += " with double quantization" if double else ""
-    on_gpu = "bfloat16" if job.entry.precision == "bfloat16" else "float16"
+    on_gpu = "bfloat16" if context.entry.precision == "bfloat16" else "float16"
     stored = 8 if bits == 8 else 4.127 if double else 4.5  # a float32 for each 64 weights, unless those are rounded too
-    return plan_torch(job, TorchWay(on_gpu, "float32", label, stored, unpacks=4, converts=12), bitsandbytes=settings)
+    return plan_torch(
+        context, WeightFormat(on_gpu, "float32", label, stored, unpacks=4, converts=12), bitsandbytes=settings
+    )
 
 
 def _kernel_loader(name: str) -> Loader:

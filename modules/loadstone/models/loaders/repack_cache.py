@@ -12,7 +12,7 @@ import psutil
 
 from loadstone.files import writer_of, written_aside
 from loadstone.formats.checkpoint import Checkpoint
-from loadstone.models.loaders.base import Job, UnsuitableError
+from loadstone.models.loaders.base import LoadContext, UnsuitableError
 from loadstone.models.memory.budget import DISK_HEADROOM
 from loadstone.process.parent import run_job
 from loadstone.settings import limit_hint
@@ -33,26 +33,26 @@ def shape_identity(checkpoint: Checkpoint) -> str:
     return hashlib.sha256(repr(shapes).encode()).hexdigest()[:32]
 
 
-def cached(job: Job, name: str, size: int, write: Write, keep: Path | None = None) -> Path:
+def cached(context: LoadContext, name: str, size: int, write: Write, keep: Path | None = None) -> Path:
     """The file from the cache, or made now by `write` in a process of its own. `keep` is not dropped to make room."""
-    folder = job.settings.cache_dir / "repacked"
-    cap, target = job.settings.limits.repack_cache_bytes, folder / name
+    folder = context.settings.cache_dir / "repacked"
+    cap, target = context.settings.limits.repack_cache_bytes, folder / name
     if size > cap and not target.is_file():
         raise UnsuitableError(
             f"Its repacked copy would take {format_bytes(size)}, and the cache is limited to {format_bytes(cap)}. "
             + limit_hint("repack_cache_bytes")
         )
-    if job.preview:
+    if context.preview:
         return target
     if target.is_file():
         with suppress(OSError):
             target.touch()  # marks it as recently used
         return target
     try:
-        _make_room(job, folder, size, keep)
-        job.task.report("Converting it", 0)
+        _make_room(context, folder, size, keep)
+        context.task.report("Converting it", 0)
         with written_aside(target) as aside:
-            run_job(partial(_write, write, aside), "repack", job.task)
+            run_job(partial(_write, write, aside), "repack", context.task)
     except OSError as error:
         raise _cannot_write(folder, error) from None
     return target
@@ -72,14 +72,14 @@ def _cannot_write(folder: Path, error: OSError) -> UnsuitableError:
     )
 
 
-def _make_room(job: Job, folder: Path, needed: int, keep: Path | None) -> None:
-    cap = job.settings.limits.repack_cache_bytes
+def _make_room(context: LoadContext, folder: Path, needed: int, keep: Path | None) -> None:
+    cap = context.settings.limits.repack_cache_bytes
     folder.mkdir(parents=True, exist_ok=True)
     for path in folder.iterdir():
         if (writer := writer_of(path)) and not psutil.pid_exists(writer):
             path.unlink()
     sizes = {path: path.stat().st_size for path in sorted(folder.glob("[!.]*"), key=lambda p: p.stat().st_mtime)}
-    removable = [path for path in sizes if path not in job.files_in_use and path != keep]
+    removable = [path for path in sizes if path not in context.files_in_use and path != keep]
     free = shutil.disk_usage(folder).free - DISK_HEADROOM
     if needed > free + sum(sizes[path] for path in removable):
         raise UnsuitableError(

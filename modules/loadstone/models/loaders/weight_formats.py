@@ -8,14 +8,14 @@ from loadstone.formats.blocks import find_blocks
 from loadstone.formats.checkpoint import Checkpoint
 from loadstone.formats.signatures import first_bytes
 from loadstone.formats.tensors import TYPE_BYTES
-from loadstone.models.loaders.base import Job
+from loadstone.models.loaders.base import LoadContext
 from loadstone.models.memory.footprint import Footprint, Weights, has_experts, shapes_of, torch_footprint, weights_of
 
 DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
 
 
 @dataclass(frozen=True)
-class TorchWay:
+class WeightFormat:
     """The float types to compute in. Weights that stay quantized also have a label, and a size of their own."""
 
     gpu_dtype: str
@@ -38,37 +38,44 @@ def sized_weights(checkpoint: Checkpoint, dtype: str, size: Callable[[str, tuple
     return weights_of(sizes | {name: own for name in in_blocks if (own := size(name, shapes[name]))})
 
 
-def footprint_of(job: Job, way: TorchWay, dtype: str) -> Footprint:
-    checkpoint, width = job.checkpoint, TYPE_BYTES[dtype]
+def footprint_of(context: LoadContext, weight_format: WeightFormat, dtype: str) -> Footprint:
+    checkpoint, width = context.checkpoint, TYPE_BYTES[dtype]
 
     def size(name: str, shape: tuple[int, ...]) -> int | None:
         if checkpoint.bitsandbytes:
             return None if checkpoint.tensors[name].dtype.endswith("16") else checkpoint.tensors[name].size
         # transformers joins experts into tensors that no kernel takes.
         quantized = len(shape) == 2 and ".experts." not in name and (name in checkpoint.packed or not checkpoint.packed)
-        return int(math.prod(shape) * way.bits / 8) if quantized else None
+        return int(math.prod(shape) * weight_format.bits / 8) if quantized else None
 
-    weights, matrix = sized_weights(checkpoint, dtype, size), job.entry.shape.inner * job.entry.shape.width
+    weights, matrix = (
+        sized_weights(checkpoint, dtype, size),
+        context.entry.shape.inner * context.entry.shape.hidden_size,
+    )
     return torch_footprint(
-        job.entry, weights, width, matrix * way.unpacks, matrix * way.converts + loading_bytes(job, dtype)
+        context.entry,
+        weights,
+        width,
+        matrix * weight_format.unpacks,
+        matrix * weight_format.converts + loading_bytes(context, dtype),
     )
 
 
-def loading_bytes(job: Job, dtype: str) -> int:
+def loading_bytes(context: LoadContext, dtype: str) -> int:
     """Beside the weights that are in place already."""
-    if _is_read_whole(job):
-        return job.entry.size
-    blocks = float_weights(job.checkpoint, dtype).blocks
-    return max(blocks, default=0) if has_experts(job.checkpoint) else 0
+    if _is_read_whole(context):
+        return context.entry.size
+    blocks = float_weights(context.checkpoint, dtype).blocks
+    return max(blocks, default=0) if has_experts(context.checkpoint) else 0
 
 
-def converted_bytes(job: Job, dtype: str) -> int:
+def converted_bytes(context: LoadContext, dtype: str) -> int:
     """What has to be written anew before blocks can be streamed in this type."""
-    checkpoint = job.checkpoint
-    as_stored = job.entry.precision == dtype and not has_experts(checkpoint) and not _is_read_whole(job)
+    checkpoint = context.checkpoint
+    as_stored = context.entry.precision == dtype and not has_experts(checkpoint) and not _is_read_whole(context)
     return 0 if as_stored else sum(float_weights(checkpoint, dtype).blocks)
 
 
-def _is_read_whole(job: Job) -> bool:
+def _is_read_whole(context: LoadContext) -> bool:
     """torch's format of before 1.6."""
-    return job.entry.format == "pytorch" and any(first_bytes(path, 2) != b"PK" for path in job.entry.files[:1])
+    return context.entry.format == "pytorch" and any(first_bytes(path, 2) != b"PK" for path in context.entry.files[:1])

@@ -85,10 +85,10 @@ def torch_footprint(
 
     def working(context: int, on_gpu: bool) -> int:
         step = min(context, GPU_STEP if on_gpu else CPU_STEP)
-        activations = step * (3 * shape.inner + 8 * shape.width) * (value_bytes if on_gpu else 4)
+        activations = step * (3 * shape.inner + 8 * shape.hidden_size) * (value_bytes if on_gpu else 4)
         # One layer's cache is copied as it grows, and repeated for each query head. Then there is the mask.
-        attention = context * (entry.cache_values_per_token // max(1, entry.layers) + 2 * shape.width + step)
-        return activations + attention * value_bytes + 8 * 4 * shape.vocabulary + extra + (64 if on_gpu else 24) * MIB
+        attention = context * (entry.cache_values_per_token // max(1, entry.layers) + 2 * shape.hidden_size + step)
+        return activations + attention * value_bytes + 8 * 4 * shape.vocab_size + extra + (64 if on_gpu else 24) * MIB
 
     return Footprint(weights, entry.cache_values_per_token * value_bytes, working, loading)
 
@@ -99,9 +99,11 @@ def ggml_footprint(entry: ModelEntry, weights: Weights, flash: str = "auto", cac
     def working(context: int, on_gpu: bool) -> int:
         step = min(context, GPU_STEP if on_gpu else CPU_STEP)
         # Room for a whole step's logits is set aside. In RAM it costs nothing until it is used.
-        values = max(3 * shape.inner + 4 * shape.width + context, shape.vocabulary + shape.width if on_gpu else 0)
-        scores = context * shape.width // 64 if flash == "off" else 0  # for every head, which is seldom narrower
-        return 4 * step * (values + scores) + 8 * 4 * shape.vocabulary + 8 * MIB
+        values = max(
+            3 * shape.inner + 4 * shape.hidden_size + context, shape.vocab_size + shape.hidden_size if on_gpu else 0
+        )
+        scores = context * shape.hidden_size // 64 if flash == "off" else 0  # for every head, which is seldom narrower
+        return 4 * step * (values + scores) + 8 * 4 * shape.vocab_size + 8 * MIB
 
     # Without flash attention only the keys can be quantized.
     pair = _CACHE_BYTES[cache_type] + _CACHE_BYTES["f16" if flash == "off" else cache_type]

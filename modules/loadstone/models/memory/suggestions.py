@@ -50,7 +50,7 @@ def suggest(hardware: Hardware) -> list[tuple[Known, str]]:
 
 
 def _where(known: Known, hardware: Hardware) -> str | None:
-    table = int(known.shape.vocabulary * known.shape.width * known.bits / 8)
+    table = int(known.shape.vocab_size * known.shape.hidden_size * known.bits / 8)
     weights = Weights((((known.size - 2 * table) // known.layers,),) * known.layers, 2 * table, table, table)
     entry = ModelEntry("", Path(), "gguf", shape=known.shape, cache_values_per_token=2 * known.layers * known.key_width)
     budget = make_budget(hardware, {}, GGML_PROGRAM, use_gpus=True)

@@ -4,7 +4,8 @@ import json
 import time
 from typing import Any, Literal
 
-from loadstone.engine.request import Delta, End, Request, TokenScore
+from loadstone.engine.events import Delta, End, TokenScore
+from loadstone.engine.request import Request
 from loadstone.errors import RemoteError
 from loadstone.models.catalog.entry import Served
 from loadstone.models.catalog.remotes import words_of

@@ -4,7 +4,8 @@ import hashlib
 from dataclasses import asdict
 from typing import Any
 
-from loadstone.engine.request import SWITCHED_BY, Request, Sampling
+from loadstone.engine.request import Request
+from loadstone.engine.sampling import SWITCHED_BY, Sampling
 from loadstone.errors import LoadstoneError
 from loadstone.models.catalog.entry import Served
 
@@ -31,7 +32,7 @@ def takes(served: Served, parameter: str) -> bool:
 
 def body_of(served: Served, request: Request) -> tuple[str, dict[str, Any]]:
     """The route, and what to post to it."""
-    if request.rows is not None:
+    if request.prompt_embeds is not None:
         raise cannot(served, "soft prompts")
     if request.echo and (request.logprobs is not None or not isinstance(request.source, str)):
         raise cannot(served, "echo with logprobs, or with token ids")

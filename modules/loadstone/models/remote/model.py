@@ -10,12 +10,13 @@ from dataclasses import replace
 
 import httpx2
 
-from loadstone.engine.request import Delta, End, Event, Failure, Request
+from loadstone.engine.events import Delta, End, Event, Failure
+from loadstone.engine.request import Request
 from loadstone.engine.runtime import RuntimeFacts
-from loadstone.engine.tokenizers.base import VocabularyFacts
+from loadstone.engine.tokenizers.base import TokenizerInfo
 from loadstone.errors import LoadstoneError, RemoteError
 from loadstone.models.catalog.remotes import client_options, refusal, unreachable
-from loadstone.models.model import Model, RemoteRecipe, Route
+from loadstone.models.model import LoadPlan, Model, RemoteConfig
 from loadstone.models.remote.chunks import Chunks
 from loadstone.models.remote.dialects import body_of, cannot
 from loadstone.people import acting
@@ -28,11 +29,15 @@ _LONGEST_LINE = 4 * MIB
 
 
 class RemoteModel(Model):
-    def __init__(self, route: Route) -> None:
-        assert isinstance(route.recipe, RemoteRecipe)
-        self.route, self._served, self._patience = route, route.recipe.served, route.recipe.patience
-        self.runtime = RuntimeFacts(self._served.remote.url, route.recipe.context_length, 0, 0, 0, 0)
-        self.vocabulary = VocabularyFacts({}, {}, frozenset(), None, False, None)
+    def __init__(self, load_plan: LoadPlan) -> None:
+        assert isinstance(load_plan.runtime_config, RemoteConfig)
+        self.load_plan, self._served, self._patience = (
+            load_plan,
+            load_plan.runtime_config.served,
+            load_plan.runtime_config.patience,
+        )
+        self.runtime = RuntimeFacts(self._served.remote.url, load_plan.runtime_config.context_length, 0, 0, 0, 0)
+        self.tokenizer = TokenizerInfo({}, {}, frozenset(), None, False, None)
         options = client_options(self._served.remote, self._patience)
         self._client = httpx2.AsyncClient(**options, limits=httpx2.Limits(max_connections=None))
         self._loop, self._lock = asyncio.new_event_loop(), threading.Lock()  # the lock guards `failure`
@@ -44,7 +49,7 @@ class RemoteModel(Model):
     def encode(self, text: str, most: int | None = None) -> tuple[int, ...]:
         raise cannot(self._served, "work that needs the model's tokenizer", "Use a local model.")
 
-    def adapt(self, route: Route) -> None:
+    def adapt(self, load_plan: LoadPlan) -> None:
         raise cannot(self._served, "a LoRA")
 
     def responds(self, timeout: float) -> bool:

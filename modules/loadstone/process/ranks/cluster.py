@@ -10,7 +10,7 @@ from functools import partial
 
 from loadstone import __version__
 from loadstone.errors import LoadError, LoadstoneError, WorkerError
-from loadstone.models.model import OnFailure, StartCrew
+from loadstone.process.ranks.group import OnFailure, StartRanks
 from loadstone.process.ranks.link import Link, Message, control_port
 from loadstone.settings import Launch, limit_hint
 from loadstone.tasks import Task
@@ -55,7 +55,7 @@ class Cluster:
                 self._changed.wait(0.2)
             return min((link.own_address for link in self._links.values()), key=lambda own: own.startswith("127."))
 
-    def prepare(self, order: Message, task: Task) -> StartCrew:
+    def prepare(self, order: Message, task: Task) -> StartRanks:
         """Each rank checks that it can carry out the order, while the current model still runs."""
         task.report("Asking the other ranks")
         for rank, answer in self._ask("check", order, task).items():

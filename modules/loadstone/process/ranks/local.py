@@ -1,22 +1,21 @@
 """Ranks in processes that this one starts."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 
 from loadstone.errors import LoadstoneError
-from loadstone.models.model import OnFailure
+from loadstone.process.child import Parent
 from loadstone.process.parent import Child
-from loadstone.runtimes.configs import TorchRecipe
+from loadstone.process.ranks.group import OnFailure
 
 
 class LocalRanks:
-    def __init__(self, recipes: Sequence[TorchRecipe], environment: Mapping[str, str], on_failure: OnFailure) -> None:
+    def __init__(
+        self, work: Mapping[int, Callable[[Parent], None]], environment: Mapping[str, str], on_failure: OnFailure
+    ) -> None:
+        """`work` is what each rank runs, by its number."""
         self._closed = False
-        self._children = [
-            Child(recipe.follow, f"rank {recipe.zero.rank}", environment=environment)
-            for recipe in recipes
-            if recipe.zero
-        ]
+        self._children = [Child(run, f"rank {rank}", environment=environment) for rank, run in work.items()]
         self.pids = [child.pid for child in self._children]
         for child in self._children:
             child.route_to(partial(self._hear, on_failure))

@@ -7,23 +7,21 @@ from collections.abc import Sequence
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import deepspeed
 import numpy as np
 import torch
 import torch.distributed as distributed
 
-from loadstone.engine.runtime import Rows, Span
+from loadstone.engine.runtime import FloatArray, Span
+from loadstone.runtimes.configs import TorchConfig, Zero
 from loadstone.runtimes.deepspeed.building import build_nvme_reader
 from loadstone.runtimes.torch.files import map_tensor
 from loadstone.runtimes.torch.loading import Builder
-from loadstone.runtimes.torch.meta_init import load_hollow
+from loadstone.runtimes.torch.meta_init import load_on_meta
 from loadstone.runtimes.torch.runtime import TorchRuntime
 from loadstone.tasks import Report
-
-if TYPE_CHECKING:
-    from loadstone.runtimes.configs import TorchRecipe, Zero
 
 _STEP_TIMEOUT = timedelta(minutes=10)  # a last resort: the server watches the ranks, and ends all if one goes
 _IDLE_TIMEOUT = timedelta(days=3650)
@@ -34,20 +32,20 @@ class ZeroRuntime(TorchRuntime):
 
     _mode = torch.no_grad  # DeepSpeed swaps tensors in and out of parameters, which inference mode forbids
 
-    def __init__(self, recipe: "TorchRecipe", report: Report) -> None:
-        assert recipe.zero is not None
-        self._zero, self._leading = recipe.zero, False
-        super().__init__(recipe, report)  # every rank makes its trial steps by itself
+    def __init__(self, runtime_config: TorchConfig, report: Report) -> None:
+        assert runtime_config.zero is not None
+        self._zero, self._leading = runtime_config.zero, False
+        super().__init__(runtime_config, report)  # every rank makes its trial steps by itself
         self._leading = self._zero.rank == 0 and self._zero.ranks > 1
-        self.facts = replace(self.facts, parks=False)  # every rank would need the copy, and memory is short
+        self.facts = replace(self.facts, swaps=False)  # every rank would need the copy, and memory is short
 
-    def run(self, spans: Sequence[Span]) -> list[Rows]:
+    def run(self, spans: Sequence[Span]) -> list[FloatArray]:
         self._tell("run", [(s.sequence, s.position, np.asarray(s.content).tolist(), s.logits) for s in spans])
         return super().run(spans)
 
-    def cut(self, sequence: int, length: int) -> int:
-        self._tell("cut", sequence, length)
-        return super().cut(sequence, length)
+    def truncate(self, sequence: int, length: int) -> int:
+        self._tell("truncate", sequence, length)
+        return super().truncate(sequence, length)
 
     def copy(self, source: int, target: int) -> None:
         self._tell("copy", source, target)
@@ -59,7 +57,7 @@ class ZeroRuntime(TorchRuntime):
             if verb == "run":
                 self.run([Span(number, at, _content(values), logits) for number, at, values, logits in arguments[0]])
             else:
-                {"cut": self.cut, "copy": self.copy}[verb](*arguments)
+                {"truncate": self.truncate, "copy": self.copy}[verb](*arguments)
 
     def _tell(self, *command: object) -> None:
         if self._leading:
@@ -72,14 +70,14 @@ class ZeroRuntime(TorchRuntime):
         distributed.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), 0, self._commands)
         return bytes(buffer)
 
-    def _load(self, recipe: "TorchRecipe", report: Report) -> tuple[Any, tuple[str, ...]]:
-        assert recipe.scratch is not None
-        zero, folder = self._zero, recipe.scratch / f"rank-{self._zero.rank}"
+    def _load(self, runtime_config: TorchConfig, report: Report) -> tuple[Any, tuple[str, ...]]:
+        assert runtime_config.scratch is not None
+        zero, folder = self._zero, runtime_config.scratch / f"rank-{self._zero.rank}"
         folder.mkdir()
         if zero.offload == "nvme":
             report("Building DeepSpeed's NVMe reader, which takes up to a minute the first time", None)
             build_nvme_reader()
-        hollow = load_hollow(Builder(recipe, self._dtype), folder, report)
+        hollow = load_on_meta(Builder(runtime_config, self._dtype), folder, report)
         report("Waiting for the other ranks", None)
         self._join(zero)
         report("Sharing out the weights", None)
@@ -128,7 +126,7 @@ class ZeroRuntime(TorchRuntime):
         deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False)
 
 
-def _content(values: list[Any]) -> Sequence[int] | Rows:
+def _content(values: list[Any]) -> Sequence[int] | FloatArray:
     return np.array(values, np.float32) if isinstance(values[0], list) else values
 
 

@@ -6,36 +6,34 @@ the cache or the activations are moved away between turns, each request has a pa
 
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from greenlet import getcurrent, greenlet
 from transformers.cache_utils import Cache
 
-from loadstone.engine.runtime import Rows, Span
+from loadstone.engine.runtime import FloatArray, Span
 from loadstone.errors import LoadError
+from loadstone.runtimes.configs import TorchConfig
 from loadstone.runtimes.flexgen.cache import ParkedCache
 from loadstone.runtimes.flexgen.weights import StreamedWeights
 from loadstone.runtimes.torch.files import map_file, write_tensor
 from loadstone.runtimes.torch.loading import Builder
-from loadstone.runtimes.torch.meta_init import load_hollow
+from loadstone.runtimes.torch.meta_init import load_on_meta
 from loadstone.runtimes.torch.modules import compute_elsewhere
 from loadstone.runtimes.torch.pool import Pool
 from loadstone.runtimes.torch.runtime import TorchRuntime
 from loadstone.tasks import Report
 
-if TYPE_CHECKING:
-    from loadstone.runtimes.configs import TorchRecipe
-
 
 class FlexgenRuntime(TorchRuntime):
     _sequences = 64
 
-    def _load(self, recipe: "TorchRecipe", report: Report) -> tuple[Any, tuple[str, ...]]:
-        assert recipe.policy is not None
-        assert recipe.scratch is not None
-        self._policy, self._scratch = recipe.policy, recipe.scratch
-        hollow = load_hollow(Builder(recipe, self._dtype), recipe.scratch, report)
+    def _load(self, runtime_config: TorchConfig, report: Report) -> tuple[Any, tuple[str, ...]]:
+        assert runtime_config.policy is not None
+        assert runtime_config.scratch is not None
+        self._policy, self._scratch = runtime_config.policy, runtime_config.scratch
+        hollow = load_on_meta(Builder(runtime_config, self._dtype), runtime_config.scratch, report)
         if not hollow.blocks:
             raise LoadError(f"{type(hollow.model).__name__} has no stack of layers to stream. Use another loader.")
         streamed = {name for block in hollow.blocks.values() for name in block}
@@ -46,8 +44,10 @@ class FlexgenRuntime(TorchRuntime):
         for name, tensor in (*hollow.model.named_parameters(), *hollow.model.named_buffers()):
             if name not in streamed and not (in_ram and tensor is table.weight):
                 tensor.data = tensor.data.to(self._device)
-        self._weights = StreamedWeights(hollow, recipe.policy, self._device, recipe.scratch, report)
-        self._parked = ParkedCache(recipe.policy.cache_tiers(len(hollow.blocks)), self._device, recipe.scratch)
+        self._weights = StreamedWeights(hollow, runtime_config.policy, self._device, runtime_config.scratch, report)
+        self._parked = ParkedCache(
+            runtime_config.policy.cache_tiers(len(hollow.blocks)), self._device, runtime_config.scratch
+        )
         self._turns: dict[greenlet, Span] = {}
         self._kept: dict[int, int] = {}  # for each sequence, how much of its cache the current pass started from
         for number, path in enumerate(hollow.blocks):
@@ -57,18 +57,18 @@ class FlexgenRuntime(TorchRuntime):
         return hollow.model, hollow.notes
 
     @torch.inference_mode()
-    def run(self, spans: Sequence[Span]) -> list[Rows]:
+    def run(self, spans: Sequence[Span]) -> list[FloatArray]:
         if self._pool and spans:
             self._turns = {greenlet(partial(self._pool.run, spans)): spans[0]}
-            together: list[Rows] = self._take_turns()[0]
+            together: list[FloatArray] = self._take_turns()[0]
             return together
         self._turns = {greenlet(partial(self._run, span)): span for span in spans}
         return self._take_turns()
 
-    def _make_pool(self, recipe: "TorchRecipe") -> Pool | None:
+    def _make_pool(self, runtime_config: TorchConfig) -> Pool | None:
         here = ("gpu", "cpu") if self._device.type == "cpu" else ("gpu",)
         stays = not self._parked.moves_anything and self._policy.activations in here
-        return super()._make_pool(recipe) if stays else None
+        return super()._make_pool(runtime_config) if stays else None
 
     def _take_turns(self) -> list[Any]:
         # Each is the number of the block that a pass waits for, or its logits.
@@ -79,8 +79,8 @@ class FlexgenRuntime(TorchRuntime):
         self._weights.leave()
         return [*outcomes.values()]
 
-    def cut(self, sequence: int, length: int) -> int:
-        if not (left := super().cut(sequence, length)):
+    def truncate(self, sequence: int, length: int) -> int:
+        if not (left := super().truncate(sequence, length)):
             self._parked.forget(sequence)
         return left
 

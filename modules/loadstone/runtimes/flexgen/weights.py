@@ -13,7 +13,7 @@ from loadstone.runtimes.flexgen.compression import compress, expand, padded_coun
 from loadstone.runtimes.flexgen.reading import BlockReader
 from loadstone.runtimes.placement import Policy, Tier, is_compressible
 from loadstone.runtimes.torch.files import map_tensor, read_tensor, write_tensor
-from loadstone.runtimes.torch.meta_init import Hollow
+from loadstone.runtimes.torch.meta_init import MetaModel
 from loadstone.tasks import Report
 
 _Fetched = tuple[list[torch.Tensor], Any]  # and the CUDA event after which they are there
@@ -28,7 +28,7 @@ class _Weight:
 
 
 class StreamedWeights:
-    def __init__(self, hollow: Hollow, policy: Policy, device: torch.device, scratch: Path, report: Report) -> None:
+    def __init__(self, hollow: MetaModel, policy: Policy, device: torch.device, scratch: Path, report: Report) -> None:
         self._policy, self._device, self._packed = policy, device, scratch / "compressed"
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._fetcher = ThreadPoolExecutor(1)

@@ -21,7 +21,7 @@ class RowBatch:
         self._scale = self._row_scale(model, architecture)
         # These abort the process when they are given rows.
         aborts = architecture == "graniteswitch" or (architecture in ("glm4", "glm4moe") and not is_mrope)
-        self.width = 0 if aborts else self._width
+        self.hidden_size = 0 if aborts else self._width
         self.batch = llama.llama_batch_init(size, self._input_width, 1)
         # llama_batch_init makes room for one position a row, and M-RoPE reads four. Other models read only the first.
         self._positions = np.zeros(_MROPE_SECTIONS * size, np.int32)

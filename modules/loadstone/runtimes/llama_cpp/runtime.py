@@ -6,20 +6,17 @@ import re
 import sys
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import llama_cpp as llama
 import numpy as np
 from numpy.typing import NDArray
 
-from loadstone.engine.runtime import CPU_STEP, GPU_STEP, Adapter, Rows, RuntimeFacts, Span
+from loadstone.engine.runtime import CPU_STEP, GPU_STEP, Adapter, FloatArray, RuntimeFacts, Span
 from loadstone.errors import LoadError, OutOfMemoryError
+from loadstone.runtimes.configs import LlamaCppConfig
 from loadstone.runtimes.llama_cpp.embeds import RowBatch
 from loadstone.runtimes.llama_cpp.threads import choose_threads
 from loadstone.tasks import Report
-
-if TYPE_CHECKING:
-    from loadstone.runtimes.configs import GgmlRecipe
 
 _SEQUENCES = 32  # they share the context, and cost nothing else
 _RECURRENT_SEQUENCES = 8  # each has a state of its own
@@ -30,61 +27,65 @@ _BYTES = ctypes.POINTER(ctypes.c_uint8)
 _WARNING, _ERROR = 3, 4  # ggml.h's levels; the binding's own table is out of date
 
 
-class GgmlRuntime:
-    def __init__(self, recipe: "GgmlRecipe", report: Report) -> None:
+class LlamaCppRuntime:
+    def __init__(self, runtime_config: LlamaCppConfig, report: Report) -> None:
         self._errors: list[str] = []
         self._log = llama.llama_log_callback(self._on_log)  # kept, because C holds only its address
         llama.llama_log_set(self._log, ctypes.c_void_p(0))
         llama.llama_backend_init()
-        on_gpu = recipe.gpu_layers != 0
+        on_gpu = runtime_config.gpu_layers != 0
         step = GPU_STEP if on_gpu else CPU_STEP
-        self.model = self._load(recipe, report)
+        self.model = self._load(runtime_config, report)
 
         settings = llama.llama_context_default_params()
-        settings.n_ctx = recipe.context_length
+        settings.n_ctx = runtime_config.context_length
         settings.n_batch = settings.n_ubatch = step
         recurrent = llama.llama_model_is_recurrent(self.model) or llama.llama_model_is_hybrid(self.model)
-        settings.n_seq_max = _RECURRENT_SEQUENCES if recurrent else min(_SEQUENCES, recipe.context_length)
-        settings.flash_attn_type = _FLASH_ATTENTION[recipe.flash_attention]
-        settings.type_k = _CACHE_TYPES[recipe.cache_type]
+        settings.n_seq_max = _RECURRENT_SEQUENCES if recurrent else min(_SEQUENCES, runtime_config.context_length)
+        settings.flash_attn_type = _FLASH_ATTENTION[runtime_config.flash_attention]
+        settings.type_k = _CACHE_TYPES[runtime_config.cache_type]
         # Only flash attention reads quantized values.
-        settings.type_v = _CACHE_TYPES["f16" if recipe.flash_attention == "off" else recipe.cache_type]
+        settings.type_v = _CACHE_TYPES["f16" if runtime_config.flash_attention == "off" else runtime_config.cache_type]
         settings.kv_unified = True  # one pool, so that a single request can use all of the context
         settings.swa_full = True  # keeps what a sliding window has passed, so that a chat can be cut back
-        settings.n_threads = settings.n_threads_batch = recipe.threads
+        settings.n_threads = settings.n_threads_batch = runtime_config.threads
         settings.offload_kqv = settings.op_offload = on_gpu
         context = llama.llama_init_from_model(self.model, settings)
         if not context:
             raise self._failure(
-                f"llama.cpp could not set up a context of {recipe.context_length:,} tokens: {self._said()} "
-                + ("Lower context_length or gpu_layers." if recipe.cache_type == "f16" else "Unset cache_type.")
+                f"llama.cpp could not set up a context of {runtime_config.context_length:,} tokens: {self._said()} "
+                + ("Lower context_length or gpu_layers." if runtime_config.cache_type == "f16" else "Unset cache_type.")
             )
         self._context, self._memory = context, llama.llama_get_memory(context)
-        self._threads = self._most_threads = recipe.threads
+        self._threads = self._most_threads = runtime_config.threads
         # A GPU's steps are not over when llama_decode returns, and a disk's take what the disk takes.
-        chooses = recipe.may_use_fewer_threads and recipe.threads > 1 and not (on_gpu or recipe.from_disk)
-        self._chooser = choose_threads(recipe.threads) if chooses else None
+        chooses = (
+            runtime_config.may_use_fewer_threads
+            and runtime_config.threads > 1
+            and not (on_gpu or runtime_config.from_disk)
+        )
+        self._chooser = choose_threads(runtime_config.threads) if chooses else None
         if self._chooser:
             next(self._chooser)
         self._window = llama.llama_model_n_swa(self.model)
         self._token_batch, self._row_batch = llama.llama_batch_init(step, 0, 1), RowBatch(self.model, step)
         self.facts = RuntimeFacts(
-            device=recipe.device,
-            context_length=recipe.context_length,
+            device=runtime_config.device,
+            context_length=runtime_config.context_length,
             sequences=settings.n_seq_max,
             recurrent=recurrent,
-            checks_guesses=not recurrent,
-            parks=not recurrent,
+            verifies_drafts=not recurrent,
+            swaps=not recurrent,
             step_tokens=min(step, llama.llama_n_batch(context)),
-            vocabulary_size=llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(self.model)),
-            width=self._row_batch.width,
+            vocab_size=llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(self.model)),
+            hidden_size=self._row_batch.hidden_size,
         )
         self._adapter: llama.llama_adapter_lora_p | None = None
         # Pages the weights in now, and shows a model that cannot run before it is called loaded.
         self.run([Span(0, 0, [0], 1)])
-        self.cut(0, 0)
+        self.truncate(0, 0)
 
-    def run(self, spans: Sequence[Span]) -> list[Rows]:
+    def run(self, spans: Sequence[Span]) -> list[FloatArray]:
         # A llama_batch holds ids or rows, never both.
         rows = [span for span in spans if isinstance(span.content, np.ndarray)]
         tokens = [span for span in spans if not isinstance(span.content, np.ndarray)]
@@ -93,7 +94,7 @@ class GgmlRuntime:
         logits = self._decode(self._row_batch.batch, rows) | self._decode(self._token_batch, tokens)
         return [logits[span.sequence] for span in spans]
 
-    def cut(self, sequence: int, length: int) -> int:
+    def truncate(self, sequence: int, length: int) -> int:
         if length and llama.llama_memory_seq_rm(self._memory, sequence, length, -1):
             # Cells behind a sliding window may have been given to another sequence.
             oldest = llama.llama_memory_seq_pos_min(self._memory, sequence)
@@ -132,7 +133,7 @@ class GgmlRuntime:
             llama.llama_adapter_lora_free(self._adapter)
         self._adapter = loaded
 
-    def _decode(self, batch: llama.llama_batch, spans: Sequence[Span]) -> dict[int, Rows]:
+    def _decode(self, batch: llama.llama_batch, spans: Sequence[Span]) -> dict[int, FloatArray]:
         if not spans:
             return {}
         index = 0
@@ -153,7 +154,7 @@ class GgmlRuntime:
         if self._chooser and index == 1:
             self._use_threads(self._chooser.send(time.perf_counter() - started))
         wanted = sum(span.logits for span in spans)
-        logits = np.empty((wanted, self.facts.vocabulary_size), np.float32)
+        logits = np.empty((wanted, self.facts.vocab_size), np.float32)
         if wanted:  # the rows come in the order of the batch
             ctypes.memmove(logits.ctypes.data, llama.llama_get_logits(self._context), logits.nbytes)
         results, start = {}, 0
@@ -167,25 +168,25 @@ class GgmlRuntime:
             self._threads = count
             llama.llama_set_n_threads(self._context, count, self._most_threads)
 
-    def _load(self, recipe: "GgmlRecipe", report: Report) -> llama.llama_model_p:
+    def _load(self, runtime_config: LlamaCppConfig, report: Report) -> llama.llama_model_p:
         def on_progress(fraction: float, _: object) -> bool:
             report("Reading the weights", fraction)
             return True
 
         settings = llama.llama_model_default_params()
-        settings.n_gpu_layers = recipe.gpu_layers
-        if recipe.gpu_split:
-            self._split = (ctypes.c_float * llama.llama_max_devices())(*recipe.gpu_split)
+        settings.n_gpu_layers = runtime_config.gpu_layers
+        if runtime_config.gpu_split:
+            self._split = (ctypes.c_float * llama.llama_max_devices())(*runtime_config.gpu_split)
             settings.tensor_split = self._split
-        if recipe.from_disk:
+        if runtime_config.from_disk:
             settings.use_extra_bufts = False  # those are rearranged copies, which cannot be read again from the file
-        if recipe.copy_weights:
+        if runtime_config.copy_weights:
             settings.load_mode = llama.LLAMA_LOAD_MODE_NONE
         settings.progress_callback = progress = llama.llama_progress_callback(on_progress)
         self._progress = progress
-        model = llama.llama_model_load_from_file(os.fsencode(recipe.path), settings)
+        model = llama.llama_model_load_from_file(os.fsencode(runtime_config.path), settings)
         if not model:
-            raise self._failure(f"llama.cpp cannot load {recipe.path.name}: {self._said()}")
+            raise self._failure(f"llama.cpp cannot load {runtime_config.path.name}: {self._said()}")
         return model
 
     def _failure(self, message: str) -> LoadError:

@@ -6,19 +6,19 @@ from pathlib import Path
 
 import llama_cpp as llama
 
-from loadstone.engine.tokenizers.base import Vocabulary, VocabularyFacts
+from loadstone.engine.tokenizers.base import Tokenizer, TokenizerInfo
 from loadstone.errors import LoadError
 
 
-def read_vocabulary(path: Path) -> Vocabulary:
+def read_tokenizer(path: Path) -> Tokenizer:
     settings = llama.llama_model_default_params()
     settings.vocab_only = True
     if not (model := llama.llama_model_load_from_file(os.fsencode(path), settings)):
         raise LoadError(f"llama.cpp cannot read the tokenizer in {path.name}. Load the model to see why.")
-    return GgmlVocabulary(model)
+    return GgufTokenizer(model)
 
 
-class GgmlVocabulary(Vocabulary):
+class GgufTokenizer(Tokenizer):
     def __init__(self, model: llama.llama_model_p) -> None:
         self._vocabulary = vocabulary = llama.llama_model_get_vocab(model)
         tokens = range(llama.llama_vocab_n_tokens(vocabulary))
@@ -26,7 +26,7 @@ class GgmlVocabulary(Vocabulary):
         named = {"bos_token": bos, "eos_token": llama.llama_vocab_eos(vocabulary)}
         template = llama.llama_model_chat_template(model, None)
         is_world = llama.llama_vocab_type(vocabulary) == llama.LLAMA_VOCAB_TYPE_RWKV
-        self.facts = VocabularyFacts(
+        self.facts = TokenizerInfo(
             control_tokens={self._spelling(t): t for t in tokens if llama.llama_vocab_is_control(vocabulary, t)},
             named_tokens={name: self._spelling(token) for name, token in named.items() if token in tokens},
             end_tokens=frozenset(token for token in tokens if llama.llama_vocab_is_eog(vocabulary, token)),

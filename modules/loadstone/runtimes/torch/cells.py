@@ -33,7 +33,7 @@ class Cells:
         self._of[sequence] = np.concatenate([own, new])
         return new
 
-    def cut(self, sequence: int, length: int) -> None:
+    def truncate(self, sequence: int, length: int) -> None:
         own = self.of(sequence)
         self._users[own[length:]] -= 1
         self._of[sequence] = own[:length]

@@ -5,7 +5,7 @@ import logging
 import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import torch
 import transformers.modeling_utils  # noqa: F401 (the slow part of transformers, which would otherwise come later)
@@ -18,15 +18,13 @@ from loadstone.extension.script import Script, ScriptLoadError, describe, extens
 from loadstone.formats.extents import Extent, locate
 from loadstone.formats.weight_files import reads_in_place
 from loadstone.formats.weights import load_torch_file
+from loadstone.runtimes.configs import TorchConfig
 from loadstone.runtimes.placement import Place
 from loadstone.runtimes.torch.files import Deferred, read_tensor
 from loadstone.runtimes.torch.modules import device_map, parameter_blocks
 from loadstone.runtimes.torch.packed import load_packed
 from loadstone.tasks import Report
 from loadstone.units import format_names
-
-if TYPE_CHECKING:
-    from loadstone.runtimes.configs import TorchRecipe
 
 
 class DeviceWish(Protocol):
@@ -38,9 +36,9 @@ class DeviceWish(Protocol):
     def cpu_dtype(self) -> str: ...
 
 
-def choose_device(recipe: DeviceWish, planned: Place = "cpu") -> tuple[torch.device, str, tuple[str, ...]]:
+def choose_device(runtime_config: DeviceWish, planned: Place = "cpu") -> tuple[torch.device, str, tuple[str, ...]]:
     """The device, its name for people, and anything that they should know about the choice."""
-    if recipe.device != "cpu":
+    if runtime_config.device != "cpu":
         if torch.cuda.is_available():  # ROCm builds answer here too
             index = planned
             if not isinstance(index, int) or index >= torch.cuda.device_count():
@@ -50,31 +48,37 @@ def choose_device(recipe: DeviceWish, planned: Place = "cpu") -> tuple[torch.dev
         if torch.backends.mps.is_available():
             return torch.device("mps"), "Apple GPU (MPS)", ()
     why = (
-        f"PyTorch {torch.__version__} cannot use the {recipe.expected_gpu}. Update the driver, or install the "
+        f"PyTorch {torch.__version__} cannot use the {runtime_config.expected_gpu}. Update the driver, or install the "
         "PyTorch build for this card."
-        if recipe.expected_gpu
+        if runtime_config.expected_gpu
         else "PyTorch finds no GPU here. Set device to auto or cpu."
     )
-    if recipe.device == "gpu":
+    if runtime_config.device == "gpu":
         raise LoadError(why)
-    unplanned = recipe.device == "auto" and recipe.expected_gpu
-    return torch.device("cpu"), "CPU", (f"It runs on the CPU, in {recipe.cpu_dtype}: {why}",) if unplanned else ()
+    unplanned = runtime_config.device == "auto" and runtime_config.expected_gpu
+    return (
+        torch.device("cpu"),
+        "CPU",
+        (f"It runs on the CPU, in {runtime_config.cpu_dtype}: {why}",) if unplanned else (),
+    )
 
 
 def load_model(
-    recipe: "TorchRecipe", device: torch.device, dtype: torch.dtype, report: Report
+    runtime_config: TorchConfig, device: torch.device, dtype: torch.dtype, report: Report
 ) -> tuple[Any, tuple[str, ...]]:
-    if recipe.custom:
-        return _from_extension(*recipe.custom, ModelFiles(recipe.folder, str(device), dtype)), ()
-    builder, notes = Builder(recipe, dtype), tuple[str, ...]()
-    places = _places(recipe, builder, device)
-    if recipe.checkpoint.packed:
+    if runtime_config.custom:
+        return _from_extension(*runtime_config.custom, ModelFiles(runtime_config.folder, str(device), dtype)), ()
+    builder, notes = Builder(runtime_config, dtype), tuple[str, ...]()
+    places = _places(runtime_config, builder, device)
+    if runtime_config.checkpoint.packed:
         build = partial(builder.build, "cpu")
-        model, unused, notes = load_packed(recipe, builder.skeleton(), build, device, places, dtype, report)
+        model, unused, notes = load_packed(runtime_config, builder.skeleton(), build, device, places, dtype, report)
     elif places:
         # Given the folder, accelerate reads blocks on disk from the model's own files. Otherwise it copies them.
         state = (
-            None if "disk" in places.values() and reads_in_place(recipe.entry_file, recipe.folder) else builder.state()
+            None
+            if "disk" in places.values() and reads_in_place(runtime_config.entry_file, runtime_config.folder)
+            else builder.state()
         )
         model, unused = builder.build(device_map(builder.skeleton(), places, device), state)
         for parameter in model.parameters() if state is None else ():
@@ -94,9 +98,9 @@ def _from_extension(script: Script, loader: str, files: ModelFiles) -> Any:
         raise ScriptLoadError(f"The extension {script.name} failed in its loader: {describe(error)}") from None
 
 
-def _places(recipe: "TorchRecipe", builder: "Builder", device: torch.device) -> dict[str, Place]:
+def _places(runtime_config: TorchConfig, builder: "Builder", device: torch.device) -> dict[str, Place]:
     """Each block's, by its path. Empty if all is on one device."""
-    if not (planned := recipe.placement.blocks):
+    if not (planned := runtime_config.placement.blocks):
         return {}
     if device.type == "cpu":  # as planned, or because the GPU turned out to be unusable
         planned = tuple(place if place == "disk" else "cpu" for place in planned)
@@ -105,12 +109,12 @@ def _places(recipe: "TorchRecipe", builder: "Builder", device: torch.device) -> 
 
 
 class Builder:
-    def __init__(self, recipe: "TorchRecipe", dtype: torch.dtype) -> None:
+    def __init__(self, runtime_config: TorchConfig, dtype: torch.dtype) -> None:
         # bitsandbytes says the same thing at every matrix product: that it casts the input.
         logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
         warnings.filterwarnings("ignore", module="bitsandbytes")
-        self._recipe, self._dtype = recipe, dtype
-        self._class, self._config = _class_and_config(recipe)
+        self._runtime_config, self._dtype = runtime_config, dtype
+        self._class, self._config = _class_and_config(runtime_config)
 
     def skeleton(self) -> Any:
         with torch.device("meta"):
@@ -118,7 +122,7 @@ class Builder:
 
     def state(self, read: Callable[[Extent], torch.Tensor] = read_tensor) -> dict[str, Any]:
         """Each tensor is read when its turn comes. A mapped file would stay in memory beside what is made of it."""
-        tensors = self._recipe.checkpoint.tensors
+        tensors = self._runtime_config.checkpoint.tensors
         extents = locate(tensors)
         others = dict.fromkeys(info.path for name, info in tensors.items() if name not in extents)
         state = {name: tensor for path in others for name, tensor in load_torch_file(path).items()}
@@ -126,19 +130,19 @@ class Builder:
 
     def build(self, where: object, state: object) -> tuple[Any, set[str]]:
         """On a device or a device map. Also returns the names that the model had no place for."""
-        recipe = self._recipe
+        runtime_config = self._runtime_config
         options: dict[str, Any] = {} if state is None else {"state_dict": state}
-        if recipe.bitsandbytes:
+        if runtime_config.bitsandbytes:
             options["quantization_config"] = BitsAndBytesConfig(
-                **recipe.bitsandbytes, bnb_4bit_compute_dtype=self._dtype,
+                **runtime_config.bitsandbytes, bnb_4bit_compute_dtype=self._dtype,
                 llm_int8_enable_fp32_cpu_offload=isinstance(where, dict),  # blocks off the GPU stay floats
             )  # fmt: skip
         model, outcome = self._class.from_pretrained(
-            recipe.folder if state is None else None,
+            runtime_config.folder if state is None else None,
             config=self._config,
             dtype=self._dtype,
             device_map=where if isinstance(where, dict) else {"": where},
-            offload_folder=recipe.scratch,
+            offload_folder=runtime_config.scratch,
             generation_config=GenerationConfig(),  # sampling is ours
             use_kernels=False,  # on a GPU it would otherwise look for code to fetch from the hub
             output_loading_info=True,
@@ -147,29 +151,29 @@ class Builder:
         )
         # transformers fills such gaps with random numbers and carries on.
         if missing := sorted(outcome["missing_keys"]):
-            raise LoadError(f"{recipe.checkpoint.lacks(missing)} Download the model again.")
+            raise LoadError(f"{runtime_config.checkpoint.lacks(missing)} Download the model again.")
         if mismatched := sorted(key for key, *_ in outcome["mismatched_keys"]):
             raise LoadError(
-                f"config.json calls for other shapes than {recipe.entry_file.name} has "
+                f"config.json calls for other shapes than {runtime_config.entry_file.name} has "
                 f"({format_names(mismatched, 3)}). Use the config.json that came with these weights."
             )
         return model, set(outcome["unexpected_keys"])
 
     def notes_on(self, unused: set[str]) -> tuple[str, ...]:
         surplus = f"config.json has no place for these tensors: {format_names(sorted(unused), 3)}."
-        if unused and self._recipe.strict:
+        if unused and self._runtime_config.strict:
             raise LoadError(f"{surplus} Use the config.json, or the base model, that goes with these weights.")
         return (surplus,) if unused else ()
 
 
-def _class_and_config(recipe: "TorchRecipe") -> tuple[Any, Any]:
-    stored = _with_special_floats(recipe.checkpoint.config)
+def _class_and_config(runtime_config: TorchConfig) -> tuple[Any, Any]:
+    stored = _with_special_floats(runtime_config.checkpoint.config)
     kind, own_code = stored.get("model_type"), stored.get("auto_map") or {}
     config_class = CONFIG_MAPPING[kind] if kind in CONFIG_MAPPING else None  # noqa: SIM401 (its `get` finds nothing)
-    if recipe.trust_remote_code and "AutoModelForCausalLM" in own_code:
-        model_class = get_class_from_dynamic_module(own_code["AutoModelForCausalLM"], recipe.folder)
+    if runtime_config.trust_remote_code and "AutoModelForCausalLM" in own_code:
+        model_class = get_class_from_dynamic_module(own_code["AutoModelForCausalLM"], runtime_config.folder)
         if "AutoConfig" in own_code:
-            config_class = get_class_from_dynamic_module(own_code["AutoConfig"], recipe.folder)
+            config_class = get_class_from_dynamic_module(own_code["AutoConfig"], runtime_config.folder)
         return model_class, (config_class or model_class.config_class).from_dict(dict(stored))
     if config_class is None or config_class not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise LoadError(

@@ -2,17 +2,17 @@
 
 from collections.abc import Sequence
 
-from loadstone.engine.runtime import Rows, Span
+from loadstone.engine.runtime import FloatArray, Span
 
 
-class Rereading:
+class LongRope:
     """Remembers each sequence's input up to that length, so that all of it can be read again on passing it."""
 
     def __init__(self, original_length: int) -> None:
         self._length = original_length
         self._inputs: dict[int, list[Span]] = {}
 
-    def record(self, span: Span) -> list[Sequence[int] | Rows] | None:
+    def record(self, span: Span) -> list[Sequence[int] | FloatArray] | None:
         """The sequence's whole input, if this is the span that passes the length."""
         if span.position > self._length:
             return None

@@ -19,14 +19,14 @@ from loadstone.tasks import Report
 
 
 @dataclass(frozen=True)
-class Hollow:
+class MetaModel:
     model: Any
     blocks: dict[str, dict[str, Extent]]  # each block's path, and its parameters by their paths in the model
     converted: Path  # holds those that the model's own files do not, if there are any
     notes: tuple[str, ...]
 
 
-def load_hollow(builder: Builder, scratch: Path, report: Report) -> Hollow:
+def load_on_meta(builder: Builder, scratch: Path, report: Report) -> MetaModel:
     """transformers renames, fuses and casts as it always does. A tensor that it changed is written to `scratch`."""
     allow_many_mappings()
     os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # or its threads would read every tensor ahead
@@ -47,7 +47,7 @@ def load_hollow(builder: Builder, scratch: Path, report: Report) -> Hollow:
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, buffer.clone())
-    return Hollow(model.eval().requires_grad_(False), found, converted, builder.notes_on(unused))
+    return MetaModel(model.eval().requires_grad_(False), found, converted, builder.notes_on(unused))
 
 
 def _kind(model: Any, path: str) -> tuple[type, str, torch.Size]:

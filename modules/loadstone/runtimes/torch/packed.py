@@ -6,7 +6,7 @@ or stand-ins for them that take no memory, and the kernels are swapped in afterw
 
 from collections.abc import Callable, Mapping
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,39 +15,39 @@ from loadstone.errors import LoadError
 from loadstone.formats.packed.reading import read_codes, read_grid
 from loadstone.formats.weights import WeightReader, list_tensors
 from loadstone.imports import quick_imports
+from loadstone.runtimes.configs import TorchConfig
 from loadstone.runtimes.placement import Place
 from loadstone.runtimes.torch.modules import ModuleIndex, compute_elsewhere, linear_shape
 from loadstone.runtimes.torch.unpacking import Unpackers
 from loadstone.tasks import Report
-
-if TYPE_CHECKING:
-    from loadstone.runtimes.configs import TorchRecipe
 
 # From a state dict to a model on the CPU, and the names that the model had no place for.
 Build = Callable[[dict[str, torch.Tensor]], tuple[Any, set[str]]]
 
 
 def load_packed(
-    recipe: "TorchRecipe", skeleton: Any, build: Build, device: torch.device, places: Mapping[str, Place],
+    runtime_config: TorchConfig, skeleton: Any, build: Build, device: torch.device, places: Mapping[str, Place],
     dtype: torch.dtype, report: Report,
 ) -> tuple[Any, set[str], tuple[str, ...]]:  # fmt: skip
     """The model, the tensors that it did not use, and notes. A block's packed layers compute where `places` says."""
-    checkpoint, index = recipe.checkpoint, ModuleIndex(skeleton)
-    reader = WeightReader({**checkpoint.tensors, **list_tensors([recipe.rewritten] if recipe.rewritten else [])})
+    checkpoint, index = runtime_config.checkpoint, ModuleIndex(skeleton)
+    reader = WeightReader(
+        {**checkpoint.tensors, **list_tensors([runtime_config.rewritten] if runtime_config.rewritten else [])}
+    )
     state = {name: stored_tensor(reader, name, dtype) for name in checkpoint.plain}
     divisors = {name: state.pop(name) for name in list(state) if name.endswith(".scales")}
     swaps, homes = {}, {}
 
     @cache
     def kernels_on(home: torch.device) -> Any:
-        if not recipe.kernels:
-            return Unpackers(reader, home) if recipe.unpack_on_use else None
+        if not runtime_config.kernels:
+            return Unpackers(reader, home) if runtime_config.unpack_on_use else None
         with quick_imports():
             from loadstone.runtimes.torch.kernels import Kernels
         return Kernels(reader, home, dtype_on(home))
 
     def dtype_on(home: torch.device) -> torch.dtype:
-        return dtype if home.type == device.type else getattr(torch, recipe.cpu_dtype)
+        return dtype if home.type == device.type else getattr(torch, runtime_config.cpu_dtype)
 
     for done, (name, layer) in enumerate(checkpoint.packed.items()):
         report("Reading the weights", done / len(checkpoint.packed))

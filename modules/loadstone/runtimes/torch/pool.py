@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from transformers import AttentionInterface, DynamicCache
 
-from loadstone.engine.runtime import Rows, Span
+from loadstone.engine.runtime import FloatArray, Span
 from loadstone.runtimes.torch.attention import Layout, SharedAttention
 from loadstone.runtimes.torch.cells import Cells
 from loadstone.runtimes.torch.graphs import Graphs
@@ -57,19 +57,19 @@ class Pool:
         AttentionInterface.register(name := f"loadstone_{id(self)}", self._attention)
         model.config._attn_implementation = name
 
-    def run(self, spans: Sequence[Span]) -> list[Rows]:
+    def run(self, spans: Sequence[Span]) -> list[FloatArray]:
         results, finite = self._run(spans, exact=False) if spans else ([], True)
         if finite:
             return results
         # One text that overflows must not spoil the others, whose masks do not hide its NaNs.
         for span in spans:
-            self.cut(span.sequence, span.position)
+            self.truncate(span.sequence, span.position)
         for part in (part for layer in self._attention.layers.values() for part in layer):
             part.index_fill_(2, torch.from_numpy(self._cells.free).to(part.device), 0)
         return [self._run([span], exact=True)[0][0] for span in spans]
 
-    def cut(self, sequence: int, length: int) -> int:
-        self._cells.cut(sequence, length)
+    def truncate(self, sequence: int, length: int) -> int:
+        self._cells.truncate(sequence, length)
         return length
 
     def copy(self, source: int, target: int) -> None:
@@ -94,7 +94,7 @@ class Pool:
                 part.index_copy_(2, cells.to(part.device), saved.to(part.device))
         return True
 
-    def _run(self, spans: Sequence[Span], *, exact: bool) -> tuple[list[Rows], bool]:
+    def _run(self, spans: Sequence[Span], *, exact: bool) -> tuple[list[FloatArray], bool]:
         """Also whether it met no NaN. One in the cache reaches every row, so a single row tells."""
         written = np.concatenate([self._cells.extend(span.sequence, len(span.content)) for span in spans])
         positions = np.concatenate([np.arange(span.position, span.position + len(span.content)) for span in spans])

@@ -2,6 +2,7 @@
 
 import transformers.models.llama.modeling_llama  # noqa: F401
 
+import loadstone.engine.worker
 import loadstone.runtimes.torch.runtime  # noqa: F401
 from loadstone.files import decode_text
 

@@ -3,27 +3,24 @@
 import copy
 import inspect
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from transformers.cache_utils import Cache, LinearAttentionCacheLayerMixin
 
-from loadstone.engine.runtime import CPU_STEP, GPU_STEP, Adapter, Rows, RuntimeFacts, Snapshot, Span
+from loadstone.engine.runtime import CPU_STEP, GPU_STEP, Adapter, FloatArray, RuntimeFacts, Snapshot, Span
 from loadstone.errors import LoadError
+from loadstone.runtimes.configs import TorchConfig
 from loadstone.runtimes.torch.embeds import MixedInput
 from loadstone.runtimes.torch.fusing import fuse_small_steps
 from loadstone.runtimes.torch.loading import choose_device, load_model
-from loadstone.runtimes.torch.longrope import Rereading
+from loadstone.runtimes.torch.longrope import LongRope
 from loadstone.runtimes.torch.lora import attach_lora
 from loadstone.runtimes.torch.modules import cache_argument
 from loadstone.runtimes.torch.pool import Pool, can_pool
 from loadstone.runtimes.torch.products import tune_products
 from loadstone.tasks import Report
-
-if TYPE_CHECKING:
-    from loadstone.runtimes.configs import TorchRecipe
-
 
 _POOLED_SEQUENCES = 32
 
@@ -38,13 +35,13 @@ class TorchRuntime:
     _sequences = 8
     _mode = torch.inference_mode
 
-    def __init__(self, recipe: "TorchRecipe", report: Report) -> None:
-        torch.set_num_threads(recipe.threads)
-        self._device, device_name, device_notes = choose_device(recipe, recipe.placement.main)
+    def __init__(self, runtime_config: TorchConfig, report: Report) -> None:
+        torch.set_num_threads(runtime_config.threads)
+        self._device, device_name, device_notes = choose_device(runtime_config, runtime_config.placement.main)
         report("Reading the weights", None)
-        self._dtype = getattr(torch, recipe.cpu_dtype if self._device.type == "cpu" else recipe.dtype)
-        self._model, model_notes = self._load(recipe, report)
-        if not recipe.custom:  # an extension's model may have layers of its own, which must run as they are
+        self._dtype = getattr(torch, runtime_config.cpu_dtype if self._device.type == "cpu" else runtime_config.dtype)
+        self._model, model_notes = self._load(runtime_config, report)
+        if not runtime_config.custom:  # an extension's model may have layers of its own, which must run as they are
             if self._device.type == "cpu":
                 tune_products(self._model, self._dtype)
             fuse_small_steps(self._model)
@@ -56,9 +53,9 @@ class TorchRuntime:
         self._one_at_a_time = False
         rope = getattr(self._model.config.get_text_config(), "rope_parameters", None) or {}
         is_long = rope.get("rope_type") == "longrope"
-        self._rereading = Rereading(rope["original_max_position_embeddings"]) if is_long else None
-        self._pool = self._make_pool(recipe) if can_pool(self._model) and not recipe.custom else None
-        if recipe.cache_ranges and not self._pool:
+        self._longrope = LongRope(rope["original_max_position_embeddings"]) if is_long else None
+        self._pool = self._make_pool(runtime_config) if can_pool(self._model) and not runtime_config.custom else None
+        if runtime_config.cache_ranges and not self._pool:
             kind = self._model.config.model_type
             raise LoadError(f"A model of the type {kind} keeps a cache of its own. Switch cache_8bit off.")
         # Shows a model that cannot run before it is called loaded.
@@ -67,29 +64,30 @@ class TorchRuntime:
             (logits,) = self.run([Span(0, 0, [0], 1)])
         self._recurrent = not self._pool and _is_recurrent(self._caches[0])
         can_go_back = bool(self._pool) or not (self._recurrent or is_long or any(self._caches[0].is_sliding))
-        self.cut(0, 0)
+        self.truncate(0, 0)
         self._one_at_a_time = self._recurrent and self._forgets_before_a_span()
         self.facts = RuntimeFacts(
-            device=device_name + recipe.beside,
-            context_length=recipe.context_length,
+            device=device_name + runtime_config.beside,
+            context_length=runtime_config.context_length,
             sequences=max(self._sequences, _POOLED_SEQUENCES if self._pool else 0),
             recurrent=self._recurrent,
-            checks_guesses=can_go_back and rope.get("rope_type") != "dynamic",
-            parks=bool(self._pool),
+            verifies_drafts=can_go_back and rope.get("rope_type") != "dynamic",
+            swaps=bool(self._pool),
             step_tokens=CPU_STEP if self._device.type == "cpu" else GPU_STEP,
-            vocabulary_size=logits.shape[1],
-            width=getattr(table := self._model.get_input_embeddings(), "embedding_dim", 0) or table.weight.shape[1],
+            vocab_size=logits.shape[1],
+            hidden_size=getattr(table := self._model.get_input_embeddings(), "embedding_dim", 0)
+            or table.weight.shape[1],
             notes=device_notes + model_notes,
         )
 
-    def run(self, spans: Sequence[Span]) -> list[Rows]:
+    def run(self, spans: Sequence[Span]) -> list[FloatArray]:
         with self._mode():
             return self._pool.run(spans) if self._pool else [self._run(span) for span in spans]
 
-    def cut(self, sequence: int, length: int) -> int:
+    def truncate(self, sequence: int, length: int) -> int:
         if self._pool:
-            return self._pool.cut(sequence, length)
-        same_rope = not (length and self._rereading) or self._rereading.can_cut(self._lengths[sequence], length)
+            return self._pool.truncate(sequence, length)
+        same_rope = not (length and self._longrope) or self._longrope.can_cut(self._lengths[sequence], length)
         if length and same_rope and not self._recurrent:
             try:
                 with self._mode():
@@ -108,8 +106,8 @@ class TorchRuntime:
             return
         with self._mode():
             self._caches[target], self._lengths[target] = self._copy_cache(source, target), self._lengths[source]
-        if self._rereading:
-            self._rereading.copy(source, target)
+        if self._longrope:
+            self._longrope.copy(source, target)
 
     def snapshot_bytes(self, sequence: int) -> int:
         assert self._pool is not None
@@ -133,16 +131,21 @@ class TorchRuntime:
         if self._pool and self._pool.graphs:
             self._pool.graphs.forget()
 
-    def _make_pool(self, recipe: "TorchRecipe") -> Pool | None:
+    def _make_pool(self, runtime_config: TorchConfig) -> Pool | None:
         # A graph replays kernels alone: no moves between devices, and no choice of experts made on the CPU.
-        plain = not (recipe.scratch or recipe.placement.blocks or recipe.bitsandbytes or recipe.checkpoint.method)
+        plain = not (
+            runtime_config.scratch
+            or runtime_config.placement.blocks
+            or runtime_config.bitsandbytes
+            or runtime_config.checkpoint.method
+        )
         dense = not any("expert" in name for name, _ in self._model.named_parameters())
         graphs = self._device.type == "cuda" and plain and dense
-        arguments = self._model, self._forward, self._device, self._dtype, recipe.context_length
-        return Pool(*arguments, graphs=graphs, cache_ranges=recipe.cache_ranges)
+        arguments = self._model, self._forward, self._device, self._dtype, runtime_config.context_length
+        return Pool(*arguments, graphs=graphs, cache_ranges=runtime_config.cache_ranges)
 
-    def _load(self, recipe: "TorchRecipe", report: Report) -> tuple[Any, tuple[str, ...]]:
-        return load_model(recipe, self._device, self._dtype, report)
+    def _load(self, runtime_config: TorchConfig, report: Report) -> tuple[Any, tuple[str, ...]]:
+        return load_model(runtime_config, self._device, self._dtype, report)
 
     def _forward(self, **inputs: Any) -> Any:
         return self._model(**inputs)
@@ -153,9 +156,9 @@ class TorchRuntime:
     def _forgets_before_a_span(self) -> bool:
         """Some recurrent models, such as Mamba, carry their state on only when given a single token."""
 
-        def last_logits(*parts: list[int]) -> Rows:
-            results: list[Rows] = [self.run([Span(0, part[0], part, 1)])[0] for part in parts]
-            self.cut(0, 0)
+        def last_logits(*parts: list[int]) -> FloatArray:
+            results: list[FloatArray] = [self.run([Span(0, part[0], part, 1)])[0] for part in parts]
+            self.truncate(0, 0)
             return results[-1]
 
         opening = list(range(12))
@@ -163,14 +166,14 @@ class TorchRuntime:
         in_a_span, singly = (np.abs(last_logits(opening, *rest) - whole).mean() for rest in ([[12, 13]], [[12], [13]]))
         return bool(in_a_span > 3 * singly + 1e-5)
 
-    def _run(self, span: Span) -> Rows:
+    def _run(self, span: Span) -> FloatArray:
         count = len(span.content)
         if self._one_at_a_time and span.position and count > 1:
             singles = (Span(span.sequence, span.position + at, span.content[at : at + 1], 1) for at in range(count))
-            every: Rows = np.concatenate([self._run(single) for single in singles])
+            every: FloatArray = np.concatenate([self._run(single) for single in singles])
             return every[count - span.logits :]
         start, contents = span.position, [span.content]
-        if self._rereading and (whole := self._rereading.record(span)):
+        if self._longrope and (whole := self._longrope.record(span)):
             start, contents, self._caches[span.sequence] = 0, whole, None
         parts = [torch.tensor(part) if isinstance(part, np.ndarray) else part for part in contents]
         extras: dict[str, Any] = {self._cache_argument: self._caches.get(span.sequence), "use_cache": True}
@@ -182,5 +185,5 @@ class TorchRuntime:
             output = self._forward(**inputs, **extras, return_dict=True)
         self._caches[span.sequence] = output[self._cache_argument]
         self._lengths[span.sequence] = span.position + count
-        logits: Rows = output.logits[0, output.logits.shape[1] - span.logits :].float().cpu().numpy()
+        logits: FloatArray = output.logits[0, output.logits.shape[1] - span.logits :].float().cpu().numpy()
         return logits

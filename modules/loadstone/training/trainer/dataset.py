@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from loadstone.engine.request import Sampling
+from loadstone.engine.sampling import Sampling
 from loadstone.engine.text_stream import TextStream
 from loadstone.errors import LoadstoneError
 from loadstone.generation.prompts import end_tokens
 from loadstone.generation.sandbox import TemplateSandbox
 from loadstone.generation.templates import Turn, as_plain_text, plain_stops
+from loadstone.runtimes.opening import open_tokenizer
 from loadstone.tasks import Report
 from loadstone.training.examples import Example
 from loadstone.training.messages import Plan
@@ -21,7 +22,7 @@ _SHOWN, _SHOWN_TOKENS, _OPENING_TOKENS = 2, 32, 10
 
 
 @dataclass(frozen=True)
-class Lessons:
+class TrainingSet:
     trained: list[Sample]
     held_out: list[Sample]
     held_out_examples: tuple[Example, ...]
@@ -31,14 +32,14 @@ class Lessons:
 class Teacher:
     def __init__(self, plan: Plan, network: Network, sandbox: TemplateSandbox, row_count: int) -> None:
         self._plan, self._network, self._row_count = plan, network, row_count
-        self.vocabulary = plan.route.vocabulary.open()
-        facts = self.vocabulary.facts
-        self.speller = Speller(sandbox, facts, self.vocabulary.encode)
-        self._ends = plan.route.end_tokens | facts.end_tokens | end_tokens(sandbox, facts)
-        self._room = plan.route.context_length - row_count
+        self.tokenizer = open_tokenizer(plan.load_plan.tokenizer)
+        facts = self.tokenizer.facts
+        self.speller = Speller(sandbox, facts, self.tokenizer.encode)
+        self._ends = plan.load_plan.end_tokens | facts.end_tokens | end_tokens(sandbox, facts)
+        self._room = plan.load_plan.context_length - row_count
         if self._room < 2:
             raise LoadstoneError(
-                f"{row_count} vectors fill the model's context of {plan.route.context_length} tokens. Use fewer."
+                f"{row_count} vectors fill the model's context of {plan.load_plan.context_length} tokens. Use fewer."
             )
         self._shown = [self._opening(example) for example in plan.held_out[:_SHOWN]]
         self._shown = [shown for shown in self._shown if len(shown[1]) + _SHOWN_TOKENS <= self._room]
@@ -47,14 +48,14 @@ class Teacher:
     def questions(self) -> tuple[str, ...]:
         return tuple(text for text, _ in self._shown)
 
-    def lessons(self, report: Report) -> Lessons:
+    def training_set(self, report: Report) -> TrainingSet:
         plan = self._plan
         if plan.system_prompt:
             return self._distilled(report)
         report("Reading the examples", None)
         longest = min(plan.options.max_length, self._room)
         (trained, cut), (held_out, also_cut) = (self.speller.samples(x, longest) for x in (plan.trained, plan.held_out))
-        return Lessons(trained, held_out, plan.held_out, (*cut, *also_cut))
+        return TrainingSet(trained, held_out, plan.held_out, (*cut, *also_cut))
 
     def replies(self, rows: torch.Tensor) -> tuple[str, ...]:
         prompts = [tokens for _, tokens in self._shown]
@@ -66,11 +67,11 @@ class Teacher:
         """What is to be learnt, spelt as a system prompt. It harms the model's knowledge less than a random start."""
         plan, examples = self._plan, self._plan.trained[:count]
         if examples[0].text:
-            return self.vocabulary.encode(as_plain_text(self.vocabulary.facts, " ".join(e.text for e in examples)))
+            return self.tokenizer.encode(as_plain_text(self.tokenizer.facts, " ".join(e.text for e in examples)))
         text = plan.system_prompt or " ".join(example.turns[-1].content for example in examples)
         return self.speller.prompt([Turn("system", text), Turn("user", "Hello")])
 
-    def _distilled(self, report: Report) -> Lessons:
+    def _distilled(self, report: Report) -> TrainingSet:
         plan, options = self._plan, self._plan.options
         questions = [*plan.held_out, *plan.trained]
         prompts = [self.speller.prompt([Turn("system", plan.system_prompt), *question.turns]) for question in questions]
@@ -78,10 +79,10 @@ class Teacher:
         for question, full, own in zip(questions, prompts, plain, strict=True):
             if (
                 needed := max(len(full), self._row_count + len(own)) + options.reply_length
-            ) > plan.route.context_length:
+            ) > plan.load_plan.context_length:
                 raise LoadstoneError(
                     f"The system prompt, the question in {question.where} and a reply take {needed:,} tokens, and the "
-                    f"model's context holds {plan.route.context_length:,}. Shorten them, or lower reply_length."
+                    f"model's context holds {plan.load_plan.context_length:,}. Shorten them, or lower reply_length."
                 )
         # From the model's own distribution: tamer replies are more alike, and teach less about new ones.
         samplings = [Sampling(seed=options.seed + index) for index in range(len(prompts))]
@@ -97,12 +98,12 @@ class Teacher:
             text, ended = self._text(reply.tokens, chat=True)
             examples.append(replace(question, turns=(*question.turns, Turn("assistant", text)), unfinished=not ended))
         count = len(plan.held_out)
-        return Lessons(samples[count:], samples[:count], tuple(examples[:count]))
+        return TrainingSet(samples[count:], samples[:count], tuple(examples[:count]))
 
     def _opening(self, example: Example) -> tuple[str, Sequence[int]]:
         if example.text:
             words = " ".join(example.text.split()[:_OPENING_TOKENS])[:80]
-            return f"{words}…", self.vocabulary.encode(words)
+            return f"{words}…", self.tokenizer.encode(words)
         first = next(
             (at for at, turn in enumerate(example.turns) if turn.role == "assistant" and at), len(example.turns)
         )
@@ -110,10 +111,10 @@ class Teacher:
 
     def _text(self, tokens: Sequence[int], chat: bool) -> tuple[str, bool]:
         """A reply as the chat would show it, and whether it came to its end."""
-        facts = self.vocabulary.facts
+        facts = self.tokenizer.facts
         stream = TextStream(plain_stops(facts) if chat and facts.chat_template is None else ())
         control, text = set(facts.control_tokens.values()) | self._ends, ""
         for token in tokens:
             if not stream.stopped:
-                text += stream.push(b"" if token in control else self.vocabulary.piece(token)).text
+                text += stream.push(b"" if token in control else self.tokenizer.piece(token)).text
         return (text + stream.finish().text).strip(), stream.stopped or tokens[-1] in self._ends

@@ -21,8 +21,12 @@ class Fit:
         self._network, self.steps = network, resumed.step if resumed else 0
         self._usual = _root_mean_square(network.embed(network.common_tokens))
         self.rate = rate or float(f"{_RATE * self._usual:.2g}")
-        self.rows = (torch.tensor(resumed.rows) if resumed else start).to(network.device, torch.float32)
-        self._memory = torch.tensor(resumed.memory).to(network.device) if resumed else torch.zeros_like(self.rows)
+        self.prompt_embeds = (torch.tensor(resumed.prompt_embeds) if resumed else start).to(
+            network.device, torch.float32
+        )
+        self._memory = (
+            torch.tensor(resumed.memory).to(network.device) if resumed else torch.zeros_like(self.prompt_embeds)
+        )
 
     def step(self, batch: Sequence[Sample], rate_share: float) -> float:
         for scale in _FLOAT16_SCALES if self._network.dtype == torch.float16 else (1,):
@@ -33,8 +37,8 @@ class Fit:
         if not usable:
             raise self._diverged("its gradient is no longer a number")
         direction, self._memory = whitened_step(gradient, self._memory)
-        self.rows = self.rows - self.rate * rate_share * direction
-        if not _root_mean_square(self.rows) <= _LARGEST_GROWTH * self._usual:
+        self.prompt_embeds = self.prompt_embeds - self.rate * rate_share * direction
+        if not _root_mean_square(self.prompt_embeds) <= _LARGEST_GROWTH * self._usual:
             raise self._diverged("its vectors have grown out of all proportion")
         return self.checked(loss)
 
@@ -44,11 +48,15 @@ class Fit:
         return loss
 
     def state(self) -> State:
-        return State(self.steps, self.rows.cpu().numpy(), self._memory.cpu().numpy())
+        return State(self.steps, self.prompt_embeds.cpu().numpy(), self._memory.cpu().numpy())
 
     def _gradient(self, batch: Sequence[Sample], scale: float) -> tuple[float, torch.Tensor]:
         """It adds up over as many passes as the batch needs."""
-        rows, count, total = self.rows.detach().requires_grad_(), sum(len(sample.scored) for sample in batch), 0.0
+        rows, count, total = (
+            self.prompt_embeds.detach().requires_grad_(),
+            sum(len(sample.scored) for sample in batch),
+            0.0,
+        )
         for samples, logits in self._network.passes(rows, batch):
             loss = summed_loss(samples, logits) / count
             if not loss.requires_grad:

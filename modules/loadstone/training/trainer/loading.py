@@ -9,17 +9,17 @@ from loadstone.errors import LoadError
 from loadstone.runtimes.torch.loading import choose_device, load_model
 from loadstone.runtimes.torch.lora import attach_lora
 from loadstone.tasks import Report
-from loadstone.training.plans import GgufWeights, TrainingRoute
+from loadstone.training.plans import GgufWeights, TrainingLoadPlan
 
 # Mean KL on one text. llama.cpp's rounding of activations gives under 0.02, and a misread model several nats.
 _LARGEST_DISAGREEMENT = 0.15
 _OTHER_COPY = "Train on the transformers folder that it was made from: the result applies to both."
 
 
-def open_route(route: TrainingRoute, report: Report) -> tuple[Any, str, tuple[str, ...]]:
+def open_model(load_plan: TrainingLoadPlan, report: Report) -> tuple[Any, str, tuple[str, ...]]:
     """The model, its device's name, and notes."""
-    torch.set_num_threads(route.threads)
-    weights = route.weights
+    torch.set_num_threads(load_plan.threads)
+    weights = load_plan.weights
     device, device_name, notes = choose_device(weights)
     dtype = getattr(torch, weights.cpu_dtype if device.type == "cpu" else weights.dtype)
     report("Reading the weights", None)
@@ -28,9 +28,9 @@ def open_route(route: TrainingRoute, report: Report) -> tuple[Any, str, tuple[st
     else:
         model, model_notes = load_model(weights, device, dtype, report)
         notes += model_notes
-    if route.adapter:
-        attach_lora(model, route.adapter, device, dtype)
-        notes += (f"The LoRA {route.adapter.name} is applied, as it is in the chat.",)
+    if load_plan.adapter:
+        attach_lora(model, load_plan.adapter, device, dtype)
+        notes += (f"The LoRA {load_plan.adapter.name} is applied, as it is in the chat.",)
     return model, device_name, notes
 
 

@@ -13,7 +13,7 @@ from loadstone.tasks import Report
 from loadstone.training.messages import Begun, Finished, Plan, Stepped, Update
 from loadstone.training.trainer.dataset import Teacher
 from loadstone.training.trainer.fit import Fit, mean_loss
-from loadstone.training.trainer.loading import open_route
+from loadstone.training.trainer.loading import open_model
 from loadstone.training.trainer.network import Network
 
 _CHECKS, _LONGEST_UNCHECKED, _CHECKS_PER_REPLY = 8, 50, 3
@@ -30,43 +30,43 @@ def train(plan: Plan, sandbox: TemplateSandbox, send: Callable[[Update], None], 
 
 
 def _train(plan: Plan, sandbox: TemplateSandbox, send: Callable[[Update], None], report: Report) -> None:
-    options, (model, device, notes) = plan.options, open_route(plan.route, report)
+    options, (model, device, notes) = plan.options, open_model(plan.load_plan, report)
     network = Network(model, options.pass_tokens or usual_pass_tokens(on_cpu=device == "CPU"))
     teacher = Teacher(plan, network, sandbox, options.vectors)
     start, start_notes = _start(plan, network, teacher)
-    lessons = teacher.lessons(report)
-    places = max(network.pass_tokens, options.vectors + max(len(sample.tokens) for sample in lessons.trained))
-    crowded = network.backward_bytes(places) > plan.route.spare_memory // 2
+    training_set = teacher.training_set(report)
+    places = max(network.pass_tokens, options.vectors + max(len(sample.tokens) for sample in training_set.trained))
+    crowded = network.backward_bytes(places) > plan.load_plan.spare_memory // 2
     if options.checkpointing == "on" or (options.checkpointing == "auto" and crowded):
         network.recompute_layers()
         notes += ("Gradient checkpointing is on.",)
     fit = Fit(network, start, options.learning_rate, plan.resumed)
 
     report("Trying the model without a soft prompt", None)
-    none, prompt_tokens = network.embed([]), len(teacher.vocabulary.split(plan.system_prompt))
-    without = mean_loss(network, none, lessons.held_out)
+    none, prompt_tokens = network.embed([]), len(teacher.tokenizer.split(plan.system_prompt))
+    without = mean_loss(network, none, training_set.held_out)
     if not math.isfinite(without):
         raise LoadstoneError("The model's own scores are not numbers. Set precision to bf16 or fp32.")
     send(
         Begun(
-            device, (*notes, *start_notes, *lessons.notes), fit.rate, without, lessons.held_out_examples,
+            device, (*notes, *start_notes, *training_set.notes), fit.rate, without, training_set.held_out_examples,
             teacher.questions, teacher.replies(none), prompt_tokens,
         )
     )  # fmt: skip
     if plan.best:
         best, best_rows = plan.best[0], torch.tensor(plan.best[1], device=network.device)
     else:
-        best, best_rows = mean_loss(network, fit.rows, lessons.held_out), None
+        best, best_rows = mean_loss(network, fit.prompt_embeds, training_set.held_out), None
         send(Stepped(fit.state(), None, fit.checked(best), None))
     interval = min(math.ceil(options.steps / _CHECKS), _LONGEST_UNCHECKED)
     while fit.steps < options.steps:
-        chosen = batch_indexes(len(lessons.trained), options.batch_size, fit.steps, options.seed)
-        loss = fit.step([lessons.trained[index] for index in chosen], _schedule(fit.steps, options.steps))
+        chosen = batch_indexes(len(training_set.trained), options.batch_size, fit.steps, options.seed)
+        loss = fit.step([training_set.trained[index] for index in chosen], _schedule(fit.steps, options.steps))
         held_out, replies, last = None, None, fit.steps == options.steps
         if last or fit.steps % interval == 0:
-            held_out = fit.checked(mean_loss(network, fit.rows, lessons.held_out))
+            held_out = fit.checked(mean_loss(network, fit.prompt_embeds, training_set.held_out))
             if held_out < best:
-                best, best_rows = held_out, fit.rows
+                best, best_rows = held_out, fit.prompt_embeds
             # The replies on show are those of the step that will be kept.
             if best_rows is not None and (last or fit.steps % (interval * _CHECKS_PER_REPLY) == 0):
                 replies, best_rows = teacher.replies(best_rows), None
@@ -96,14 +96,14 @@ def _schedule(step: int, steps: int) -> float:
 def _start(plan: Plan, network: Network, teacher: Teacher) -> tuple[torch.Tensor, tuple[str, ...]]:
     options, notes = plan.options, tuple[str, ...]()
     if plan.start is not None:
-        if plan.start.shape[1] != network.width:
+        if plan.start.shape[1] != network.hidden_size:
             raise LoadstoneError(
-                f"{options.start_from} is {plan.start.shape[1]} wide, and this model's embeddings are {network.width} "
+                f"{options.start_from} is {plan.start.shape[1]} wide, and this model's embeddings are {network.hidden_size} "
                 "wide. Move it to this model first."
             )
         return torch.tensor(plan.start), notes
     if options.start_text:
-        tokens: Sequence[int] = teacher.vocabulary.encode(options.start_text)
+        tokens: Sequence[int] = teacher.tokenizer.encode(options.start_text)
         if len(tokens) > options.vectors:
             notes = (f"start_text has {len(tokens)} tokens. The {options.vectors} vectors start from its first ones.",)
     elif options.start == "data":

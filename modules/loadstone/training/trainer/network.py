@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from loadstone.engine.request import Sampling
 from loadstone.engine.sampler import Sampler
+from loadstone.engine.sampling import Sampling
 from loadstone.runtimes.torch.embeds import MixedInput, Part
 from loadstone.runtimes.torch.modules import cache_argument
 from loadstone.training.packing import SHARED, Tokens, groups, pack
@@ -39,7 +39,7 @@ class Network:
         self._accepts = inspect.signature(model.forward).parameters
         self._table = model.get_input_embeddings()
         self.device, self.dtype = self._table.weight.device, self._table.weight.dtype
-        size, self.width = self._table.weight.shape
+        size, self.hidden_size = self._table.weight.shape
         self.common_tokens = range(size)[_COMMON_TOKENS] or range(size)
         self.pass_tokens = pass_tokens
         lists = [module for module in model.modules() if isinstance(module, torch.nn.ModuleList)]
@@ -64,7 +64,7 @@ class Network:
 
     def backward_bytes(self, places: int) -> int:
         """Roughly what the layers keep for the backward pass."""
-        return int(places * len(self._layers) * _KEPT_WIDTHS * self.width * self.dtype.itemsize)
+        return int(places * len(self._layers) * _KEPT_WIDTHS * self.hidden_size * self.dtype.itemsize)
 
     def recompute_layers(self) -> None:
         """Keep only each layer's input instead. transformers' own switch for this also turns dropout on."""
