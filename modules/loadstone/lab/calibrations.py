@@ -89,8 +89,8 @@ class Calibrations:
             layers, starts, notes = run_worker(self._models.warm_worker, task, where, "statistics.collect", *arguments)
             made = datetime.now().astimezone().isoformat(timespec="seconds")
             result = Calibration(
-                entry.name, weights_fingerprint(entry), draw.record, starts, export, layers, [*corpus.notes, *notes], made,
-                round(time.monotonic() - started, 1),
+                entry.name, weights_fingerprint(entry), draw.record, starts, export, layers, [*corpus.notes, *notes],
+                made, round(time.monotonic() - started, 1),
             )  # fmt: skip
             write_object(folder / CALIBRATION_NAME, {"version": CALIBRATION_VERSION, **asdict(result)})
             (folder / "layers.svg").write_bytes(as_file(layer_charts(layers)))

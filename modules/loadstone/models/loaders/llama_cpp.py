@@ -75,9 +75,9 @@ def plan_ggml(context: LoadContext, bits: int = 0) -> LoadPlan:
     # Mapped, the file's pages would stay beside the copy that llama.cpp rearranges for this processor.
     copied = (huge_pages and ram.room >= ram.total + ram.weights) or "cpu" in budget.capped
     runtime_config = LlamaCppConfig(
-        source.path, context.tokenizer, plan.context_length, context.threads, layers, device + " and disk" * from_disk, copied,
-        split if len(context.hardware.gpus) > 1 and layers else (), from_disk, *_attention(context),
-        may_use_fewer_threads="threads" not in context.options,
+        source.path, context.tokenizer, plan.context_length, context.threads, layers,
+        f"{device} and disk" if from_disk else device, copied, split if len(context.hardware.gpus) > 1 and layers else (),
+        from_disk, *_attention(context), may_use_fewer_threads="threads" not in context.options,
     )  # fmt: skip
     load_plan = context.make_plan(
         "ggml", f"llama.cpp, {source.summary}", runtime_config, [*notes, *budget_notes, *source.notes, *fit_notes], plan

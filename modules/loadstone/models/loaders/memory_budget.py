@@ -41,8 +41,8 @@ def check_room(context: LoadContext, plan: MemoryPlan, budget: Budget, cure: str
             continue
         if share.place == "disk":
             raise NoRoomError(
-                f"Its offload files need {format_bytes(needed)}, and {context.offload_home} has {format_bytes(share.room)} "
-                "to spare.",
+                f"Its offload files need {format_bytes(needed)}, and {context.offload_home} has "
+                f"{format_bytes(share.room)} to spare.",
                 "Free some space, or choose another folder with --disk-cache-dir or --nvme-offload-dir.",
                 plan,
             )

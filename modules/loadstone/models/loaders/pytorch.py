@@ -70,8 +70,8 @@ def plan_torch(context: LoadContext, weight_format: WeightFormat, **quantization
 
 
 def torch_plan(
-    context: LoadContext, weight_format: WeightFormat, summary: str, plan: MemoryPlan, placement: Placement, notes: list[str], *, scratch: bool,
-    **more: Any,
+    context: LoadContext, weight_format: WeightFormat, summary: str, plan: MemoryPlan, placement: Placement,
+    notes: list[str], *, scratch: bool, **more: Any,
 ) -> LoadPlan:  # fmt: skip
     entry, main = context.entry, placement.main
     assert context.tokenizer is not None

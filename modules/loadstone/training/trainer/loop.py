@@ -98,8 +98,8 @@ def _start(plan: Plan, network: Network, teacher: Teacher) -> tuple[torch.Tensor
     if plan.start is not None:
         if plan.start.shape[1] != network.hidden_size:
             raise LoadstoneError(
-                f"{options.start_from} is {plan.start.shape[1]} wide, and this model's embeddings are {network.hidden_size} "
-                "wide. Move it to this model first."
+                f"{options.start_from} is {plan.start.shape[1]} wide, and this model's embeddings are "
+                f"{network.hidden_size} wide. Move it to this model first."
             )
         return torch.tensor(plan.start), notes
     if options.start_text:
