@@ -18,6 +18,7 @@ from loadstone.api.errors import ollama_error
 from loadstone.api.models import modified
 from loadstone.api.openai.bodies import ChatMessage, ToolBody
 from loadstone.api.replies import Order, Replies
+from loadstone.api.sampling import OllamaSampling
 from loadstone.api.wire import Json, Wire
 from loadstone.engine.events import TokenScore
 from loadstone.engine.request import Request
@@ -34,22 +35,11 @@ from loadstone.units import format_count
 _VERSION = "0.9.0"  # of Ollama's API. Clients look at it before they use tools or thinking
 
 
-class OllamaOptions(BaseModel):
+class OllamaOptions(OllamaSampling):
     model_config = ConfigDict(extra="allow")
     num_predict: int | None = None
     stop: list[str] | None = None
     seed: int | None = None
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    typical_p: float | None = None
-    repetition_penalty: float | None = Field(default=None, alias="repeat_penalty")
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    mirostat_mode: int | None = Field(default=None, alias="mirostat")
-    mirostat_tau: float | None = None
-    mirostat_eta: float | None = None
 
 
 class OllamaBody(GenerationBody):

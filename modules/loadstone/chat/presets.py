@@ -7,11 +7,10 @@ from typing import Any
 
 from loadstone.chat.importers.loose_files import Imported, import_each, note_unused, parse_mapping, plain_keys, text_of
 from loadstone.chat.json_store import JsonStore
-from loadstone.engine.sampling import BREAKERS, SAMPLING_RANGES, WHOLE_NUMBERS, Sampling
+from loadstone.engine.sampling import BREAKERS, NUMBERS, PARAMETERS, Sampling
 from loadstone.errors import BadFileError, LoadstoneError
 from loadstone.files import whole_text
 
-PARAMETERS = (*SAMPLING_RANGES, BREAKERS)
 _ASSIGNMENT = re.compile(r"\s*(\w+)\s*=\s*(.*?)[\s,]*")
 _TRUTHS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 _IN_THOUSANDS = re.compile(r"[1-9]\d{0,2}([,.'\s])\d{3}(\1\d{3})*")
@@ -23,7 +22,7 @@ def complete_sampling(values: dict[str, Any]) -> dict[str, Any]:
     if unknown := values.keys() - {*PARAMETERS}:
         raise LoadstoneError(f"There is no sampling parameter named {min(unknown)}.")
     sampling = Sampling.of(values)
-    return {name: getattr(sampling, name) for name in SAMPLING_RANGES} | {BREAKERS: [*sampling.dry_sequence_breakers]}
+    return {name: getattr(sampling, name) for name in NUMBERS} | {BREAKERS: [*sampling.dry_sequence_breakers]}
 
 
 @dataclass
@@ -40,7 +39,7 @@ class Presets(JsonStore[Preset]):
         super().__init__(folder, Preset)
 
     def keep(self, name: str, sampling: dict[str, Any]) -> str:
-        """In the place of any preset of that name."""
+        """Saves a preset, in the place of any that has its name, and returns its key."""
         return self.save(Preset(name.strip(), sampling), self.find(name))
 
     def import_files(self, files: dict[str, bytes]) -> Imported:
@@ -52,7 +51,7 @@ class Presets(JsonStore[Preset]):
 
 
 def read_preset(file: str, data: bytes, notes: list[str]) -> tuple[str, dict[str, Any]]:
-    """Its name and its parameters."""
+    """The name and the parameters in a preset file: YAML, JSON, or name=value lines."""
     text, name = text_of(file, data, notes), Path(file).stem.strip() or "Preset"
     lines = [line for line in text.splitlines() if line.strip() and not line.lstrip().startswith("#")]
     assignments = [_ASSIGNMENT.fullmatch(line.partition("#")[0]) for line in lines]
@@ -66,8 +65,9 @@ def read_preset(file: str, data: bytes, notes: list[str]) -> tuple[str, dict[str
         name, given = str(given.get("name") or name), plain_keys(file, given["sampling"].items())
     if digits := next((key for key in given if key.isdecimal()), None):  # YAML reads {a: 1,000} as two keys
         raise BadFileError(f"In {file}, a comma splits the number that ends in {digits[:20]}. Write it with none.")
-    sampling: dict[str, Any] = {key: _number(file, key, given[key]) for key in SAMPLING_RANGES if key in given}
-    sampling |= {BREAKERS: given[BREAKERS]} if BREAKERS in given else {}
+    sampling: dict[str, Any] = {key: _number(file, key, given[key]) for key in NUMBERS if key in given}
+    if BREAKERS in given:
+        sampling[BREAKERS] = given[BREAKERS]
     if not sampling and "do_sample" not in given:
         raise BadFileError(f"{file} has no sampling parameter that Loadstone knows, such as temperature or top_p.")
     if is_old:
@@ -76,7 +76,8 @@ def read_preset(file: str, data: bytes, notes: list[str]) -> tuple[str, dict[str
     samples = given.get("do_sample", True)
     if not isinstance(samples, str | int) or str(samples).strip().lower() not in _TRUTHS:
         raise BadFileError(f"In {file}, do_sample must be true or false.")
-    sampling |= {} if _TRUTHS[str(samples).strip().lower()] else {"temperature": 0}
+    if not _TRUTHS[str(samples).strip().lower()]:
+        sampling["temperature"] = 0
     note_unused(file, [key for key in given if key not in (*PARAMETERS, "do_sample")], notes)
     return whole_text(name), complete_sampling(sampling)
 
@@ -84,7 +85,7 @@ def read_preset(file: str, data: bytes, notes: list[str]) -> tuple[str, dict[str
 def _number(file: str, key: str, value: object) -> float:
     """A comma is a decimal point, except in a count: no other parameter can reach a thousand."""
     text = whole_text(str(value)).strip("'\" ") if isinstance(value, str | int | float) else ""
-    if key in WHOLE_NUMBERS and (grouped := _IN_THOUSANDS.fullmatch(text)):
+    if NUMBERS[key].is_whole and (grouped := _IN_THOUSANDS.fullmatch(text)):
         if grouped[1] == "." and not grouped[2]:
             raise BadFileError(
                 f"In {file}, {key} is {text}, which can be read in two ways. Write it with digits alone."
@@ -94,6 +95,6 @@ def _number(file: str, key: str, value: object) -> float:
         number = float(text.replace(",", "."))
     except ValueError:
         raise BadFileError(f"In {file}, {key} must be a number{f', not {text[:40]}' if text else ''}.") from None
-    if key in WHOLE_NUMBERS and not number.is_integer():
+    if NUMBERS[key].is_whole and not number.is_integer():
         raise BadFileError(f"In {file}, {key} must be a whole number, not {text[:40]}.")
     return number

@@ -7,9 +7,9 @@ from typing import Any
 import gradio as gr
 
 from loadstone.chat.context import chat_sampling
-from loadstone.chat.presets import PARAMETERS, complete_sampling
+from loadstone.chat.presets import complete_sampling
 from loadstone.chat.store.records import ChatSettings
-from loadstone.engine.sampling import BREAKERS, Sampling, parse_breakers
+from loadstone.engine.sampling import BREAKERS, NUMBERS, PARAMETERS, Sampling, parse_breakers
 from loadstone.errors import LoadstoneError
 from loadstone.shared import SharedState
 from loadstone.ui.controls import name_list, on_commit, or_none, slider
@@ -17,27 +17,7 @@ from loadstone.ui.fragments import fragment
 from loadstone.ui.transfers import Uploads
 from loadstone.ui.wiring import AT_ONCE, Updates, on_signal, panel, signal
 
-# name -> label, lowest, highest, step
-_USUAL = {
-    "temperature": ("Temperature", 0, 2, 0.05),
-    "top_k": ("Top-k", 0, 200, 1),
-    "top_p": ("Top-p", 0, 1, 0.01),
-    "min_p": ("Min-p", 0, 1, 0.01),
-    "typical_p": ("Typical-p", 0, 1, 0.01),
-    "repetition_penalty": ("Repetition penalty", 1, 2, 0.01),
-    "presence_penalty": ("Presence penalty", -2, 2, 0.05),
-    "frequency_penalty": ("Frequency penalty", -2, 2, 0.05),
-}
-_FOLDED = {
-    "xtc_probability": ("XTC probability", 0, 1, 0.01),
-    "xtc_threshold": ("XTC threshold", 0, 0.5, 0.01),
-    "mirostat_mode": ("Mirostat mode", 0, 2, 1),
-    "mirostat_tau": ("Mirostat tau", 0, 10, 0.1),
-    "mirostat_eta": ("Mirostat eta", 0, 1, 0.01),
-    "dry_multiplier": ("DRY multiplier", 0, 5, 0.05),
-    "dry_base": ("DRY base", 1, 4, 0.05),
-    "dry_allowed_length": ("DRY allowed length", 1, 20, 1),
-}
+_FOLDED = [name for family in ("xtc_", "mirostat_", "dry_") for name in NUMBERS if name.startswith(family)]
 
 Handler = Callable[[Updates], Updates]
 
@@ -50,9 +30,9 @@ class SamplingControls:
         self._notice = panel("preset-notice")
         self.defaults = gr.Checkbox(True, label="Use the model's defaults")
         values = self._values({})
-        self._sliders = {name: slider(*look, values[name]) for name, look in _USUAL.items()}
+        self._sliders = {name: _slider(name, values[name]) for name in NUMBERS if name not in _FOLDED}
         with gr.Accordion("XTC, mirostat and DRY", open=False, elem_id="more-sampling"):
-            self._sliders |= {name: slider(*look, values[name]) for name, look in _FOLDED.items()}
+            self._sliders |= {name: _slider(name, values[name]) for name in _FOLDED}
             self._breakers = gr.Textbox(_quoted(values[BREAKERS]), label="DRY sequence breakers", max_lines=1)
         self.inputs = {self._preset, self.defaults, self._breakers, *self._sliders.values()}
         self.outputs = {*self.inputs, self._notice}
@@ -121,7 +101,7 @@ class SamplingControls:
 
     def _typed(self, values: Updates) -> dict[str, Any]:
         sampling = {name: values[one] for name, one in self._sliders.items()}
-        if empty := [(_USUAL | _FOLDED)[name][0] for name, one in sampling.items() if not isinstance(one, int | float)]:
+        if empty := [NUMBERS[name].label for name, one in sampling.items() if not isinstance(one, int | float)]:
             raise LoadstoneError(f"{empty[0]} needs a number.")
         return complete_sampling(sampling | {BREAKERS: parse_breakers(values[self._breakers] or "")})
 
@@ -157,6 +137,10 @@ class SamplingControls:
 
     def _values(self, chosen: Mapping[str, Any]) -> dict[str, Any]:
         return vars(Sampling()) | chat_sampling(self._shared.models.current) | dict(chosen)
+
+
+def _slider(name: str, value: float) -> gr.Slider:
+    return slider(NUMBERS[name].label, *NUMBERS[name].slider, value)
 
 
 def _quoted(breakers: list[str]) -> str:

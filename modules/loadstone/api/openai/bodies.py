@@ -6,7 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import AliasChoices, BaseModel, Field, StrictInt
 
 from loadstone.api.bodies import GenerationBody, text_of
-from loadstone.engine.sampling import BREAKERS, SAMPLING_RANGES
+from loadstone.api.sampling import OpenAISampling
+from loadstone.engine.sampling import PARAMETERS
 from loadstone.errors import LoadstoneError
 from loadstone.generation.structured import Structure
 from loadstone.generation.templates import Call, ToolTurn, Turn
@@ -28,7 +29,7 @@ class ResponseFormat(BaseModel):
     schema_: dict[str, Any] | None = Field(None, alias="schema")  # where llama.cpp has it
 
 
-class SampledBody(GenerationBody):
+class SampledBody(GenerationBody, OpenAISampling):
     WITHOUT_EFFECT: ClassVar = frozenset({
         "user", "metadata", "store", "service_tier", "parallel_tool_calls", "safety_identifier", "prompt_cache_key",
     })  # fmt: skip
@@ -46,27 +47,10 @@ class SampledBody(GenerationBody):
     seed: int | None = None
     speculation: bool | None = None
     logit_bias: dict[int, float] | None = None
-    temperature: float | None = None
-    top_k: Annotated[int, Field(ge=-1)] | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    typical_p: float | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    dry_multiplier: float | None = None
-    dry_base: float | None = None
-    dry_allowed_length: int | None = None
-    dry_sequence_breakers: str | list[str] | None = None
-    xtc_probability: float | None = None
-    xtc_threshold: float | None = None
-    mirostat_mode: Annotated[int | None, Field(validation_alias=AliasChoices("mirostat_mode", "mirostat"))] = None
-    mirostat_tau: float | None = None
-    mirostat_eta: float | None = None
 
     def sampling(self) -> dict[str, Any]:
-        chosen = {name: getattr(self, name) for name in (*SAMPLING_RANGES, BREAKERS)}
-        top_k = 0 if self.top_k == -1 else self.top_k  # vLLM's way to switch it off
+        chosen = {name: getattr(self, name) for name in PARAMETERS}
+        top_k = 0 if chosen["top_k"] == -1 else chosen["top_k"]  # vLLM's way to switch it off
         return chosen | {"top_k": top_k, "seed": self.seed, "logit_bias": tuple((self.logit_bias or {}).items())}
 
     def stop_strings(self) -> tuple[str, ...]:

@@ -5,20 +5,18 @@ from dataclasses import asdict
 from typing import Any
 
 from loadstone.engine.request import Request
-from loadstone.engine.sampling import SWITCHED_BY, Sampling
+from loadstone.engine.sampling import LLAMA_CPP_NAMES, PARAMETERS, SWITCHED_BY, Sampling
 from loadstone.errors import LoadstoneError
 from loadstone.models.catalog.entry import Served
 
 _EVERYWHERE = ("temperature", "top_p", "presence_penalty", "frequency_penalty", "seed")
 # By the owner that each kind of server gives its models: what else it takes, and under which name.
 _ALSO = {
-    "llamacpp": {"logit_bias": "logit_bias", "top_k": "top_k", "min_p": "min_p", "typical_p": "typical_p",
-                 "repetition_penalty": "repeat_penalty",
-                 **{name: name for name in (*SWITCHED_BY, *SWITCHED_BY.values())}, "mirostat_mode": "mirostat"},
+    "local": {name: name for name in ("logit_bias", *PARAMETERS)},  # Loadstone
+    "llamacpp": {name: LLAMA_CPP_NAMES.get(name, name) for name in ("logit_bias", *PARAMETERS)},
     "vllm": {name: name for name in ("logit_bias", "top_k", "min_p", "repetition_penalty")},
     "library": {},  # Ollama
-}  # fmt: skip
-_ALSO["local"] = {name: name for name in _ALSO["llamacpp"]}  # Loadstone
+}
 _OPENAI = {"logit_bias": "logit_bias"}
 
 
