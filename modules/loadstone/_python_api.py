@@ -115,7 +115,7 @@ def load(
             Task("Loading"),
         )
         held.callback(models.close)
-        running = held.enter_context(models.trial(models.plan(name, loader, options, task), task))
+        running = held.enter_context(models.trial(models.prepare(name, loader, options, task), task))
         return Model(running, settings, held.pop_all())
 
 

@@ -42,7 +42,6 @@ class Bench:
     def __init__(self, model: Model, prompter: Prompter, sizes: Sizes, task: Task) -> None:
         self._model, self._prompter, self._sizes, self._task = model, prompter, sizes, task
         self._random = random.Random()
-        self._is_remote = model.load_plan.runtime == "remote"
         needed = max(sizes.prompt_tokens + _NEW_TURN + 1, _SHORT_PROMPT + sizes.reply_tokens)
         if needed > (context := model.runtime.context_length):
             raise LoadstoneError(
@@ -97,7 +96,7 @@ class Bench:
     def _request(self, words: list[str], tokens: int | None, reply_tokens: int) -> Request:
         model, base = self._model, Request((), Sampling(temperature=0), reply_tokens)
         request = self._prompter.completion(model, " ".join(words[:tokens]), base)
-        if self._is_remote:  # it counts words, and the reply may end early
+        if not model.capabilities.tokenizer:  # it counts words, and the reply may end early
             return request
         ends = request.end_tokens | model.load_plan.end_tokens | model.tokenizer.end_tokens
         barred = tuple((token, -100.0) for token in ends if token < model.runtime.vocab_size)

@@ -23,7 +23,8 @@ from loadstone.models.catalog.scan import Catalog
 from loadstone.models.downloads import Downloads
 from loadstone.models.manager import ModelManager
 from loadstone.models.model import Model
-from loadstone.people import acting
+from loadstone.models.selection import ModelSelection
+from loadstone.people import require_admin
 from loadstone.privacy import make_private
 from loadstone.settings import Settings
 from loadstone.softprompts.library import SoftPromptLibrary
@@ -37,7 +38,7 @@ STARTER_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 class SharedState:
-    """`models` loads, unloads, reloads, switches and leases; `chats` holds the conversations."""
+    """`models` loads and evicts; `selection` is the acting person's view of them, and `chats` their conversations."""
 
     def __init__(self, settings: Settings, installer: Installer | None = None) -> None:
         make_private(settings.data_dir)
@@ -46,6 +47,7 @@ class SharedState:
         self.catalog = Catalog(settings.model_dirs, settings.remotes)
         self.downloads = Downloads(self.catalog)
         self.models = ModelManager(settings, self.catalog, self.installer)
+        self.selection = ModelSelection(self.models, settings.aliases)
         self.soft_prompts = SoftPromptLibrary(settings.softprompt_dir, settings.limits)
         self.prompter = Prompter(settings, self.soft_prompts)
         read_text = partial(read_for_extension, settings.limits)
@@ -68,11 +70,6 @@ class SharedState:
     def free_text(self) -> FreeText:
         return self.workspaces.own().free_text
 
-    def choosable_models(self) -> list[str]:
-        if acting().is_admin:
-            return [entry.name for entry in self.catalog.scan() if not entry.problem]
-        return sorted(model.name for model in self.models.residents)
-
     def new_run(self, model: Model, *, is_chat: bool) -> Run:
         return Run(model, self.prompter, self.extensions.chain(model, is_chat=is_chat))
 
@@ -80,6 +77,7 @@ class SharedState:
         self, name: str, loader: str | None = None, options: Mapping[str, object] | None = None
     ) -> Task:
         """Unlike a plain load, this waits for a package that the model cannot do without."""
+        require_admin("load a model")
         entry = self.catalog.get(name)
         chosen, _, _ = self.models.planner.choose(entry, loader, options or {})
 
@@ -113,12 +111,12 @@ class SharedState:
 
     def _new_workspace(self, store: ChatStore) -> Workspace:
         return Workspace(
-            Conversations(store, self.models, self.prompter, self.extensions, self.presets, self.characters),
-            FreeText(Notebook(store.database), self.models, self.prompter, self.extensions),
+            Conversations(store, self.selection, self.prompter, self.extensions, self.presets, self.characters),
+            FreeText(Notebook(store.database), self.selection, self.prompter, self.extensions),
         )
 
     def _model_name(self) -> str | None:
-        return model.name if (model := self.models.current) else None
+        return model.name if (model := self.selection.current) else None
 
     def _fetch_starter(self, task: Task) -> None:
         try:

@@ -76,7 +76,7 @@ def test_after_its_files_are_replaced_the_new_weights_answer(server, named):
 @pytest.mark.parametrize("room", [1, 3])
 def test_a_comparisons_loads_change_nobodys_model_or_loader(app_settings, room):
     def answering():
-        with shared.models.lease() as model:
+        with shared.selection.lease() as model:
             return model.name, model.load_plan.loader
 
     with closing(SharedState(replace(app_settings, limits=Limits(loaded_models=room)))) as shared:

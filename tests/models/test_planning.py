@@ -32,7 +32,7 @@ def on(tmp_path_factory):
 
     def planned(hardware, name, loader="auto", *, unavailable=None, reaches=True, **options):
         hardware = MACHINES[hardware] if isinstance(hardware, str) else hardware
-        return plan(shared, name, loader, options=options, hardware=hardware, preview=True,
+        return plan(shared, name, loader, options=options, hardware=hardware,
                     ggml_reaches_gpu=reaches and bool(hardware.gpus), unavailable=unavailable or {})  # fmt: skip
 
     yield planned

@@ -1,4 +1,4 @@
-"""Plans a route on a machine that is only described."""
+"""Plans a load on a machine that is only described."""
 
 from dataclasses import replace
 
@@ -7,7 +7,7 @@ from loadstone.training.embeddings import table_source
 
 
 def table_of(shared, name):
-    return table_source(shared.models.context_beside(name, {}, Task("Planning"))[1])
+    return table_source(shared.models.context_beside(name, {}, Task("Planning")))
 
 
 def plan(shared, name, loader="auto", *, options=None, entry=None, **described):

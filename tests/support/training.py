@@ -28,8 +28,8 @@ EXAMPLES = tuple(Example(topic, (Turn("user", f"What is {topic}?"), Turn("assist
 
 
 def plan_training_load(shared, name, precision="auto", device="cpu", **described):
-    loader, job = shared.models.context_beside(name, {"device": device}, Task("Planning"))
-    return plan_training(replace(job, **described), precision, loader.name)
+    job = shared.models.context_beside(name, {"device": device}, Task("Planning"))
+    return plan_training(replace(job, **described), precision, job.loader)
 
 
 def trained(route, *, examples=EXAMPLES, system_prompt="", rows=None, **options):

@@ -14,7 +14,8 @@ from loadstone.errors import LoadstoneError
 from loadstone.hardware import detect_gpus, process_memory
 from loadstone.models.catalog.entry import NEEDS_BASE, ModelEntry
 from loadstone.models.loaders.memory_budget import NoRoomError
-from loadstone.models.model import LoadPlan, Model
+from loadstone.models.model import Model
+from loadstone.models.plan import LoadPlan
 from loadstone.models.usage import measure_usage
 from loadstone.people import require_admin
 from loadstone.runtimes.placement import MemoryPlan, Place
@@ -35,14 +36,16 @@ def model_routes(shared: SharedState) -> APIRouter:
 
     @router.get("/v1/models/{name:path}")
     def one_model(name: str) -> dict[str, Any]:
-        entry = models.entry_of(name)
+        entry = shared.selection.entry_of(name)
         return _listed(entry, models.is_loaded(entry))
 
     @router.post("/v1/internal/model/load", **described(LoadBody))
     async def load(request: Request) -> dict[str, Any]:
         """It answers when the model is loaded. `args` holds `loader` and that loader's options."""
         choice = _choice(await read_body(LoadBody, request, limits))
-        return await anyio.to_thread.run_sync(lambda: _info(models.load(*choice), models.residents), limiter=waiting)
+        return await anyio.to_thread.run_sync(
+            lambda: _info(shared.selection.load(*choice), models.residents), limiter=waiting
+        )
 
     @router.post("/v1/internal/model/plan", **described(LoadBody))
     async def plan(request: Request) -> dict[str, Any]:
@@ -64,17 +67,19 @@ def model_routes(shared: SharedState) -> APIRouter:
     async def unload(request: Request, model_name: str | None = None) -> dict[str, Any]:
         """It answers when the memory is back. For administrators."""
         body = await read_body(UnloadBody, request, limits)
-        work = partial(models.unload, body.model_name or model_name, everything=body.all)
+        work = partial(shared.selection.unload, body.model_name or model_name, everything=body.all)
         await anyio.to_thread.run_sync(work, limiter=waiting)
         return _info(None, ())
 
     @router.get("/v1/internal/model/info")
     async def info(model_name: str | None = None) -> dict[str, Any]:
         """How the current model, or a loaded one, is run."""
-        if models.current is None:
+        if shared.selection.current is None:
             await anyio.to_thread.run_sync(models.wait_for_loads, limiter=waiting)
         return await anyio.to_thread.run_sync(
-            lambda: _info(models.resident(model_name) if model_name else models.current, models.residents)
+            lambda: _info(
+                shared.selection.resident(model_name) if model_name else shared.selection.current, models.residents
+            )
         )
 
     return router

@@ -136,7 +136,7 @@ def ollama_routes(shared: SharedState, replies: Replies) -> APIRouter:
     router, limits, models = APIRouter(prefix="/api", tags=["Ollama"]), shared.settings.limits, shared.models
 
     async def respond(body: OllamaBody, prompt: list[Turn] | str, tools: Sequence[ToolBody], is_chat: bool) -> Response:
-        body.model = await anyio.to_thread.run_sync(models.resolve, body.model)
+        body.model = await anyio.to_thread.run_sync(shared.selection.resolve, body.model)
         wire = _OllamaWire(is_chat=is_chat)
         if prompt:
             return await replies.respond(body.order(prompt, tools), wire)
@@ -144,7 +144,7 @@ def ollama_routes(shared: SharedState, replies: Replies) -> APIRouter:
         if unloads := body.keep_alive in (0, "0", "0s", "0m"):
             wire.model = body.model or ""
             if not body.model or any(model.name == body.model for model in models.residents):
-                await anyio.to_thread.run_sync(models.unload, body.model)
+                await anyio.to_thread.run_sync(shared.selection.unload, body.model)
         else:
             wire.model = await replies.with_model(body.model, lambda model: model.name)
         return JSONResponse(wire.shaped(Sorted()) | {"done": True, "done_reason": "unload" if unloads else "load"})
@@ -178,7 +178,9 @@ def ollama_routes(shared: SharedState, replies: Replies) -> APIRouter:
     @router.post("/show", **described(OllamaShowBody))
     async def show(http: HttpRequest) -> Json:
         """One model's details. It is not loaded for this."""
-        entry = await anyio.to_thread.run_sync(models.entry_of, (await read_body(OllamaShowBody, http, limits)).model)
+        entry = await anyio.to_thread.run_sync(
+            shared.selection.entry_of, (await read_body(OllamaShowBody, http, limits)).model
+        )
         listed, family = _listed(entry), entry.architecture or "unknown"
         facts = {"general.architecture": family, "general.parameter_count": entry.parameters}
         facts |= {f"{family}.context_length": entry.context_length, f"{family}.block_count": entry.layers}

@@ -87,7 +87,7 @@ class Replies:
 
     async def with_model(self, name: str | None, work: Callable[[Model], T]) -> T:
         def run() -> T:
-            with self._shared.models.lease(name) as model, self._share.prompting:
+            with self._shared.selection.lease(name) as model, self._share.prompting:
                 return work(model)
 
         with ExitStack() as held:
@@ -125,7 +125,7 @@ class Replies:
             shared.soft_prompts.get(name)
         with self._share.prompting:
             grammar = order.structure.check()
-        held.enter_context(lease := shared.models.lease(order.body.model))
+        held.enter_context(lease := shared.selection.lease(order.body.model))
         with self._share.prompting:
             return lease, self._choices(order, lease.model, grammar)
 

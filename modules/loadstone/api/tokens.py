@@ -6,8 +6,6 @@ from starlette.responses import JSONResponse, Response
 
 from loadstone.api.bodies import described, read_body
 from loadstone.api.replies import Replies
-from loadstone.errors import LoadstoneError
-from loadstone.models.local import LocalModel
 from loadstone.models.model import Model
 from loadstone.settings import Limits
 
@@ -50,8 +48,6 @@ def token_routes(replies: Replies, limits: Limits) -> APIRouter:
 
 
 def _text(model: Model, tokens: list[int]) -> str:
-    if not isinstance(model, LocalModel):
-        raise LoadstoneError(f"{model.name} is on another server, which keeps its tokenizer. Use a local model.")
     facts = model.tokenizer
     data = b"".join(model.pieces(tuple(tokens[tokens[:1] == [facts.automatic_bos] :])))
     return (data.removeprefix(b" ") if facts.adds_first_space else data).decode(errors="replace")

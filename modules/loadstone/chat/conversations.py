@@ -21,7 +21,7 @@ from loadstone.errors import BusyError, LoadstoneError, NoModelError, NotFoundEr
 from loadstone.extension.host import Extensions
 from loadstone.files import whole_text
 from loadstone.generation.prompts import Prompter
-from loadstone.models.manager import ModelManager
+from loadstone.models.selection import ModelSelection
 
 Changes = Mapping[str, Any]
 _KEPT_BY_AN_EDIT = ("model", "loader", "runtime", "options", "soft_prompt", "sampling", "seed")
@@ -38,7 +38,7 @@ class Conversations:
     """Whatever can be refused is refused before anything is stored, so that the draft stays with its writer."""
 
     def __init__(
-        self, store: ChatStore, models: ModelManager, prompter: Prompter, extensions: Extensions, presets: Presets,
+        self, store: ChatStore, models: ModelSelection, prompter: Prompter, extensions: Extensions, presets: Presets,
         characters: Characters,
     ) -> None:  # fmt: skip
         self.store = store
@@ -210,7 +210,7 @@ class Conversations:
                 raise LoadstoneError("Choose the reply to carry on from first.")
         settings = replace(self.store.change_settings(chat_id, {}) if chat_id else ChatSettings(), **changes)
         brief = ChatContext(settings, self._character(settings.character), **how)
-        if needs_model and not self._models.loading:
+        if needs_model and not self._models.manager.loading:
             if (model := self._models.current) is None:
                 raise NoModelError("No model is loaded. Choose one at the top, or add one in the Models tab.")
             base = base_request(model, self._prompter, settings)

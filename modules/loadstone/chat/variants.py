@@ -7,7 +7,8 @@ from typing import Any
 
 from loadstone.chat.presets import Presets
 from loadstone.errors import LoadstoneError, NoModelError
-from loadstone.models.manager import ModelManager
+from loadstone.models.loaders.registry import why_not
+from loadstone.models.selection import ModelSelection
 from loadstone.people import acting
 
 MOST_VARIANTS = 8
@@ -30,18 +31,21 @@ class Variant:
         return changes | ({"sampling": presets.get(presets.require(self.preset)).sampling} if self.preset else {})
 
 
-def settled(variants: Sequence[Variant], models: ModelManager) -> list[Variant]:
+def settled(variants: Sequence[Variant], models: ModelSelection) -> list[Variant]:
     """With every model and loader named now, as the current ones may change before a choice has its turn."""
     if not 2 <= len(variants) <= MOST_VARIANTS:
         raise LoadstoneError(f"Compare from 2 to {MOST_VARIANTS} choices.")
-    planner, named = models.planner, []
-    running, unavailable = {model.name: model.load_plan.loader for model in models.residents}, planner.unavailable()
+    planner, named = models.manager.planner, []
+    running, unavailable = (
+        {model.name: model.load_plan.loader for model in models.manager.residents},
+        planner.unavailable(),
+    )
     for one in variants:
         if not (name := one.model or (models.current.name if models.current else "")):
             raise NoModelError("No model is loaded. Choose one for each side of the comparison.")
-        entry = models.catalog.get(name)
+        entry = models.manager.catalog.get(name)
         loader = planner.choose(entry, one.loader or running.get(entry.name), {})[0]
-        if why := entry.problem or planner.why_not(loader, entry, unavailable):
+        if why := entry.problem or why_not(loader, entry, unavailable):
             raise LoadstoneError(f"{entry.name} cannot run on {loader.name}. {why}")
         named.append(replace(one, model=entry.name, loader=loader.name))
     if len(set(named)) < len(named):
@@ -49,12 +53,16 @@ def settled(variants: Sequence[Variant], models: ModelManager) -> list[Variant]:
     return named
 
 
-def take_up(chosen: Variant, models: ModelManager) -> None:
+def take_up(chosen: Variant, models: ModelSelection) -> None:
     """Puts a choice's model and loader in force, which comparing them has not done."""
     if not acting().is_admin:
         models.choose_resident(chosen.model)
         return
     current = models.current
-    if models.loading or not current or (current.name, current.load_plan.loader) != (chosen.model, chosen.loader):
-        load = partial(models.load_within, name=chosen.model, loader=chosen.loader)
-        models.in_background(f"Loading {chosen.model}", load)
+    if (
+        models.manager.loading
+        or not current
+        or (current.name, current.load_plan.loader) != (chosen.model, chosen.loader)
+    ):
+        load = partial(models.manager.load_within, name=chosen.model, loader=chosen.loader)
+        models.manager.in_background(f"Loading {chosen.model}", load)

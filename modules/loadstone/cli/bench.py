@@ -45,7 +45,7 @@ def _measure(flags: argparse.Namespace, task: Task) -> dict[str, Any]:
     with command_state(flags, read_remotes([], flags.settings_file, must_exist=False)) as shared:
         if not (name := flags.model or shared.models.remembered.last_model):
             raise LoadstoneError("No model has been used yet. Name one with --model.")
-        route = shared.models.plan(name, flags.loader, given(flags, ALL_OPTIONS), task)
+        route = shared.models.prepare(name, flags.loader, given(flags, ALL_OPTIONS), task)
         started = time.perf_counter()
         with shared.models.trial(route, task) as model:
             load_seconds, context = time.perf_counter() - started, model.runtime.context_length

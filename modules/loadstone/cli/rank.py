@@ -16,7 +16,7 @@ from loadstone.models.catalog.scan import Catalog
 from loadstone.models.loaders.deepspeed import DEEPSPEED, plan_deepspeed
 from loadstone.models.loaders.options import resolve_options
 from loadstone.models.loaders.repack_cache import shape_identity
-from loadstone.models.model import LoadPlan
+from loadstone.models.plan import LoadPlan
 from loadstone.models.planner import Planner
 from loadstone.models.remembered import Remembered
 from loadstone.process.ranks.link import Link, Message, control_port
@@ -76,7 +76,8 @@ class Rank:
         if shape_identity(job.checkpoint) != order["shapes"]:
             raise LoadError(f"Its {entry.name} has other tensors than rank 0's. Copy the same files to every machine.")
         check_writable(job.offload_home)
-        return plan_deepspeed(replace(job, hardware=self._empty), (str(order["address"]), int(order["port"])))
+        plan = plan_deepspeed(replace(job, hardware=self._empty), (str(order["address"]), int(order["port"])))
+        return plan.finished()
 
 
 def _connect(launch: Launch, patience: int) -> Link:

@@ -20,7 +20,7 @@ from loadstone.cli.run_flags import add_run_flags, run_settings, start_work
 from loadstone.errors import LoadstoneError
 from loadstone.files import locked, writing_to
 from loadstone.imports import quick_imports
-from loadstone.models.aliases import CURRENT, parse_alias
+from loadstone.models.selection import CURRENT, parse_alias
 from loadstone.privacy import make_private
 
 log = logging.getLogger(__name__)

@@ -15,7 +15,8 @@ from loadstone.errors import LoadstoneError
 from loadstone.generation.reasoning import opened_by
 from loadstone.generation.sandbox import TemplateSandbox
 from loadstone.generation.templates import Turn, as_plain_text, closing_token, plain_stops, render_chat
-from loadstone.models.model import Model, RemoteConfig
+from loadstone.models.model import Model
+from loadstone.models.plan import RemoteConfig
 from loadstone.models.remote.dialects import cannot
 from loadstone.settings import Settings
 from loadstone.softprompts.library import SoftPromptLibrary

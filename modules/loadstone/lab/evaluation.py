@@ -138,7 +138,7 @@ class Evaluation:
         self, one: _Checked, text: Text, task: Task, folder: Path | None, reference: _Checked | None, width: int
     ) -> tuple[Measurement, int]:
         """With the width of its logits."""
-        route, how, scores = self._models.planner.plan(one.loader, one.job), text.how, list[Scores]()
+        route, how, scores = self._models.planner.prepare(one.job), text.how, list[Scores]()
         started = time.perf_counter()
         with self._models.trial(route, task) as model:
             assert isinstance(model, LocalModel)

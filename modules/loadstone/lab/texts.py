@@ -17,7 +17,6 @@ from loadstone.lab.corpus import Corpus, Document
 from loadstone.lab.own_text import AT_ONCE, LONGEST_PASSAGE, write_passages
 from loadstone.lab.sources import context_for
 from loadstone.lab.windows import Text, Windowing, windows_of
-from loadstone.models.loaders.auto import AUTO
 from loadstone.models.loaders.base import LoadContext
 from loadstone.models.loaders.gguf_source import tokenizer_source
 from loadstone.models.loaders.repack_cache import source_identity
@@ -87,7 +86,7 @@ class Texts:
         context = min(AT_ONCE * 2 * LONGEST_PASSAGE, entry.context_length or 2**31)
         options = {"device": job.device, "threads": job.threads, "context_length": context}
         beside = context_for(models, entry.name, options, job.task)
-        with models.trial(models.planner.plan(AUTO, beside), job.task) as model:
+        with models.trial(models.planner.prepare(beside), job.task) as model:
             passages = write_passages(model, self._prompter, tokens + LONGEST_PASSAGE // 4, seed, job.task)
         with suppress(OSError), written_aside(path) as aside:
             aside.write_text(json.dumps(passages), encoding="ascii")

@@ -75,7 +75,7 @@ class TorchCopies:
     def _bitsandbytes(self, job: LoadContext, method: str, options: Mapping[str, Any]) -> Way:
         loader = EIGHT_BIT if method == "8bit" else FOUR_BIT
         own = context_for(self._models, job.entry.name, {**options, "context_length": 16}, job.task, loader)
-        runtime_config = self._models.planner.plan(loader, own).runtime_config
+        runtime_config = self._models.planner.prepare(own).runtime_config
         assert isinstance(runtime_config, TorchConfig)
         settings = {"quant_type": options.get("quant_type", "nf4"), "double_quant": options.get("double_quant") == "on"}
         make = self._maker(job, runtime_config, "bitsandbytes_saving.quantize")

@@ -5,7 +5,6 @@ import threading
 from collections.abc import Callable
 
 from loadstone.hardware import system_memory
-from loadstone.models.local import LocalModel
 from loadstone.models.model import Model
 from loadstone.models.residency import ModelHost
 from loadstone.process.warm_worker import WarmWorker
@@ -55,7 +54,7 @@ class Housekeeper:
     def _run(self) -> None:
         while not self._stopped.wait(_ROUND_SECONDS):
             for model in self._host.residents:  # without the lock, as a load may be waiting for that very model
-                if isinstance(model, LocalModel) and model.pids:
+                if model.pids:
                     model.end_if_hung(self._stall_seconds)
             if not self._changing.acquire(blocking=False):
                 self._quiet_rounds = 0

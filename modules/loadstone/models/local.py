@@ -19,7 +19,8 @@ from loadstone.engine.runtime import Runtime
 from loadstone.engine.tokenizers.long_texts import encode_in_pieces
 from loadstone.engine.worker import Adapt, Ready, RuntimeCall, serve
 from loadstone.errors import ContextOverflowError, LoadError, LoadstoneError, OutOfMemoryError, WorkerError
-from loadstone.models.model import LoadPlan, Model, RemoteConfig
+from loadstone.models.model import Model
+from loadstone.models.plan import LoadPlan, RemoteConfig
 from loadstone.people import acting
 from loadstone.process.parent import Child
 from loadstone.process.scratch import Scratch

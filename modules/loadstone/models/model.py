@@ -1,74 +1,32 @@
 """A loaded model, as the web process sees it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from loadstone.engine.events import Event
 from loadstone.engine.request import Request
-from loadstone.engine.runtime import Adapter, RuntimeFacts
+from loadstone.engine.runtime import RuntimeFacts
 from loadstone.engine.sampling import SAMPLING_RANGES, Sampling
 from loadstone.engine.tokenizers.base import TokenizerInfo
-from loadstone.engine.worker import Tuning
 from loadstone.errors import LoadstoneError, OutOfMemoryError
-from loadstone.hardware import Gpu
-from loadstone.models.catalog.entry import Served
-from loadstone.process.ranks.group import StartRanks
-from loadstone.runtimes.configs import RuntimeConfig
-from loadstone.runtimes.placement import MemoryPlan
-from loadstone.settings import Options
+from loadstone.models.plan import LoadPlan
 
 
 @dataclass(frozen=True)
-class RemoteConfig:
-    served: Served
-    context_length: int
-    patience: int  # seconds of silence
+class Capabilities:
+    """What a model can do beyond answering messages. Callers ask this, never what kind of model it is."""
 
-
-@dataclass(frozen=True)
-class LoadPlan:
-    """How a model is run, and why that way. It is enough to start the model again."""
-
-    model_name: str
-    loader: str
-    options: Options
-    runtime: str
-    summary: str
-    runtime_config: RuntimeConfig | RemoteConfig
-    notes: tuple[str, ...] = ()
-    sampling_defaults: Mapping[str, float] = field(default_factory=dict)
-    end_tokens: frozenset[int] = frozenset()
-    gpus_before: tuple[Gpu, ...] = ()
-    reason: str = ""  # why `auto` chose it
-    adapter: Adapter | None = None
-    environment: Mapping[str, str] = field(default_factory=dict)  # the worker's, under any that the user has set
-    memory: MemoryPlan = field(default_factory=MemoryPlan)
-    scratch: Path | None = None  # for offload files. It exists while the worker does
-    rank_group: StartRanks | None = None
-    chat_sampling: Mapping[str, float] = field(default_factory=dict)  # where the usual one cannot be had
-    second_try: bool = False  # after memory ran out
-    fingerprint: str = ""  # of the model's files
-    from_warm_worker: bool = True  # if it needs PyTorch
-    tuning: Tuning = field(default_factory=Tuning)
-    draft: RuntimeConfig | None = None  # of the draft model
-    is_variant: bool = False  # on another loader than the one in force, for a comparison. It answers nobody else
-
-    @property
-    def key(self) -> str:
-        """Tells loaded models apart."""
-        return variant_key(self.model_name, self.loader) if self.is_variant else self.model_name
-
-
-def variant_key(model_name: str, loader: str) -> str:
-    return f"{model_name}\0{loader}"
+    tokenizer: bool = True  # its prompts are rendered and tokenized here, so hooks see them and a reply can be begun
+    soft_prompts: bool = True
+    logits: bool = True  # each token's scores are at hand: for probabilities, grammars and logits hooks
 
 
 class Model(ABC):
     """Any thread may call any method."""
 
+    capabilities = Capabilities()
     load_plan: LoadPlan
     runtime: RuntimeFacts
     tokenizer: TokenizerInfo
@@ -113,9 +71,20 @@ class Model(ABC):
     def encode(self, text: str, most: int | None = None) -> tuple[int, ...]:
         """With `most`, it may stop once it has more tokens than that."""
 
+    def cannot(self, what: str, cure: str = "Leave that out, or use a local model.") -> LoadstoneError:
+        """The error for something that is not among its capabilities."""
+        return LoadstoneError(f"{self.name} cannot take {what}. {cure}")
+
+    def end_if_hung(self, seconds: float) -> None:  # noqa: B027 (only a model with a process of its own can hang)
+        pass
+
+    @abstractmethod
+    def pieces(self, tokens: tuple[int, ...]) -> tuple[bytes, ...]:
+        """Each token's bytes."""
+
     @abstractmethod
     def adapt(self, load_plan: LoadPlan) -> None:
-        """Take on a route that differs from this one in its adapter alone."""
+        """Take on a plan that differs from this one in its adapter alone."""
 
     @abstractmethod
     def responds(self, timeout: float) -> bool: ...

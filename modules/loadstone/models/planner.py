@@ -1,13 +1,14 @@
-"""From a model's name and the user's choices to a job that a loader can plan."""
+"""From a model's name and the user's choices to a load plan: `context`, then `plan` or `prepare`."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
 from loadstone.engine.tokenizers.huggingface import TokenizerFiles
-from loadstone.errors import LoadError
+from loadstone.errors import LoadError, NotFoundError
 from loadstone.files import read_object
 from loadstone.formats.flexgen_folder import TOKENIZER_REPOSITORY
 from loadstone.formats.rwkv_header import PILE_ROWS, WORLD_ROWS
@@ -16,28 +17,34 @@ from loadstone.install.packages import BACKENDS, LLAMA_CPP
 from loadstone.models.catalog.entry import NEEDS_BASE, ModelEntry, first_count
 from loadstone.models.catalog.folders import describe_weights, has_tokenizer
 from loadstone.models.catalog.scan import Catalog
-from loadstone.models.loaders.adapters import plan_adapter
-from loadstone.models.loaders.base import LoadContext, Loader
+from loadstone.models.loaders.adapters import prepare_adapter
+from loadstone.models.loaders.auto import AUTO
+from loadstone.models.loaders.base import LoadContext, Loader, UnsuitableError
 from loadstone.models.loaders.borrowed import borrowed_folder
 from loadstone.models.loaders.llama_cpp import reaches_a_gpu
 from loadstone.models.loaders.options import resolve_options
-from loadstone.models.loaders.registry import LOADERS, find_loader
-from loadstone.models.loaders.repack_cache import source_identity
+from loadstone.models.loaders.registry import LOADERS, find_loader, why_not
+from loadstone.models.loaders.repack_cache import convert, source_identity
 from loadstone.models.loaders.tokenizer import tokenizer_files
 from loadstone.models.loaders.tuning import plan_tuned
-from loadstone.models.model import LoadPlan, Model
+from loadstone.models.model import Model
+from loadstone.models.plan import LoadPlan
 from loadstone.models.remembered import Remembered
 from loadstone.models.usage import hardware_without
 from loadstone.process.parent import run_job
 from loadstone.process.ranks.cluster import Cluster
 from loadstone.process.scratch import check_writable
-from loadstone.runtimes.configs import LlamaCppConfig, TorchConfig
 from loadstone.settings import Options, OptionValue, Settings
 from loadstone.tasks import Task
 
 _PILE_FILE, _PILE_REPOSITORY = "20B_tokenizer.json", "EleutherAI/gpt-neox-20b"
 _DESCRIBING = (".json", ".jinja", ".model", ".txt", ".tiktoken", ".py")
-_KIND_NAMES = {"gguf": "GGUF files", "rwkv": "RWKV's own files", "float": "float weights", "remote": "remote models"}
+
+
+class Choice(NamedTuple):
+    loader: Loader
+    options: dict[str, OptionValue]
+    to_remember: dict[str, OptionValue]  # without this run's defaults
 
 
 class Planner:
@@ -60,33 +67,37 @@ class Planner:
     def unavailable(self) -> dict[str, str]:
         return unavailable_backends(self._installer)
 
-    def why_not(self, loader: Loader, entry: ModelEntry | None, unavailable: Mapping[str, str]) -> str | None:
-        if entry and not entry.problem and not loader.opens(entry):
-            others = [other.name for other in LOADERS[1:] if other.opens(entry)]
-            what = _KIND_NAMES.get(entry.kind, f"{entry.precision} weights")
-            return f"This loader does not open {what}. Use {', '.join(others)} or auto."
-        return next((unavailable[backend] for backend in loader.needs if backend in unavailable), None)
+    def loader_of(self, context: LoadContext) -> Loader:
+        return find_loader(context.loader, self.loaders)
 
     def choose(
-        self, entry: ModelEntry, loader_name: str | None, given: Mapping[str, object]
-    ) -> tuple[Loader, dict[str, OptionValue], dict[str, OptionValue]]:
-        """The loader, the options to use, and those to remember: this run's defaults are not."""
+        self, entry: ModelEntry, loader_name: str | None = None, given: Mapping[str, object] | None = None
+    ) -> Choice:
+        """What is not given is as remembered."""
+        given = given or {}
         saved_loader, saved = self._remembered.choice(entry.name)
         if all(loader.name != saved_loader for loader in self.loaders):  # its extension is no longer on
             saved_loader = LOADERS[0].name
         loader = find_loader(loader_name or self._settings.default_loader or saved_loader, self.loaders)
         keep = resolve_options(loader.name, loader.options, saved, given)
         options = resolve_options(loader.name, loader.options, {**saved, **self._settings.default_options}, given)
-        return loader, options, keep
+        return Choice(loader, options, keep)
 
     def context(
-        self, entry: ModelEntry, loader: Loader, options: Options, residents: Sequence[Model], task: Task, *,
-        replacing: bool = True, preview: bool = False,
-    ) -> LoadContext:  # fmt: skip
-        entry, unavailable = self._completed(entry, options, None if preview else task), self.unavailable()
+        self,
+        entry: ModelEntry,
+        loader: Loader,
+        options: Options,
+        residents: Sequence[Model],
+        task: Task | None,
+        *,
+        replacing: bool = True,
+    ) -> LoadContext:
+        """With a `task`, a config or a tokenizer that is lacking is fetched. With none, it is good only for `plan`."""
+        entry, unavailable = self._completed(entry, options, task), self.unavailable()
         if entry.problem or entry.needs_base:
             raise LoadError(f"{entry.name} cannot be loaded. {entry.problem or NEEDS_BASE}")
-        if why := self.why_not(loader, entry, unavailable):
+        if why := why_not(loader, entry, unavailable):
             raise LoadError(why)
         hardware = hardware_without(residents if replacing else (), self._settings.offload_home(loader.name))
         may_use_gpu = hardware.gpus or options.get("device") == "gpu" or options.get("gpu_layers")
@@ -96,29 +107,41 @@ class Planner:
             entry=entry,
             loader=loader.name,
             options=options,
-            tokenizer=unread if preview or entry.kind == "remote" else self._tokenizer(entry, options, task),
+            tokenizer=self._tokenizer(entry, options, task) if task and entry.kind != "remote" else unread,
             settings=self._settings,
             hardware=hardware,
             unavailable=unavailable,
             files_in_use=frozenset(path for model in residents for path in _files_of(model.load_plan)),
-            task=task,
-            ggml_reaches_gpu=bool(asks_ggml) and self._ggml_reaches_gpu(task),
+            task=task or Task("Planning"),
+            ggml_reaches_gpu=bool(asks_ggml) and self._ggml_reaches_gpu(task or Task("Planning")),
             cluster=self._cluster,
-            preview=preview,
+            draft=self._draft_context(str(options["draft_model"]), task) if "draft_model" in options else None,
         )
 
-    def plan(self, loader: Loader, context: LoadContext) -> LoadPlan:
-        def draft_context(name: str, loader_name: str, options: Options) -> tuple[Loader, LoadContext]:
-            entry, its_loader = self._catalog.get(name), find_loader(loader_name, self.loaders)
-            own = self.context(entry, its_loader, options, (), context.task, preview=context.preview)
-            return its_loader, replace(own, hardware=context.hardware, files_in_use=context.files_in_use)
+    def plan(self, context: LoadContext) -> LoadPlan:
+        """It only reads, so the memory bar in the UI and the load itself come from the same code."""
+        return replace(plan_tuned(self.loader_of(context), context), fingerprint=fingerprint_of(context.entry))
 
-        load_plan = replace(plan_tuned(loader, context, draft_context), fingerprint=fingerprint_of(context.entry))
-        if context.preview or load_plan.runtime == "remote":
-            return load_plan
-        if load_plan.scratch:
-            check_writable(load_plan.scratch.parent)
-        return replace(load_plan, adapter=plan_adapter(context, load_plan.runtime_config))
+    def prepare(self, context: LoadContext) -> LoadPlan:
+        """A plan that is ready to start, with its files converted."""
+        made: set[Path] = set()
+        plan = self.plan(context)
+        while due := [one for one in plan.conversions if one.path not in made]:
+            try:
+                made.add(convert(context, due[0], keep={*made, *(one.path for one in due)}))
+            except UnsuitableError as why:
+                context = context.without(due[0].backend, str(why))
+            plan = self.plan(context)  # a converted file's real sizes, or a failure to make it, can change it
+        if plan.scratch:
+            check_writable(plan.scratch.parent)
+        context = replace(context, files_in_use=context.files_in_use | made)
+        return replace(plan, adapter=prepare_adapter(context, plan.runtime_config)).finished()
+
+    def _draft_context(self, name: str, task: Task | None) -> LoadContext:
+        try:
+            return self.context(self._catalog.get(name), AUTO, {}, (), task)
+        except (LoadError, NotFoundError) as error:
+            raise LoadError(f"{name} cannot be the draft model. {error}") from None
 
     def _ggml_reaches_gpu(self, task: Task) -> bool:
         if (build := self._installer.status(LLAMA_CPP)) not in self._gpu_builds:
@@ -201,11 +224,5 @@ def fingerprint_of(entry: ModelEntry) -> str:
 
 def _files_of(load_plan: LoadPlan) -> list[Path]:
     """The cached files that it would need to start again."""
-    runtime_configs = (load_plan.runtime_config, load_plan.draft)
-    paths = [runtime_config.path for runtime_config in runtime_configs if isinstance(runtime_config, LlamaCppConfig)]
-    paths += [
-        runtime_config.rewritten
-        for runtime_config in runtime_configs
-        if isinstance(runtime_config, TorchConfig) and runtime_config.rewritten
-    ]
+    paths = [conversion.path for conversion in load_plan.conversions]
     return paths + ([load_plan.adapter.path] if load_plan.adapter else [])

@@ -4,10 +4,12 @@ import threading
 import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
-from loadstone.errors import CancelledError, LoadError, LoadstoneError, NoModelError, OutOfMemoryError, WorkerError
+from loadstone.errors import CancelledError, LoadError, LoadstoneError, NoModelError, WorkerError
 from loadstone.models.local import LocalModel
-from loadstone.models.model import LoadPlan, Model, RemoteConfig
+from loadstone.models.model import Model
+from loadstone.models.plan import LoadPlan, RemoteConfig
 from loadstone.models.remote.model import RemoteModel
 from loadstone.process.warm_worker import WarmWorker
 from loadstone.tasks import Task
@@ -15,7 +17,11 @@ from loadstone.tasks import Task
 _HUNG_SECONDS = 60
 
 
-Fallback = Callable[[LoadPlan, LoadError], LoadPlan | None]  # what to try after that route has failed so
+class Switch(NamedTuple):
+    """The steps of a switch that is under way. Either may be taken again after a start has failed."""
+
+    evict: Callable[[Collection[str]], None]
+    start: Callable[[LoadPlan], Model]
 
 
 class Lease:
@@ -50,7 +56,7 @@ class ModelHost:
         self._changing: set[str] | None = None
         self._leases: set[Lease] = set()
         self._used: dict[str, float] = {}
-        self._closed = False
+        self.is_closed = False
 
     @property
     def current(self) -> Model | None:
@@ -87,7 +93,7 @@ class ModelHost:
             return lease
         lease.release()
         with self._change([model.key]):
-            if self.find(model.key) is model and not (self._closed or model.asleep):
+            if self.find(model.key) is model and not (self.is_closed or model.asleep):
                 self._stop([model], WorkerError("The model process stopped answering, and was started again."))
                 self._keep(self.start(model.load_plan))
         return self._take(name)
@@ -104,51 +110,48 @@ class ModelHost:
         with self._changed:
             self._current, self._used[model.key] = model.key, time.monotonic()
 
-    def switch(
-        self, load_plan: LoadPlan, leaving: Collection[str], task: Task, grace: float | None, fallback: Fallback
-    ) -> Model:
-        """Replies of those that leave get `grace` seconds to finish, or as long as they need if it is None."""
-        with self._change([load_plan.key, *leaving]) as names:
-            old, reason = self.current, CancelledError(f"The reply was cut short to load {load_plan.model_name}.")
-            self._remove(names, grace, task, reason)
+    @contextmanager
+    def switching(
+        self, plan: LoadPlan, task: Task, grace: float | None, sleepers: Collection[str] | None
+    ) -> Iterator[Switch]:
+        """Replies of the models that leave get `grace` seconds to finish, or as long as they need if it is None.
+
+        With no `sleepers`, the new model becomes the current one, and if it fails, the old one is brought back. With
+        them, the current model stays so: it and they leave only to sleep, until their next request.
+        """
+
+        def evict(keys: Collection[str]) -> None:
+            with self._changed:
+                changing.update(keys)
+            models = [model for model in self.residents if model.key in keys]
+            self._drain(models, grace, task)
+            reason = CancelledError(f"The reply was cut short to load {plan.model_name}.")
+            for model in models:
+                if sleepers is not None and (model is self.current or model.key in sleepers):
+                    model.asleep = True
+                    model.close(reason)
+                else:
+                    self._stop([model], reason)
+
+        def start(attempt: LoadPlan) -> Model:
             task.report("Starting the model")
+            self._keep(model := self.start(attempt, task))
+            if sleepers is None:
+                self.choose(model)
+            return model
+
+        with self._change([plan.key]) as changing:
+            old = self.current
             try:
-                model = self._start_somehow(load_plan, task, fallback, lambda: self._remove_all(grace, task, reason))
+                yield Switch(evict, start)
             except LoadstoneError as error:
-                if old is None or self.current is old or old.oom or old.asleep or self._closed:
+                if old is None or self.current is old or old.oom or old.asleep or self.is_closed:
                     raise
                 task.report(f"Bringing back {old.name}")
                 outcome = self._restore(old.load_plan)
                 if isinstance(error, CancelledError):
                     raise
                 raise LoadError(f"{error} {outcome}") from error
-            self._keep(model)
-            self.choose(model)
-            return model
-
-    def start_aside(
-        self, load_plan: LoadPlan, leaving: Collection[str], chosen: Collection[str], task: Task, fallback: Fallback
-    ) -> Model:
-        """As `switch`, but the current model stays so. It, and those that are `chosen`, leave only to sleep."""
-
-        def make_room(keys: Collection[str]) -> None:
-            with self._changed:
-                changing.update(keys)
-            models = [model for model in self.residents if model.key in keys]
-            self._drain(models, None, task)
-            reason = CancelledError(f"The model has made room for {load_plan.model_name}.")
-            for model in models:
-                if model is self.current or model.key in chosen:
-                    model.asleep = True
-                    model.close(reason)
-                else:
-                    self._stop([model], reason)
-
-        with self._change(()) as changing:
-            make_room([load_plan.key, *leaving])
-            task.report("Starting the model")
-            self._keep(model := self._start_somehow(load_plan, task, fallback, lambda: make_room([*self._models])))
-            return model
 
     def adapt(self, load_plan: LoadPlan, task: Task) -> None:
         """Change a model's adapter. Replies in progress end first, with the one that they began with."""
@@ -159,7 +162,9 @@ class ModelHost:
 
     def unload(self, names: Collection[str], grace: float) -> None:
         with self._change(names):
-            self._remove(names, grace, None, CancelledError("The reply was cut short to unload the model."))
+            models = [model for model in self.residents if model.key in names]
+            self._drain(models, grace, None)
+            self._stop(models, CancelledError("The reply was cut short to unload the model."))
 
     def retire(self, model: Model) -> bool:
         """Frees its memory, unless it is in use. The current model keeps its place, asleep."""
@@ -174,23 +179,9 @@ class ModelHost:
             return True
 
     def close(self) -> None:
-        self._closed = True
+        self.is_closed = True
         for model in self.residents:
             model.close(CancelledError("The reply was cut short because Loadstone was shut down."))
-
-    def _start_somehow(
-        self, load_plan: LoadPlan, task: Task, fallback: Fallback, make_room: Callable[[], None]
-    ) -> Model:
-        while True:
-            try:
-                return self.start(load_plan, task)
-            except LoadError as error:
-                if isinstance(error, OutOfMemoryError) and any(model.pids for model in self.residents):
-                    make_room()
-                elif self._closed or (other := fallback(load_plan, error)) is None:
-                    raise
-                else:
-                    load_plan = other
 
     def _take(self, name: str) -> Lease:
         with self._changed:
@@ -218,17 +209,6 @@ class ModelHost:
     def _keep(self, model: Model) -> None:
         with self._changed:
             self._models[model.key], self._used[model.key] = model, time.monotonic()
-
-    def _remove_all(self, grace: float | None, task: Task, reason: LoadstoneError) -> None:
-        with self._changed:
-            assert self._changing is not None
-            self._changing |= (names := set(self._models))
-        self._remove(names, grace, task, reason)
-
-    def _remove(self, names: Collection[str], grace: float | None, task: Task | None, reason: LoadstoneError) -> None:
-        models = [model for model in self.residents if model.key in names]
-        self._drain(models, grace, task)
-        self._stop(models, reason)
 
     def _drain(self, models: Collection[Model], grace: float | None, task: Task | None) -> None:
         waited, step = 0.0, 0.1

@@ -15,7 +15,7 @@ from loadstone.formats.gguf_header import read_gguf_header
 from loadstone.formats.tensors import TensorInfo
 from loadstone.formats.weights import WeightReader
 from loadstone.models.loaders.base import LoadContext
-from loadstone.models.loaders.gguf_source import gguf_source, tokenizer_source
+from loadstone.models.loaders.gguf_source import prepare_gguf, tokenizer_source
 from loadstone.runtimes.configs import TokenizerSource
 from loadstone.runtimes.opening import open_tokenizer
 from loadstone.softprompts.soft_prompt import FloatArray
@@ -41,7 +41,7 @@ class TableSource:
 def table_source(job: LoadContext) -> TableSource:
     entry, scaled = job.entry, "gemma" in (job.entry.architecture or "").lower()
     if entry.kind == "gguf":
-        parts = entry.files if entry.format == "gguf" else (gguf_source(job).path,)
+        parts = entry.files if entry.format == "gguf" else (prepare_gguf(job),)
         return TableSource(entry.name, tokenizer_source(job), scaled, parts)
     tables = [item for item in job.checkpoint.plain.items() if _TABLE.search(item[0]) and len(item[1].shape) == 2]
     if not tables:

@@ -120,9 +120,7 @@ class Training:
         options = TrainingOptions(**run.options)
         task.report("Planning")
         self._models.free_unused(task)
-        loader, job = self._models.context_beside(
-            run.model, {"device": options.device, "threads": options.threads}, task
-        )
-        load_plan = plan_training(job, options.precision, loader.name)
+        job = self._models.context_beside(run.model, {"device": options.device, "threads": options.threads}, task)
+        load_plan = plan_training(job, options.precision, job.loader)
         trained, held_out = self.runs.examples(run, "trained"), self.runs.examples(run, "held-out")
         return Plan(load_plan, options, trained, held_out, run.system_prompt, start)

@@ -7,15 +7,15 @@ from pathlib import Path
 from loadstone.engine.runtime import Adapter, FloatArray, Span
 from loadstone.errors import LoadError
 from loadstone.formats.tensors import TYPE_BYTES
-from loadstone.models.loaders.adapters import plan_adapter
+from loadstone.models.loaders.adapters import prepare_adapter
 from loadstone.models.loaders.base import PACKED, LoadContext
-from loadstone.models.loaders.gguf_source import gguf_source, tokenizer_source
+from loadstone.models.loaders.gguf_source import prepare_gguf, tokenizer_source
 from loadstone.models.loaders.options import PLACEMENT
 from loadstone.models.loaders.pytorch import plan_torch
 from loadstone.models.loaders.quantized import plan_bitsandbytes
 from loadstone.models.loaders.weight_formats import DTYPES, WeightFormat
 from loadstone.models.memory.budget import make_budget
-from loadstone.models.model import LoadPlan
+from loadstone.models.plan import LoadPlan
 from loadstone.process.parent import run_job
 from loadstone.runtimes.configs import LlamaCppConfig, TokenizerSource, TorchConfig
 from loadstone.runtimes.opening import open_runtime
@@ -92,7 +92,7 @@ def plan_training(job: LoadContext, precision: str, chat_loader: str) -> Trainin
         assert isinstance(load_plan.runtime_config, TorchConfig)
         runtime_config, summary = load_plan.runtime_config, load_plan.summary
     return TrainingLoadPlan(
-        runtime_config, tokenizer_source(job), plan_adapter(job, runtime_config), summary, notes, job.threads,
+        runtime_config, tokenizer_source(job), prepare_adapter(job, runtime_config), summary, notes, job.threads,
         entry.context_length or 2**20, entry.end_tokens, free - _size(job, way),
     )  # fmt: skip
 
@@ -149,7 +149,7 @@ def _torch_plan(job: LoadContext, way: str) -> LoadPlan:
 
 def _gguf_weights(job: LoadContext, dtype: str, gpu: str | None) -> GgufWeights:
     job.require("ggml")
-    path = gguf_source(job).path
+    path = prepare_gguf(job)
     job.task.report("Trying the model on llama.cpp")
     runtime_config = LlamaCppConfig(path, job.tokenizer, 128, job.threads, 0, "CPU", copy_weights=False)
     tokens, logits = run_job(partial(_probe, runtime_config), "llama.cpp", job.task)

@@ -131,7 +131,7 @@ class Workbench:
         return min(alike, key=lambda name: (name != current, name not in prompt.base_models), default=None)
 
     def _table(self, model: str, task: Task) -> TableSource:
-        return table_source(self._models.context_beside(model, {}, task)[1])
+        return table_source(self._models.context_beside(model, {}, task))
 
     def _held_out(self, prompt: SoftPrompt) -> Dataset | None:
         try:

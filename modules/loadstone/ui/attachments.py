@@ -14,7 +14,7 @@ from loadstone.ui.transfers import Uploads
 
 
 def read_attachment(shared: SharedState, uploads: Uploads, upload: str) -> dict[str, Any]:
-    ((name, data), *_), model = uploads.get(upload, last_use=True).items(), shared.models.current
+    ((name, data), *_), model = uploads.get(upload, last_use=True).items(), shared.selection.current
     file, remark = attachment_of(name, data, shared.settings.limits, model)
     cost = fragment("composer.cost", tokens=file.tokens, exact=can_count(model), model=model)
     return {"id": shared.chats.store.draft_files.add(file), "cost": cost.strip(), "remark": remark}

@@ -14,6 +14,7 @@ from loadstone.chat.variants import MOST_VARIANTS
 from loadstone.engine.sampling import SWITCHED_BY, Sampling
 from loadstone.errors import NotFoundError
 from loadstone.files import safe_file_name
+from loadstone.models.loaders.registry import why_not
 from loadstone.shared import SharedState
 from loadstone.ui.attachments import read_attachment
 from loadstone.ui.fragments import fragment
@@ -64,14 +65,14 @@ def chat_routes(shared: SharedState, uploads: Uploads) -> APIRouter:
 
     @router.get("/contenders")
     def variants() -> HTMLResponse:
-        planner, current = shared.models.planner, shared.models.current
+        planner, current = shared.models.planner, shared.selection.current
         unavailable = planner.unavailable()
         return HTMLResponse(
             fragment(
                 "composer.compare",
-                models=shared.choosable_models(),
+                models=shared.selection.choosable(),
                 current=current and current.name,
-                loaders=[loader.name for loader in planner.loaders if not planner.why_not(loader, None, unavailable)],
+                loaders=[loader.name for loader in planner.loaders if not why_not(loader, None, unavailable)],
                 soft_prompts=shared.soft_prompts.names(),
                 presets=[preset.name for preset in shared.presets.all().values()],
                 most=MOST_VARIANTS,

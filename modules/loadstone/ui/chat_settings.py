@@ -124,7 +124,7 @@ class SettingsPanel:
 
     def refresh(self, values: Updates, stored: ChatSettings) -> Updates:
         """For when the model, or what is on the disk, has changed."""
-        model = self._shared.models.current
+        model = self._shared.selection.current
         updates = self._mix.refresh(values) | self._sampling.choices()
         updates[self.character] = self._characters(stored.character)
         updates[self._thinking] = gr.update(visible=bool(model and thinking_switch(model.tokenizer)) or "hidden")

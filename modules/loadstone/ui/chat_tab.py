@@ -74,7 +74,7 @@ class ChatTab:
 
         def use_soft_prompt(values: Updates) -> Updates:
             """In a new chat, on the model that it was made for."""
-            shared, current = self._shared, self._shared.models.current
+            shared, current = self._shared, self._shared.selection.current
             own = shared.workbench.own_model(shared.soft_prompts.get(values[use]))
             updates = self._open(values, "") | settings.show("", ChatSettings(soft_prompt=values[use]))
             if own and not (current and current.name == own):
@@ -209,17 +209,19 @@ class ChatTab:
 
     def _switch(self, name: str) -> Updates:
         try:
-            (self._shared.load_in_background if acting().is_admin else self._shared.models.choose_resident)(name or "")
+            (self._shared.load_in_background if acting().is_admin else self._shared.selection.choose_resident)(
+                name or ""
+            )
         except LoadstoneError as error:
-            current = self._shared.models.current
+            current = self._shared.selection.current
             return {self._model: current and current.name, self._notice: fragment("chat.refusal", error=error)}
         return {self._notice: ""}
 
     def _refresh(self, values: Updates) -> Updates:
-        models, chat = self._shared.models, self._find(values[self._chat])
+        models, chat = self._shared.selection, self._find(values[self._chat])
         settings = self._settings.refresh(values, chat.settings if chat else ChatSettings())
-        switcher = {"choices": self._shared.choosable_models()}
-        if models.loading and values[self._model]:  # it keeps showing what was just chosen
+        switcher = {"choices": models.choosable()}
+        if self._shared.models.loading and values[self._model]:  # it keeps showing what was just chosen
             return settings | {self._model: gr.update(**switcher)}
         name = models.current.name if models.current else None
         updates = settings | {self._model: gr.update(value=name, **switcher)}

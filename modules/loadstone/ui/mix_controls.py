@@ -81,14 +81,14 @@ class MixControls:
             return ""
         shared, problem = self._shared, self._problem(settings)
         prompts = [] if problem else [shared.soft_prompts.get(name) for name in names_in(settings.mix)]
-        warnings = [prompt.warning(model.name) for prompt in prompts] if (model := shared.models.current) else []
+        warnings = [prompt.warning(model.name) for prompt in prompts] if (model := shared.selection.current) else []
         return fragment("chat.soft_prompts", prompts=prompts, warnings=warnings, problem=problem)
 
     def _problem(self, settings: ChatSettings) -> LoadstoneError | None:
         try:
             for name in names_in(settings.mix):
                 self._shared.soft_prompts.get(name)
-            if model := self._shared.models.current:
+            if model := self._shared.selection.current:
                 self._shared.prompter.prompt_embeds(model, settings.mix)
         except LoadstoneError as error:
             return error

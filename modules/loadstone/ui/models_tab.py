@@ -32,7 +32,7 @@ from loadstone.models.loaders.options import (
     SPECULATION,
     Option,
 )
-from loadstone.models.loaders.registry import find_loader
+from loadstone.models.loaders.registry import find_loader, why_not
 from loadstone.shared import SharedState
 from loadstone.ui.controls import on_commit, option_control, option_value, or_none
 from loadstone.ui.download_panel import DownloadPanel
@@ -106,7 +106,7 @@ class ModelsTab:
         offered = models.planner.loaders
         chosen = next((loader for loader in offered if loader.name == values[self._loader]), offered[0])
         unavailable = models.planner.unavailable()
-        loaders = [(loader, models.planner.why_not(loader, entry, unavailable)) for loader in offered]
+        loaders = [(loader, why_not(loader, entry, unavailable)) for loader in offered]
         controls = {control: gr.update(visible=_applies(o, chosen, entry)) for o, control in self._options.items()}
         adapters = find_adapters(self._shared.settings.lora_dir)
         controls[self._options[LORA]]["choices"] = or_none([*adapters])

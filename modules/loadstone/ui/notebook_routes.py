@@ -32,7 +32,7 @@ def notebook_routes(shared: SharedState) -> APIRouter:
     def state(known_text: str | None = None) -> dict[str, Any]:
         writing = shared.free_text
         revision = writing.revision  # first: if the text changes meanwhile, the tab must find itself out of date
-        is_writing, page, model = writing.is_writing, writing.notebook.page(), shared.models.current
+        is_writing, page, model = writing.is_writing, writing.notebook.page(), shared.selection.current
         count = fragment("notebook.count", tokens=count_tokens(model, page.text), exact=can_count(model), model=model)
         text = writing.given if is_writing else page.text
         shown = {"count": count, "undo": page.can_undo, "redo": page.can_redo, "writing": is_writing}

@@ -136,7 +136,7 @@ class SamplingControls:
         return next((key for key, preset in self._presets.all().items() if preset.sampling == chosen), "")
 
     def _values(self, chosen: Mapping[str, Any]) -> dict[str, Any]:
-        return vars(Sampling()) | chat_sampling(self._shared.models.current) | dict(chosen)
+        return vars(Sampling()) | chat_sampling(self._shared.selection.current) | dict(chosen)
 
 
 def _slider(name: str, value: float) -> gr.Slider:

@@ -36,7 +36,7 @@ class Status:
     def report(self, tab: str) -> dict[str, Any]:
         """HTML by element id, and a revision that changes when Gradio's own controls are out of date."""
         shared = self._shared
-        model = shared.models.current
+        model = shared.selection.current
         task, download, job = map(self._unless_dismissed, (shared.models.task, shared.downloads.task, shared.lab.task))
         residents = shared.models.residents
         packages = [(package, shared.installer.status(package)) for package in shared.installer.packages]

@@ -13,14 +13,14 @@ from loadstone.errors import BusyError
 from loadstone.extension.host import Extensions
 from loadstone.generation.pipeline import Run
 from loadstone.generation.prompts import Prompter
-from loadstone.models.manager import ModelManager
+from loadstone.models.selection import ModelSelection
 from loadstone.tasks import Task
 
 _LOOK_SECONDS, _LOOKS_A_SAVE = 0.1, 5
 
 
 class FreeText:
-    def __init__(self, notebook: Notebook, models: ModelManager, prompter: Prompter, extensions: Extensions) -> None:
+    def __init__(self, notebook: Notebook, models: ModelSelection, prompter: Prompter, extensions: Extensions) -> None:
         self.notebook = notebook
         self.task: Task | None = None
         self.given = self.added = ""

@@ -1,4 +1,4 @@
-"""Finds LoRA adapters, and readies one for a route."""
+"""Finds LoRA adapters, and readies one for a runtime."""
 
 from contextlib import suppress
 from functools import partial
@@ -10,7 +10,7 @@ from loadstone.formats.lora import CONFIG_NAME
 from loadstone.formats.lora_gguf import write_lora_gguf
 from loadstone.models.catalog.gguf_files import part_names
 from loadstone.models.loaders.base import LoadContext
-from loadstone.models.loaders.repack_cache import cached, source_identity
+from loadstone.models.loaders.repack_cache import convert, plan_conversion, source_identity
 from loadstone.runtimes.configs import LlamaCppConfig
 from loadstone.units import format_names
 
@@ -24,7 +24,7 @@ def find_adapters(folder: Path) -> dict[str, Path]:
     return {path.relative_to(folder).as_posix(): path for path in sorted(found)}
 
 
-def plan_adapter(context: LoadContext, runtime_config: object) -> Adapter | None:
+def prepare_adapter(context: LoadContext, runtime_config: object) -> Adapter | None:
     if not (name := str(context.options.get("lora", ""))):
         return None
     known = find_adapters(context.settings.lora_dir)
@@ -37,9 +37,8 @@ def plan_adapter(context: LoadContext, runtime_config: object) -> Adapter | None
         sources = sorted(path.glob("adapter_*"))
         identity = source_identity([*sources, *context.entry.files], runtime_config.path.name)
         size = 2 * sum(source.stat().st_size for source in sources)
-        path = cached(
-            context, f"{identity}.gguf", size, partial(write_lora_gguf, path, parts), keep=runtime_config.path
-        )
+        conversion = plan_conversion(context, f"{identity}.gguf", size, partial(write_lora_gguf, path, parts), "ggml")
+        path = convert(context, conversion, keep=[runtime_config.path])
     elif path.is_file() and not isinstance(runtime_config, LlamaCppConfig):
         raise LoadError(f"The LoRA {name} is a GGUF file, which only llama.cpp takes. Use its PEFT folder.")
     return Adapter(name, path, float(context.options.get("lora_scale", 1)), _fingerprint(known[name]))

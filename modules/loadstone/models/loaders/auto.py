@@ -16,7 +16,7 @@ from loadstone.models.loaders.remote import plan_remote
 from loadstone.models.loaders.rwkv import plan_rwkv
 from loadstone.models.loaders.weight_formats import WeightFormat, float_weights
 from loadstone.models.memory.footprint import TORCH_PROGRAM
-from loadstone.models.model import LoadPlan
+from loadstone.models.plan import LoadPlan
 
 _OWNERS = {
     "rwkv_strategy": ("rwkv",),
@@ -98,7 +98,7 @@ def _only_torch_fills_the_gpu(context: LoadContext, bits: int) -> bool:
     ):
         return False
     try:
-        plan = _plan_torch_on(replace(context, preview=True), bits).memory
+        plan = _plan_torch_on(context, bits).memory
     except UnsuitableError:
         return False
     return context.device == "gpu" or bool(context.gpu_layers) or not plan.at("cpu").weights

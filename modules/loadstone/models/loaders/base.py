@@ -1,7 +1,7 @@
-"""What a loader is: a name, its options, and a function from a model to a route."""
+"""What a loader is: a name, its options, and a function from a model to a load plan."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from loadstone.engine.tokenizers.huggingface import TokenizerFiles
@@ -10,7 +10,7 @@ from loadstone.formats.checkpoint import Checkpoint
 from loadstone.hardware import Hardware
 from loadstone.models.catalog.entry import ModelEntry
 from loadstone.models.loaders.options import Option
-from loadstone.models.model import LoadPlan, RemoteConfig
+from loadstone.models.plan import LoadPlan, RemoteConfig
 from loadstone.process.ranks.cluster import Cluster
 from loadstone.runtimes.configs import RuntimeConfig
 from loadstone.runtimes.placement import MemoryPlan, Place
@@ -26,7 +26,7 @@ class UnsuitableError(LoadError):
 
 @dataclass(frozen=True)
 class LoadContext:
-    """All that a loader decides from. Planning may prepare files, but leaves the resident model alone."""
+    """All that a loader decides from. Planning only reads: it writes, fetches and starts nothing."""
 
     entry: ModelEntry
     loader: str
@@ -39,7 +39,7 @@ class LoadContext:
     task: Task
     ggml_reaches_gpu: bool = False
     cluster: Cluster | None = None  # the ranks that a launcher has started
-    preview: bool = False  # only say what would happen: write nothing, fetch nothing and start nothing
+    draft: "LoadContext | None" = None  # of the draft model
     strict: bool = False  # a plan that is short of room is refused, not run with a warning
     tighter: Mapping[Place, int] = field(default_factory=dict)  # caps for a second try, after memory ran out
 
@@ -63,6 +63,9 @@ class LoadContext:
     def checkpoint(self) -> Checkpoint:
         assert self.entry.checkpoint is not None
         return self.entry.checkpoint
+
+    def without(self, backend: str, why: str) -> "LoadContext":
+        return replace(self, unavailable={**self.unavailable, backend: why})
 
     def require(self, *backends: str) -> None:
         for backend in backends:

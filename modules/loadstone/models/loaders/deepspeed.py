@@ -22,7 +22,7 @@ from loadstone.models.memory.budget import Budget
 from loadstone.models.memory.context import fit_context
 from loadstone.models.memory.footprint import DEEPSPEED_PROGRAM
 from loadstone.models.memory.partitions import place_zero
-from loadstone.models.model import LoadPlan
+from loadstone.models.plan import LoadPlan
 from loadstone.process.ranks.link import interface_to
 from loadstone.runtimes.configs import TorchConfig, Zero
 from loadstone.runtimes.opening import start_ranks
@@ -55,17 +55,19 @@ def plan_deepspeed(context: LoadContext, meeting: tuple[str, int] | None = None)
         "Allow more, or lower context_length." if zero.offload == "nvme" else "Set offload to nvme, or leave it unset."
     )
     notes += check_room(context, plan, budget, cure) + fitted
-    if zero.offload == "nvme" and not context.preview:
-        _check_libaio()
     context = replace(context, hardware=replace(context.hardware, cores=max(1, context.hardware.cores // len(devices))))
     summary = f"DeepSpeed ZeRO-3, {dtype}, {format_number(zero.ranks, 'rank')}{_WHERE[zero.offload]}"
     own_device = devices[launch.local_rank if launch else 0]
     load_plan = torch_plan(context, weight_format, summary, plan, Placement(own_device), notes, scratch=True, zero=zero)
-    if context.preview:
-        return load_plan
-    if launch and launch.ranks > 1:
-        return _as_launched(load_plan, meeting) if meeting else _leading_launched(context, load_plan)
-    return _with_own_ranks(load_plan, devices)
+
+    def finish(planned: LoadPlan) -> LoadPlan:
+        if zero.offload == "nvme":
+            _check_libaio()
+        if launch and launch.ranks > 1:
+            return _as_launched(planned, meeting) if meeting else _leading_launched(context, planned)
+        return _with_own_ranks(planned, devices)
+
+    return replace(load_plan, finish=finish)
 
 
 def _devices(context: LoadContext, budget: Budget) -> list[Place]:

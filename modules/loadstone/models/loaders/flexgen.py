@@ -19,7 +19,7 @@ from loadstone.models.loaders.weight_formats import DTYPES, WeightFormat, conver
 from loadstone.models.memory.context import fit_context
 from loadstone.models.memory.footprint import TORCH_PROGRAM
 from loadstone.models.memory.streaming import Streamed, best_policy, cost, parse_percent, percent_text, without_gpu
-from loadstone.models.model import LoadPlan
+from loadstone.models.plan import LoadPlan
 from loadstone.runtimes.placement import MemoryPlan, Percentages, Placement, Policy, compressed_size, is_compressible
 
 

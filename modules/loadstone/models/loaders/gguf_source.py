@@ -12,8 +12,9 @@ from loadstone.formats.mapping.rules import Metadata, UnmappableError
 from loadstone.formats.old_ggml import convert_old_ggml
 from loadstone.formats.repack import REPACK_VERSION, SUMMARY_KEY, Repack
 from loadstone.models.loaders.base import LoadContext, UnsuitableError
-from loadstone.models.loaders.repack_cache import cached, source_identity
+from loadstone.models.loaders.repack_cache import convert, plan_conversion, source_identity, unmappable
 from loadstone.models.memory.context import wanted_context
+from loadstone.models.plan import Conversion
 from loadstone.runtimes.configs import TokenizerSource
 
 
@@ -23,6 +24,7 @@ class GgufSource:
     sizes: Mapping[str, int]  # of each tensor
     summary: str
     notes: tuple[str, ...] = ()
+    conversion: Conversion | None = None  # that makes it, unless it is the model's own file
 
 
 def gguf_source(context: LoadContext, bits: int = 0) -> GgufSource:
@@ -35,14 +37,19 @@ def gguf_source(context: LoadContext, bits: int = 0) -> GgufSource:
     try:
         return _repacked(context, bits)
     except UnmappableError as why:
-        raise UnsuitableError(f"It cannot be repacked for llama.cpp, because {why}.") from None
+        raise unmappable(why) from None
+
+
+def prepare_gguf(context: LoadContext) -> Path:
+    source = gguf_source(context)
+    return convert(context, source.conversion) if source.conversion else source.path
 
 
 def tokenizer_source(context: LoadContext) -> TokenizerSource:
     inside_gguf = context.tokenizer is None and context.entry.kind == "gguf"
     if inside_gguf:
         context.require("ggml")
-    return TokenizerSource(context.tokenizer, gguf_source(context).path if inside_gguf else None)
+    return TokenizerSource(context.tokenizer, prepare_gguf(context) if inside_gguf else None)
 
 
 def _repacked(context: LoadContext, bits: int) -> GgufSource:
@@ -56,10 +63,12 @@ def _repacked(context: LoadContext, bits: int) -> GgufSource:
     repack = Repack(checkpoint, mapping, context.hardware.fast_bf16, small_tables, bits)
     choices = checkpoint.config, checkpoint.packed, repack.prefer_bf16, small_tables, REPACK_VERSION
     name = f"{source_identity(list(context.entry.files), *choices)}{f'-{bits}' if bits else ''}.gguf"
-    if not (path := cached(context, name, sum(repack.sizes.values()), repack.write)).is_file():
-        return GgufSource(path, repack.sizes, f"repacked and rounded to {bits} bits" if bits else "repacked")
-    header = read_gguf_header(path)
-    return GgufSource(path, {name: one.size for name, one in header.tensors.items()}, header.metadata[SUMMARY_KEY])
+    conversion = plan_conversion(context, name, sum(repack.sizes.values()), repack.write, "ggml")
+    sizes, summary = repack.sizes, f"repacked and rounded to {bits} bits" if bits else "repacked"
+    if conversion.path.is_file():  # only writing it shows which tensors had to be rounded
+        header = read_gguf_header(conversion.path)
+        sizes, summary = {name: one.size for name, one in header.tensors.items()}, header.metadata[SUMMARY_KEY]
+    return GgufSource(conversion.path, sizes, summary, (), conversion)
 
 
 def _converted(context: LoadContext) -> GgufSource:
@@ -71,8 +80,7 @@ def _converted(context: LoadContext) -> GgufSource:
         "rope.freq_base": float((config.get("rope_parameters") or config).get("rope_theta", 10000)),
     }
     name = f"{source_identity([entry.path], unstated, REPACK_VERSION)}.gguf"
-    path = cached(context, name, entry.size, partial(convert_old_ggml, entry.path, unstated))
+    conversion = plan_conversion(context, name, entry.size, partial(convert_old_ggml, entry.path, unstated), "ggml")
     note = "The file states no norm epsilon or rope base, so the first LLaMA's are used. base_model can give others."
-    return GgufSource(
-        path, entry.gguf_sizes, f"{entry.precision}, converted to GGUF with the same weights", () if config else (note,)
-    )
+    summary = f"{entry.precision}, converted to GGUF with the same weights"
+    return GgufSource(conversion.path, entry.gguf_sizes, summary, () if config else (note,), conversion)

@@ -28,7 +28,7 @@ from loadstone.models.memory.budget import Budget
 from loadstone.models.memory.context import fit_context
 from loadstone.models.memory.footprint import GGML_PROGRAM, ggml_footprint, weights_of
 from loadstone.models.memory.layers import place_ggml
-from loadstone.models.model import LoadPlan
+from loadstone.models.plan import LoadPlan
 from loadstone.runtimes.configs import LlamaCppConfig
 from loadstone.runtimes.placement import MemoryPlan, Share
 from loadstone.tasks import Report
@@ -55,7 +55,6 @@ def plan_ggml(context: LoadContext, bits: int = 0) -> LoadPlan:
         )
     on_gpu, notes = _uses_gpu(context)
     budget, budget_notes = budget_of(context, GGML_PROGRAM, use_gpus=on_gpu)
-    _fit(context, gguf_source(replace(context, preview=True), bits), budget)  # refused now, not after a repack
     source = gguf_source(context, bits)
     plan, split, fit_notes = _fit(context, source, budget)
     layers, cards = sum(split), [share.name for share in plan.shares if isinstance(share.place, int) and share.total]
@@ -74,16 +73,27 @@ def plan_ggml(context: LoadContext, bits: int = 0) -> LoadPlan:
     huge_pages = context.hardware.huge_pages and layers == 0 and not from_disk
     # Mapped, the file's pages would stay beside the copy that llama.cpp rearranges for this processor.
     copied = (huge_pages and ram.room >= ram.total + ram.weights) or "cpu" in budget.capped
+    flash_attention, cache_type = _attention(context)
     runtime_config = LlamaCppConfig(
-        source.path, context.tokenizer, plan.context_length, context.threads, layers,
-        f"{device} and disk" if from_disk else device, copied, split if len(context.hardware.gpus) > 1 and layers else (),
-        from_disk, *_attention(context), may_use_fewer_threads="threads" not in context.options,
-    )  # fmt: skip
+        path=source.path,
+        tokenizer=context.tokenizer,
+        context_length=plan.context_length,
+        threads=context.threads,
+        gpu_layers=layers,
+        device=f"{device} and disk" if from_disk else device,
+        copy_weights=copied,
+        gpu_split=split if len(context.hardware.gpus) > 1 and layers else (),
+        from_disk=from_disk,
+        flash_attention=flash_attention,
+        cache_type=cache_type,
+        may_use_fewer_threads="threads" not in context.options,
+    )
     load_plan = context.make_plan(
         "ggml", f"llama.cpp, {source.summary}", runtime_config, [*notes, *budget_notes, *source.notes, *fit_notes], plan
     )
     pages = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"} if huge_pages and copied else {}
-    return replace(load_plan, environment=_BRIEF_SPINNING | pages)
+    conversions = (source.conversion,) if source.conversion else ()
+    return replace(load_plan, environment=_BRIEF_SPINNING | pages, conversions=conversions)
 
 
 def _attention(context: LoadContext) -> tuple[str, str]:

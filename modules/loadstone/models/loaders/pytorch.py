@@ -29,7 +29,7 @@ from loadstone.models.memory.budget import Budget
 from loadstone.models.memory.context import fit_context
 from loadstone.models.memory.footprint import TORCH_PROGRAM, has_experts
 from loadstone.models.memory.layers import Spread, place_torch
-from loadstone.models.model import LoadPlan
+from loadstone.models.plan import LoadPlan
 from loadstone.process.scratch import new_scratch
 from loadstone.runtimes.configs import TorchConfig
 from loadstone.runtimes.placement import MemoryPlan, Placement

@@ -12,9 +12,9 @@ from loadstone.formats.weights import WeightReader
 from loadstone.models.loaders.base import LoadContext, Loader, opening
 from loadstone.models.loaders.options import DOUBLE_QUANT, HINTS, QUANT_TYPE
 from loadstone.models.loaders.pytorch import PLACED_OPTIONS, plan_torch
-from loadstone.models.loaders.repack_cache import cached, source_identity
+from loadstone.models.loaders.repack_cache import plan_conversion, source_identity
 from loadstone.models.loaders.weight_formats import WeightFormat
-from loadstone.models.model import LoadPlan
+from loadstone.models.plan import LoadPlan
 from loadstone.tasks import Report
 
 KERNEL_ENVIRONMENT = {
@@ -25,15 +25,16 @@ KERNEL_ENVIRONMENT = {
 
 def plan_kernels(context: LoadContext) -> LoadPlan:
     context.require("gptqmodel")
-    checkpoint, rewritten = context.checkpoint, None
+    checkpoint, rewrite = context.checkpoint, None
     if others := [layer for layer in checkpoint.packed.values() if fills_whole_words(layer) and not is_standard(layer)]:
         name = f"{source_identity(list(context.entry.files), 'standard')}.safetensors"
-        rewritten = cached(context, name, rewritten_size(others), partial(_rewrite, checkpoint, others))
+        write = partial(_rewrite, checkpoint, others)
+        rewrite = plan_conversion(context, name, rewritten_size(others), write, "gptqmodel")
     # On a CPU the kernels are seven times faster in bfloat16. On a GPU the fast ones need float16.
     label = f"GPTQModel's kernels for {context.entry.precision}"
     weight_format = WeightFormat("float16", "bfloat16", label, packed_bits(checkpoint), unpacks=0, converts=16)
-    load_plan = plan_torch(context, weight_format, kernels=True, rewritten=rewritten)
-    return replace(load_plan, environment=KERNEL_ENVIRONMENT)
+    load_plan = plan_torch(context, weight_format, kernels=True, rewritten=rewrite.path if rewrite else None)
+    return replace(load_plan, environment=KERNEL_ENVIRONMENT, conversions=(rewrite,) if rewrite else ())
 
 
 def packed_bits(checkpoint: Checkpoint) -> float:

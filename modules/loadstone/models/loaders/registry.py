@@ -1,8 +1,9 @@
 """Every loader, by name."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from loadstone.errors import LoadstoneError
+from loadstone.models.catalog.entry import ModelEntry
 from loadstone.models.loaders.auto import AUTO
 from loadstone.models.loaders.base import Loader
 from loadstone.models.loaders.deepspeed import DEEPSPEED
@@ -14,6 +15,7 @@ from loadstone.models.loaders.remote import REMOTE
 from loadstone.models.loaders.rwkv import RWKV
 
 LOADERS = (AUTO, LLAMA_CPP, FP16, BF16, FP32, EIGHT_BIT, FOUR_BIT, GPTQ, AWQ, RWKV, FLEXGEN, DEEPSPEED, REMOTE)
+_KIND_NAMES = {"gguf": "GGUF files", "rwkv": "RWKV's own files", "float": "float weights", "remote": "remote models"}
 
 
 def find_loader(name: str, loaders: Sequence[Loader] = LOADERS) -> Loader:
@@ -21,3 +23,12 @@ def find_loader(name: str, loaders: Sequence[Loader] = LOADERS) -> Loader:
         if loader.name == name.strip().lower():
             return loader
     raise LoadstoneError(f"There is no loader named '{name}'. Choose from {', '.join(x.name for x in loaders)}.")
+
+
+def why_not(loader: Loader, entry: ModelEntry | None, unavailable: Mapping[str, str]) -> str | None:
+    """None if the loader can be used, and for that model."""
+    if entry and not entry.problem and not loader.opens(entry):
+        others = [other.name for other in LOADERS[1:] if other.opens(entry)]
+        what = _KIND_NAMES.get(entry.kind, f"{entry.precision} weights")
+        return f"This loader does not open {what}. Use {', '.join(others)} or auto."
+    return next((unavailable[backend] for backend in loader.needs if backend in unavailable), None)

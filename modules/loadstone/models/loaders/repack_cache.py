@@ -3,7 +3,7 @@
 import hashlib
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -12,8 +12,10 @@ import psutil
 
 from loadstone.files import writer_of, written_aside
 from loadstone.formats.checkpoint import Checkpoint
+from loadstone.formats.mapping.rules import UnmappableError
 from loadstone.models.loaders.base import LoadContext, UnsuitableError
 from loadstone.models.memory.budget import DISK_HEADROOM
+from loadstone.models.plan import Conversion
 from loadstone.process.parent import run_job
 from loadstone.settings import limit_hint
 from loadstone.tasks import Report
@@ -33,29 +35,37 @@ def shape_identity(checkpoint: Checkpoint) -> str:
     return hashlib.sha256(repr(shapes).encode()).hexdigest()[:32]
 
 
-def cached(context: LoadContext, name: str, size: int, write: Write, keep: Path | None = None) -> Path:
-    """The file from the cache, or made now by `write` in a process of its own. `keep` is not dropped to make room."""
-    folder = context.settings.cache_dir / "repacked"
-    cap, target = context.settings.limits.repack_cache_bytes, folder / name
+def plan_conversion(context: LoadContext, name: str, size: int, write: Write, backend: str) -> Conversion:
+    cap, target = context.settings.limits.repack_cache_bytes, context.settings.cache_dir / "repacked" / name
     if size > cap and not target.is_file():
         raise UnsuitableError(
             f"Its repacked copy would take {format_bytes(size)}, and the cache is limited to {format_bytes(cap)}. "
             + limit_hint("repack_cache_bytes")
         )
-    if context.preview:
-        return target
+    return Conversion(target, size, write, backend)
+
+
+def convert(context: LoadContext, conversion: Conversion, keep: Collection[Path] = ()) -> Path:
+    """The file from the cache, or made now in a process of its own. `keep` is not dropped to make room."""
+    target = conversion.path
     if target.is_file():
         with suppress(OSError):
             target.touch()  # marks it as recently used
         return target
     try:
-        _make_room(context, folder, size, keep)
+        _make_room(context, target.parent, conversion.size, keep)
         context.task.report("Converting it", 0)
         with written_aside(target) as aside:
-            run_job(partial(_write, write, aside), "repack", context.task)
+            run_job(partial(_write, conversion.write, aside), "repack", context.task)
     except OSError as error:
-        raise _cannot_write(folder, error) from None
+        raise _cannot_write(target.parent, error) from None
+    except UnmappableError as why:
+        raise unmappable(why) from None
     return target
+
+
+def unmappable(why: UnmappableError) -> UnsuitableError:
+    return UnsuitableError(f"It cannot be repacked for llama.cpp, because {why}.")
 
 
 def _write(write: Write, target: Path, report: Report) -> None:
@@ -72,14 +82,14 @@ def _cannot_write(folder: Path, error: OSError) -> UnsuitableError:
     )
 
 
-def _make_room(context: LoadContext, folder: Path, needed: int, keep: Path | None) -> None:
+def _make_room(context: LoadContext, folder: Path, needed: int, keep: Collection[Path]) -> None:
     cap = context.settings.limits.repack_cache_bytes
     folder.mkdir(parents=True, exist_ok=True)
     for path in folder.iterdir():
         if (writer := writer_of(path)) and not psutil.pid_exists(writer):
             path.unlink()
     sizes = {path: path.stat().st_size for path in sorted(folder.glob("[!.]*"), key=lambda p: p.stat().st_mtime)}
-    removable = [path for path in sizes if path not in context.files_in_use and path != keep]
+    removable = [path for path in sizes if path not in context.files_in_use and path not in keep]
     free = shutil.disk_usage(folder).free - DISK_HEADROOM
     if needed > free + sum(sizes[path] for path in removable):
         raise UnsuitableError(

@@ -14,7 +14,7 @@ from loadstone.models.memory.budget import Budget
 from loadstone.models.memory.context import DEFAULT_CONTEXT_CAP
 from loadstone.models.memory.footprint import TORCH_PROGRAM, torch_footprint
 from loadstone.models.memory.ledger import Ledger
-from loadstone.models.model import LoadPlan
+from loadstone.models.plan import LoadPlan
 from loadstone.runtimes.configs import RwkvConfig
 from loadstone.runtimes.placement import MemoryPlan, Place
 

@@ -1,28 +1,22 @@
 """Adds to a loader's plan what makes replies faster: speculation, a draft model, and room for the prefix cache."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 from loadstone.engine.worker import Tuning
-from loadstone.errors import LoadError, NotFoundError
+from loadstone.errors import LoadError
 from loadstone.models.loaders.base import LoadContext, Loader
-from loadstone.models.model import LoadPlan, RemoteConfig
+from loadstone.models.loaders.registry import find_loader, why_not
+from loadstone.models.plan import LoadPlan, RemoteConfig
 from loadstone.runtimes.placement import MemoryPlan
-from loadstone.settings import OptionValue
-
-# Takes the draft model's name, a loader's name and options.
-DraftContext = Callable[[str, str, dict[str, OptionValue]], tuple[Loader, LoadContext]]
 
 _SHARE_FOR_SWAP = 4  # of the RAM that the plan leaves
 
 
-def plan_tuned(loader: Loader, context: LoadContext, draft_context: DraftContext) -> LoadPlan:
+def plan_tuned(loader: Loader, context: LoadContext) -> LoadPlan:
     speculation = context.options.get("speculation") != "off"
-    if "draft_model" in context.options and not speculation:
+    if context.draft and not speculation:
         raise LoadError("draft_model is for speculation, which is off. Unset one of them.")
-    load_plan = (
-        _with_draft(loader, context, draft_context) if "draft_model" in context.options else loader.plan(context)
-    )
+    load_plan = _with_draft(loader, context, context.draft) if context.draft else loader.plan(context)
     ram = load_plan.memory.at("cpu")
     # A cap is kept to the letter, and a model on disk has better uses for RAM.
     tight = "cpu_memory" in context.options or context.tighter or load_plan.memory.at("disk").total
@@ -32,30 +26,35 @@ def plan_tuned(loader: Loader, context: LoadContext, draft_context: DraftContext
     return replace(load_plan, tuning=Tuning(speculation, max(0, swap_bytes)))
 
 
-def _with_draft(loader: Loader, context: LoadContext, draft_context: DraftContext) -> LoadPlan:
-    alone, name = loader.plan(replace(context, preview=True)), str(context.options["draft_model"])
+def _with_draft(loader: Loader, context: LoadContext, its_context: LoadContext) -> LoadPlan:
+    alone, name = loader.plan(context), str(context.options["draft_model"])
     if alone.runtime not in ("ggml", "torch"):
         raise LoadError(f"{context.entry.name} cannot check a draft on this route. Unset draft_model.")
     on_gpu = any(share.total for share in alone.memory.shares if isinstance(share.place, int))
-    weight_format = "llama.cpp" if alone.runtime == "ggml" else "fp16" if on_gpu else "fp32"
+    its_loader = find_loader("llama.cpp" if alone.runtime == "ggml" else "fp16" if on_gpu else "fp32")
+    length = min(alone.memory.context_length, its_context.entry.context_length or alone.memory.context_length)
+    options = {key: value for key, value in context.options.items() if key == "threads"}
+    options |= {"device": context.device if on_gpu else "cpu", "context_length": length}
     try:
-        shared = {key: value for key, value in context.options.items() if key == "threads"}
-        its_loader, its_context = draft_context(
-            name, weight_format, {**shared, "device": context.device if on_gpu else "cpu"}
+        if why := why_not(its_loader, its_context.entry, context.unavailable):
+            raise LoadError(why)
+        draft = its_loader.plan(
+            replace(its_context, loader=its_loader.name, options=options, hardware=context.hardware)
         )
-        length = min(alone.memory.context_length, its_context.entry.context_length or alone.memory.context_length)
-        draft = its_loader.plan(replace(its_context, options={**its_context.options, "context_length": length}))
-    except (LoadError, NotFoundError) as error:
+    except LoadError as error:
         raise LoadError(f"{name} cannot be the draft model. {error}") from None
     assert not isinstance(draft.runtime_config, RemoteConfig)
     rooms = {share.place: share.room for share in alone.memory.shares}
     taken = [share for share in draft.memory.shares if share.total and share.place in rooms]
     caps = {share.place: max(1, rooms[share.place] - share.total) for share in taken}
-    in_use = context.files_in_use | {*filter(None, [getattr(draft.runtime_config, "path", None)])}
-    load_plan = loader.plan(replace(context, tighter={**context.tighter, **caps}, files_in_use=in_use))
-    note = f"{name} drafts for it ({draft.summary})."
-    memory = _together(load_plan.memory, draft.memory)
-    return replace(load_plan, memory=memory, draft=draft.runtime_config, notes=(*load_plan.notes, note))
+    main = loader.plan(replace(context, tighter={**context.tighter, **caps}))
+    return replace(
+        main,
+        memory=_together(main.memory, draft.memory),
+        draft=draft.runtime_config,
+        notes=(*main.notes, f"{name} drafts for it ({draft.summary})."),
+        conversions=main.conversions + draft.conversions,
+    )
 
 
 def _together(main: MemoryPlan, draft: MemoryPlan) -> MemoryPlan:

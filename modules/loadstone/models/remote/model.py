@@ -16,7 +16,8 @@ from loadstone.engine.runtime import RuntimeFacts
 from loadstone.engine.tokenizers.base import TokenizerInfo
 from loadstone.errors import LoadstoneError, RemoteError
 from loadstone.models.catalog.remotes import client_options, refusal, unreachable
-from loadstone.models.model import LoadPlan, Model, RemoteConfig
+from loadstone.models.model import Capabilities, Model
+from loadstone.models.plan import LoadPlan, RemoteConfig
 from loadstone.models.remote.chunks import Chunks
 from loadstone.models.remote.dialects import body_of, cannot
 from loadstone.people import acting
@@ -29,6 +30,8 @@ _LONGEST_LINE = 4 * MIB
 
 
 class RemoteModel(Model):
+    capabilities = Capabilities(tokenizer=False, soft_prompts=False, logits=False)
+
     def __init__(self, load_plan: LoadPlan) -> None:
         assert isinstance(load_plan.runtime_config, RemoteConfig)
         self.load_plan, self._served, self._patience = (
@@ -47,10 +50,16 @@ class RemoteModel(Model):
         self._thread.start()
 
     def encode(self, text: str, most: int | None = None) -> tuple[int, ...]:
-        raise cannot(self._served, "work that needs the model's tokenizer", "Use a local model.")
+        raise self.cannot("work that needs the model's tokenizer", "Use a local model.")
+
+    def pieces(self, tokens: tuple[int, ...]) -> tuple[bytes, ...]:
+        raise self.cannot("work that needs the model's tokenizer", "Use a local model.")
+
+    def cannot(self, what: str, cure: str = "Leave that out, or use a local model.") -> LoadstoneError:
+        return cannot(self._served, what, cure)
 
     def adapt(self, load_plan: LoadPlan) -> None:
-        raise cannot(self._served, "a LoRA")
+        raise self.cannot("a LoRA")
 
     def responds(self, timeout: float) -> bool:
         return True  # each reply finds out for itself

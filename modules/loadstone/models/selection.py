@@ -1,0 +1,124 @@
+"""The models as the acting person has them: what a name means, what they have chosen, and what they may do."""
+
+import threading
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+
+from loadstone.errors import ForbiddenError, LoadstoneError, NoModelError, NotFoundError
+from loadstone.models.catalog.entry import ModelEntry
+from loadstone.models.manager import ModelManager
+from loadstone.models.model import Model
+from loadstone.models.residency import Lease
+from loadstone.people import Person, acting, require_admin
+from loadstone.settings import Alias
+
+CURRENT = "@current"
+
+
+class ModelSelection:
+    """An administrator's choice is everyone's current model. Anyone else chooses among the loaded ones, alone."""
+
+    def __init__(self, manager: ModelManager, aliases: Sequence[Alias] = ()) -> None:
+        self.manager, self._catalog, self._aliases = manager, manager.catalog, aliases
+        self._chosen: dict[Person, str] = {}
+
+    @property
+    def current(self) -> Model | None:
+        return self.manager.find(self._chosen.get(acting(), "")) or self.manager.current
+
+    def choosable(self) -> list[str]:
+        if acting().is_admin:
+            return [entry.name for entry in self._catalog.scan() if not entry.problem]
+        return sorted(model.name for model in self.manager.residents)
+
+    def choose_resident(self, name: str) -> Model:
+        """For someone who is no administrator."""
+        name = self._known_as(name) or self._catalog.get(name).name
+        if (model := self.manager.find(name)) is None:
+            others = f" Choose from {', '.join(names)}." if (names := self.choosable()) else ""
+            raise ForbiddenError(f"{name} is not loaded, and only an administrator can load a model.{others}")
+        self._chosen[acting()] = model.name
+        self.manager.chosen = {*self._chosen.values()}
+        return model
+
+    def load(self, name: str, loader: str | None, options: Mapping[str, object]) -> Model:
+        if not (acting().is_admin or loader or options):
+            return self.choose_resident(name)
+        require_admin("load a model")
+        return self.manager.load(name, loader, options)
+
+    def unload(self, name: str | None = None, *, everything: bool = False) -> None:
+        require_admin("unload a model")
+        self.manager.unload(None if name is None else self.resident(name).name, everything=everything)
+
+    def lease(self, name: str | None = None, cancelled: threading.Event | None = None) -> Lease:
+        """As `ModelManager.lease`, of whichever model the name means."""
+        wanted = self.resolve(name)
+        if acting().is_admin:
+            return self.manager.lease(wanted, cancelled)
+        while True:
+            if wanted is None:
+                self.manager.wait_for_loads(cancelled)
+            if (model := self.choose_resident(wanted) if wanted else self.current) is None:
+                raise NoModelError("No model is loaded. Ask an administrator to load one.")
+            if lease := self.manager.lease_resident(model, cancelled):
+                return lease
+
+    def lease_as(self, name: str, loader_name: str, cancelled: threading.Event | None = None) -> Lease:
+        """As `ModelManager.lease_as`."""
+        model = self.manager.find(name)
+        is_in_force = model is not None and model.load_plan.loader == loader_name
+        if model and is_in_force and (lease := self.manager.lease_resident(model, cancelled)):
+            return lease
+        require_admin("load a model")
+        return self.manager.lease_as(name, loader_name, cancelled)
+
+    def resolve(self, name: str | None) -> str | None:
+        """The model that a request means, or None for the current one. A model's own name outranks an alias."""
+        if not name:
+            return None
+        if found := self._known_as(name):
+            return found
+        alias = next((one for one in self._aliases if _matches(one, name)), None)
+        if alias and alias.target is None:
+            return None
+        wanted = str(alias.target) if alias else name
+        try:
+            return self._known_as(wanted) or self._catalog.get(wanted).name
+        except NotFoundError as error:
+            if alias:
+                raise NotFoundError(f"The alias {alias.pattern} leads nowhere. {error}") from None
+            raise NotFoundError(f"{error} For a client with fixed names, see --alias.") from None
+
+    def entry_of(self, name: str) -> ModelEntry:
+        """What is on disk under a name or an alias."""
+        return self._catalog.get(self.resolve(name) or self.resident(name).name)
+
+    def resident(self, name: str) -> Model:
+        try:
+            wanted = self.resolve(name)
+        except NotFoundError:
+            wanted = name
+        if (model := self.current if wanted is None else self.manager.find(wanted)) is None:
+            names = [model.name for model in self.manager.residents]
+            loaded = f" The loaded model{'s are' if names[1:] else ' is'} {', '.join(names)}." if names else ""
+            raise NotFoundError(f"'{name}' is not loaded.{loaded}")
+        return model
+
+    def _known_as(self, name: str) -> str | None:
+        """A loaded model keeps its name, even if its folder has gone."""
+        found = self.manager.find(name) or self._catalog.find(name) or self.manager.find(name.removesuffix(":latest"))
+        return found.name if found else None
+
+
+def parse_alias(text: str) -> Alias:
+    pattern, _, target = (part.strip() for part in text.partition("="))
+    if not (pattern and target):
+        raise LoadstoneError(f"An alias is PATTERN=NAME or PATTERN={CURRENT}, such as 'gpt-*={CURRENT}', not '{text}'.")
+    return Alias(pattern, None if target.lower() == CURRENT else target)
+
+
+def _matches(alias: Alias, name: str) -> bool:
+    """In any letter case. Only * and ? are special: clients put brackets in names."""
+    pattern, name = alias.pattern.casefold().replace("[", "[[]"), name.casefold()
+    return fnmatchcase(name, pattern) or fnmatchcase(name.removesuffix(":latest"), pattern)
