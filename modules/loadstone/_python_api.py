@@ -13,8 +13,9 @@ from loadstone.engine.runtime import FloatArray
 from loadstone.engine.sampling import BREAKERS, SAMPLING_RANGES
 from loadstone.errors import CancelledError, LoadstoneError
 from loadstone.generation.prompts import Prompter
-from loadstone.generation.templates import Turn
+from loadstone.generation.request import GenerationRequest
 from loadstone.install.installer import Installer, managed_records
+from loadstone.message import Message
 from loadstone.models.catalog.scan import Catalog
 from loadstone.models.manager import ModelManager
 from loadstone.models.model import Model as RunningModel
@@ -34,7 +35,7 @@ class Model:
         self._running, self._settings, self._held = running, settings, held
         self._library = SoftPromptLibrary(settings.softprompt_dir, settings.limits)
         self._prompter = Prompter(settings, self._library)
-        self._rows: FloatArray | None = None
+        self._prompt_embeds: FloatArray | None = None
         held.callback(self._prompter.close)
 
     @property
@@ -44,14 +45,14 @@ class Model:
     def apply_soft_prompt(self, soft_prompt: str | os.PathLike[str] | None, strength: float = 1.0) -> None:
         """For the replies that follow. It is a file, a PEFT folder, or a name in the library. None takes it off."""
         if soft_prompt is None:
-            self._rows = None
+            self._prompt_embeds = None
             return
         path, runtime = Path(soft_prompt), self._running.runtime
         prompt = (
             read_path(path.stem, path, self._settings.limits) if path.exists() else self._library.get(str(soft_prompt))
         )
         prompt.check_fits(self.name, runtime.hidden_size)
-        self._rows = mixed_embeds(
+        self._prompt_embeds = mixed_embeds(
             (Part(prompt.name, strength),), {prompt.name: prompt}, self.name, runtime.context_length
         )
 
@@ -65,11 +66,15 @@ class Model:
         if unknown := sorted(sampling.keys() - {*_SAMPLING}):
             raise LoadstoneError(f"There is no sampling option {unknown[0]}. There are {', '.join(_SAMPLING)}.")
         stops = (stop,) if isinstance(stop, str) else tuple(stop)
-        base = Request((), self._running.sampling(**sampling), max_tokens, self._rows, stops)
-        if isinstance(prompt, str):
-            request = self._prompter.completion(self._running, prompt, base)
-        else:
-            request = self._prompter.chat(self._running, [*map(_turn, prompt)], base)
+        asked = GenerationRequest(
+            messages=None if isinstance(prompt, str) else [*map(_message, prompt)],
+            text=prompt if isinstance(prompt, str) else "",
+            soft_prompt=self._prompt_embeds,
+            sampling=sampling,
+            max_tokens=max_tokens,
+            stop=stops,
+        )
+        request = self._prompter.prompt(self._running, asked).request
         self._running.check(request)
         return self._pieces(request)
 
@@ -119,8 +124,8 @@ def load(
         return Model(running, settings, held.pop_all())
 
 
-def _turn(message: Any) -> Turn:
+def _message(message: Any) -> Message:
     is_message = isinstance(message, Mapping) and message.get("role") in ("system", "user", "assistant")
     if not (is_message and isinstance(message.get("content"), str)):
         raise LoadstoneError('Write each message like {"role": "user", "content": "Hello"}.')
-    return Turn(message["role"], message["content"])
+    return Message(message["role"], message["content"])

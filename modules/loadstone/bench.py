@@ -10,6 +10,7 @@ from loadstone.engine.request import Request
 from loadstone.engine.sampling import Sampling
 from loadstone.errors import LoadstoneError
 from loadstone.generation.prompts import Prompter
+from loadstone.generation.request import GenerationRequest
 from loadstone.models.model import Model
 from loadstone.tasks import Task
 
@@ -94,13 +95,18 @@ class Bench:
         return self._request(self._words(_SHORT_PROMPT), _SHORT_PROMPT, self._sizes.reply_tokens)
 
     def _request(self, words: list[str], tokens: int | None, reply_tokens: int) -> Request:
-        model, base = self._model, Request((), Sampling(temperature=0), reply_tokens)
-        request = self._prompter.completion(model, " ".join(words[:tokens]), base)
+        model, text = self._model, " ".join(words[:tokens])
+        sampling = vars(Sampling(temperature=0))  # all of it, in the place of the model's own
+        request = self._prompter.prompt(
+            model, GenerationRequest(text=text, sampling=sampling, max_tokens=reply_tokens)
+        ).request
         if not model.capabilities.tokenizer:  # it counts words, and the reply may end early
             return request
         ends = request.end_tokens | model.load_plan.end_tokens | model.tokenizer.end_tokens
         barred = tuple((token, -100.0) for token in ends if token < model.runtime.vocab_size)
-        return replace(request, tokens=request.tokens[:tokens], sampling=Sampling(temperature=0, logit_bias=barred))
+        return replace(
+            request.with_tokens(request.tokens[:tokens]), sampling=Sampling(temperature=0, logit_bias=barred)
+        )
 
     def _run(self, *requests: Request) -> list[End]:
         outcomes: queue.SimpleQueue[End | Failure] = queue.SimpleQueue()

@@ -13,7 +13,7 @@ from loadstone.chat.presets import Presets
 from loadstone.chat.store.chats import ChatStore
 from loadstone.chat.workspaces import Workspace, Workspaces
 from loadstone.extension.host import Extensions
-from loadstone.generation.pipeline import Run
+from loadstone.generation.pipeline import Generation, Pipeline
 from loadstone.generation.prompts import Prompter
 from loadstone.install.installer import Installer, managed_records
 from loadstone.install.packages import BACKENDS, LLAMA_CPP, Package
@@ -22,7 +22,6 @@ from loadstone.models.catalog.hub import DownloadError
 from loadstone.models.catalog.scan import Catalog
 from loadstone.models.downloads import Downloads
 from loadstone.models.manager import ModelManager
-from loadstone.models.model import Model
 from loadstone.models.selection import ModelSelection
 from loadstone.people import require_admin
 from loadstone.privacy import make_private
@@ -53,6 +52,7 @@ class SharedState:
         read_text = partial(read_for_extension, settings.limits)
         self.extensions = Extensions(settings, self.installer, self._model_name, read_text)
         self.models.planner.added_loaders = self.extensions.loaders
+        self.pipeline: Pipeline = partial(Generation, self.prompter, self.extensions)
         self.presets = Presets(settings.data_dir / "presets")
         self.characters = Characters(settings.data_dir / "characters")
         self.workspaces = Workspaces(settings, self._new_workspace)
@@ -69,9 +69,6 @@ class SharedState:
     @property
     def free_text(self) -> FreeText:
         return self.workspaces.own().free_text
-
-    def new_run(self, model: Model, *, is_chat: bool) -> Run:
-        return Run(model, self.prompter, self.extensions.chain(model, is_chat=is_chat))
 
     def load_in_background(
         self, name: str, loader: str | None = None, options: Mapping[str, object] | None = None
@@ -111,8 +108,8 @@ class SharedState:
 
     def _new_workspace(self, store: ChatStore) -> Workspace:
         return Workspace(
-            Conversations(store, self.selection, self.prompter, self.extensions, self.presets, self.characters),
-            FreeText(Notebook(store.database), self.selection, self.prompter, self.extensions),
+            Conversations(store, self.selection, self.prompter, self.pipeline, self.presets, self.characters),
+            FreeText(Notebook(store.database), self.selection, self.pipeline),
         )
 
     def _model_name(self) -> str | None:

@@ -17,7 +17,7 @@ from loadstone.chat.store.chats import ChatStore
 from loadstone.chat.store.records import Attachment, ChatSettings
 from loadstone.chat.variants import Variant
 from loadstone.errors import LoadstoneError
-from loadstone.generation.reasoning import Parts, split_reasoning
+from loadstone.generation.parser import Parts, split_reasoning
 from loadstone.settings import Limits
 from loadstone.shared import SharedState
 from tests.support.chats import TURNS, answer, prompt_of, texts, with_template

@@ -20,7 +20,7 @@ from loadstone.chat.exporters.chats import as_json, as_markdown
 from loadstone.chat.importers.chats import import_chats
 from loadstone.chat.notebook.store import Notebook
 from loadstone.chat.store.chats import ChatStore
-from loadstone.chat.store.records import Chat, ChatSettings, Message
+from loadstone.chat.store.records import Chat, ChatSettings, StoredMessage
 from loadstone.chat.store.search import search
 from loadstone.chat.store.titles import title_of
 from loadstone.errors import BadFileError
@@ -158,7 +158,7 @@ def test_markdown(store):
 
 def exported(*contents, title="Chat"):
     """As a program that allows HTML reads it: its turns' headings, and every kind of part."""
-    messages = [Message(0, "", None, "assistant", content, "done", {}) for content in contents]
+    messages = [StoredMessage(0, "", None, "assistant", content, "done", {}) for content in contents]
     text = as_markdown(Chat("", title, ChatSettings(), 0), messages)
     tokens = MarkdownIt("commonmark").enable("table").parse(text)
     turns = [t.tag for t in tokens if t.type == "heading_open" and t.level == 0 and t.tag in ("h1", "h2")]

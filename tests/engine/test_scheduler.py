@@ -85,28 +85,31 @@ class HalfRightProposer:
 
 
 def alone(request):
-    history, text = ([] if request.prompt_embeds is None else request.prompt_embeds.tolist()) + list(request.tokens), ""
+    history, text = [one for part in request.prompt for one in np.asarray(part).tolist()], ""
     while len(text) < request.max_tokens and len(history) < CONTEXT:
         history.append(following(history))
         text += "abcd"[history[-1]]
     return text
 
 
+def request_of(opening, rest, most, embedding, owner, group, place, scored):
+    prompt = [(0,) * opening, tuple(rest)]
+    if embedding is not None:
+        prompt.insert(place, np.full((20, 1), embedding, np.float32))
+    scoring = {"echo": True, "logprobs": 0} if scored else {}
+    return Request(tuple(prompt), Sampling(temperature=0), most, owner=owner, group=group, **scoring)
+
+
 REQUESTS = st.builds(
-    lambda opening, rest, most, rows, owner, group: Request(
-        (0,) * opening + tuple(rest),
-        Sampling(temperature=0),
-        most,
-        None if rows is None else np.full((20, 1), rows, np.float32),
-        owner=owner,
-        group=group,
-    ),
+    request_of,
     st.sampled_from([0, 10, 70, 110]),
     st.lists(st.integers(0, 3), min_size=1, max_size=8),
     st.sampled_from([0, 1, 9, 90, 500]),
     st.sampled_from([None, None, 0.5, 1.5]),
     st.sampled_from(["", "", "bob"]),
     st.sampled_from(["", "many"]),
+    st.integers(0, 2),
+    st.booleans(),
 )
 
 
@@ -130,7 +133,8 @@ def test_whatever_else_comes_and_goes_each_request_gets_its_own_reply(plan, goes
         *deltas, end = (event for event in own if not isinstance(event, Waiting))
         assert isinstance(end, End)
         assert all(isinstance(delta, Delta) for delta in deltas)
-        text, wanted = "".join(delta.text for delta in deltas), alone(request)
+        assert [len(delta.scores) for delta in deltas if delta.echo] in ([], [len(request.tokens)])
+        text, wanted = "".join(delta.text for delta in deltas if not delta.echo), alone(request)
         assert text == (wanted[: len(text)] if end.reason == "cancelled" else wanted)
 
 
@@ -151,7 +155,7 @@ def finish(scheduler, request, context=CONTEXT):
 
 def test_parking_keeps_to_its_limit_and_drops_the_oldest():
     scheduler = Scheduler(HashingRuntime(3, swaps=True), swap_bytes=250)
-    chats = [Request((letter,) * 100, max_tokens=1) for letter in range(4)]
+    chats = [Request(((letter,) * 100,), max_tokens=1) for letter in range(4)]
     assert [finish(scheduler, chat).cached_tokens for chat in chats] == [0] * 4
     assert [finish(scheduler, chats[at]).cached_tokens for at in (3, 2, 1, 0)] == [99, 99, 99, 0]
 
@@ -162,7 +166,7 @@ def test_nothing_that_was_read_for_one_person_is_reused_for_another(plan):
     """Whether it is being read, is still in the context, or is parked."""
     scheduler, events = Scheduler(HashingRuntime(3, swaps=True), swap_bytes=400), []
     for number, (owner, length, waits) in enumerate([*plan, ("new", 100, True)]):
-        request = Request((0,) * length + (number % 4,), max_tokens=1, owner=owner)
+        request = Request(((0,) * length + (number % 4,),), max_tokens=1, owner=owner)
         scheduler.add(Sequence(request, Letters(), CONTEXT, events.append if owner == "new" else lambda _: None))
         while waits and scheduler.busy:
             scheduler.step()
@@ -175,11 +179,11 @@ def test_nothing_that_was_read_for_one_person_is_reused_for_another(plan):
 def test_a_newcomer_is_served_at_once_beside_one_who_has_taken_every_place(greedy, other, length):
     scheduler, events, theirs = Scheduler(HashingRuntime(3)), [], [[] for _ in range(20)]
     for number, own in enumerate(theirs):
-        request = Request((number % 4,) * length, Sampling(temperature=0), 30, **greedy)
+        request = Request(((number % 4,) * length,), Sampling(temperature=0), 30, **greedy)
         scheduler.add(Sequence(request, Letters(), CONTEXT, own.append))
     for _ in range(10):
         scheduler.step()
-    scheduler.add(Sequence(Request((1, 2, 3), max_tokens=5, **other), Letters(), CONTEXT, events.append))
+    scheduler.add(Sequence(Request(((1, 2, 3),), max_tokens=5, **other), Letters(), CONTEXT, events.append))
     for _ in range(5):
         scheduler.step()
     assert [type(event) for event in events] == [Delta] * 5 + [End]
@@ -215,16 +219,16 @@ def test_speculation_gains_on_a_quotation_and_backs_off_where_it_does_not_pay(re
     text = prompt + (prompt if repeats else random.integers(0, 4, 800).tolist())
     runtime = TimedRuntime(text, lambda tokens: 1 + extra_token * (tokens - 1) if tokens <= 16 else 0)
     scheduler = Scheduler(runtime, Proposer(), clock=lambda: runtime.now)
-    end = finish(scheduler, Request(tuple(prompt), Sampling(temperature=0), 800), len(text))
+    end = finish(scheduler, Request((tuple(prompt),), Sampling(temperature=0), 800), len(text))
     assert lowest <= (end.reply_tokens - 1) / runtime.now <= highest
 
 
 def test_a_long_prompt_holds_a_reply_up_for_a_quarter_of_a_second_at_a_time():
     runtime = TimedRuntime([0] * 4000, lambda tokens: 0.02 + 0.004 * tokens)
     scheduler = Scheduler(runtime, clock=lambda: runtime.now)
-    scheduler.add(Sequence(Request((0,), max_tokens=500), Letters(), 4000, lambda event: None))
+    scheduler.add(Sequence(Request(((0,),), max_tokens=500), Letters(), 4000, lambda event: None))
     scheduler.step()
-    finish(scheduler, Request((1,) * 2000, max_tokens=1), 4000)
+    finish(scheduler, Request(((1,) * 2000,), max_tokens=1), 4000)
     together = [seconds for spans, seconds in runtime.steps if spans == 2]
     assert (max(together) <= 0.26, len(together) < 50) == (True, True)
 

@@ -202,8 +202,9 @@ def test_a_tools_result_goes_back_to_the_model(start, tmp_path, call, result):
     shared = start("caller", maths=ADD)
     chat_id = shared.chats.send(None, "a", {})
     reply, prompt = answer(shared, chat_id), prompt_of(shared, chat_id)
-    assert (reply.content, [one["result"] for one in reply.details["tool_calls"]]) == ("Wait. Done.", [result])
-    assert prompt.endswith(f"|Wait. <tool_call>{call}</tool_call>|<tool_response>\n{result}\n</tool_response>|Then")
+    assert (reply.content, [one["result"] for one in reply.details["tool_calls"]]) == ("Wait.\n\nDone.", [result])
+    written = f"\n<tool_call>\n{call}\n</tool_call>" if call.startswith("{") else f"<tool_call>{call}</tool_call>"
+    assert prompt.endswith(f"|Wait.{written}|<tool_response>\n{result}\n</tool_response>|Then")
     described = json.loads(prompt.split("\n")[2])
     assert (described["description"], described["parameters"]["required"]) == ("Adds up.", ["a"])
 

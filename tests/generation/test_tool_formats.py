@@ -8,21 +8,24 @@ from hypothesis import strategies as st
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from loadstone.engine.tokenizers.base import LITERAL_MARK, TokenizerInfo
-from loadstone.generation.parser import ReplyReader, Sorted
+from loadstone.generation.parser import ParsedDelta, ReplyParser
 from loadstone.generation.sandbox import TemplateSandbox
-from loadstone.generation.templates import Call, ToolTurn, Turn, render_chat
-from loadstone.generation.tool_formats import GENERIC, CallFormat, Function, in_generic_format, own_format
+from loadstone.generation.templates import render_chat
+from loadstone.generation.tools import GENERIC, CallFormat, Function, Toolbox, in_generic_format, own_format
+from loadstone.message import Message, ToolCall, ToolResult
 from loadstone.settings import Limits
 from tests.support.data import outside, read_json
 from tests.support.tools import CITY
 
 LISTED = CallFormat("[TOOL_CALLS][", "]", is_native=True)
 BARE = CallFormat("", "", "parameters", is_native=True)
-CALLS = Call("first", "weather", {"city": "Oslo"}), Call("second", "clock", {})
+CALLS = ToolCall("first", "weather", {"city": "Oslo"}), ToolCall("second", "clock", {})
 HISTORY = [
-    Turn("user", "Well?"), ToolTurn("assistant", "", CALLS), ToolTurn("user", "Snow<END>", answers="first"),
-    ToolTurn("user", "Noon", answers="second"),
-]  # fmt: skip
+    Message("user", "Well?"),
+    Message("assistant", "", CALLS),
+    Message("user", parts=[ToolResult("first", "Snow<END>")]),
+    Message("user", parts=[ToolResult("second", "Noon")]),
+]
 FUNCTIONS = [Function("weather", "Today's<END>", CITY).described, Function("clock", "", {}).described]
 OWN = (
     "{% for tool in tools or () %}{{ tool | tojson }}{% endfor %}{% for m in messages %}<{{ m.role }}>{{ m.content }}"
@@ -42,10 +45,12 @@ def facts(template, *controls, **named):
     return TokenizerInfo({text: at for at, text in enumerate(controls)}, named, frozenset(), None, False, template)
 
 
-def read(pieces, form=GENERIC, opening="", **options):
-    reader, found = ReplyReader(opening, form, ("weather", "clock"), **options), Sorted()
-    for part in (*map(reader.push, pieces), reader.finish()):
+def read(pieces, form=GENERIC):
+    parser, found = ReplyParser(form, Toolbox((Function("weather", "", {}), Function("clock", "", {})))), ParsedDelta()
+    parts = [*map(parser.push, pieces), parser.finish()]
+    for part in parts:
         found.add(part)
+    assert found.calls or "".join(part.text for part in parts) == "".join(pieces)
     return found.reasoning, found.answer, [(call.name, call.arguments) for call in found.calls]
 
 
@@ -80,7 +85,11 @@ def test_published_templates(sandbox, name, wanted):
         text = render_chat(sandbox, vocabulary, HISTORY, tools=FUNCTIONS)
         tools = [{"type": "function", "function": one} for one in FUNCTIONS]
         (theirs,), _ = render_jinja_template(
-            [[vars(HISTORY[0])]], tools, chat_template=template, add_generation_prompt=True, **vocabulary.named_tokens
+            [[{"role": "user", "content": "Well?"}]],
+            tools,
+            chat_template=template,
+            add_generation_prompt=True,
+            **vocabulary.named_tokens,
         )
         assert render_chat(sandbox, vocabulary, HISTORY[:1], tools=FUNCTIONS) == theirs
     assert all(part in text for part in ("Today's", '"Oslo"', "Snow", "Noon"))

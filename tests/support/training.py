@@ -4,7 +4,7 @@ from contextlib import closing
 from dataclasses import replace
 
 from loadstone.generation.sandbox import TemplateSandbox
-from loadstone.generation.templates import Turn
+from loadstone.message import Message
 from loadstone.settings import Limits
 from loadstone.tasks import Task
 from loadstone.training.examples import Example
@@ -24,7 +24,9 @@ TOPICS = (
     "a module",
 )
 REPLY = "The value is None"
-EXAMPLES = tuple(Example(topic, (Turn("user", f"What is {topic}?"), Turn("assistant", REPLY))) for topic in TOPICS)
+EXAMPLES = tuple(
+    Example(topic, (Message("user", f"What is {topic}?"), Message("assistant", REPLY))) for topic in TOPICS
+)
 
 
 def plan_training_load(shared, name, precision="auto", device="cpu", **described):

@@ -16,8 +16,8 @@ from loadstone.chat.store.records import ChatSettings
 from loadstone.engine.tokenizers.huggingface import HuggingFaceTokenizer, TokenizerFiles
 from loadstone.errors import BadFileError, LoadstoneError
 from loadstone.generation.sandbox import TemplateSandbox
-from loadstone.generation.templates import Turn
 from loadstone.lab.corpus import Corpus
+from loadstone.message import Message
 from loadstone.settings import Limits
 from loadstone.training.data_files import read_dataset
 from loadstone.training.examples import Example, split
@@ -76,7 +76,9 @@ def test_every_format_however_it_was_saved(name, saved):
         "UTF-16": text.encode("utf-16"),
     }[saved]
     found = read_dataset(name, data)
-    assert [example.turns for example in found.examples] == [(Turn("user", q), Turn("assistant", a)) for q, a in PAIRS]
+    assert [example.turns for example in found.examples] == [
+        (Message("user", q), Message("assistant", a)) for q, a in PAIRS
+    ]
 
 
 @pytest.mark.parametrize(
@@ -200,7 +202,7 @@ def test_each_place_of_a_pack_sees_its_own_sequence_alone(sequences, rows, most)
 
 
 TURNS = tuple(
-    Turn(*turn)
+    Message(*turn)
     for turn in (("system", "Be so"), ("user", "One"), ("assistant", "Yes"), ("user", "Two"), ("assistant", "No"))
 )
 FORGETFUL = (
@@ -279,7 +281,7 @@ def test_each_passage_of_code_keeps_its_indent():
 
 
 def test_a_reply_cannot_spell_its_own_end(spell):
-    (sample,), learnt, _ = spell(Example("line 1", (TURNS[1], Turn("assistant", "a<|im_end|>")), unfinished=True))
+    (sample,), learnt, _ = spell(Example("line 1", (TURNS[1], Message("assistant", "a<|im_end|>")), unfinished=True))
     assert learnt == ["a<|im_end|>"]
     assert len(sample.scored) > 4
 
@@ -298,5 +300,5 @@ def test_saved_chats_up_to_a_reply_that_failed(shared):
     for question, reply, status in (("First", "Yes", "done"), ("Second", "N", "stopped"), ("Third", "Yes", "done")):
         store.save_reply(add_exchange(store, chat.id, question), reply, status, {})
     found = read_chats(store, ["First"])
-    assert [example.turns for example in found.examples] == [(Turn("user", "First"), Turn("assistant", "Yes"))]
+    assert [example.turns for example in found.examples] == [(Message("user", "First"), Message("assistant", "Yes"))]
     assert "left out of the chat “First”" in found.notes[0]

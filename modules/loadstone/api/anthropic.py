@@ -12,16 +12,13 @@ from starlette.responses import Response
 
 from loadstone.api.bodies import GenerationBody, described, read_body, text_of
 from loadstone.api.errors import anthropic_error
-from loadstone.api.replies import Order, Replies
+from loadstone.api.replies import Replies
 from loadstone.api.wire import Json, Wire
-from loadstone.engine.events import TokenScore
-from loadstone.engine.request import Request
 from loadstone.errors import LoadstoneError
-from loadstone.generation.parser import Sorted
-from loadstone.generation.pipeline import ChatOrder
-from loadstone.generation.structured import Structure
-from loadstone.generation.templates import Call, ToolTurn, Turn
-from loadstone.generation.tool_formats import Function, Toolbox
+from loadstone.generation.parser import ParsedDelta
+from loadstone.generation.request import GenerationRequest
+from loadstone.generation.tools import Function, Toolbox
+from loadstone.message import Message, ToolCall, ToolResult
 from loadstone.settings import Limits
 
 
@@ -40,7 +37,7 @@ class AnthropicMessage(BaseModel):
     role: Literal["user", "assistant", "system"]
     content: str | list[AnthropicBlock]
 
-    def turns(self) -> Iterator[Turn]:
+    def messages(self) -> Iterator[Message]:
         blocks = [AnthropicBlock(type="text", text=self.content)] if isinstance(self.content, str) else self.content
         own = "tool_use" if self.role == "assistant" else "tool_result"
         # Earlier reasoning is left out, as models are trained so.
@@ -49,12 +46,13 @@ class AnthropicMessage(BaseModel):
         ]
         text, tool_blocks = text_of(parts), [block for block in blocks if block.type == own]
         if tool_blocks and self.role == "assistant":
-            yield ToolTurn("assistant", text, tuple(Call(one.id, one.name, one.input) for one in tool_blocks))
+            yield Message("assistant", text, [ToolCall(one.id, one.name, one.input) for one in tool_blocks])
             return
         for one in tool_blocks:
-            yield ToolTurn("user", "Error: " * bool(one.is_error) + text_of(one.content), answers=one.tool_use_id)
+            result = f"Error: {text_of(one.content)}" if one.is_error else text_of(one.content)
+            yield Message("user", parts=[ToolResult(one.tool_use_id, result)])
         if parts or not tool_blocks:
-            yield Turn(self.role, text)
+            yield Message(self.role, text)
 
 
 class AnthropicTool(BaseModel):
@@ -99,28 +97,34 @@ class MessagesBody(GenerationBody):
     thinking: AnthropicThinking | None = None
     output_config: AnthropicOutput | None = None
 
-    def order(self) -> Order:
-        turns = [Turn("system", system)] if (system := text_of(self.system)) else []
-        turns += [turn for message in self.messages for turn in message.turns()]
-        is_begun = turns[1:] and turns[-1].role == "assistant" and not isinstance(turns[-1], ToolTurn)
-        beginning = turns.pop().content if is_begun else ""
-        chat = ChatOrder(
-            turns, beginning=beginning, thinking=self.thinking.type != "disabled" if self.thinking else None
+    def request(self) -> GenerationRequest:
+        messages = [Message("system", system)] if (system := text_of(self.system)) else []
+        messages += [one for message in self.messages for one in message.messages()]
+        is_begun = messages[1:] and messages[-1].role == "assistant" and not messages[-1].calls
+        wanted = self.output_config and self.output_config.format
+        return GenerationRequest(
+            messages=messages[:-1] if is_begun else messages,
+            beginning=messages[-1].content if is_begun else "",
+            soft_prompt=self.mix(),
+            sampling={"temperature": self.temperature, "top_p": self.top_p, "top_k": self.top_k},
+            max_tokens=self.max_tokens,
+            stop=tuple(self.stop_sequences or ()),
+            tools=self._toolbox(),
+            schema=wanted.schema_ if wanted else None,
+            thinking=self.thinking.type != "disabled" if self.thinking else None,
         )
-        base = Request((), max_tokens=self.max_tokens, stop=tuple(self.stop_sequences or ()))
-        sampling = {"temperature": self.temperature, "top_p": self.top_p, "top_k": self.top_k}
-        return Order(self, base, sampling, self._structure(), chat)
 
-    def _structure(self) -> Structure:
-        choice, wanted = self.tool_choice or AnthropicToolChoice(), self.output_config and self.output_config.format
+    def _toolbox(self) -> Toolbox | None:
+        choice = self.tool_choice or AnthropicToolChoice()
         functions = tuple(
             Function(t.name, t.description or "", t.input_schema or {}, bool(t.strict)) for t in self.tools or ()
         )
         if not functions and choice.type in ("any", "tool"):
             raise LoadstoneError("`tool_choice` asks for a call, and there are no `tools`. Give some.")
         forced = {"any": tuple(one.name for one in functions), "tool": (choice.name,)}.get(choice.type, ())
-        tools = Toolbox(functions, forced, not choice.disable_parallel_tool_use)
-        return Structure(tools if functions and choice.type != "none" else None, wanted.schema_ if wanted else None)
+        if not functions or choice.type == "none":
+            return None
+        return Toolbox(functions, forced, not choice.disable_parallel_tool_use)
 
 
 class _MessagesWire(Wire):
@@ -132,10 +136,10 @@ class _MessagesWire(Wire):
         return self._message([*_blocks(self.choices[0].found)], self._usage()) | self._stop()
 
     def opening(self) -> list[str]:
-        usage = {"input_tokens": self.choices[0].run.prompt.request.length, "output_tokens": 0}
+        usage = {"input_tokens": self.choices[0].generation.prompt.request.length, "output_tokens": 0}
         return [_event("message_start", message=self._message([], usage))]
 
-    def part(self, index: int, found: Sorted, scores: Sequence[TokenScore]) -> list[str]:
+    def part(self, index: int, found: ParsedDelta) -> list[str]:
         lines = []
         for block in _blocks(found):
             if (kind := block["type"]) == "tool_use":
@@ -187,17 +191,18 @@ def anthropic_routes(replies: Replies, limits: Limits) -> APIRouter:
     async def messages(http: HttpRequest) -> Response:
         """A reply to a conversation. If the last message is the assistant's, it is carried on."""
         body = await read_body(MessagesBody, http, limits)
-        return await replies.respond(body.order(), _MessagesWire(body.stop_sequences or ()))
+        return await replies.respond(body, [body.request()], _MessagesWire(body.stop_sequences or ()))
 
     @router.post("/v1/messages/count_tokens", **described(MessagesBody))
     async def count_tokens(http: HttpRequest) -> dict[str, int]:
         """The length of the prompt that these messages and tools make."""
-        return {"input_tokens": await replies.count_tokens((await read_body(MessagesBody, http, limits)).order())}
+        body = await read_body(MessagesBody, http, limits)
+        return {"input_tokens": await replies.count_tokens(body.model, body.request())}
 
     return router
 
 
-def _blocks(found: Sorted) -> Iterator[Json]:
+def _blocks(found: ParsedDelta) -> Iterator[Json]:
     if found.reasoning:
         yield {"type": "thinking", "thinking": found.reasoning, "signature": ""}
     if found.answer:

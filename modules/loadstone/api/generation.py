@@ -16,8 +16,10 @@ from starlette.types import Receive, Scope, Send
 from loadstone.api.backlog import Backlog
 from loadstone.api.errors import error_response
 from loadstone.api.wire import FEW_SCORES, Wire, count_scores, to_json
-from loadstone.engine.events import Delta, End, Event, Failure, Waiting
+from loadstone.engine.events import End, Failure, Waiting
 from loadstone.errors import CancelledError, LoadstoneError, TooLargeError
+from loadstone.generation.parser import ParsedDelta
+from loadstone.generation.pipeline import ReplyEvent
 from loadstone.models.residency import Lease
 from loadstone.settings import Limits, limit_hint
 from loadstone.units import format_bytes
@@ -59,8 +61,8 @@ class GenerationResponse(Response):
         super().__init__()
         self._wire, self._choices, self._streams = wire, wire.choices, streams
         self._admission, self._limits, self._headers_out, self._warnings = admission, limits, headers, warnings
-        self._events: asyncio.Queue[tuple[int, Event]] = asyncio.Queue()
-        self._arrived, self._is_collecting = deque[tuple[int, Event]](), False
+        self._events: asyncio.Queue[tuple[int, ReplyEvent]] = asyncio.Queue()
+        self._arrived, self._is_collecting = deque[tuple[int, ReplyEvent]](), False
         self._cancels: dict[int, Callable[[], None]] = {}  # of the choices that are with the model
         self._unstarted = deque(range(len(self._choices)))
         self._loop = asyncio.get_running_loop()
@@ -82,7 +84,7 @@ class GenerationResponse(Response):
     def _start_more(self) -> None:
         while self._unstarted and len(self._cancels) < self._admission.at_once:
             index = self._unstarted.popleft()
-            self._cancels[index] = self._choices[index].run.start(partial(self._listen, index), hold=True)
+            self._cancels[index] = self._choices[index].generation.start(partial(self._listen, index), hold=True)
 
     def _stop(self) -> None:
         self._unstarted.clear()
@@ -90,7 +92,7 @@ class GenerationResponse(Response):
             self._cancels.popitem()[1]()
         self._admission.lease.release()
 
-    def _listen(self, index: int, event: Event) -> None:
+    def _listen(self, index: int, event: ReplyEvent) -> None:
         """On any thread. Waking the loop for each of a bundle's events would have the two threads take turns."""
         self._arrived.append((index, event))
         if not self._is_collecting:
@@ -103,7 +105,7 @@ class GenerationResponse(Response):
         while self._arrived:
             self._events.put_nowait(self._arrived.popleft())
 
-    async def _progress(self) -> AsyncIterator[tuple[int, Waiting | Delta | End]]:
+    async def _progress(self) -> AsyncIterator[tuple[int, Waiting | ParsedDelta | End]]:
         """The model is let go as soon as it has no more to do, whatever the client has read by then."""
         try:
             while self._cancels:
@@ -111,6 +113,7 @@ class GenerationResponse(Response):
                 if isinstance(event, Failure):
                     raise event.error
                 if isinstance(event, End):
+                    self._choices[index].end = event
                     del self._cancels[index]
                     self._start_more()
                 yield index, event
@@ -121,8 +124,8 @@ class GenerationResponse(Response):
         alternatives = scores = 0
         try:
             async for index, event in self._progress():
-                if not isinstance(event, Waiting):
-                    _, new = self._choices[index].take(event)
+                if isinstance(event, ParsedDelta):
+                    new = self._choices[index].take(event).scores
                     self._choices[index].scores += new
                     alternatives += sum(len(score.alternatives) for score in new)
                     scores += count_scores(new)
@@ -164,18 +167,17 @@ class GenerationResponse(Response):
                         f"The reply was cut short, as the client was {format_bytes(backlog.size)} behind in reading "
                         f"it. {limit_hint('unread_bytes')}"
                     )
-                new, scores = self._choices[index].take(event)
-                if new or scores:
-                    backlog.add(await _spell(partial(wire.part, index, new, scores), count_scores(scores)))
                 if isinstance(event, End):
                     backlog.add(wire.end(index))
+                elif (new := self._choices[index].take(event)).reasoning or new.answer or new.calls or new.scores:
+                    backlog.add(await _spell(partial(wire.part, index, new), count_scores(new.scores)))
             backlog.add(wire.closing())
         except LoadstoneError as error:
             backlog.add(wire.failure(error))
         backlog.finish()
 
     def _all_headers(self) -> dict[str, str]:
-        notes = (note for choice in self._choices for note in choice.run.chain.notes)
+        notes = (note for choice in self._choices for note in choice.generation.chain.notes)
         warnings = " ".join(dict.fromkeys((*self._warnings, *notes)))
         warning = {"X-Loadstone-Warning": quote(warnings[:1000], " ,.", errors="replace")} if warnings else {}
         return {**self._headers_out, **warning}

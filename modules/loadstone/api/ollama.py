@@ -17,17 +17,14 @@ from loadstone.api.bodies import GenerationBody, described, read_body, refuse_co
 from loadstone.api.errors import ollama_error
 from loadstone.api.models import modified
 from loadstone.api.openai.bodies import ChatMessage, ToolBody
-from loadstone.api.replies import Order, Replies
+from loadstone.api.replies import Replies
 from loadstone.api.sampling import OllamaSampling
 from loadstone.api.wire import Json, Wire
-from loadstone.engine.events import TokenScore
-from loadstone.engine.request import Request
 from loadstone.errors import LoadstoneError
-from loadstone.generation.parser import Sorted
-from loadstone.generation.pipeline import ChatOrder
-from loadstone.generation.structured import Structure
-from loadstone.generation.templates import Turn
-from loadstone.generation.tool_formats import Toolbox
+from loadstone.generation.parser import ParsedDelta
+from loadstone.generation.request import GenerationRequest
+from loadstone.generation.tools import Toolbox
+from loadstone.message import Message
 from loadstone.models.catalog.entry import ModelEntry
 from loadstone.shared import SharedState
 from loadstone.units import format_count
@@ -63,16 +60,21 @@ class OllamaBody(GenerationBody):
         others = [f"options.{name}" for name, value in extra.items() if value is not None]
         return [*super().unknown_fields(), *others, *["keep_alive"] * (self.keep_alive is not None)]
 
-    def order(self, prompt: list[Turn] | str, tools: Sequence[ToolBody] = ()) -> Order:
+    def request(self, prompt: list[Message] | str, tools: Sequence[ToolBody]) -> GenerationRequest:
         options = self.options or OllamaOptions()
         sampling = {name: getattr(options, name) for name in OllamaOptions.model_fields}
         most, stop = sampling.pop("num_predict"), tuple(sampling.pop("stop") or ())
         schema = {"type": "object"} if self.format == "json" else self.format if isinstance(self.format, dict) else None
-        structure = Structure(Toolbox(tuple(tool.as_function() for tool in tools)) if tools else None, schema)
-        thinking = None if self.think is None else bool(self.think)
-        prompts = [prompt] if isinstance(prompt, str) else ChatOrder(prompt, thinking=thinking)
-        return Order(
-            self, Request((), max_tokens=most if most and most > 0 else None, stop=stop), sampling, structure, prompts
+        return GenerationRequest(
+            messages=None if isinstance(prompt, str) else prompt,
+            text=prompt if isinstance(prompt, str) else "",
+            soft_prompt=self.mix(),
+            sampling=sampling,
+            max_tokens=most if most and most > 0 else None,
+            stop=stop,
+            tools=Toolbox(tuple(tool.as_function() for tool in tools)) if tools else None,
+            schema=schema,
+            thinking=None if self.think is None else bool(self.think),
         )
 
 
@@ -105,16 +107,16 @@ class _OllamaWire(Wire):
     def whole(self) -> Json:
         return self.shaped(self.choices[0].found) | self._figures()
 
-    def part(self, index: int, found: Sorted, scores: Sequence[TokenScore]) -> list[str]:
+    def part(self, index: int, found: ParsedDelta) -> list[str]:
         return [json.dumps(self.shaped(found) | {"done": False}) + "\n"]
 
     def end(self, index: int) -> list[str]:
-        return [json.dumps(self.shaped(Sorted()) | self._figures()) + "\n"]
+        return [json.dumps(self.shaped(ParsedDelta()) | self._figures()) + "\n"]
 
     def failure(self, error: LoadstoneError) -> list[str]:
         return [json.dumps(ollama_error(error)) + "\n"]
 
-    def shaped(self, found: Sorted) -> Json:
+    def shaped(self, found: ParsedDelta) -> Json:
         common = {"model": self.model, "created_at": _stamp(time.time())}
         thinking = {"thinking": found.reasoning} if found.reasoning else {}
         if not self._is_chat:
@@ -135,11 +137,13 @@ class _OllamaWire(Wire):
 def ollama_routes(shared: SharedState, replies: Replies) -> APIRouter:
     router, limits, models = APIRouter(prefix="/api", tags=["Ollama"]), shared.settings.limits, shared.models
 
-    async def respond(body: OllamaBody, prompt: list[Turn] | str, tools: Sequence[ToolBody], is_chat: bool) -> Response:
+    async def respond(
+        body: OllamaBody, prompt: list[Message] | str, tools: Sequence[ToolBody], is_chat: bool
+    ) -> Response:
         body.model = await anyio.to_thread.run_sync(shared.selection.resolve, body.model)
         wire = _OllamaWire(is_chat=is_chat)
         if prompt:
-            return await replies.respond(body.order(prompt, tools), wire)
+            return await replies.respond(body, [body.request(prompt, tools)], wire)
         # A request with nothing to answer is how Ollama's clients load and unload.
         if unloads := body.keep_alive in (0, "0", "0s", "0m"):
             wire.model = body.model or ""
@@ -147,13 +151,13 @@ def ollama_routes(shared: SharedState, replies: Replies) -> APIRouter:
                 await anyio.to_thread.run_sync(shared.selection.unload, body.model)
         else:
             wire.model = await replies.with_model(body.model, lambda model: model.name)
-        return JSONResponse(wire.shaped(Sorted()) | {"done": True, "done_reason": "unload" if unloads else "load"})
+        return JSONResponse(wire.shaped(ParsedDelta()) | {"done": True, "done_reason": "unload" if unloads else "load"})
 
     @router.post("/chat", **described(OllamaChatBody))
     async def chat(http: HttpRequest) -> Response:
         """A reply to a conversation."""
         body = await read_body(OllamaChatBody, http, limits)
-        return await respond(body, [message.turn() for message in body.messages or ()], body.tools or (), True)
+        return await respond(body, [message.message() for message in body.messages or ()], body.tools or (), True)
 
     @router.post("/generate", **described(OllamaGenerateBody))
     async def generate(http: HttpRequest) -> Response:
@@ -161,7 +165,7 @@ def ollama_routes(shared: SharedState, replies: Replies) -> APIRouter:
         body = await read_body(OllamaGenerateBody, http, limits)
         if body.raw and body.system:
             raise LoadstoneError("A `raw` prompt takes no `system`. Put that in the prompt.")
-        turns = [*([Turn("system", body.system)] if body.system else []), Turn("user", body.prompt or "")]
+        turns = [*([Message("system", body.system)] if body.system else []), Message("user", body.prompt or "")]
         return await respond(body, turns if body.prompt and not body.raw else body.prompt or "", (), False)
 
     @router.get("/tags")

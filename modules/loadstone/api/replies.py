@@ -4,11 +4,11 @@ import logging
 import threading
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 from urllib.parse import quote
 
 import anyio
@@ -17,33 +17,20 @@ from starlette.responses import Response
 from loadstone.api.bodies import GenerationBody
 from loadstone.api.generation import Admission, GenerationResponse, too_many_logprobs
 from loadstone.api.wire import Choice, Wire
-from loadstone.engine.request import Grammar, Request
-from loadstone.engine.sampling import Sampling
 from loadstone.errors import BusyError, TooLargeError
-from loadstone.generation.pipeline import ChatOrder
-from loadstone.generation.structured import Structure
+from loadstone.generation.request import GenerationRequest
 from loadstone.models.model import Model
 from loadstone.models.residency import Lease
 from loadstone.people import acting
 from loadstone.settings import limit_hint
 from loadstone.shared import SharedState
-from loadstone.softprompts.mixing import names_in
+from loadstone.softprompts.mixing import Mix, names_in
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 _MOST_AT_ONCE = 32  # of one request's replies. That fills a batch
-
-
-@dataclass(frozen=True)
-class Order:
-    body: GenerationBody
-    base: Request  # all but the prompt and the sampling
-    sampling: Mapping[str, Any]  # None is the model's own
-    structure: Structure
-    prompts: ChatOrder | list[str] | list[list[int]]
-    copies: int = 1
 
 
 class _Share:
@@ -62,26 +49,28 @@ class Replies:
         self._shared, self._limits = shared, shared.settings.limits
         self._shares = defaultdict[str, _Share](lambda: _Share(self._limits.waiting_requests))
 
-    async def respond(self, order: Order, wire: Wire) -> Response:
+    async def respond(
+        self, body: GenerationBody, requests: Sequence[GenerationRequest], wire: Wire, copies: int = 1
+    ) -> Response:
+        """The `requests` differ in their prompts alone, and each is answered `copies` times."""
         headers = {}
-        if unknown := order.body.unknown_fields():
+        if unknown := body.unknown_fields():
             headers["X-Loadstone-Ignored"] = ",".join(quote(name[:64]) for name in unknown[:64])
             log.warning("A request had fields that mean nothing here: %s", headers["X-Loadstone-Ignored"])
         with ExitStack() as held:
-            prompts = 1 if isinstance(order.prompts, ChatOrder) else len(order.prompts)
-            at_once = self._admit(order.copies * prompts, held)
-            lease, choices = await self._in_thread(partial(self._prepare, order, held))
-            warnings = await self._in_thread(partial(self._check, order, lease.model, choices))
+            at_once = self._admit(copies * len(requests), held)
+            lease, choices = await self._in_thread(partial(self._prepare, body.model, requests, held))
+            warnings = await self._in_thread(partial(self._check, lease.model, choices, copies, requests[0].mix))
             wire.model = lease.model.name
-            wire.choices = [one for choice in choices for one in _copies(choice, order.copies)]
+            wire.choices = [one for choice in choices for one in _copies(choice, copies)]
             admission = Admission(lease, at_once, held.pop_all().close)
-            return GenerationResponse(wire, bool(order.body.stream), admission, self._limits, headers, warnings)
+            return GenerationResponse(wire, bool(body.stream), admission, self._limits, headers, warnings)
 
-    async def count_tokens(self, order: Order) -> int:
+    async def count_tokens(self, name: str | None, asked: GenerationRequest) -> int:
         with ExitStack() as held:
             self._admit(1, held)
-            lease, (choice,) = await self._in_thread(partial(self._prepare, order, held))
-            if (request := choice.run.prompt.request).length > lease.model.most_counted:
+            lease, (choice,) = await self._in_thread(partial(self._prepare, name, [asked], held))
+            if (request := choice.generation.prompt.request).length > lease.model.most_counted:
                 lease.model.check(request)  # refuses a prompt that was not counted to its end
             return request.length
 
@@ -117,44 +106,36 @@ class Replies:
         held.callback(leave)
         return places
 
-    def _prepare(self, order: Order, held: ExitStack) -> tuple[Lease, list[Choice]]:
-        # What can be refused without a model is refused before one is loaded for it.
-        shared = self._shared
-        Sampling.of({name: value for name, value in order.sampling.items() if value is not None})
-        for name in names_in(order.body.mix()):
-            shared.soft_prompts.get(name)
+    def _prepare(
+        self, name: str | None, requests: Sequence[GenerationRequest], held: ExitStack
+    ) -> tuple[Lease, list[Choice]]:
+        shared, group, choices = self._shared, uuid.uuid4().hex, []
         with self._share.prompting:
-            grammar = order.structure.check()
-        held.enter_context(lease := shared.selection.lease(order.body.model))
-        with self._share.prompting:
-            return lease, self._choices(order, lease.model, grammar)
-
-    def _choices(self, order: Order, model: Model, grammar: str) -> list[Choice]:
-        shared, sampling = self._shared, model.sampling(**order.sampling)
-        rows = shared.prompter.prompt_embeds(model, order.body.mix())
-        base = replace(order.base, sampling=sampling, prompt_embeds=rows, group=uuid.uuid4().hex)
-        if isinstance(order.prompts, ChatOrder):
-            chat = replace(order.prompts, structure=order.structure)
-            return [Choice(shared.new_run(model, is_chat=True).chat(chat, base))]
-        base, choices = replace(base, grammar=Grammar(grammar) if grammar else None), []
-        for prompt in order.prompts:
-            run = shared.new_run(model, is_chat=False).text(prompt, base)
-            model.check(run.prompt.request)  # at once, so that the prompts after a bad one are not read
-            choices.append(Choice(run, prompt if isinstance(prompt, str) else None))
-        return choices
-
-    def _check(self, order: Order, model: Model, choices: list[Choice]) -> list[str]:
-        """Returns any warnings."""
-        requests = [choice.run.prompt.request for choice in choices]
+            requests[0].check()
+        for soft_prompt in names_in(requests[0].mix):
+            shared.soft_prompts.get(soft_prompt)
+        model = held.enter_context(lease := shared.selection.lease(name))
+        embeds = shared.prompter.prompt_embeds(model, requests[0].mix)
         for request in requests:
-            model.check(request)
+            with self._share.prompting:
+                generation = shared.pipeline(model, replace(request, soft_prompt=embeds, group=group))
+            if requests[1:]:  # so that the prompts after a bad one are not read
+                model.check(generation.prompt.request)
+            is_text = request.messages is None and isinstance(request.text, str)
+            choices.append(Choice(generation, str(request.text) if is_text else None))
+        return lease, choices
+
+    def _check(self, model: Model, choices: list[Choice], copies: int, mix: Mix) -> list[str]:
+        """Returns any warnings."""
+        requests = [choice.generation.prompt.request for choice in choices]
+        model.check(requests[0])
         echoed = sum(len(request.tokens) * (request.logprobs or 0) for request in requests if request.echo)
-        if echoed * order.copies > self._limits.reply_logprobs:
+        if echoed * copies > self._limits.reply_logprobs:
             raise too_many_logprobs(self._limits)
-        return self._shared.prompter.warnings(model, order.body.mix())
+        return self._shared.prompter.warnings(model, mix)
 
 
 def _copies(choice: Choice, count: int) -> Iterator[Choice]:
-    seed = choice.run.prompt.request.sampling.seed
+    seed = choice.generation.prompt.request.sampling.seed
     for number in range(count):
-        yield Choice(choice.run.with_seed(None if seed is None else seed + number), choice.prompt_text)
+        yield Choice(choice.generation.with_seed(None if seed is None else seed + number), choice.prompt_text)

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
-from loadstone.engine.events import Delta, End, TokenScore, Waiting
+from loadstone.engine.events import End, TokenScore, Waiting
 from loadstone.errors import LoadstoneError
-from loadstone.generation.parser import Sorted
-from loadstone.generation.pipeline import Run
+from loadstone.generation.parser import ParsedDelta
+from loadstone.generation.pipeline import Generation
 
 Json = dict[str, Any]
 FEW_SCORES = 1000  # log-probabilities that are spelt in a millisecond or two
@@ -28,16 +28,13 @@ def to_json(value: Json, scores: int) -> str:
 class Choice:
     """One reply, and all that has come of it so far."""
 
-    run: Run
+    generation: Generation
     prompt_text: str | None = None  # what to echo, where the client sent text
-    found: Sorted = field(default_factory=Sorted)
+    found: ParsedDelta = field(default_factory=ParsedDelta)
     scores: list[TokenScore] = field(default_factory=list)  # kept only for a whole answer
     end: End | None = None
 
-    def __post_init__(self) -> None:
-        structured = self.run.structured
-        self._reader, self._echoed = structured.reader() if structured else None, 0
-        self._most_calls = 1 if structured and structured.tools and not structured.tools.parallel else 2**31
+    _echoed: int = 0  # characters
 
     @property
     def ended(self) -> End:
@@ -48,26 +45,15 @@ class Choice:
     def ends_in_calls(self) -> bool:
         return bool(self.found.calls) and self.ended.reason == "stop"
 
-    def take(self, event: Delta | End) -> tuple[Sorted, Sequence[TokenScore]]:
-        """What is new."""
-        if isinstance(event, End):
-            self.end, scores, new = event, tuple[TokenScore, ...](), self._reader.finish() if self._reader else Sorted()
-        else:
-            event = self._placed(event)
-            scores, new = event.scores, self._reader.push(event.text) if self._reader else Sorted(answer=event.text)
-        del new.calls[self._most_calls - len(self.found.calls) :]
-        self.found.add(new)
-        return new, scores
-
-    def _placed(self, delta: Delta) -> Delta:
+    def take(self, new: ParsedDelta) -> ParsedDelta:
         """Echoes the prompt as it was sent, and counts the reply's offsets from its end."""
-        if delta.echo:
-            delta = delta if self.prompt_text is None else replace(delta, text=self.prompt_text)
-            self._echoed = len(delta.text)
-            return delta
-        if not self._echoed:
-            return delta
-        return replace(delta, scores=tuple(replace(s, offset=s.offset + self._echoed) for s in delta.scores))
+        if new.echo:
+            new = new if self.prompt_text is None else replace(new, answer=self.prompt_text)
+            self._echoed = len(new.answer)
+        elif self._echoed:
+            new = replace(new, scores=[replace(score, offset=score.offset + self._echoed) for score in new.scores])
+        self.found.add(new)
+        return new
 
 
 class Wire(ABC):
@@ -87,7 +73,7 @@ class Wire(ABC):
         return []
 
     @abstractmethod
-    def part(self, index: int, found: Sorted, scores: Sequence[TokenScore]) -> list[str]: ...
+    def part(self, index: int, found: ParsedDelta) -> list[str]: ...
 
     @abstractmethod
     def end(self, index: int) -> list[str]: ...

@@ -1,14 +1,12 @@
 """From a stored chat and its settings to what the model is asked."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 
 from loadstone.chat.characters import Character
-from loadstone.chat.store.records import ChatSettings, Message
-from loadstone.engine.request import Request
-from loadstone.generation.pipeline import ChatOrder
-from loadstone.generation.prompts import Prompter
-from loadstone.generation.templates import Turn
+from loadstone.chat.store.records import ChatSettings, StoredMessage
+from loadstone.generation.request import GenerationRequest
+from loadstone.message import Message
 from loadstone.models.model import Model
 
 # For a model whose config names no sampling. Its raw distribution makes for poor conversation.
@@ -19,43 +17,42 @@ def chat_sampling(model: Model | None) -> dict[str, float]:
     return dict((model and (model.load_plan.sampling_defaults or model.load_plan.chat_sampling)) or _CHAT_SAMPLING)
 
 
-def base_request(model: Model, prompter: Prompter, settings: ChatSettings) -> Request:
-    return Request(
-        tokens=(),
-        sampling=model.sampling(**chat_sampling(model) | settings.sampling, seed=settings.seed),
+def text_request(model: Model, settings: ChatSettings, text: str = "") -> GenerationRequest:
+    return GenerationRequest(
+        text=text,
+        soft_prompt=settings.mix,
+        sampling=chat_sampling(model) | settings.sampling | {"seed": settings.seed},
         max_tokens=settings.max_tokens,
-        prompt_embeds=prompter.prompt_embeds(model, settings.mix),
         stop=tuple(settings.stop),
+        fit=True,
     )
 
 
-@dataclass(frozen=True)
-class ChatContext:
-    settings: ChatSettings
-    character: Character | None
-    is_new: bool = False  # the last message has just been written
-    continued: str | None = None  # the text that the reply carries on
-
-    @property
-    def beginning(self) -> str:
-        return self.settings.reply_start if self.continued is None else self.continued
-
-    def order(self, past: Sequence[Message]) -> ChatOrder:
-        settings, character = self.settings, self.character
-        turns = [Turn(message.role, text) for message in past if (text := message.for_model)]
-        systems = [settings.system_prompt]
-        if character:
-            systems = [character.system_text([turn.content for turn in turns]), character.filled(systems[0])]
-        system = "\n\n".join(text for text in systems if text.strip())
-        return ChatOrder(
-            [Turn("system", system), *turns] if system else turns,
-            is_new=self.is_new,
-            typed=past[-1].own_words if self.is_new else None,
-            beginning=self.beginning,
-            continues=self.continued is not None,
-            thinking=settings.thinking,
-            dropped_before=next((one.details["dropped"] for one in reversed(past) if "dropped" in one.details), 0),
-            reminder=character.filled(character.reminder) if character else "",
-            user=character.user if character else ChatOrder.user,
-            speaker=character.name if character else ChatOrder.speaker,
-        )
+def chat_request(
+    model: Model,
+    settings: ChatSettings,
+    character: Character | None,
+    past: Sequence[StoredMessage],
+    *,
+    is_new: bool = False,
+    continued: str | None = None,
+) -> GenerationRequest:
+    """With `is_new`, the last message has just been written. `continued` is the text that the reply carries on."""
+    messages = [message for stored in past for message in stored.messages()]
+    systems = [settings.system_prompt]
+    if character:
+        systems = [character.system_text([message.content for message in messages]), character.filled(systems[0])]
+    system = "\n\n".join(text for text in systems if text.strip())
+    request = replace(
+        text_request(model, settings),
+        messages=[Message("system", system), *messages] if system else messages,
+        thinking=settings.thinking,
+        beginning=settings.reply_start if continued is None else continued,
+        dropped_before=next((one.details["dropped"] for one in reversed(past) if "dropped" in one.details), 0),
+        is_new=is_new,
+        typed=past[-1].own_words if is_new else None,
+        continues=continued is not None,
+    )
+    if character is None:
+        return request
+    return replace(request, reminder=character.filled(character.reminder), user=character.user, speaker=character.name)

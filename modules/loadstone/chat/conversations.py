@@ -10,17 +10,19 @@ from typing import Any
 
 from loadstone.chat.cards import Characters
 from loadstone.chat.characters import Character
-from loadstone.chat.context import ChatContext, base_request
+from loadstone.chat.context import chat_request
 from loadstone.chat.presets import Presets
 from loadstone.chat.reply import Leaser, Reply
 from loadstone.chat.store.chats import ChatStore, complete_title
-from loadstone.chat.store.records import Attachment, ChatSettings, Message
+from loadstone.chat.store.records import Attachment, ChatSettings, StoredMessage
 from loadstone.chat.store.tree import Tree
 from loadstone.chat.variants import Variant, settled, take_up
 from loadstone.errors import BusyError, LoadstoneError, NoModelError, NotFoundError
-from loadstone.extension.host import Extensions
 from loadstone.files import whole_text
+from loadstone.generation.pipeline import Pipeline
 from loadstone.generation.prompts import Prompter
+from loadstone.generation.request import GenerationRequest
+from loadstone.models.model import Model
 from loadstone.models.selection import ModelSelection
 
 Changes = Mapping[str, Any]
@@ -31,18 +33,18 @@ _KEPT_BY_AN_EDIT = ("model", "loader", "runtime", "options", "soft_prompt", "sam
 class _Job:
     reply: Reply
     lease: Leaser
-    brief: ChatContext
+    settings: ChatSettings
 
 
 class Conversations:
     """Whatever can be refused is refused before anything is stored, so that the draft stays with its writer."""
 
     def __init__(
-        self, store: ChatStore, models: ModelSelection, prompter: Prompter, extensions: Extensions, presets: Presets,
+        self, store: ChatStore, models: ModelSelection, prompter: Prompter, pipeline: Pipeline, presets: Presets,
         characters: Characters,
     ) -> None:  # fmt: skip
         self.store = store
-        self._models, self._prompter, self._extensions = models, prompter, extensions
+        self._models, self._prompter, self._pipeline = models, prompter, pipeline
         self._presets, self._characters = presets, characters
         self._lease_current: Leaser = partial(models.lease, None)
         self._replies: dict[str, list[Reply]] = {}  # by chat; several in a comparison
@@ -66,10 +68,10 @@ class Conversations:
         if not ((text := whole_text(text)).strip() or attachments):
             raise LoadstoneError("Write a message first.")
         with self._lock:
-            brief = self._checked(chat_id, changes, needs_model=not variants, is_new=True)
-            sides = self._sides(variants, brief) if variants else [({}, self._lease_current, brief)]
+            settings = self._checked(chat_id, changes, needs_model=not variants)
+            sides = self._sides(variants, settings) if variants else [({}, self._lease_current, settings)]
             subject = text if text.strip() else attachments[0].name
-            chat_id = chat_id or self.store.create(subject, brief.settings).id
+            chat_id = chat_id or self.store.create(subject, settings).id
             self.store.change_settings(chat_id, changes)
             with self.store.tree(chat_id) as tree:
                 files = {"attachments": [asdict(one) for one in attachments]} if attachments else {}
@@ -78,7 +80,7 @@ class Conversations:
                 tree.move_head(ids[0], touched=True, comparing=bool(variants))
                 complete_title(tree, subject)
             jobs = [_Job(Reply(self.store, at, **side[0]), *side[1:]) for at, side in zip(ids, sides, strict=True)]
-            self._start(chat_id, asked, jobs)
+            self._start(chat_id, asked, jobs, is_new=True)
         return chat_id
 
     def choose(self, chat_id: str, message_id: int) -> str:
@@ -101,7 +103,7 @@ class Conversations:
     def regenerate(self, chat_id: str, changes: Changes, message_id: int | None = None) -> None:
         """Another version of a reply, or for the user's own message, a reply to it. With no id, of the last one."""
 
-        def parent(_: Tree, message: Message) -> int | None:
+        def parent(_: Tree, message: StoredMessage) -> int | None:
             return message.id if message.role == "user" else message.parent_id
 
         self._answer(chat_id, changes, message_id, parent)
@@ -117,7 +119,7 @@ class Conversations:
     def resend(self, chat_id: str, changes: Changes, message_id: int, text: str, removed: Collection[int] = ()) -> None:
         """Another version of the user's message, with a reply of its own. `removed` are places among its files."""
 
-        def parent(tree: Tree, old: Message) -> int:
+        def parent(tree: Tree, old: StoredMessage) -> int:
             if old.role != "user":
                 raise LoadstoneError("Only a message of yours can be sent again.")
             return tree.add(old.parent_id, "user", whole_text(text), details=_edited_details(old, text, removed))
@@ -165,7 +167,7 @@ class Conversations:
         """The chat's reply that is being written, or that could not be saved."""
         return next((reply for reply in self._replies.get(chat_id, ()) if message_id in (None, reply.id)), None)
 
-    def as_it_stands(self, message: Message) -> Message:
+    def as_it_stands(self, message: StoredMessage) -> StoredMessage:
         """A stored message, brought up to date if it is being written."""
         if message.status != "streaming":
             return message
@@ -180,7 +182,7 @@ class Conversations:
             for reply in replies:
                 reply.ended.wait(2)
 
-    def _message(self, chat_id: str, message_id: int | None) -> Message:
+    def _message(self, chat_id: str, message_id: int | None) -> StoredMessage:
         with self.store.tree(chat_id) as tree:
             if (wanted := message_id or tree.head) is None:
                 raise LoadstoneError("There is no reply yet. Send a message first.")
@@ -188,35 +190,43 @@ class Conversations:
         return self.as_it_stands(message)
 
     def _answer(
-        self, chat_id: str, changes: Changes, message_id: int | None, parent: Callable[[Tree, Message], int | None],
-        **how: Any,
-    ) -> None:  # fmt: skip
+        self,
+        chat_id: str,
+        changes: Changes,
+        message_id: int | None,
+        parent: Callable[[Tree, StoredMessage], int | None],
+        *,
+        is_new: bool = False,
+        continued: str | None = None,
+    ) -> None:
         with self._lock:
-            brief, message = self._checked(chat_id, changes, **how), self._message(chat_id, message_id)
+            settings, message = self._checked(chat_id, changes, continued), self._message(chat_id, message_id)
             self.store.change_settings(chat_id, changes)
             with self.store.tree(chat_id) as tree:
                 asked = parent(tree, message)
-                if asked is None and not brief.character:
+                if asked is None and not self._character(settings.character):
                     raise LoadstoneError("There is no message before this reply to answer. Edit it instead.")
-                tree.move_head(at := tree.add(asked, "assistant", brief.continued or "", "streaming"), touched=True)
-            self._start(
-                chat_id, asked, [_Job(Reply(self.store, at, brief.continued or ""), self._lease_current, brief)]
-            )
+                tree.move_head(at := tree.add(asked, "assistant", continued or "", "streaming"), touched=True)
+            job = _Job(Reply(self.store, at, continued or ""), self._lease_current, settings)
+            self._start(chat_id, asked, [job], is_new=is_new, continued=continued)
 
-    def _checked(self, chat_id: str | None, changes: Changes, *, needs_model: bool = True, **how: Any) -> ChatContext:
+    def _checked(
+        self, chat_id: str | None, changes: Changes, continued: str | None = None, *, needs_model: bool = True
+    ) -> ChatSettings:
         if chat_id:
             self._require_idle(chat_id)
             if (chat := self.store.find(chat_id)) and chat.comparing:
                 raise LoadstoneError("Choose the reply to carry on from first.")
         settings = replace(self.store.change_settings(chat_id, {}) if chat_id else ChatSettings(), **changes)
-        brief = ChatContext(settings, self._character(settings.character), **how)
         if needs_model and not self._models.manager.loading:
             if (model := self._models.current) is None:
                 raise NoModelError("No model is loaded. Choose one at the top, or add one in the Models tab.")
-            base = base_request(model, self._prompter, settings)
-            if model.load_plan.runtime == "remote":
-                model.check(self._prompter.chat_prompt(model, (), base, brief.beginning).request)
-        return brief
+            request = chat_request(model, settings, None, (), continued=continued)
+            request.check()
+            self._prompter.prompt_embeds(model, request.mix)
+            if not model.capabilities.tokenizer:  # it has more to refuse, and its prompt costs nothing to make
+                model.check(self._prompter.prompt(model, request).request)
+        return settings
 
     def _character(self, character_id: str) -> Character | None:
         """A chat goes on without a character who has been deleted, and has them again if they are brought back."""
@@ -226,15 +236,15 @@ class Conversations:
             return None
 
     def _sides(
-        self, variants: Sequence[Variant], brief: ChatContext
-    ) -> list[tuple[dict[str, Any], Leaser, ChatContext]]:
+        self, variants: Sequence[Variant], settings: ChatSettings
+    ) -> list[tuple[dict[str, Any], Leaser, ChatSettings]]:
         # One seed for all, so that the replies differ by the choices and not by chance.
-        seed = secrets.randbelow(2**31) if brief.settings.seed is None else brief.settings.seed
+        seed = secrets.randbelow(2**31) if settings.seed is None else settings.seed
         return [
             (
                 {"contender": asdict(one)},
                 partial(self._models.lease_as, one.model, one.loader),
-                replace(brief, settings=replace(brief.settings, seed=seed, **one.changes(self._presets))),
+                replace(settings, seed=seed, **one.changes(self._presets)),
             )
             for one in settled(variants, self._models)
         ]
@@ -243,21 +253,23 @@ class Conversations:
         if any(not reply.ended.is_set() for reply in self._replies.get(chat_id, ())):
             raise BusyError("A reply is still being written in this chat. Wait for it, or press Stop.")
 
-    def _start(self, chat_id: str, asked: int | None, jobs: list[_Job]) -> None:
+    def _start(
+        self, chat_id: str, asked: int | None, jobs: list[_Job], *, is_new: bool, continued: str | None = None
+    ) -> None:
         unsaved = {reply.id: reply.text for reply in self._replies.get(chat_id, ()) if "unsaved" in reply.details}
         self._replies[chat_id] = replies = [job.reply for job in jobs]
 
-        def read_past() -> list[Message]:
+        def ask(settings: ChatSettings, model: Model) -> GenerationRequest:
             with self.store.tree(chat_id) as tree:
-                return [replace(one, content=unsaved[one.id]) if one.id in unsaved else one for one in tree.path(asked)]
+                past = [replace(one, content=unsaved.get(one.id, one.content)) for one in tree.path(asked)]
+            is_unhooked = is_new and not any("sampling" in one.details for one in replies)  # the input hooks run once
+            character = self._character(settings.character)
+            return chat_request(model, settings, character, past, is_new=is_unhooked, continued=continued)
 
         def write() -> None:
-            is_new = jobs[0].brief.is_new
             for job in jobs:
                 if not job.reply.ended.is_set():
-                    brief = replace(job.brief, is_new=is_new)
-                    job.reply.write(job.lease, self._prompter, self._extensions, brief, read_past)
-                    is_new = is_new and "sampling" not in job.reply.details  # the input hooks run once
+                    job.reply.write(job.lease, partial(ask, job.settings), self._pipeline)
             with self._lock:
                 if self._replies.get(chat_id) is replies and not any("unsaved" in one.details for one in replies):
                     del self._replies[chat_id]
@@ -265,7 +277,7 @@ class Conversations:
         threading.Thread(target=copy_context().run, args=[write], name="reply", daemon=True).start()
 
 
-def _edited_details(old: Message, text: str, removed: Collection[int]) -> dict[str, Any]:
+def _edited_details(old: StoredMessage, text: str, removed: Collection[int]) -> dict[str, Any]:
     files = [file for place, file in enumerate(old.details.get("attachments", ())) if place not in removed]
     if not (text.strip() or files):
         raise LoadstoneError("A message cannot be empty. To take it out, delete it.")

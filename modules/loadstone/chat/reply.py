@@ -8,16 +8,14 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any
 
-from loadstone.chat.context import ChatContext, base_request
 from loadstone.chat.store.chats import ChatStore
-from loadstone.chat.store.records import Message, Status, Trace
-from loadstone.engine.events import Delta, End, Event, Failure, TokenScore, Waiting
-from loadstone.engine.request import Request
+from loadstone.chat.store.records import Status, Trace
+from loadstone.engine.events import End, Failure, TokenScore, Waiting
 from loadstone.engine.tokenizers.base import REASONING_TAGS
 from loadstone.errors import LoadstoneError
-from loadstone.extension.host import Extensions
-from loadstone.generation.pipeline import Run
-from loadstone.generation.prompts import Prompter
+from loadstone.generation.parser import ParsedDelta
+from loadstone.generation.pipeline import Generation, Pipeline, ReplyEvent
+from loadstone.generation.request import GenerationRequest
 from loadstone.generation.templates import thinking_switch
 from loadstone.models.model import Model
 from loadstone.models.residency import Lease
@@ -43,20 +41,15 @@ class Reply:
         self._store, self._scores = store, list[TokenScore]()
         self._cancel: Callable[[], None] | None = None
         self._lock = threading.Lock()  # makes starting, stopping and ending take turns
-        self._run: Run | None = None
+        self._generation: Generation | None = None
         self._control_tokens: set[str] = set()
 
-    def write(
-        self, lease: Leaser, prompter: Prompter, extensions: Extensions, brief: ChatContext,
-        read_past: Callable[[], list[Message]],
-    ) -> None:  # fmt: skip
+    def write(self, lease: Leaser, ask: Callable[[Model], GenerationRequest], pipeline: Pipeline) -> None:
         try:
             self.stage = "Waiting for the model"
             with lease(self._load_cancelled) as model:
                 if not self.ended.is_set():
-                    run = Run(model, prompter, extensions.chain(model, is_chat=True))
-                    self._prepare(run, model, base_request(model, prompter, brief.settings), brief, read_past())
-                    self._generate(run)
+                    self._generate(self._prepare(model, ask(model), pipeline))
         except LoadstoneError as error:
             if self._load_cancelled.is_set():  # the load's own Cancel button sets it too
                 self._end("stopped")
@@ -75,35 +68,36 @@ class Reply:
         self._load_cancelled.set()
         self._end("stopped")
 
-    def _prepare(self, run: Run, model: Model, base: Request, brief: ChatContext, past: list[Message]) -> None:
-        self.stage, settings = "Reading the chat", brief.settings
+    def _prepare(self, model: Model, request: GenerationRequest, pipeline: Pipeline) -> Generation:
+        self.stage = "Reading the chat"
         self.details = self.details | {
             "model": model.name,
             "loader": model.load_plan.loader,
             "runtime": model.load_plan.runtime,
             "options": dict(model.load_plan.options),
-            "soft_prompt": " + ".join(map(str, settings.mix)),
+            "soft_prompt": " + ".join(map(str, request.mix)),
             "context_length": model.runtime.context_length,
-            **({"thinking": settings.thinking} if thinking_switch(model.tokenizer) else {}),
+            **({"thinking": request.thinking} if thinking_switch(model.tokenizer) else {}),
         }
-        # Another server may refuse to give probabilities, and the reply with them.
-        scored = None if model.load_plan.runtime == "remote" else _ALTERNATIVES
-        run.chat(brief.order(past), replace(base, logprobs=scored))
-        if run.typed and run.typed != (past[-1].content,) * 2:
-            (own, shown), asked = run.typed, past[-1]
-            self._store.save_reply(asked.id, shown, "done", asked.details | {"for_model": own})
-        request = run.prompt.request
-        limits = {"max_tokens": request.max_tokens, "stop": settings.stop}
-        self.details = self.details | {"sampling": asdict(request.sampling), **limits, "dropped": run.dropped}
+        generation = pipeline(model, replace(request, logprobs=_ALTERNATIVES if model.capabilities.logits else None))
+        own = self._store.message(self.id) if generation.typed else None
+        asked = self._store.message(own.parent_id) if own and own.parent_id else None
+        if generation.typed and asked and generation.typed != (asked.content, asked.content):
+            for_model, shown = generation.typed
+            self._store.save_reply(asked.id, shown, "done", asked.details | {"for_model": for_model})
+        sent = generation.prompt.request
+        limits = {"max_tokens": sent.max_tokens, "stop": list(request.stop), "dropped": generation.prompt.dropped}
+        self.details = self.details | {"sampling": asdict(sent.sampling), **limits}
         self._control_tokens = model.tokenizer.control_tokens.keys() - REASONING_TAGS
+        return generation
 
-    def _generate(self, run: Run) -> None:
+    def _generate(self, generation: Generation) -> None:
         events: queue.SimpleQueue[End | Failure] = queue.SimpleQueue()
 
-        def listen(event: Event) -> None:
+        def listen(event: ReplyEvent) -> None:
             # Text is joined where it arrives: waking this thread for each token would take a core from the model.
-            if isinstance(event, Delta):
-                self.text, self.stage = self.text + event.text, ""
+            if isinstance(event, ParsedDelta):
+                self.text, self.stage = generation.text, ""
                 self._scores += event.scores
             elif isinstance(event, Waiting):
                 self.stage = (
@@ -117,8 +111,8 @@ class Reply:
         with self._lock:
             if self._cancel:
                 return
-            self._run, self.text = run, run.beginning
-            self._cancel = run.start(listen, hold=False)
+            self._generation, self.text = generation, generation.beginning
+            self._cancel = generation.start(listen, hold=False)
         saved = ""
         while True:
             try:
@@ -138,21 +132,24 @@ class Reply:
         with self._lock:
             if self.status != "streaming":
                 return
-            if run := self._run:
-                added = {"notes": list(run.chain.notes), "tool_calls": [asdict(call) for call in run.calls]}
+            if generation := self._generation:
+                added = {
+                    "notes": list(generation.chain.notes),
+                    "tool_calls": [asdict(call) for call in generation.tool_uses],
+                }
                 details |= {name: value for name, value in added.items() if value}
-                if run.shown not in (None, self.text):
-                    details["for_model"], self.text = self.text, str(run.shown)
+                if generation.shown not in (None, self.text):
+                    details["for_model"], self.text = self.text, str(generation.shown)
             self.details = self.details | details | {"ended": time.time()}
-            self._save(status, self._trace(run) if run else None)
+            self._save(status, self._trace(generation) if generation else None)
             self.status = status
             self.ended.set()
 
-    def _trace(self, run: Run) -> Trace:
+    def _trace(self, generation: Generation) -> Trace:
         scored = [((one.piece, one.logprob or 0), *one.alternatives) for one in self._scores]
         tokens = [[(piece.decode("latin-1"), round(value, 3)) for piece, value in token] for token in scored]
         controls = {text for token in tokens for text, _ in token} & self._control_tokens
-        return Trace(run.prompt.text, run.beginning, tokens, sorted(controls))
+        return Trace(generation.prompt.text, generation.beginning, tokens, sorted(controls))
 
     def _save(self, status: Status, trace: Trace | None = None) -> None:
         self.details = {key: value for key, value in self.details.items() if key != "unsaved"}

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from loadstone.chat.documents import attachment_of
-from loadstone.chat.store.records import Attachment, Message
+from loadstone.chat.store.records import Attachment, StoredMessage
 from loadstone.cli.common import follow, harmless
 from loadstone.errors import LoadstoneError
 from loadstone.files import read_bytes
@@ -156,7 +156,7 @@ def _read() -> str:
     return text.rstrip().removesuffix(_BLOCK).strip("\n")
 
 
-def _report(message: Message) -> None:
+def _report(message: StoredMessage) -> None:
     facts = message.details
     for call in facts.get("tool_calls", ()):
         _tell(f"Called {call['name'] or 'a tool'} with {call['arguments']}")

@@ -60,6 +60,7 @@ class Constraint:
             raise LoadstoneError(f"The reply could not be kept to its schema: {self._matcher.get_error()[:300]}")
 
 
+@lru_cache(maxsize=4)  # a request is checked before its model is loaded, and needs the result after
 def checked_grammar(rules: str, what: str = "JSON schema") -> str:
     """From llguidance's Lark. It is compiled here, so that a schema that it cannot keep is refused at once."""
     from llguidance import LLMatcher

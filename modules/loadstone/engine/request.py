@@ -1,6 +1,6 @@
 """What the engine is asked for one reply."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 from loadstone.engine.sampling import Sampling
 from loadstone.errors import LoadstoneError
 from loadstone.extension.script import Script
+
+Segment = tuple[int, ...] | NDArray[np.float32]  # token ids, or embeddings as [count, hidden_size]
 
 MOST_LOGPROBS = 100
 MOST_STOP_STRINGS = 64
@@ -23,10 +25,9 @@ class Grammar:
 
 @dataclass(frozen=True)
 class Request:
-    tokens: tuple[int, ...]
+    prompt: tuple[Segment, ...]
     sampling: Sampling = field(default_factory=Sampling)
     max_tokens: int | None = None  # None: until the context is full
-    prompt_embeds: NDArray[np.float32] | None = None  # [count, width], placed before the tokens
     stop: tuple[str, ...] = ()
     end_tokens: frozenset[int] = frozenset()
     logprobs: int | None = None  # how many alternatives to report with each token; None reports nothing
@@ -55,4 +56,17 @@ class Request:
         if self.source is not None:  # a guess on the high side
             texts = [self.source] if isinstance(self.source, str) else [text for _, text in self.source]
             return sum(8 + len(text.encode(errors="replace")) // 3 for text in texts)
-        return len(self.tokens) + (0 if self.prompt_embeds is None else len(self.prompt_embeds))
+        return sum(map(len, self.prompt))
+
+    @property
+    def tokens(self) -> tuple[int, ...]:
+        """Of all its text."""
+        return sum((segment for segment in self.prompt if isinstance(segment, tuple)), ())
+
+    @property
+    def embeds(self) -> tuple[Segment, ...]:
+        return tuple(segment for segment in self.prompt if not isinstance(segment, tuple))
+
+    def with_tokens(self, tokens: tuple[int, ...]) -> "Request":
+        """In the place of its text, behind its embeddings."""
+        return replace(self, prompt=(*self.embeds, tokens))

@@ -24,10 +24,8 @@ class Sequence:
     ) -> None:
         self._request, self._tokenizer, self._emit = request, tokenizer, emit
         self.owner, self.group = request.owner, request.group or id(self)
-        prompt_embeds = [] if request.prompt_embeds is None else [_row_key(row) for row in request.prompt_embeds]
-        self._embeds_count = len(prompt_embeds)
-        # What identifies each position to the prefix cache: a token's id, or a negative hash of a row.
-        self.keys = [*prompt_embeds, *request.tokens]
+        # What identifies each position to the prefix cache: a token's id, or a negative hash of an embedding.
+        self.keys = [key for part in request.prompt for key in (part if isinstance(part, tuple) else map(_key, part))]
         self.done = self.failed = False
         self._cached_tokens: int | None = None
         self._place = self._drafted = self._accepted = 0
@@ -40,7 +38,12 @@ class Sequence:
         self._control -= request.shown_tokens
         self._constraint = request.grammar and Constraint(request.grammar, tokenizer, request.end_tokens)
         self._prompt_scores: list[TokenScore] = []
+        self._scoring = last = (
+            len(self.keys) - 1
+        )  # the first position whose logits are still needed to score the prompt
+        self._last_of_prompt = last
         if request.echo and request.logprobs is not None and request.tokens:
+            self._scoring = self.keys.index(request.tokens[0])
             self._prompt_scores.append(TokenScore(tokenizer.piece(request.tokens[0]), None))
         self._written = 0
         self._arrived = time.perf_counter()
@@ -49,9 +52,7 @@ class Sequence:
     @property
     def reusable(self) -> int:
         """How many positions may come from the cache: those whose logits are not needed."""
-        if 0 < len(self._prompt_scores) < len(self._request.tokens):
-            return self._embeds_count + len(self._prompt_scores) - 1
-        return len(self.keys) - 1
+        return self._scoring if self._scoring < self._last_of_prompt else len(self.keys) - 1
 
     @property
     def is_writing(self) -> bool:
@@ -79,11 +80,16 @@ class Sequence:
         self._emit(Waiting(0, position / len(self.keys)))
 
     def next_span(self, slot: int, position: int, most: int) -> Span:
-        prompt_embeds = self._request.prompt_embeds
-        if prompt_embeds is not None and position < len(prompt_embeds):
-            end = min(position + most, len(prompt_embeds))
-            return Span(slot, position, prompt_embeds[position:end], max(0, end - self.reusable))
-        end = min(position + most, len(self.keys))
+        """It is all tokens or all embeddings."""
+        end, start = min(position + most, len(self.keys)), 0
+        for segment in self._request.prompt:
+            if not isinstance(segment, tuple) and position < start + len(segment):
+                if position >= start:
+                    end = min(end, start + len(segment))
+                    return Span(slot, position, segment[position - start : end - start], max(0, end - self.reusable))
+                end = min(end, start)
+                break
+            start += len(segment)
         return Span(slot, position, self.keys[position:end], max(0, end - self.reusable))
 
     def take(self, logits: FloatArray, draft: list[int]) -> None:
@@ -91,10 +97,12 @@ class Sequence:
         self._drafted += len(draft)
         try:
             for row in logits[: len(logits) - len(draft)]:
-                if self.reusable < len(self.keys) - 1:
-                    self._prompt_scores.append(self._score(row, self.keys[self.reusable + 1]))
-                else:
+                if self._scoring == self._last_of_prompt:
                     self._write(row)
+                    continue
+                self._scoring += 1
+                if (key := self.keys[self._scoring]) >= 0:  # an embedding has no score
+                    self._prompt_scores.append(self._score(row, key))
             for token, row in zip(draft, logits[len(logits) - len(draft) :], strict=True):
                 if self.done or self.keys[-1] != token:
                     break
@@ -167,5 +175,5 @@ class Sequence:
             self._emit(delta)
 
 
-def _row_key(row: FloatArray) -> int:
-    return -1 - int.from_bytes(hashlib.blake2b(row.tobytes(), digest_size=12).digest())
+def _key(embedding: FloatArray) -> int:
+    return -1 - int.from_bytes(hashlib.blake2b(embedding.tobytes(), digest_size=12).digest())

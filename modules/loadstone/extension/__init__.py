@@ -1,4 +1,4 @@
-"""What an extension is written against. docs/extensions.md is the tutorial.
+"""What an extension is written against. docs/extensions.md is the tutorial. The modules inside are private.
 
 A script makes one `Extension`, and marks its functions with that object's decorators.
 """
@@ -11,6 +11,7 @@ from typing import Any, Literal, ParamSpec, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from loadstone.message import Message
 from loadstone.people import acting
 
 __all__ = [
@@ -30,12 +31,6 @@ __all__ = [
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-
-
-@dataclass(frozen=True)
-class Message:
-    role: Literal["system", "user", "assistant"]
-    content: str
 
 
 @dataclass(frozen=True)

@@ -3,16 +3,20 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from loadstone.errors import LoadstoneError
 from loadstone.extension import Message, Reply
-from loadstone.extension.classic import REPLY_HOOKS, Ask, State, call_string_hook, hook_of, modify, state_of
+from loadstone.extension.classic import REPLY_HOOKS, State, call_string_hook, hook_of, keeping_parts, modify, state_of
 from loadstone.extension.enabled import Enabled
 from loadstone.extension.script import Script
 from loadstone.extension.tools import Tool
 from loadstone.files import whole_text
+from loadstone.message import ToolCall
 from loadstone.models.model import Model
+
+if TYPE_CHECKING:
+    from loadstone.generation.request import GenerationRequest
 
 
 class Chain:
@@ -34,15 +38,17 @@ class Chain:
     def changes_output(self) -> bool:
         return any(changes_output(one) for one in self._enabled)
 
-    def review(self, ask: Ask) -> Ask:
+    def review(self, request: "GenerationRequest") -> "GenerationRequest":
         """Before any other hook."""
         if any(hook_of(one, name) for one in self._on() for name in REPLY_HOOKS):
-            self._state = state_of(ask, self._model.runtime.context_length)
+            self._state = state_of(
+                request, self._model.sampling(**request.sampling), self._model.runtime.context_length
+            )
         for name in ("history_modifier", "state_modifier") if self._is_chat else ("state_modifier",):
             for one in self._on(name):
                 with self._trying(one, name):
-                    ask, self._state = modify(one, name, ask, self._state)
-        return ask
+                    request, self._state = modify(one, name, request, self._state)
+        return request
 
     def input(self, text: str) -> tuple[str, str]:
         """What the model reads of a new message, and what is shown of it."""
@@ -57,7 +63,7 @@ class Chain:
             with self._trying(one, "its messages hook"):
                 changed = messages
                 for hook in one.api.hooks.messages:
-                    changed = _messages(hook(list(changed), self._replies[one.name]))
+                    changed = keeping_parts(_messages(hook(list(changed), self._replies[one.name])), changed)
                 messages = changed
         return messages
 
@@ -87,6 +93,18 @@ class Chain:
         for name, why in failures:
             self.notes += [one.switch_off("its logits hook", why) for one in self._enabled if one.name == name]
 
+    def run_tool(self, call: ToolCall) -> str:
+        """A mistake in the call is its result, so that the model can try again."""
+        if not call.name:
+            return 'Error: write one call, as JSON with "name" and "arguments".'
+        if (tool := self.tools.get(call.name)) is None or not tool.owner.is_on:
+            return f"Error: there is no function named {call.name}."
+        try:
+            return whole_text(tool.run(call.arguments))
+        except LoadstoneError as error:
+            self.notes += [] if tool.owner.is_on else [str(error)]
+            return f"Error: {error}"
+
     def output(self, text: str) -> str:
         return self._through(text, "output", "output_modifier")
 
@@ -95,9 +113,9 @@ class Chain:
         self.notes += [note for note in new if note not in self.notes]
 
     def _local(self, has: Callable[[Enabled], object], hook: str) -> bool:
-        if is_remote := self._model.load_plan.runtime == "remote":
+        if not (is_local := self._model.capabilities.tokenizer and self._model.capabilities.logits):
             self._pass_over(has, hook, "the model is on another server")
-        return not is_remote
+        return is_local
 
     def _through(self, text: str, typed: str | None, classic: str | None) -> str:
         for one in self._on():
@@ -136,4 +154,4 @@ def _text(value: Any) -> str:
 def _messages(value: Any) -> list[Message]:
     if not (value and all(isinstance(one, Message) and one.role in ("system", "user", "assistant") for one in value)):
         raise TypeError("it must return a list of one Message or more")
-    return [Message(one.role, _text(one.content)) for one in value]
+    return [one.with_content(_text(one.content)) for one in value]

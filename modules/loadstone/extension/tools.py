@@ -1,36 +1,15 @@
-"""Functions that a model may call. Every model is told of them in the same words, in Hermes's format."""
+"""An extension's function as a tool: its schema, from its signature, and a checked call of it."""
 
 import copy
 import inspect
 import json
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any, Self, get_type_hints
 
 from pydantic import ConfigDict, ValidationError, create_model
 
-from loadstone.errors import LoadstoneError
 from loadstone.extension import User
 from loadstone.extension.enabled import Enabled
-from loadstone.files import whole_text
-
-CALL, END_OF_CALL = "<tool_call>", "</tool_call>"
-_SAMPLES = {"string": "text", "integer": 1, "number": 1.5, "boolean": True, "array": [], "object": {}}
-
-
-@dataclass(frozen=True)
-class ToolCall:
-    name: str
-    arguments: str
-    result: str
-
-    @property
-    def response(self) -> str:
-        return response_text(self.result)
-
-
-def response_text(result: str) -> str:
-    return f"<tool_response>\n{result}\n</tool_response>"
 
 
 class Tool:
@@ -65,40 +44,3 @@ class Tool:
         with self.owner.guarded(f"its tool {self.name}"):
             result = self._function(**dict(checked), **self._supplied)
             return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
-
-
-def instructions(tools: Sequence[Mapping[str, Any]]) -> str:
-    """Each has a name, a description and a schema of its parameters."""
-    listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
-    first = tools[0]  # a small model copies the example word for word, so it is a real call
-    properties = first["parameters"]["properties"]
-    arguments = {
-        name: one.get("default", _SAMPLES.get(str(one.get("type"))))
-        for name, one in (properties.items() if isinstance(properties, dict) else ())
-        if isinstance(one, dict)
-    }
-    return (
-        f"You can use these functions:\n<tools>\n{listed}\n</tools>\nTo call one, write, for example,\n"
-        f"{CALL}\n{json.dumps({'name': first['name'], 'arguments': arguments})}\n{END_OF_CALL}\n"
-        "and you will be given its result."
-    )
-
-
-def run_call(written: str, tools: Mapping[str, Tool], notes: list[str]) -> ToolCall:
-    """A mistake in the call is its result, so that the model can try again."""
-    try:
-        call = json.loads(written)
-        (call,) = call if isinstance(call, list) else [call]
-        name, arguments = str(call["name"]), call.get("arguments") or {}
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    except (ValueError, TypeError, KeyError, RecursionError):
-        return ToolCall("", written.strip(), 'Error: write one call, as JSON with "name" and "arguments".')
-    if name not in tools or not tools[name].owner.is_on:
-        result = f"Error: there is no function named {name}."
-    else:
-        try:
-            result = tools[name].run(arguments)
-        except LoadstoneError as error:
-            result = f"Error: {error}"
-            notes += [] if tools[name].owner.is_on else [str(error)]
-    return ToolCall(*map(whole_text, (name, json.dumps(arguments, ensure_ascii=False), result)))

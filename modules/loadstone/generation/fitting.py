@@ -1,11 +1,13 @@
-"""Fits a long chat into the context: the system text stays, and the oldest turns go."""
+"""Fits a long prompt into the context: a chat loses its oldest turns, but not its system text, and a text its start."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from functools import cache
+from typing import Protocol, TypeVar
 
-from loadstone.generation.prompts import Prompt
-from loadstone.generation.templates import Turn
+from loadstone.engine.request import Request
+from loadstone.message import Message
+from loadstone.models.model import Model
 
 _USUAL_REPLY = 1024
 # Dropping a turn changes every position after it, which empties the prefix cache. So drop many, seldom.
@@ -13,16 +15,24 @@ FILL_AFTER_DROP = 0.6
 _FIRST_TRY = 32  # exchanges
 
 
+class _Built(Protocol):
+    @property
+    def request(self) -> Request: ...
+
+
+Prompt = TypeVar("Prompt", bound=_Built)
+
+
 def prompt_budget(context_length: int, max_tokens: int | None) -> int:
     return context_length - min(max_tokens or _USUAL_REPLY, context_length // 4)
 
 
 def fit_chat(
-    turns: Sequence[Turn], build: Callable[[Sequence[Turn]], Prompt], budget: int, dropped_before: int
+    messages: Sequence[Message], build: Callable[[Sequence[Message]], Prompt], budget: int, dropped_before: int
 ) -> tuple[Prompt, int]:
     """The prompt, and how many of the oldest messages it leaves out. It may still be too long to run."""
-    system = list(turns[:1]) if turns and turns[0].role == "system" else []
-    rest = turns[len(system) :]
+    system = list(messages[:1]) if messages and messages[0].role == "system" else []
+    rest = messages[len(system) :]
 
     @cache
     def without(count: int) -> Prompt:
@@ -31,7 +41,9 @@ def fit_chat(
     def length(count: int) -> int:
         return without(count).request.length
 
-    starts = [index for index, turn in enumerate(rest) if turn.role == "user" and index > 0]
+    starts = [
+        index for index, message in enumerate(rest) if message.role == "user" and not message.result and index > 0
+    ]
     # From the end, in ever larger steps, so that the work depends on the context and not on the chat.
     kept = max(_FIRST_TRY, 2 * sum(start >= dropped_before > 0 for start in starts))
     while kept < len(starts) and length(starts[-kept]) <= budget:
@@ -48,3 +60,14 @@ def fit_chat(
         longer = starts[first_small - 1]
         count = longer if length(longer) <= budget else count
     return without(count), count
+
+
+def fit_text(model: Model, text: str, budget: int) -> tuple[tuple[int, ...], int]:
+    """The tokens of as much of its end as fits, and how many are left out. Those far before it are only estimated."""
+    end = text[-2 * model.most_counted :]
+    while len(tokens := model.encode(end)) <= 2 * budget and len(end) < len(text):
+        end = text[-2 * len(end) :]
+    if not 0 < (excess := len(tokens) - budget) < len(tokens) - 1:
+        return tokens, 0
+    first = tokens[:1] if tokens[0] == model.tokenizer.automatic_bos else ()
+    return first + tokens[len(first) + excess :], excess + len(tokens) * (len(text) - len(end)) // len(end)

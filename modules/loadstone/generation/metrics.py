@@ -1,10 +1,13 @@
 """Counts every reply, from the UI and the API alike, for Prometheus."""
 
 from collections.abc import Callable
+from typing import TypeVar
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from loadstone.engine.events import End, Event, Failure
+from loadstone.engine.events import End, Failure
+
+T = TypeVar("T")
 
 REGISTRY = CollectorRegistry()
 
@@ -20,11 +23,11 @@ _WAITS = Histogram(
 )  # fmt: skip
 
 
-def counting(listener: Callable[[Event], None], model: str) -> Callable[[Event], None]:
+def counting(listener: Callable[[T], None], model: str) -> Callable[[T], None]:
     label = model.encode(errors="replace").decode()
     _OPEN.inc()
 
-    def listen(event: Event) -> None:
+    def listen(event: T) -> None:
         if isinstance(event, End | Failure):
             _OPEN.dec()
             _REPLIES.labels(label, event.reason if isinstance(event, End) else "failed").inc()

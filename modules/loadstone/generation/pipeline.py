@@ -1,10 +1,10 @@
-"""The one way from a chat or a text to a reply, through the extensions' hooks. The UI and the API both take it."""
+"""The one way from a request to a reply: the hooks, the prompt, the engine, the parser and the tool loop."""
 
 import copy
+import json
 import logging
 import queue
 import threading
-from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from contextvars import copy_context
 from dataclasses import dataclass, replace
@@ -12,103 +12,56 @@ from functools import partial
 from typing import Any, Self
 
 from loadstone.engine.events import Delta, End, Event, Failure, TokenScore, Waiting
-from loadstone.engine.request import Request
-from loadstone.engine.text_stream import TextStream
 from loadstone.errors import LoadstoneError, WorkerError
-from loadstone.extension import Message
-from loadstone.extension.chain import Chain
-from loadstone.extension.classic import Ask
-from loadstone.extension.tools import CALL, END_OF_CALL, ToolCall, instructions, run_call
-from loadstone.generation.fitting import fit_chat, prompt_budget
+from loadstone.extension.host import Extensions
 from loadstone.generation.metrics import counting
-from loadstone.generation.prompts import Prompt, Prompter, can_count
-from loadstone.generation.structured import Structure, Structured, structured_prompt
-from loadstone.generation.templates import ToolTurn, Turn
+from loadstone.generation.parser import ParsedDelta, ReplyParser
+from loadstone.generation.prompts import Prompt, Prompter
+from loadstone.generation.request import GenerationRequest
+from loadstone.generation.tools import GENERIC, Function, Toolbox, response_text
+from loadstone.message import Message, ToolCall, ToolResult
 from loadstone.models.model import Model
 
 log = logging.getLogger(__name__)
 
-Listener = Callable[[Event], None]
+ReplyEvent = Waiting | ParsedDelta | End | Failure
+Listener = Callable[[ReplyEvent], None]
+
 MOST_TOOL_CALLS = 5
 _CANCEL = object()
 
 
 @dataclass(frozen=True)
-class ChatOrder:
-    turns: Sequence[Turn]
-    is_new: bool = True  # the last turn has not been through the input hooks
-    typed: str | None = None  # the end of the last turn that is the user's own words. None: all of it
-    beginning: str = ""
-    continues: bool = False
-    thinking: bool | None = None
-    dropped_before: int | None = None  # None: a chat that is too long is refused, not fitted
-    reminder: str = ""
-    user: str = "You"
-    speaker: str = "Assistant"
-    structure: Structure | None = None  # for the API, whose client runs its own tools
+class ToolUse:
+    """A call of an extension's tool, as it is stored with the reply."""
+
+    name: str  # empty if what the model wrote was no call
+    arguments: str  # JSON, or else what it wrote
+    result: str
+    at: int  # how much of the reply's text came before it
+    reasoning: str = ""  # what the model thought on reading the result
 
 
-class Run:
-    """Prepared by `chat` or `text`, and then started once."""
+class Generation:
+    """One reply. Making it runs the hooks up to the prompt, and it is then started once."""
 
-    prompt: Prompt  # the last that was sent
-
-    def __init__(self, model: Model, prompter: Prompter, chain: Chain) -> None:
-        self.chain, self._model, self._prompter = chain, model, prompter
-        self.dropped = 0  # the oldest messages, or a text's first tokens, that did not fit
+    def __init__(self, prompter: Prompter, extensions: Extensions, model: Model, request: GenerationRequest) -> None:
+        self.chain = extensions.chain(model, is_chat=request.messages is not None)
         self.typed: tuple[str, str] | None = None  # the new message as the model reads it, and as it is shown
-        self.beginning = ""  # what the reply holds before the model has written anything
-        self.calls: tuple[ToolCall, ...] = ()
-        self.shown: str | None = None  # the whole reply, as the output hooks have left it
-        self.structured: Structured | None = None
-        self._order, self._turns = ChatOrder(()), list[Turn]()
-
-    def chat(self, order: ChatOrder, base: Request) -> Self:
-        chain, messages = self.chain, [Message(turn.role, turn.content) for turn in order.turns]
-        last = [messages.pop()] if messages and messages[-1].role == "user" else []
-        ask = chain.review(Ask(base, messages, order.user, order.speaker))
-        if last and order.is_new and not isinstance(order.turns[-1], ToolTurn):
-            typed = last[0].content if order.typed is None else order.typed
-            self.typed = chain.input(typed)
-            last = [Message("user", last[0].content.removesuffix(typed) + self.typed[0])]
-        if last and order.reminder:
-            last = [Message("user", f"{last[0].content}\n\n{order.reminder}")]
-        turns, base = _as_turns(chain.messages([*ask.earlier, *last]), order.turns), ask.base
-        if chain.tools and order.structure and order.structure != Structure():
-            chain.notes.append(
-                "The extensions' tools were not offered, as the request has tools or a schema of its own."
-            )
-            chain.tools = {}
-        if chain.tools:
-            system = [turns.pop(0).content] if turns and turns[0].role == "system" else []
-            turns.insert(
-                0,
-                Turn("system", "\n\n".join([*system, instructions([one.description for one in chain.tools.values()])])),
-            )
-            base = replace(base, stop=(*base.stop, END_OF_CALL))
-        self._order, self._turns, self._base = order, turns, replace(base, scripts=chain.scripts())
-        self._build(("" if order.continues else chain.reply_prefix()) + order.beginning)
-        self.beginning = self.prompt.opening * (order.dropped_before is not None) + order.beginning
-        return self
-
-    def text(self, text: str | Sequence[int], base: Request, *, fit: bool = False) -> Self:
-        chain, model = self.chain, self._model
-        base = replace(chain.review(Ask(base)).base, scripts=chain.scripts())
-        if isinstance(text, str):
-            text = chain.prompt(chain.input(text)[0])
-        else:
-            chain.pass_over_text()
-        budget = prompt_budget(model.runtime.context_length, base.max_tokens)
-        if fit and isinstance(text, str) and can_count(model):
-            request = self._end_of(text, base, budget)
-        else:
-            request = self._prompter.completion(model, text, base)
-        self.prompt = Prompt(request, text if isinstance(text, str) else "")
-        return self
+        self.text = ""  # the reply so far, as it was written but for its tool calls
+        self.shown: str | None = None  # the whole of it, as the output hooks have left it
+        self.tool_uses: tuple[ToolUse, ...] = ()
+        self._model, self._prompter = model, prompter
+        request = self.chain.review(request)
+        self._clients_tools = {function.name for function in request.tools.functions} if request.tools else set()
+        self._request = self._hooked_text(request) if request.messages is None else self._hooked_chat(request)
+        prefix = "" if request.continues or request.messages is None else self.chain.reply_prefix()
+        self.prompt = self._build(prefix + request.beginning)  # the last that was sent
+        self.beginning = self.prompt.opening + request.beginning  # what the reply holds before the model writes
 
     def with_seed(self, seed: int | None) -> Self:
-        twin, request = copy.copy(self), self.prompt.request
-        twin.prompt = replace(self.prompt, request=replace(request, sampling=replace(request.sampling, seed=seed)))
+        twin, sent = copy.copy(self), self.prompt.request
+        twin.prompt = replace(self.prompt, request=replace(sent, sampling=replace(sent.sampling, seed=seed)))
         return twin
 
     def start(self, listener: Listener, *, hold: bool) -> Callable[[], None]:
@@ -116,120 +69,173 @@ class Run:
         self._model.check(self.prompt.request)
         chain, listener = self.chain, counting(listener, self._model.name)
         if not (chain.changes_output or chain.tools or self.prompt.request.scripts):
-            return self._model.generate(self.prompt.request, listener)
+            return self._run_model(listener, self.beginning)  # no extension has work to do, so no thread is needed
         self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         _on_a_thread(partial(self._drive, listener, hold and chain.changes_output))
         return partial(self._inbox.put, _CANCEL)
 
-    def _end_of(self, text: str, base: Request, budget: int) -> Request:
-        """As much of a text's end as fits. What lies far before that is not tokenized, and its count is estimated."""
-        model = self._model
-        end = text[-2 * model.most_counted :]
-        while len(end) < len(text) and len(model.encode(end)) <= 2 * budget:
-            end = text[-2 * len(end) :]
-        request = self._prompter.completion(model, model.encode(end) if end else "", base)
-        if not 0 < (excess := request.length - budget) < len(request.tokens) - 1:
-            return request
-        self.dropped = excess + len(request.tokens) * (len(text) - len(end)) // len(end)
-        first = request.tokens[: request.tokens[0] == model.tokenizer.automatic_bos]
-        return replace(request, tokens=first + request.tokens[len(first) + excess :])
+    def _hooked_text(self, request: GenerationRequest) -> GenerationRequest:
+        if isinstance(request.text, str):
+            return replace(request, text=self.chain.prompt(self.chain.input(request.text)[0]))
+        self.chain.pass_over_text()
+        return request
 
-    def _build(self, beginning: str) -> None:
-        model, order = self._model, self._order
-        build = partial(
-            self._prompter.chat_prompt, model, base=self._base, beginning=beginning, thinking=order.thinking
-        )
-        if order.structure:
-            arguments = self._turns, self._base, beginning, order.thinking, order.structure
-            self.structured = structured_prompt(self._prompter, model, *arguments)
-            prompt = self.structured.prompt
-        elif order.dropped_before is None:
-            prompt = build(self._turns)
-        else:
-            budget = prompt_budget(model.runtime.context_length, self._base.max_tokens)
-            prompt, self.dropped = fit_chat(self._turns, build, budget, self.dropped or order.dropped_before)
-        text = self.chain.prompt(prompt.text)
-        self.prompt = prompt if text == prompt.text else self._prompter.reworded(model, prompt, text, self._turns)
+    def _hooked_chat(self, request: GenerationRequest) -> GenerationRequest:
+        messages = list(request.messages or ())
+        if messages and (last := messages[-1]).role == "user" and not last.result:
+            content = last.content
+            if request.is_new:
+                typed = content if request.typed is None else request.typed
+                self.typed = self.chain.input(typed)
+                content = content.removesuffix(typed) + self.typed[0]
+            messages[-1] = last.with_content(f"{content}\n\n{request.reminder}" if request.reminder else content)
+        return replace(request, messages=self.chain.messages(messages), tools=self._all_tools(request))
+
+    def _all_tools(self, request: GenerationRequest) -> Toolbox | None:
+        """The client's, and the extensions' that have other names."""
+        chain, clients = self.chain, request.tools
+        if chain.tools and (request.schema is not None or request.gbnf or (clients and clients.forced)):
+            chain.notes.append("The extensions' tools were not offered, as the request says what the reply must be.")
+            chain.tools = {}
+        chain.tools = {name: tool for name, tool in chain.tools.items() if name not in self._clients_tools}
+        if not (own := tuple(Function(**tool.description) for tool in chain.tools.values())):
+            return clients
+        return replace(clients, functions=clients.functions + own) if clients else Toolbox(own, parallel=False)
+
+    def _build(self, beginning: str) -> Prompt:
+        model, request = self._model, self._request
+        prompt = self._prompter.prompt(model, replace(request, beginning=beginning))
+        if request.messages is not None and (text := self.chain.prompt(prompt.text)) != prompt.text:
+            prompt = self._prompter.reworded(model, prompt, text, request.messages)
+        return replace(prompt, request=replace(prompt.request, scripts=self.chain.scripts()))
+
+    def _run_model(self, listener: Listener, given: str) -> Callable[[], None]:
+        """Sends the prompt, and parses what comes of it. `given` is what the prompt has of the reply."""
+        is_first = not self.tool_uses
+        parser = ReplyParser(self.prompt.form, self._request.tools, is_strict=bool(self._clients_tools))
+        if self._request.messages is None:
+            parser.skip_reasoning()
+
+        def take(new: ParsedDelta) -> ParsedDelta:
+            if is_first:
+                self.text += new.text
+                return new
+            # A reply has one block of reasoning, at its start, and each later round is a new paragraph.
+            last = self.tool_uses[-1]
+            if new.answer and len(self.text) == last.at and self.text[-1:].strip():
+                new.answer = f"\n\n{new.answer.lstrip()}"
+            self.tool_uses = (*self.tool_uses[:-1], replace(last, reasoning=last.reasoning + new.reasoning))
+            self.text += new.answer
+            return new
+
+        def listen(event: Event) -> None:
+            if isinstance(event, Delta):
+                new = ParsedDelta(answer=event.text, echo=True) if event.echo else take(parser.push(event.text))
+                new.scores = event.scores
+                listener(new)
+                return
+            if not isinstance(event, Waiting) and (rest := take(parser.finish())):
+                listener(rest)
+            listener(event)
+
+        take(parser.push(given))
+        return self._model.generate(self.prompt.request, listen)
 
     def _drive(self, listener: Listener, hold: bool) -> None:
-        texts, scores = [self.beginning], list[TokenScore]()
+        scores, calls = list[TokenScore](), list[ToolCall]()
 
-        def pass_on(event: Event) -> None:
-            if isinstance(event, Delta) and not event.echo:
-                texts.append(event.text)
-                scores.extend(event.scores * hold)
-                if hold:
-                    return
-            listener(event)
+        def pass_on(event: ReplyEvent) -> None:
+            if hold and isinstance(event, ParsedDelta) and not event.echo:
+                scores.extend(event.scores)
+                calls.extend(event.calls)
+            else:
+                listener(event)
 
         ending: End | Failure
         try:
-            ending = self._rounds(pass_on)
+            ending = self._tool_loop(pass_on)
             if self.chain.changes_output:
-                self.shown = self._unless_cancelled(partial(self.chain.output, "".join(texts)))
+                self.shown = self._unless_cancelled(partial(self.chain.output, self.text))
         except LoadstoneError as error:
             ending = Failure(error)
         except Exception as error:
             log.exception("A reply failed.")
             ending = Failure(WorkerError(f"{type(error).__name__}: {error}"))
         if hold and isinstance(ending, End):
-            listener(Delta("".join(texts) if self.shown is None else self.shown, tuple(scores)))
+            text = self.text if self.shown is None else self.shown
+            whole = ParsedDelta(answer=text) if self._request.messages is None else ReplyParser().finish(text)
+            answer = whole.answer.removeprefix(self._request.beginning)
+            listener(replace(whole, answer=answer, calls=calls, scores=scores))
         listener(ending)
 
-    def _rounds(self, listener: Listener) -> End:
-        """Until the model ends its turn without calling a tool."""
+    def _tool_loop(self, listener: Listener) -> End:
+        """Until the model ends its turn with no call of an extension's tool. A client's calls go to the client."""
         total: End | None = None
+        given = self.beginning
         while True:
-            end, before, call = self._round(listener)
+            end, found = self._round(listener, given)
             total = end if total is None else _joined(total, end)
-            if call is None:
+            own = [call for call in found.calls if call.name not in self._clients_tools]
+            if not own:
                 return total
-            most = self._base.max_tokens
-            if is_spent := len(self.calls) == MOST_TOOL_CALLS:
+            if len(own) < len(found.calls):  # the client would not send their results back
+                self.chain.notes.append("The extensions' tools were not run, as the reply also calls the client's.")
+                return total
+            most = self._request.max_tokens
+            if is_spent := len(self.tool_uses) + len(own) > MOST_TOOL_CALLS:
                 self.chain.notes.append(f"A reply may call {MOST_TOOL_CALLS} tools, so the last call was not made.")
             if is_spent or end.reason != "stop" or end.reply_tokens == most:
-                listener(Delta(CALL + call))
+                unmade = "".join(map((self.prompt.form or GENERIC).spelt, own))
+                self.text += unmade
+                listener(ParsedDelta(answer=unmade))
                 return total
-            if (made := self._unless_cancelled(partial(run_call, call, self.chain.tools, self.chain.notes))) is None:
+            if (results := self._unless_cancelled(partial(self._run_tools, own))) is None:
                 return replace(total, reason="cancelled")
-            self.calls += (made,)
-            self._turns = [
-                *self._turns,
-                Turn("assistant", before + CALL + call + END_OF_CALL),
-                Turn("user", made.response),
-            ]
-            sampling = self.prompt.request.sampling
-            self._base = replace(self._base, sampling=sampling, max_tokens=most and most - end.reply_tokens)
-            self._build("")
+            for call, result in zip(own, results, strict=True):
+                arguments = json.dumps(call.arguments, ensure_ascii=False) if call.name else call.arguments["written"]
+                self.tool_uses += (ToolUse(call.name, arguments, result, len(self.text)),)
+            said = found.answer if given == self.prompt.opening else self._request.beginning + found.answer
+            self._request = replace(
+                self._request,
+                messages=[*(self._request.messages or ()), *self._tool_turns(said, own, results)],
+                sampling={**self._request.sampling, "seed": self.prompt.request.sampling.seed},
+                max_tokens=most and most - end.reply_tokens,
+                dropped_before=self.prompt.dropped,
+            )
+            self.prompt = self._build("")
+            given = self.prompt.opening
 
-    def _round(self, listener: Listener) -> tuple[End, str, str | None]:
-        """How it ended, the text before any call, and the call, which the listener is not shown."""
-        gate, written = TextStream([CALL] if self.chain.tools else []), list[str]()
+    def _round(self, listener: Listener, given: str) -> tuple[End, ParsedDelta]:
+        """How it ended, and all that the model wrote. The listener is shown only the client's calls."""
+        found, was_cancelled = ParsedDelta(), False
 
-        def listen(event: Event) -> None:
+        def listen(event: ReplyEvent) -> None:
             if isinstance(event, End | Failure):
                 self._inbox.put(event)
-            elif isinstance(event, Waiting) or event.echo:
-                listener(event)
-            else:
-                written.append(event.text)
-                if not gate.stopped:
-                    listener(replace(event, text=gate.push(event.text.encode(errors="replace")).text))
+                return
+            if isinstance(event, ParsedDelta):
+                found.add(event)
+                event = replace(event, calls=[call for call in event.calls if call.name in self._clients_tools])
+            listener(event)
 
-        cancel = self._model.generate(self.prompt.request, listen)
-        was_cancelled = False
+        cancel = self._run_model(listen, given)
         while (ending := self._inbox.get()) is _CANCEL:
             was_cancelled = True
             cancel()
-        if held := gate.finish().text:
-            listener(Delta(held))
         if isinstance(ending, Failure):
             raise ending.error
         self.chain.scripts_failed(ending.failed_scripts)
-        before, _, call = "".join(written).partition(CALL)
-        if gate.stopped and was_cancelled:
-            ending = replace(ending, reason="cancelled")
-        return ending, before, call if gate.stopped else None
+        return replace(ending, reason="cancelled") if was_cancelled and found.calls else ending, found
+
+    def _run_tools(self, calls: Sequence[ToolCall]) -> list[str]:
+        return [self.chain.run_tool(call) for call in calls]
+
+    def _tool_turns(self, said: str, calls: Sequence[ToolCall], results: Sequence[str]) -> list[Message]:
+        if not calls[0].name:  # no template can show what was no call, so it goes back as it was written
+            written = (self.prompt.form or GENERIC).spelt(calls[0])
+            return [Message("assistant", said + written), Message("user", response_text(results[0]))]
+        answers = [ToolResult(call.id, result) for call, result in zip(calls, results, strict=True)]
+        return [Message("assistant", said, calls), *(Message("user", parts=[answer]) for answer in answers)]
 
     def _unless_cancelled(self, work: Callable[[], Any]) -> Any:
         """An extension's code cannot be stopped, but it need not be waited for."""
@@ -241,21 +247,12 @@ class Run:
         return None
 
 
+Pipeline = Callable[[Model, GenerationRequest], Generation]  # `Generation`, with its prompter and extensions
+
+
 def _on_a_thread(work: Callable[[], object]) -> None:
     """For the person who is acting now."""
     threading.Thread(target=copy_context().run, args=[work], daemon=True).start()
-
-
-def _as_turns(messages: Sequence[Message], given: Sequence[Turn]) -> list[Turn]:
-    """Hooks see only text. A call or a result whose text they have left alone gets the rest back."""
-    if not any(isinstance(turn, ToolTurn) for turn in given):
-        return [Turn(one.role, one.content) for one in messages]
-    known = defaultdict[tuple[str, str], deque[Turn]](deque)
-    for turn in given:
-        known[turn.role, turn.content].append(turn)
-    return [
-        same.popleft() if (same := known[one.role, one.content]) else Turn(one.role, one.content) for one in messages
-    ]
 
 
 def _joined(first: End, second: End) -> End:

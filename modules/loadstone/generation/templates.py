@@ -4,39 +4,16 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any
 
 from loadstone.engine.tokenizers.base import LITERAL_MARK, REASONING_TAGS, TokenizerInfo
 from loadstone.generation.sandbox import TemplateError, TemplateRefusalError, TemplateSandbox
-
-Role = Literal["system", "user", "assistant"]
+from loadstone.message import Message
 
 # For models with no template.
 _SPEAKERS = {"system": "System", "user": "User", "assistant": "Assistant"}
 _PLAIN_OPENING = "The following is a conversation between a user and a helpful assistant."
 _THINKING_SWITCH = re.compile(r"\{%[^%]{0,200}?(?<![\w.'\"<])(enable_thinking|thinking)(?![\w'\">])")
-
-
-@dataclass(frozen=True)
-class Turn:
-    role: Role
-    content: str
-
-
-@dataclass(frozen=True)
-class Call:
-    id: str
-    name: str
-    arguments: dict[str, Any]
-
-
-@dataclass(frozen=True)
-class ToolTurn(Turn):
-    """A reply with calls in it or, in the user's place, the result of one."""
-
-    calls: tuple[Call, ...] = ()
-    answers: str = ""  # that call's id
 
 
 def thinking_switch(tokenizer: TokenizerInfo) -> str | None:
@@ -48,7 +25,7 @@ def thinking_switch(tokenizer: TokenizerInfo) -> str | None:
 
 
 def render_chat(
-    sandbox: TemplateSandbox, tokenizer: TokenizerInfo, turns: Sequence[Turn], thinking: bool | None = None,
+    sandbox: TemplateSandbox, tokenizer: TokenizerInfo, turns: Sequence[Message], thinking: bool | None = None,
     tools: Sequence[Mapping[str, Any]] = (),
 ) -> str:  # fmt: skip
     """The prompt for the next reply. A template that refuses the turns, or drops system text, gets them reshaped."""
@@ -80,7 +57,7 @@ def closing_token(sandbox: TemplateSandbox, tokenizer: TokenizerInfo) -> int | N
     if tokenizer.chat_template is None:
         return None
     try:
-        text = _apply(sandbox, tokenizer, [Turn("user", "Hi"), Turn("assistant", "END-OF-REPLY")], {})
+        text = _apply(sandbox, tokenizer, [Message("user", "Hi"), Message("assistant", "END-OF-REPLY")], {})
     except TemplateError:
         return None
     tail = text.partition("END-OF-REPLY")[2].lstrip()
@@ -89,7 +66,7 @@ def closing_token(sandbox: TemplateSandbox, tokenizer: TokenizerInfo) -> int | N
 
 
 def _apply(
-    sandbox: TemplateSandbox, tokenizer: TokenizerInfo, turns: Sequence[Turn], switches: Mapping[str, Any]
+    sandbox: TemplateSandbox, tokenizer: TokenizerInfo, turns: Sequence[Message], switches: Mapping[str, Any]
 ) -> str:
     variables = {
         **tokenizer.named_tokens,
@@ -102,18 +79,18 @@ def _apply(
     return sandbox.render(tokenizer.chat_template or "", variables)
 
 
-def _messages(tokenizer: TokenizerInfo, turns: Sequence[Turn]) -> list[dict[str, Any]]:
+def _messages(tokenizer: TokenizerInfo, turns: Sequence[Message]) -> list[dict[str, Any]]:
     messages: list[dict[str, Any]] = [{"role": turn.role, "content": turn.content} for turn in turns]
     names: dict[str, str] = {}
     for turn, message in zip(turns, messages, strict=True):
-        if isinstance(turn, ToolTurn) and turn.calls:
+        if turn.calls:
             names |= {call.id: call.name for call in turn.calls}
             functions = [(call.id, {"name": call.name, "arguments": call.arguments}) for call in turn.calls]
             calls = [{"id": _short_id(id_), "type": "function", "function": one} for id_, one in functions]
             message["tool_calls"] = _as_plain_json(tokenizer, calls)
-        elif isinstance(turn, ToolTurn):
-            name = as_plain_text(tokenizer, names.get(turn.answers, ""))
-            message |= {"role": "tool", "tool_call_id": _short_id(turn.answers), "name": name}
+        elif turn.result:
+            name = as_plain_text(tokenizer, names.get(turn.result.call_id, ""))
+            message |= {"role": "tool", "tool_call_id": _short_id(turn.result.call_id), "name": name}
     return messages
 
 
@@ -126,52 +103,51 @@ def _as_plain_json(tokenizer: TokenizerInfo, value: object) -> Any:
     return json.loads(as_plain_text(tokenizer, json.dumps(value, ensure_ascii=False)))
 
 
-def _one_call_each(turns: Sequence[Turn]) -> list[Turn]:
+def _one_call_each(turns: Sequence[Message]) -> list[Message]:
     """Each call is followed by its result."""
-    results, apart = [turn for turn in turns if isinstance(turn, ToolTurn) and not turn.calls], list[Turn]()
+    results, apart = [turn for turn in turns if turn.result], list[Message]()
     for turn in turns:
-        if isinstance(turn, ToolTurn) and turn.calls:
-            for at, call in enumerate(turn.calls):
-                apart.append(ToolTurn("assistant", "" if at else turn.content, (call,)))
-                if result := next((one for one in results if one.answers == call.id), None):
-                    results.remove(result)
-                    apart.append(result)
-        elif not isinstance(turn, ToolTurn) or any(turn is one for one in results):
+        for at, call in enumerate(turn.calls):
+            apart.append(Message("assistant", "" if at else turn.content, [call]))
+            if result := next((one for one in results if one.result and one.result.call_id == call.id), None):
+                results.remove(result)
+                apart.append(result)
+        if not turn.is_tool_turn or any(turn is one for one in results):
             apart.append(turn)
     return apart
 
 
-def _shapes(turns: Sequence[Turn]) -> Iterator[Sequence[Turn]]:
+def _shapes(turns: Sequence[Message]) -> Iterator[Sequence[Message]]:
     """The conversation as it is, then in ever plainer shapes. None of them loses any text."""
     yield turns
-    if any(isinstance(turn, ToolTurn) and turn.calls[1:] for turn in turns):
+    if any(turn.calls[1:] for turn in turns):
         yield _one_call_each(turns)
     yield _merged(turns)
     first = 1 if turns and turns[0].role == "system" else 0
-    as_user = [Turn("user", turn.content) if turn.role == "system" else turn for turn in turns]
+    as_user = [Message("user", turn.content) if turn.role == "system" else turn for turn in turns]
     yield _merged([*turns[:first], *_opened_by_user(as_user[first:])])
     yield _merged(_opened_by_user(as_user))
 
 
-def _merged(turns: Sequence[Turn]) -> list[Turn]:
-    merged: list[Turn] = []
+def _merged(turns: Sequence[Message]) -> list[Message]:
+    merged: list[Message] = []
     for turn in turns:
-        if merged and merged[-1].role == turn.role and ToolTurn not in (type(merged[-1]), type(turn)):
-            merged[-1] = Turn(turn.role, f"{merged[-1].content}\n\n{turn.content}")
+        if merged and merged[-1].role == turn.role and not (merged[-1].is_tool_turn or turn.is_tool_turn):
+            merged[-1] = Message(turn.role, f"{merged[-1].content}\n\n{turn.content}")
         else:
             merged.append(turn)
     return merged
 
 
-def _opened_by_user(turns: Sequence[Turn]) -> Sequence[Turn]:
-    return turns if turns and turns[0].role == "user" else [Turn("user", ""), *turns]
+def _opened_by_user(turns: Sequence[Message]) -> Sequence[Message]:
+    return turns if turns and turns[0].role == "user" else [Message("user", ""), *turns]
 
 
 def plain_stops(tokenizer: TokenizerInfo) -> tuple[str, ...]:
     return tuple(f"{tokenizer.turn_gap}{_SPEAKERS[role]}:" for role in ("user", "assistant"))
 
 
-def _plain_dialogue(turns: Sequence[Turn], gap: str) -> str:
+def _plain_dialogue(turns: Sequence[Message], gap: str) -> str:
     has_system = bool(turns) and turns[0].role == "system"
     lines = [f"{_SPEAKERS[turn.role]}: {turn.content}" for turn in turns[has_system:]]
     return (turns[0].content if has_system else _PLAIN_OPENING) + "\n\n" + gap.join([*lines, "Assistant:"])
@@ -179,13 +155,13 @@ def _plain_dialogue(turns: Sequence[Turn], gap: str) -> str:
 
 def as_plain_text(tokenizer: TokenizerInfo, text: str) -> str:
     """Marked, so that a control token that it spells is read as text."""
-    return _with_literal_control_tokens(tokenizer, [Turn("user", text)])[0].content
+    return _with_literal_control_tokens(tokenizer, [Message("user", text)])[0].content
 
 
-def _with_literal_control_tokens(tokenizer: TokenizerInfo, turns: Sequence[Turn]) -> list[Turn]:
+def _with_literal_control_tokens(tokenizer: TokenizerInfo, turns: Sequence[Message]) -> list[Message]:
     everything = "\n".join(turn.content for turn in turns)
     spelled = [s for s in tokenizer.control_tokens if len(s) > 1 and s in everything and s not in REASONING_TAGS]
     if not spelled:
         return list(turns)
     after_first_letter = re.compile("|".join(f"(?<={re.escape(s[0])})(?={re.escape(s[1:])})" for s in spelled))
-    return [replace(turn, content=after_first_letter.sub(LITERAL_MARK, turn.content)) for turn in turns]
+    return [turn.with_content(after_first_letter.sub(LITERAL_MARK, turn.content)) for turn in turns]

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from typing import Self
 
 from loadstone.chat.documents import read_document
-from loadstone.generation.templates import Turn
 from loadstone.lab.data_sets import DataSet
+from loadstone.message import Message
 from loadstone.settings import Limits
 from loadstone.training.data_files import holds_records, read_dataset
 from loadstone.training.examples import Dataset
 from loadstone.units import format_names
 
-Document = str | tuple[Turn, ...]
+Document = str | tuple[Message, ...]
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,15 @@ import random
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import cycle, islice
+from typing import Any
 
 from loadstone.engine.events import Delta, End, Event, Failure
 from loadstone.engine.request import Request
 from loadstone.engine.sampling import Sampling
-from loadstone.generation.prompts import Prompter
-from loadstone.generation.templates import Turn
+from loadstone.generation.prompts import Prompt, Prompter
+from loadstone.generation.request import GenerationRequest
 from loadstone.lab.eta import with_time_left
+from loadstone.message import Message
 from loadstone.models.model import Model
 from loadstone.tasks import Task
 from loadstone.training.data_files import bundled_questions
@@ -68,12 +70,13 @@ def _prompts(model: Model, prompter: Prompter, draw: random.Random) -> Iterator[
     questions = [example.turns[-1].content for example in bundled_questions().examples]
     most = min(LONGEST_PASSAGE, model.runtime.context_length // 2)
 
-    def base() -> Request:
-        return Request((), Sampling(min_p=0.01, seed=draw.getrandbits(32)), most, speculation=False)
+    def prompt_for(**asked: Any) -> Prompt:
+        sampling = vars(Sampling(min_p=0.01, seed=draw.getrandbits(32)))  # all of it, in the place of the model's own
+        return prompter.prompt(model, GenerationRequest(sampling=sampling, max_tokens=most, speculation=False, **asked))
 
     shuffled = (cycle(draw.sample(choices, len(choices))) for choices in (_OPENINGS, questions))
     for opening, question in zip(*shuffled, strict=True):
-        yield opening, prompter.completion(model, opening, base())
+        yield opening, prompt_for(text=opening).request
         if model.tokenizer.chat_template:
-            prompt = prompter.chat_prompt(model, [Turn("user", question)], base())
+            prompt = prompt_for(messages=[Message("user", question)])
             yield prompt.text, prompt.request

@@ -2,11 +2,11 @@
 
 import random
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, Self
 
 from loadstone.errors import LoadstoneError
-from loadstone.generation.templates import Turn
+from loadstone.message import Message
 from loadstone.units import format_number
 
 _MOST_HELD_OUT = 16  # by default. They are all read at every check
@@ -17,7 +17,7 @@ class Example:
     """A conversation, whose replies are learnt, or else a passage of text, which is learnt whole."""
 
     where: str  # such as "line 3"
-    turns: tuple[Turn, ...] = ()
+    turns: tuple[Message, ...] = ()
     text: str = ""
     unfinished: bool = False  # its last reply was cut short, so it does not show where a reply ends
     unlearnt: tuple[int, ...] = ()  # the indexes of replies that are only read, such as one that is then corrected
@@ -27,11 +27,11 @@ class Example:
         return self.turns, self.text
 
     def stored(self) -> dict[str, Any]:
-        return asdict(self)
+        return {**vars(self), "turns": [{"role": turn.role, "content": turn.content} for turn in self.turns]}
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> Self:
-        turns = tuple(Turn(**turn) for turn in stored["turns"])
+        turns = tuple(Message(**turn) for turn in stored["turns"])
         return cls(stored["where"], turns, stored["text"], stored["unfinished"], tuple(stored.get("unlearnt", ())))
 
 

@@ -5,7 +5,7 @@ import re
 from typing import Any, NoReturn
 
 from loadstone.errors import BadFileError
-from loadstone.generation.templates import Role, Turn
+from loadstone.message import Message, Role
 from loadstone.training.examples import Example
 from loadstone.training.fields import CONTEXTS, PROMPTS, REPLIES, SYSTEMS
 from loadstone.units import format_names
@@ -61,7 +61,7 @@ class RecordReader:
                 )
             self._kinds["plain text"], turns, text = None, [], self._text(fields.pop("text"))
             if not self._replies:
-                turns, text = [Turn("user", text)], ""
+                turns, text = [Message("user", text)], ""
         if self._replies and "plain text" in self._kinds and len(self._kinds) > 1:
             self._refuse("mixes plain text with conversations. Keep each in a file of its own")
         has_no_weight = self._replies and self._has_no_weight(fields)
@@ -87,14 +87,14 @@ class RecordReader:
     def _note_unused(self, fields: dict[str, Any]) -> None:
         self._unused |= dict.fromkeys(name for name, value in fields.items() if name and value not in ("", None))
 
-    def _turns(self, fields: dict[str, Any]) -> list[Turn] | None:
+    def _turns(self, fields: dict[str, Any]) -> list[Message] | None:
         """Takes the fields that it uses out of `fields`."""
 
         def take(names: tuple[str, ...]) -> str:
             return self._text(fields.pop(next((name for name in names if name in fields), None) or "\0", None))
 
         system = take(SYSTEMS) if fields.keys() & {*_CONVERSATIONS, *PROMPTS} else ""
-        turns = [Turn("system", system)] if system else []
+        turns = [Message("system", system)] if system else []
         if key := next((key for key in _CONVERSATIONS if key in fields), None):
             if not isinstance(messages := fields.pop(key), list):
                 self._refuse(f"must have a list of messages under `{key}`")
@@ -105,12 +105,12 @@ class RecordReader:
                 self._refuse(f"has `{prompt}`, but no `response` or `output` to learn. Add one")
             self._kinds["Alpaca records" if prompt == "instruction" else "prompt and response pairs"] = None
             question = "\n\n".join(filter(None, (take(PROMPTS), take(CONTEXTS))))
-            turns += [Turn("user", question), Turn("assistant", take(REPLIES))]
+            turns += [Message("user", question), Message("assistant", take(REPLIES))]
         else:
             return None
         return turns
 
-    def _turn(self, message: Any, index: int) -> Turn:
+    def _turn(self, message: Any, index: int) -> Message:
         fields = self._fields(message)
         speaker = fields.pop("role" if "role" in fields else "from", None)
         if (role := _ROLES.get(str(speaker).strip().lower())) is None:
@@ -125,8 +125,8 @@ class RecordReader:
                 self._refuse(f"has a reply with a weight of {weight[:20]}. Give 1 to learn it, or 0 not to")
         self._note_unused(fields)
         if isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in content):
-            return Turn(role, "\n".join(self._text(part["text"]) for part in content))
-        return Turn(role, self._text(content))
+            return Message(role, "\n".join(self._text(part["text"]) for part in content))
+        return Message(role, self._text(content))
 
     def _fields(self, record: Any) -> dict[str, Any]:
         if not isinstance(record, dict):

@@ -7,7 +7,8 @@ from typing import Any
 from loadstone.engine.tokenizers.base import TokenizerInfo
 from loadstone.errors import LoadstoneError
 from loadstone.generation.sandbox import TemplateError, TemplateSandbox
-from loadstone.generation.templates import Turn, as_plain_text, closing_token, plain_stops, render_chat
+from loadstone.generation.templates import as_plain_text, closing_token, plain_stops, render_chat
+from loadstone.message import Message
 from loadstone.training.examples import Example
 from loadstone.training.packing import shared_start
 from loadstone.units import format_names
@@ -28,7 +29,7 @@ class Speller:
             closing = min(facts.end_tokens, default=None)
         self._closing = () if closing is None else (closing,)
 
-    def prompt(self, turns: Sequence[Turn]) -> tuple[int, ...]:
+    def prompt(self, turns: Sequence[Message]) -> tuple[int, ...]:
         return tuple(self._encode(render_chat(self._sandbox, self._facts, turns)))
 
     def samples(self, examples: Sequence[Example], longest: int) -> tuple[list[Sample], list[str]]:
@@ -66,7 +67,7 @@ class Speller:
                 samples.append(sample)
         return samples
 
-    def _reply(self, before: Sequence[Turn], reply: str, ends: bool) -> Sample:
+    def _reply(self, before: Sequence[Message], reply: str, ends: bool) -> Sample:
         prompt, reply = render_chat(self._sandbox, self._facts, before), as_plain_text(self._facts, reply)
         if self._facts.chat_template is None:
             reply = f" {reply}{plain_stops(self._facts)[0] * ends}"

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from loadstone.chat.store.chats import ChatStore
 from loadstone.errors import LoadstoneError, NotFoundError
-from loadstone.generation.templates import Turn
+from loadstone.message import Message
 from loadstone.training.examples import Dataset, Example
 from loadstone.units import format_names
 
@@ -30,7 +30,7 @@ def read_chats(store: ChatStore, wanted: Sequence[str]) -> Dataset:
         while kept and kept[-1].role == "user":
             kept = kept[:-1]
         if any(message.role == "user" for message in kept):  # more than a character's greeting
-            turns = tuple(Turn(message.role, message.for_model) for message in kept)
+            turns = tuple(Message(message.role, message.for_model) for message in kept)
             examples.append(Example(where, turns, unfinished=kept[-1].details.get("reason") == "length"))
     if not examples:
         raise LoadstoneError("There is no saved chat with a finished reply in it. Chat first, or give a file.")

@@ -8,7 +8,8 @@ from loadstone.chat.context import chat_sampling
 from loadstone.engine.events import Delta, End, Event, Failure
 from loadstone.engine.request import Request
 from loadstone.generation.prompts import Prompter
-from loadstone.generation.templates import Turn
+from loadstone.generation.request import GenerationRequest
+from loadstone.message import Message
 from loadstone.models.model import Model
 from loadstone.softprompts.soft_prompt import FloatArray
 from loadstone.tasks import Task
@@ -41,9 +42,14 @@ class Trials:
     ) -> tuple[str, bool]:  # fmt: skip
         """As a new chat would answer, or with `chat` off, go on. Also, whether it came to its end."""
         model, written = self._model, ""
-        base = Request((), model.sampling(**chat_sampling(model), seed=seed), most_tokens, rows)
-        prompter = self._prompter
-        request = prompter.chat(model, [Turn("user", text)], base) if chat else prompter.completion(model, text, base)
+        asked = GenerationRequest(
+            messages=[Message("user", text)] if chat else None,
+            text=text,
+            soft_prompt=rows,
+            sampling={**chat_sampling(model), "seed": seed},
+            max_tokens=most_tokens,
+        )
+        request = self._prompter.prompt(model, asked).request
 
         def on_delta(delta: Delta) -> None:
             nonlocal written
@@ -60,8 +66,10 @@ class Trials:
         totals = [0.0, 0.0]
         for done, sample in enumerate(samples):
             self._task.report(f"Measuring the loss on {model.name}", done / len(samples))
-            request = Request(sample.tokens, max_tokens=0, logprobs=0, echo=True)
-            for index, one in enumerate((request, replace(request, prompt_embeds=rows))):
+            request = Request((sample.tokens,), max_tokens=0, logprobs=0, echo=True)
+            for index, one in enumerate(
+                (request, request if rows is None else replace(request, prompt=(rows, sample.tokens)))
+            ):
                 deltas: list[Delta] = []
                 self._run(one, deltas.append)
                 totals[index] -= sum(deltas[0].scores[at].logprob or 0 for at in sample.scored)

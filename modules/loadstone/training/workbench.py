@@ -7,7 +7,7 @@ from functools import partial
 from loadstone import __version__
 from loadstone.errors import LoadstoneError, NotFoundError
 from loadstone.generation.prompts import Prompter
-from loadstone.generation.templates import Turn
+from loadstone.message import Message
 from loadstone.models.manager import ModelManager
 from loadstone.process.parent import run_job
 from loadstone.softprompts.library import SoftPromptLibrary
@@ -110,7 +110,7 @@ class Workbench:
             for seed, question in enumerate(questions[:: len(questions) // _SAMPLED_REPLIES][:_SAMPLED_REPLIES]):
                 task.report(f"Sampling what it does on {origin}", seed / _SAMPLED_REPLIES)
                 text, ended = trials.reply(question.turns[0].content, own, seed, _SAMPLED_TOKENS)
-                examples.append(Example(question.where, (*question.turns, Turn("assistant", text)), "", not ended))
+                examples.append(Example(question.where, (*question.turns, Message("assistant", text)), "", not ended))
             before = trials.losses(examples, own)
         with self._models.borrow(destination, task) as model:
             move = Move(new_name, shared, before, Trials(model, self._prompter, task).losses(examples, rows))

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Path
 from starlette.responses import HTMLResponse, Response, StreamingResponse
 
 from loadstone.chat.exporters.chats import as_json, as_markdown
-from loadstone.chat.store.records import Message
+from loadstone.chat.store.records import StoredMessage
 from loadstone.chat.store.search import search
 from loadstone.chat.store.trash import recently_deleted
 from loadstone.chat.variants import MOST_VARIANTS
@@ -28,7 +28,7 @@ _Id = Annotated[int, Path(ge=0, le=2**62)]
 def chat_routes(shared: SharedState, uploads: Uploads) -> APIRouter:
     router = APIRouter(prefix="/ui")
 
-    def stored(message_id: int) -> Message:
+    def stored(message_id: int) -> StoredMessage:
         if (message := shared.chats.store.message(message_id)) is None:
             raise NotFoundError("That message has been deleted.")
         return shared.chats.as_it_stands(message)

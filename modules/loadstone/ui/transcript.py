@@ -10,8 +10,8 @@ from markupsafe import Markup
 from starlette.responses import StreamingResponse
 
 from loadstone.chat.conversations import Conversations
-from loadstone.chat.store.records import Message
-from loadstone.generation.reasoning import Parts, split_reasoning
+from loadstone.chat.store.records import StoredMessage
+from loadstone.generation.parser import Parts, split_reasoning
 from loadstone.ui.fragments import fragment
 from loadstone.ui.markdown import GrowingText, render_reply, render_typed
 
@@ -20,7 +20,7 @@ _LOOK_SECONDS = 0.04
 _RENDERING_SHARE = 0.05  # of one core; past that, updates come less often
 
 
-def message_html(message: Message, *, last: bool = False, comparing: bool = False) -> str:
+def message_html(message: StoredMessage, *, last: bool = False, comparing: bool = False) -> str:
     parts = Parts(None, message.content) if message.role == "user" else split_reasoning(message.content)
     body = render_typed(parts.answer) if message.role == "user" else render_reply(parts.answer)
     thought = Markup(render_reply(parts.reasoning)) if parts.reasoning else None
@@ -36,7 +36,7 @@ def message_html(message: Message, *, last: bool = False, comparing: bool = Fals
 
 
 class _Watched:
-    def __init__(self, message: Message) -> None:
+    def __init__(self, message: StoredMessage) -> None:
         self.message, self.shown = message, ("", "")
         self._thought, self._answer = GrowingText(), GrowingText()
 
@@ -52,7 +52,7 @@ async def live_events(chats: Conversations, message_ids: Sequence[int]) -> Async
     comparing, watched, due = len(messages) > 1, list(map(_Watched, messages)), 0.0
     yield event_line({"frames": fragment("message.frames", messages=messages, comparing=comparing)})
 
-    def whole(message: Message) -> str:
+    def whole(message: StoredMessage) -> str:
         return message_html(chats.as_it_stands(message), last=not comparing, comparing=comparing)
 
     while watched:

@@ -1,6 +1,7 @@
 """OpenAI's requests, with the fields that vLLM and llama.cpp have added."""
 
 import json
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AliasChoices, BaseModel, Field, StrictInt
@@ -9,9 +10,11 @@ from loadstone.api.bodies import GenerationBody, text_of
 from loadstone.api.sampling import OpenAISampling
 from loadstone.engine.sampling import PARAMETERS
 from loadstone.errors import LoadstoneError
-from loadstone.generation.structured import Structure
-from loadstone.generation.templates import Call, ToolTurn, Turn
-from loadstone.generation.tool_formats import Function, Toolbox
+from loadstone.generation.request import GenerationRequest
+from loadstone.generation.tools import Function, Toolbox
+from loadstone.message import Message, ToolCall, ToolResult
+
+_MOST_PROMPTS = 65536  # far past any limit on replies, and still quick to refuse
 
 
 class StreamOptions(BaseModel):
@@ -53,8 +56,16 @@ class SampledBody(GenerationBody, OpenAISampling):
         top_k = 0 if chosen["top_k"] == -1 else chosen["top_k"]  # vLLM's way to switch it off
         return chosen | {"top_k": top_k, "seed": self.seed, "logit_bias": tuple((self.logit_bias or {}).items())}
 
-    def stop_strings(self) -> tuple[str, ...]:
-        return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
+    def _request(self, **own: Any) -> GenerationRequest:
+        return GenerationRequest(
+            soft_prompt=self.mix(),
+            sampling=self.sampling(),
+            stop=(self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ()),
+            speculation=self.speculation is not False,
+            schema=self.answer_schema(),
+            gbnf=self.grammar or None,
+            **own,
+        )
 
     def answer_schema(self) -> dict[str, Any] | None:
         if (wanted := self.response_format) is None or wanted.type == "text":
@@ -67,14 +78,16 @@ class SampledBody(GenerationBody, OpenAISampling):
 
 
 class CompletionBody(SampledBody):
-    prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
+    prompt: str | list[StrictInt] | Annotated[list[str] | list[list[StrictInt]], Field(max_length=_MOST_PROMPTS)]
     max_tokens: int | None = 16
     echo: bool | None = None
     logprobs: int | None = None
 
-    def prompts(self) -> list[Any]:
+    def requests(self) -> list[GenerationRequest]:
         several = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
-        return list(self.prompt) if several else [self.prompt]
+        prompts: list[Any] = list(self.prompt) if several else [self.prompt]
+        common = self._request(max_tokens=self.max_tokens, logprobs=self.logprobs, echo=bool(self.echo))
+        return [replace(common, text=prompt) for prompt in prompts]
 
 
 class FunctionBody(BaseModel):
@@ -113,7 +126,7 @@ class CallBody(BaseModel):
     id: str | None = None
     function: Invocation
 
-    def call(self) -> Call:
+    def call(self) -> ToolCall:
         name, arguments = self.function.name, self.function.arguments or {}
         try:
             arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
@@ -122,7 +135,7 @@ class CallBody(BaseModel):
             arguments = ""
         if not isinstance(arguments, dict):
             raise LoadstoneError(f"The arguments of the earlier call of {name} must be a JSON object.")
-        return Call(self.id or name, name, arguments)
+        return ToolCall(self.id or name, name, arguments)
 
 
 class ChatMessage(BaseModel):
@@ -133,17 +146,17 @@ class ChatMessage(BaseModel):
         None
     )
 
-    def turn(self) -> Turn:
+    def message(self) -> Message:
         if self.content is None and self.role not in ("assistant", "tool"):
             raise LoadstoneError(f"A {self.role} message needs `content`.")
         text = text_of(self.content)
         if self.role == "tool":
-            return ToolTurn("user", text, answers=self.tool_call_id or "")
+            return Message("user", parts=[ToolResult(self.tool_call_id or "", text)])
         if self.tool_calls and self.role != "assistant":
             raise LoadstoneError(f"A {self.role} message cannot have `tool_calls`.")
         if self.tool_calls:
-            return ToolTurn("assistant", text, tuple(one.call() for one in self.tool_calls))
-        return Turn("system" if self.role == "developer" else self.role, text)
+            return Message("assistant", text, [one.call() for one in self.tool_calls])
+        return Message("system" if self.role == "developer" else self.role, text)
 
 
 class ChatBody(SampledBody):
@@ -169,7 +182,7 @@ class ChatBody(SampledBody):
         others = (self.chat_template_kwargs or {}).keys() - {"enable_thinking", "thinking"}
         return [*super().unknown_fields(), *(f"chat_template_kwargs.{name}" for name in sorted(others))]
 
-    def structure(self) -> Structure:
+    def _toolbox(self) -> Toolbox | None:
         choice, functions = self.tool_choice, tuple(tool.as_function() for tool in self.tools or ())
         if isinstance(choice, AllowedChoice):
             allowed = {tool.function.name for tool in choice.allowed_tools.tools}
@@ -181,5 +194,17 @@ class ChatBody(SampledBody):
             if isinstance(choice, ToolBody)
             else [one.name for one in functions if choice == "required"]
         )
-        tools = Toolbox(functions, tuple(forced), self.parallel_tool_calls is not False)
-        return Structure(tools if functions and choice != "none" else None, self.answer_schema(), self.grammar or None)
+        if not functions or choice == "none":
+            return None
+        return Toolbox(functions, tuple(forced), self.parallel_tool_calls is not False)
+
+    def request(self) -> GenerationRequest:
+        if self.top_logprobs and not self.logprobs:
+            raise LoadstoneError("`top_logprobs` needs `logprobs` to be true.")
+        return self._request(
+            messages=[message.message() for message in self.messages],
+            max_tokens=self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens,
+            logprobs=(self.top_logprobs or 0) if self.logprobs else None,
+            tools=self._toolbox(),
+            thinking=self.thinking(),
+        )

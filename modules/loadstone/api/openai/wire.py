@@ -12,7 +12,7 @@ from loadstone.api.openai.bodies import SampledBody, StreamOptions
 from loadstone.api.wire import Choice, Json, Wire, count_scores, to_json
 from loadstone.engine.events import End, TokenScore, Waiting
 from loadstone.errors import LoadstoneError
-from loadstone.generation.parser import Sorted
+from loadstone.generation.parser import ParsedDelta
 
 _DONE = "data: [DONE]\n\n"
 
@@ -40,11 +40,11 @@ class _OpenAiWire(Wire):
         comment = f": queue_position {event.place}" if event.place else f": prompt_read {event.read:.2f}"
         return [f"{comment}\n\n"] if self._options.include_progress else []
 
-    def part(self, index: int, found: Sorted, scores: Sequence[TokenScore]) -> list[str]:
-        return [self._chunk(index, found, scores, None)]
+    def part(self, index: int, found: ParsedDelta) -> list[str]:
+        return [self._chunk(index, found, None)]
 
     def end(self, index: int) -> list[str]:
-        return [self._chunk(index, Sorted(), (), _reason(self.choices[index]))]
+        return [self._chunk(index, ParsedDelta(), _reason(self.choices[index]))]
 
     def closing(self) -> list[str]:
         return [self._line({"choices": []} | self._counts()), _DONE] if self._options.include_usage else [_DONE]
@@ -52,15 +52,15 @@ class _OpenAiWire(Wire):
     def failure(self, error: LoadstoneError) -> list[str]:
         return [f"data: {json.dumps(openai_error(error))}\n\n", _DONE]
 
-    def _chunk(self, index: int, found: Sorted, scores: Sequence[TokenScore], reason: str | None) -> str:
+    def _chunk(self, index: int, found: ParsedDelta, reason: str | None) -> str:
         choice = {
             "index": index,
             **self._delta(index, found),
-            "logprobs": self._scored(scores),
+            "logprobs": self._scored(found.scores),
             "finish_reason": reason,
         }
         self._started.add(index)
-        return self._line({"choices": [choice]}, count_scores(scores))
+        return self._line({"choices": [choice]}, count_scores(found.scores))
 
     def _line(self, data: Json, scores: int = 0) -> str:
         chunk = self._common | {"model": self.model, "object": self.chunk_object} | data
@@ -73,10 +73,10 @@ class _OpenAiWire(Wire):
         return {"usage": _usage([choice.ended for choice in self.choices], self._copies)}
 
     @abstractmethod
-    def _whole(self, found: Sorted) -> Json: ...
+    def _whole(self, found: ParsedDelta) -> Json: ...
 
     @abstractmethod
-    def _delta(self, index: int, found: Sorted) -> Json: ...
+    def _delta(self, index: int, found: ParsedDelta) -> Json: ...
 
     @abstractmethod
     def _logprobs(self, scores: Sequence[TokenScore]) -> Json: ...
@@ -85,10 +85,10 @@ class _OpenAiWire(Wire):
 class CompletionWire(_OpenAiWire):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
-    def _whole(self, found: Sorted) -> Json:
+    def _whole(self, found: ParsedDelta) -> Json:
         return {"text": found.answer}
 
-    def _delta(self, index: int, found: Sorted) -> Json:
+    def _delta(self, index: int, found: ParsedDelta) -> Json:
         return {"text": found.answer}
 
     def _logprobs(self, scores: Sequence[TokenScore]) -> Json:
@@ -103,10 +103,10 @@ class CompletionWire(_OpenAiWire):
 class ChatWire(_OpenAiWire):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def _whole(self, found: Sorted) -> Json:
+    def _whole(self, found: ParsedDelta) -> Json:
         return {"message": {"role": "assistant", "content": None if found.calls else ""} | _message(found)}
 
-    def _delta(self, index: int, found: Sorted) -> Json:
+    def _delta(self, index: int, found: ParsedDelta) -> Json:
         delta: Json = ({} if index in self._started else {"role": "assistant", "content": ""}) | _message(found)
         first = len(self.choices[index].found.calls) - len(found.calls)
         for number, call in enumerate(delta.get("tool_calls", ()), first):
@@ -125,7 +125,7 @@ class ChatWire(_OpenAiWire):
         }
 
 
-def _message(found: Sorted) -> Json:
+def _message(found: ParsedDelta) -> Json:
     calls = [
         {"id": call.id, "type": "function"}
         | {"function": {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}}

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from loadstone.chat.exporters.markdown import contained, fenced, one_line
 from loadstone.chat.store.chats import ChatStore
-from loadstone.chat.store.records import Chat, Message
+from loadstone.chat.store.records import Chat, StoredMessage
 from loadstone.errors import NotFoundError
-from loadstone.generation.reasoning import split_reasoning
+from loadstone.generation.parser import split_reasoning
 
 FORMAT, VERSION = "loadstone-chats", 1
 _FIELDS = ("id", "parent_id", "role", "content", "status", "details", "created")
@@ -35,7 +35,7 @@ def as_json(store: ChatStore, chats: Sequence[Chat]) -> Iterator[str]:
     yield "\n]}\n"
 
 
-def as_markdown(chat: Chat, messages: Sequence[Message], speaker: str = "") -> str:
+def as_markdown(chat: Chat, messages: Sequence[StoredMessage], speaker: str = "") -> str:
     blocks = [f"# {one_line(chat.title)}"]
     if chat.settings.system_prompt.strip():
         blocks += ["## System", contained(chat.settings.system_prompt)]
@@ -51,7 +51,7 @@ def as_markdown(chat: Chat, messages: Sequence[Message], speaker: str = "") -> s
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
-def _heading(message: Message, speaker: str) -> str:
+def _heading(message: StoredMessage, speaker: str) -> str:
     if message.role == "user":
         return "You"
     name, model = speaker or "Assistant", message.details.get("model")

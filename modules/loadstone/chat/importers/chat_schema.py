@@ -22,6 +22,8 @@ class _ToolCall(BaseModel):
     name: Text
     arguments: Text
     result: Text
+    at: _Count = 0
+    reasoning: Text = ""
 
 
 class _Details(BaseModel):

@@ -5,14 +5,13 @@ import threading
 import uuid
 from collections.abc import Callable
 
-from loadstone.chat.context import base_request
+from loadstone.chat.context import text_request
 from loadstone.chat.notebook.store import Notebook
 from loadstone.chat.store.records import ChatSettings
-from loadstone.engine.events import Delta, End, Event, Failure
+from loadstone.engine.events import End, Failure
 from loadstone.errors import BusyError
-from loadstone.extension.host import Extensions
-from loadstone.generation.pipeline import Run
-from loadstone.generation.prompts import Prompter
+from loadstone.generation.parser import ParsedDelta
+from loadstone.generation.pipeline import Pipeline, ReplyEvent
 from loadstone.models.selection import ModelSelection
 from loadstone.tasks import Task
 
@@ -20,12 +19,12 @@ _LOOK_SECONDS, _LOOKS_A_SAVE = 0.1, 5
 
 
 class FreeText:
-    def __init__(self, notebook: Notebook, models: ModelSelection, prompter: Prompter, extensions: Extensions) -> None:
+    def __init__(self, notebook: Notebook, models: ModelSelection, pipeline: Pipeline) -> None:
         self.notebook = notebook
         self.task: Task | None = None
         self.given = self.added = ""
         self.notes: list[str] = []
-        self._models, self._prompter, self._extensions = models, prompter, extensions
+        self._models, self._pipeline = models, pipeline
         self._lock = threading.Lock()
 
     @property
@@ -63,17 +62,16 @@ class FreeText:
         endings: queue.SimpleQueue[End | Failure] = queue.SimpleQueue()
         writer, looks = uuid.uuid4().hex, 0
 
-        def listen(event: Event) -> None:
-            if isinstance(event, Delta):
-                self.added += event.text
+        def listen(event: ReplyEvent) -> None:
+            if isinstance(event, ParsedDelta):
+                self.added += event.answer
             elif isinstance(event, End | Failure):
                 endings.put(event)
 
         with self._models.lease() as model:
-            run = Run(model, self._prompter, self._extensions.chain(model, is_chat=False))
-            run.text(self.given, base_request(model, self._prompter, settings), fit=True)
+            generation = self._pipeline(model, text_request(model, settings, self.given))
             task.raise_if_cancelled()
-            cancel = run.start(listen, hold=False)
+            cancel = generation.start(listen, hold=False)
             try:
                 while (ending := _next(endings)) is None:
                     if task.cancelled.is_set():
@@ -84,13 +82,16 @@ class FreeText:
             except BaseException:
                 cancel()
                 raise
-        self.added = self.added if run.shown is None else run.shown
+        self.added = self.added if generation.shown is None else generation.shown
         self.notebook.save(self.given + self.added, writer)
         if isinstance(ending, Failure):
             raise ending.error
-        cut = f"The text is longer than the context, so the model did not see its first {run.dropped:,} tokens."
-        ended = ending.reason == "stop" and not self.added
-        self.notes = [*run.chain.notes, *[cut] * bool(run.dropped), *["The model takes the text to end here."] * ended]
+        self.notes = list(generation.chain.notes)
+        if dropped := generation.prompt.dropped:
+            why = "The text is longer than the context"
+            self.notes.append(f"{why}, so the model did not see its first {dropped:,} tokens.")
+        if ending.reason == "stop" and not self.added:
+            self.notes.append("The model takes the text to end here.")
 
 
 def _next(endings: queue.SimpleQueue[End | Failure]) -> End | Failure | None:

@@ -13,7 +13,7 @@ from typing import Any
 
 from loadstone.chat.store.database import Database
 from loadstone.chat.store.draft_files import DraftFiles
-from loadstone.chat.store.records import Chat, ChatSettings, Message, Status, Trace
+from loadstone.chat.store.records import Chat, ChatSettings, Status, StoredMessage, Trace
 from loadstone.chat.store.titles import title_of
 from loadstone.chat.store.trash import erase_expired
 from loadstone.chat.store.tree import Tree, find_message
@@ -106,12 +106,12 @@ class ChatStore:
         with self.database.transaction() as db:
             yield Tree(db, chat_id)
 
-    def thread(self, chat_id: str, most: int = -1) -> list[Message]:
+    def thread(self, chat_id: str, most: int = -1) -> list[StoredMessage]:
         """The branch on show, or its last few messages, from first to last."""
         with self.tree(chat_id) as tree:
             return tree.path(tree.head, most)
 
-    def message(self, message_id: int) -> Message | None:
+    def message(self, message_id: int) -> StoredMessage | None:
         with self.database.transaction() as db:
             return find_message(db, message_id)
 

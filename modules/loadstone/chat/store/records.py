@@ -1,10 +1,15 @@
 """Chats and messages, as they are stored."""
 
+import json
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from loadstone.errors import NotFoundError
-from loadstone.generation.reasoning import without_reasoning
+from loadstone.files import whole_text
+from loadstone.generation.parser import split_reasoning
+from loadstone.message import Message, Reasoning, Text, ToolCall, ToolResult
 from loadstone.softprompts.mixing import Mix, Part
 
 Status = Literal["streaming", "done", "stopped", "failed", "interrupted"]
@@ -57,7 +62,7 @@ class Attachment:
 
 
 @dataclass(frozen=True)
-class Message:
+class StoredMessage:
     id: int
     chat_id: str
     parent_id: int | None
@@ -76,9 +81,39 @@ class Message:
     @property
     def for_model(self) -> str:
         if self.role == "assistant":
-            return without_reasoning(self.own_words)
+            return split_reasoning(self.own_words).answer
         files = [Attachment(**one).for_model for one in self.details.get("attachments", ())]
         return "\n\n".join(filter(None, [*files, self.own_words]))
+
+    def messages(self) -> Iterator[Message]:
+        """As the model is given it. A reply that has used tools is several: each call, its result, and the rest."""
+        if self.role == "user":
+            yield from [Message("user", text)] if (text := self.for_model) else ()
+            return
+        start = 0
+        for number, use in enumerate(self.details.get("tool_calls", ())):
+            if call := _call_of(use, f"call_{self.id}_{number}"):
+                end = max(start, use.get("at", 0))  # with no place, the call came before all of the text
+                yield _reply(self.own_words[start:end], call)
+                yield Message("user", parts=[ToolResult(call.id, use["result"])])
+                start = end
+        if (rest := _reply(self.own_words[start:].lstrip() if start else self.own_words)).content:
+            yield rest
+
+
+def _call_of(use: dict[str, Any], call_id: str) -> ToolCall | None:
+    """None for an attempt that was no call."""
+    with suppress(ValueError, RecursionError):
+        arguments = json.loads(whole_text(json.dumps(json.loads(use["arguments"]), ensure_ascii=False)))
+        if use["name"] and isinstance(arguments, dict):
+            return ToolCall(call_id, use["name"], arguments)
+    return None
+
+
+def _reply(text: str, *calls: ToolCall) -> Message:
+    parts = split_reasoning(text)
+    reasoning = [Reasoning(parts.reasoning)] if parts.reasoning else []
+    return Message("assistant", parts=[*reasoning, Text(parts.answer), *calls])
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from loadstone.chat.store.records import Message, Status
+from loadstone.chat.store.records import Status, StoredMessage
 from loadstone.errors import NotFoundError
 
 _COLUMNS = """
@@ -39,7 +39,7 @@ _COPY = f"""
 """
 
 
-def find_message(db: sqlite3.Connection, message_id: int) -> Message | None:
+def find_message(db: sqlite3.Connection, message_id: int) -> StoredMessage | None:
     row = db.execute(f"SELECT {_COLUMNS} FROM messages m WHERE id = ? AND deleted IS NULL", (message_id,)).fetchone()
     return _message(row) if row else None
 
@@ -52,12 +52,12 @@ class Tree:
         self.db, self.chat_id = db, chat_id
         self.head: int | None = row[0]
 
-    def get(self, message_id: int) -> Message:
+    def get(self, message_id: int) -> StoredMessage:
         if (message := find_message(self.db, message_id)) is None or message.chat_id != self.chat_id:
             raise NotFoundError("That message is no longer in this chat.")
         return message
 
-    def path(self, end: int | None, most: int = -1) -> list[Message]:
+    def path(self, end: int | None, most: int = -1) -> list[StoredMessage]:
         """The messages that lead to this one, or the last few of them."""
         query = f"{_UPWARDS} SELECT {_COLUMNS} FROM path JOIN messages m USING (id) ORDER BY height DESC"
         return [_message(row) for row in self.db.execute(query, (end, most))]
@@ -98,7 +98,7 @@ class Tree:
         """The branch through this message, as it was last left. Where it never was on show, the newest."""
         self.move_head([message_id, *self._following(message_id)][-1])
 
-    def rewrite(self, old: Message, content: str, details: Mapping[str, Any]) -> None:
+    def rewrite(self, old: StoredMessage, content: str, details: Mapping[str, Any]) -> None:
         """A new version, followed by a copy of what follows the old one. From then on, each has its own branch."""
         following = self._following(old.id)
         new = self.add(old.parent_id, old.role, content, "done", details)
@@ -106,7 +106,7 @@ class Tree:
             self.db.execute(_COPY, (following[-1], len(following), new))
         self.move_head(new + len(following), touched=True)
 
-    def delete(self, message: Message) -> bool:
+    def delete(self, message: StoredMessage) -> bool:
         """One of several versions goes with all that follows it. Any other goes alone: then this returns True."""
         was_shown, alone = self.height(message.id) is not None, len(message.versions) == 1
         if alone:
@@ -161,6 +161,6 @@ class Tree:
         )
 
 
-def _message(row: tuple[Any, ...]) -> Message:
+def _message(row: tuple[Any, ...]) -> StoredMessage:
     versions = tuple(sorted(map(int, row[7].split(","))))
-    return Message(row[0], row[1], row[2], row[3], row[4], row[5], json.loads(row[6]), versions, row[8])
+    return StoredMessage(row[0], row[1], row[2], row[3], row[4], row[5], json.loads(row[6]), versions, row[8])

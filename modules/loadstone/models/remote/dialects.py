@@ -30,7 +30,7 @@ def takes(served: Served, parameter: str) -> bool:
 
 def body_of(served: Served, request: Request) -> tuple[str, dict[str, Any]]:
     """The route, and what to post to it."""
-    if request.prompt_embeds is not None:
+    if request.embeds:
         raise cannot(served, "soft prompts")
     if request.echo and (request.logprobs is not None or not isinstance(request.source, str)):
         raise cannot(served, "echo with logprobs, or with token ids")

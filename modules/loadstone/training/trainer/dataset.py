@@ -10,7 +10,8 @@ from loadstone.engine.text_stream import TextStream
 from loadstone.errors import LoadstoneError
 from loadstone.generation.prompts import end_tokens
 from loadstone.generation.sandbox import TemplateSandbox
-from loadstone.generation.templates import Turn, as_plain_text, plain_stops
+from loadstone.generation.templates import as_plain_text, plain_stops
+from loadstone.message import Message
 from loadstone.runtimes.opening import open_tokenizer
 from loadstone.tasks import Report
 from loadstone.training.examples import Example
@@ -69,12 +70,14 @@ class Teacher:
         if examples[0].text:
             return self.tokenizer.encode(as_plain_text(self.tokenizer.facts, " ".join(e.text for e in examples)))
         text = plan.system_prompt or " ".join(example.turns[-1].content for example in examples)
-        return self.speller.prompt([Turn("system", text), Turn("user", "Hello")])
+        return self.speller.prompt([Message("system", text), Message("user", "Hello")])
 
     def _distilled(self, report: Report) -> TrainingSet:
         plan, options = self._plan, self._plan.options
         questions = [*plan.held_out, *plan.trained]
-        prompts = [self.speller.prompt([Turn("system", plan.system_prompt), *question.turns]) for question in questions]
+        prompts = [
+            self.speller.prompt([Message("system", plan.system_prompt), *question.turns]) for question in questions
+        ]
         plain = [self.speller.prompt(question.turns) for question in questions]
         for question, full, own in zip(questions, prompts, plain, strict=True):
             if (
@@ -96,7 +99,9 @@ class Teacher:
             teacher = torch.stack(reply.choices), torch.stack(reply.logprobs)
             samples.append(Sample((*prompt, *reply.tokens), scored, teacher))
             text, ended = self._text(reply.tokens, chat=True)
-            examples.append(replace(question, turns=(*question.turns, Turn("assistant", text)), unfinished=not ended))
+            examples.append(
+                replace(question, turns=(*question.turns, Message("assistant", text)), unfinished=not ended)
+            )
         count = len(plan.held_out)
         return TrainingSet(samples[count:], samples[:count], tuple(examples[:count]))
 

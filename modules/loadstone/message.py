@@ -1,0 +1,77 @@
+"""A message of typed parts. The store, the protocols, the extensions' hooks and the templates all use it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+Role = Literal["system", "user", "assistant"]
+
+
+@dataclass(frozen=True)
+class Text:
+    text: str
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    """It is not sent back to the model: models are trained on chats from which it has been taken out."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Image:
+    data: bytes
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class ToolResult:
+    """It has a message of its own, in the user's role."""
+
+    call_id: str
+    text: str
+
+
+Part = Text | Reasoning | Image | ToolCall | ToolResult
+
+
+@dataclass(frozen=True, init=False)
+class Message:
+    role: Role
+    parts: tuple[Part, ...]
+
+    def __init__(self, role: Role, content: str | None = None, parts: Sequence[Part] = ()) -> None:
+        """`content` takes the place of the text in `parts`, so `dataclasses.replace` can change that alone."""
+        if content is not None and parts and isinstance(parts[0], ToolResult):
+            parts = [replace(parts[0], text=content)]
+        elif content is not None:
+            parts = [Text(content), *(part for part in parts if not isinstance(part, Text))]
+        object.__setattr__(self, "role", role)
+        object.__setattr__(self, "parts", tuple(parts))
+
+    @property
+    def content(self) -> str:
+        """What the model reads as text."""
+        return "".join(part.text for part in self.parts if isinstance(part, Text | ToolResult))
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        return [part for part in self.parts if isinstance(part, ToolCall)]
+
+    @property
+    def result(self) -> ToolResult | None:
+        return next((part for part in self.parts if isinstance(part, ToolResult)), None)
+
+    @property
+    def is_tool_turn(self) -> bool:
+        return bool(self.calls or self.result)
+
+    def with_content(self, content: str) -> "Message":
+        return Message(self.role, content, self.parts)
