@@ -78,12 +78,13 @@ def test_search_opens_a_long_chat_at_the_message(chat_with):
     expect(page.locator("#chat-search")).to_be_focused()
     page.keyboard.type("ZEBRA")
     expect(page.locator(".hit")).to_contain_text("A <i>zebrafish</i> 101")
-    composing = page.context.new_cdp_session(page)
+    composing, sent = page.context.new_cdp_session(page), []
+    page.on("request", lambda request: sent.append(request.post_data or ""))
     composing.send("Input.imeSetComposition", {"text": "f", "selectionStart": 1, "selectionEnd": 1})
     page.keyboard.press("Enter")
-    composing.send("Input.insertText", {"text": "f"})
-    expect(page.locator(".hit mark")).to_have_text("zebraf")
-    expect(page.locator(".welcome")).to_be_visible()
+    composing.send("Input.insertText", {"text": "fi"})
+    expect(page.locator(".hit mark")).to_have_text("zebrafi")
+    assert [order for order in sent if "find" in order] == []
     page.click(".hit")
     expect(page.locator("#history article", has_text="zebrafish")).to_be_in_viewport()
     assert shown.count() <= 60

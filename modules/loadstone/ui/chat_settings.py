@@ -130,7 +130,7 @@ class SettingsPanel:
         updates[self._thinking] = gr.update(visible=bool(model and thinking_switch(model.tokenizer)) or "hidden")
         # `values` may have been sent before the chat that is being opened was shown.
         uses_defaults = values[self._sampling.defaults] and not stored.sampling
-        return updates | (self._sampling.show_defaults() if uses_defaults else {})
+        return updates | (self._sampling.show_defaults(values) if uses_defaults else {})
 
     def _accept(self, chat_id: str, settings: ChatSettings) -> Updates:
         shown = replace(settings, sampling=self._sampling.as_shown(settings.sampling))
@@ -171,7 +171,7 @@ class SettingsPanel:
     def _readers(
         self, values: Updates, before: ChatSettings
     ) -> list[tuple[Callable[[], dict[str, Any]], Callable[[], Updates]]]:
-        """For each part of the panel: what reads it, and what puts it back if that raises. Typed text stays."""
+        """For each part of the panel: what reads it, and what puts it back if that raises. Stop strings stay as typed."""
         plain = {
             "system_prompt": values[self._system_prompt] or "",
             "reply_start": values[self._start] or "",

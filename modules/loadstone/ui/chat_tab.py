@@ -215,7 +215,7 @@ class ChatTab:
         except LoadstoneError as error:
             current = self._shared.selection.current
             return {self._model: current and current.name, self._notice: fragment("chat.refusal", error=error)}
-        return {self._notice: ""}
+        return {self._model: name, self._notice: ""}
 
     def _refresh(self, values: Updates) -> Updates:
         models, chat = self._shared.selection, self._find(values[self._chat])

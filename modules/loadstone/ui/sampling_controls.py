@@ -91,9 +91,10 @@ class SamplingControls:
         values = self._values(chosen)
         return complete_sampling({name: values[name] for name in PARAMETERS}) if chosen else {}
 
-    def show_defaults(self) -> Updates:
+    def show_defaults(self, shown: Updates) -> Updates:
+        """Only those that differ, so as not to put back a slider that has been moved since `shown` was sent."""
         values = self._values({})
-        return {one: values[name] for name, one in self._sliders.items()}
+        return {one: values[name] for name, one in self._sliders.items() if shown[one] != values[name]}
 
     def choices(self) -> Updates:
         presets = [(preset.name, key) for key, preset in self._presets.all().items()]

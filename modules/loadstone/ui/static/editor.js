@@ -1,6 +1,6 @@
 // Editing a message. The edit is kept until the server has taken it, through redraws, other chats and reloads.
 // A message and its copies after an earlier edit count as one, so that saving one edit leaves another open.
-const editName = (article) => `edit/${article.dataset.origin}`;
+const editName = (article) => `edit/${article.dataset.chat}/${article.dataset.origin}`;
 const openEditorOf = (article) => article.querySelector(".editor textarea");
 
 function fitEditor(box) {
@@ -46,17 +46,19 @@ function edit(article) {
   box.parentElement.scrollIntoView({ block: "nearest" });
 }
 
-function closeEditor(origin) {
-  keepDraft(`edit/${origin}`, null);
-  byId("history").querySelector(`[data-origin="${origin}"] .editor`)?.remove();
+function closeEditor(name) {
+  keepDraft(name, null);
+  for (const editor of byId("history").querySelectorAll(".editor")) {
+    if (editName(editor.closest("article")) === name) editor.remove();
+  }
 }
 
 function finishEditing(button) {
   const [article, action] = [button.closest("article"), button.dataset.finish];
   const { text, removed } = keptDraft(editName(article));
   const isUnchanged = text === article.dataset.text && !removed.length;
-  if (action === "cancel" || (action === "edit" && isUnchanged)) closeEditor(article.dataset.origin);
-  else actOn(article.dataset.id, action, { text, editor: article.dataset.origin, ...(removed.length && { removed }) });
+  if (action === "cancel" || (action === "edit" && isUnchanged)) closeEditor(editName(article));
+  else actOn(article.dataset.id, action, { text, editor: editName(article), ...(removed.length && { removed }) });
   focusDraft();
 }
 

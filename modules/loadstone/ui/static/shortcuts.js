@@ -25,7 +25,8 @@ function actionFor(keys, target) {
   if (!isShowing("chat")) return null;
   // Gradio's own Enter waits for a frame, and would send the letters that are typed meanwhile too.
   if (target === draftBox() && keys === "enter") return () => press("#send");
-  if (keys === "escape" && coveringDrawer() && target.ariaExpanded !== "true" && !(target === byId("chat-search") && target.value)) return closeDrawer;
+  const takesEscape = target.matches?.("[role=combobox][aria-expanded=true], #chat-search:not(:placeholder-shown)");
+  if (keys === "escape" && coveringDrawer() && !takesEscape) return closeDrawer;
   if ("writing" in root.dataset) return keys === "escape" && target !== byId("chat-search") && (() => press("#stop"));
   if (target !== draftBox() || draftBox().value) return null;
   const mine = [...document.querySelectorAll("#history .user")].at(-1);
