@@ -171,7 +171,7 @@ class SettingsPanel:
     def _readers(
         self, values: Updates, before: ChatSettings
     ) -> list[tuple[Callable[[], dict[str, Any]], Callable[[], Updates]]]:
-        """For each part of the panel: what reads it, and what puts it back if that raises. Stop strings stay as typed."""
+        """For each part: what reads it, and what puts it back if that raises. Stop strings stay as typed."""
         plain = {
             "system_prompt": values[self._system_prompt] or "",
             "reply_start": values[self._start] or "",
