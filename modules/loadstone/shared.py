@@ -17,6 +17,7 @@ from loadstone.generation.pipeline import Generation, Pipeline
 from loadstone.generation.prompts import Prompter
 from loadstone.install.installer import Installer, managed_records
 from loadstone.install.packages import BACKENDS, LLAMA_CPP, Package
+from loadstone.jobs import Jobs
 from loadstone.lab.jobs import Lab
 from loadstone.models.catalog.hub import DownloadError
 from loadstone.models.catalog.scan import Catalog
@@ -44,7 +45,8 @@ class SharedState:
         self.settings = settings
         self.installer = installer or Installer(managed_records())
         self.catalog = Catalog(settings.model_dirs, settings.remotes)
-        self.downloads = Downloads(self.catalog)
+        self.jobs = Jobs()
+        self.downloads = Downloads(self.catalog, self.jobs)
         self.models = ModelManager(settings, self.catalog, self.installer)
         self.selection = ModelSelection(self.models, settings.aliases)
         self.soft_prompts = SoftPromptLibrary(settings.softprompt_dir, settings.limits)
@@ -56,9 +58,9 @@ class SharedState:
         self.presets = Presets(settings.data_dir / "presets")
         self.characters = Characters(settings.data_dir / "characters")
         self.workspaces = Workspaces(settings, self._new_workspace)
-        self.training = Training(settings, self.models, self.soft_prompts)
+        self.training = Training(settings, self.models, self.soft_prompts, self.jobs)
         self.workbench = Workbench(self.models, self.soft_prompts, self.prompter, self.training.runs)
-        self.lab = Lab(settings, self.models, self.soft_prompts, self.prompter)
+        self.lab = Lab(settings, self.models, self.soft_prompts, self.prompter, self.jobs)
         self.installer.on_ready = self._package_ready
 
     @property
@@ -97,9 +99,7 @@ class SharedState:
 
     def close(self) -> None:
         self.installer.close()
-        self.downloads.close()
-        self.training.stop()
-        self.lab.cancel()
+        self.jobs.close()
         self.workspaces.stop()
         self.models.close()
         self.extensions.close()
@@ -117,7 +117,7 @@ class SharedState:
 
     def _fetch_starter(self, task: Task) -> None:
         try:
-            name = self.downloads.fetch(STARTER_MODEL, None, None, task)
+            name = self.downloads.fetch(STARTER_MODEL, task)
         except DownloadError as error:
             raise DownloadError(
                 f"{error} To add a model by hand, put its folder or GGUF file in {self.settings.model_dirs[0]}."

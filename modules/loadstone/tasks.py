@@ -13,17 +13,19 @@ from loadstone.errors import CancelledError, LoadstoneError
 log = logging.getLogger(__name__)
 
 Report = Callable[[str, float | None], None]
+CLEAN_UP_SECONDS = 10  # the longest that anyone waits for cancelled work to end
 
 
 class Task:
     """One thread does the work and writes the fields; any thread may read them or cancel."""
 
-    def __init__(self, title: str) -> None:
-        self.id, self.title = uuid.uuid4().hex[:16], title
+    def __init__(self, title: str, parent: "Task | None" = None) -> None:
+        """A task that is one stage of a `parent` is cancelled with it, and leaves it to show progress and errors."""
+        self.id, self.title, self.parent = uuid.uuid4().hex[:16], title, parent
         self.state: Literal["running", "done", "failed", "cancelled"] = "running"
         self.detail = ""
         self.fraction: float | None = None
-        self.cancelled = threading.Event()
+        self.cancelled: threading.Event = parent.cancelled if parent else threading.Event()
         self.ended = threading.Event()
 
     @property
@@ -32,9 +34,16 @@ class Task:
 
     def report(self, detail: str, fraction: float | None = None) -> None:
         self.detail, self.fraction = detail, fraction
+        if self.parent:
+            self.parent.report(detail, fraction)
 
     def cancel(self) -> None:
         self.cancelled.set()
+
+    def stop(self) -> None:
+        """Cancel it, and wait for it to clean up."""
+        self.cancel()
+        self.ended.wait(CLEAN_UP_SECONDS)
 
     def raise_if_cancelled(self) -> None:
         if self.cancelled.is_set():
@@ -49,11 +58,13 @@ class Task:
             self.detail, self.state = "", "cancelled"
             raise
         except LoadstoneError as error:
-            log.warning("%s failed. %s", self.title, error)
+            if not self.parent:
+                log.warning("%s failed. %s", self.title, error)
             self.detail, self.state = str(error), "failed"
             raise
         except Exception as error:
-            log.exception("%s failed.", self.title)
+            if not self.parent:
+                log.exception("%s failed.", self.title)
             self.detail, self.state = f"{type(error).__name__}: {error}", "failed"
             raise
         else:

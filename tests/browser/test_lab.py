@@ -66,6 +66,31 @@ def test_one_button_makes_and_measures_copies_and_recommends_one(lab, server):
     expect(rows).to_have_count(0)
 
 
+def test_jobs_wait_behind_a_training_run_and_are_cancelled_in_their_tabs(lab, server):
+    def train(name):
+        order = {"kind": "train", "name": name, "model": "llama-fp16", "data": ENGLISH, "options": {"steps": 10**5}}
+        return server.http.post("/v1/internal/jobs", json=order).raise_for_status().json()
+
+    def listed():
+        return [(job["state"], job["waiting"]) for job in server.http.get("/v1/internal/jobs").json()["data"][-3:]]
+
+    page = lab.page
+    train("first")
+    expect(run(page, "waiting")).to_contain_text("Waiting for its turn, after “Training first”")
+    assert train("second")["waiting"]
+    assert listed() == [("running", False), ("running", True), ("running", True)]
+    page.locator("#lab-job").get_by_role("button", name="Cancel").click()
+    expect(page.locator("#lab-job")).to_be_hidden()
+
+    page.click("#studio-tab-button")
+    expect(page.locator("#run-queue")).to_contain_text("Training second")
+    page.locator("#run-queue").get_by_role("button", name="Cancel").click()
+    expect(page.locator("#run-queue")).to_be_hidden()
+    assert listed() == [("running", False), ("cancelled", False), ("cancelled", False)]
+    page.locator("#run").get_by_role("button", name="Stop").click()
+    wait_until(lambda: listed()[0] == ("cancelled", False))
+
+
 def test_cancel_a_quantization_then_calibrate(lab, server):
     page, before = lab.page, sorted(server.models.iterdir())
     page.get_by_role("radio", name="Quantize").click()

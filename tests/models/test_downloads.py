@@ -5,6 +5,8 @@ from email.utils import formatdate
 
 import pytest
 
+from loadstone.errors import BusyError
+from loadstone.jobs import Jobs
 from loadstone.models.catalog.hub import DownloadError, repository_name
 from loadstone.models.catalog.scan import Catalog
 from loadstone.models.downloads import Downloads
@@ -25,7 +27,7 @@ def catalog(tmp_path, hub):
 
 
 def download(catalog, *arguments):
-    task = Downloads(catalog).start(*arguments)
+    task = Downloads(catalog, Jobs()).start(*arguments)
     assert task.ended.wait(60)
     return task
 
@@ -42,7 +44,7 @@ def test_it_fetches_one_set_of_weights(catalog, hub):
 
 def test_a_cancelled_download_shows_progress_and_resumes_where_it_stopped(catalog, hub):
     hub.fault = "stall"
-    task = Downloads(catalog).start("org/tiny")
+    task = Downloads(catalog, Jobs()).start("org/tiny")
     wait_until(lambda: any(part.stat().st_size > 100_000 for part in catalog.roots[0].rglob("model*.part")))
     assert 0 < wait_until(lambda: task.fraction) < 1
     task.cancel()
@@ -55,6 +57,22 @@ def test_a_cancelled_download_shows_progress_and_resumes_where_it_stopped(catalo
     ((name, start),) = hub.fetched
     assert start > 100_000
     assert (entry.path / name).read_bytes() == WEIGHTS
+
+
+def test_a_second_download_waits_and_the_same_one_is_refused(catalog, hub):
+    hub.publish("org/other", TINY_LLAMA)
+    hub.fault = "stall"
+    downloads = Downloads(catalog, Jobs())
+    first, second = downloads.start("org/tiny"), downloads.start("org/other")
+    with pytest.raises(BusyError, match="Downloading org/other is not finished"):
+        downloads.start("hf.co/org/other")
+    wait_until(lambda: [*catalog.roots[0].rglob("model*.part")])
+    assert second.waiting
+    assert not (catalog.roots[0] / "org" / "other").exists()
+    hub.fault = None
+    first.cancel()
+    assert second.ended.wait(60)
+    assert (second.state, second.result) == ("done", "org/other")
 
 
 def test_a_dropped_connection_is_picked_up(catalog, hub):
@@ -91,7 +109,7 @@ def test_a_download_waits_for_a_busy_hub_and_goes_on(catalog, hub):
     hub.interruptions["model.safetensors"] = [(429, PAGE[0], PAGE[1] | {"Retry-After": "1"})]
     said, task = [], Task("Downloading")
     task.report = lambda detail, fraction=None: said.append(detail)
-    Downloads(catalog).fetch("org/tiny", None, None, task)
+    Downloads(catalog, Jobs()).fetch("org/tiny", task)
     refused, again = (when for path, when in hub.asked if path.endswith("model.safetensors"))
     assert again - refused >= 1
     assert "Hugging Face is busy. Going on in 1 s" in said
@@ -162,6 +180,7 @@ def test_an_empty_model_folder_gets_the_starter(start_server, hub, zoo):
     assert say(server) == GREETING
     assert server.info()["model_name"] == STARTER
     assert "a click away" in server.http.get("/ui/status").text
+    assert {"model": STARTER} in [job["result"] for job in server.http.get("/v1/internal/jobs").json()["data"]]
 
 
 @pytest.mark.ui

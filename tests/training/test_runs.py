@@ -6,6 +6,7 @@ import re
 import shutil
 import signal
 import subprocess
+import threading
 
 import numpy as np
 import pytest
@@ -36,8 +37,8 @@ def test_a_stopped_run_keeps_its_best_step_and_resumes_as_if_it_had_not_stopped(
     training, library = shared.training, shared.soft_prompts
     whole, _ = ended(training.start("whole", "llama-fp16", DATASET, "", OPTIONS | {"author": "Zoë"}))
     run, task = training.start("a: b", "llama-fp16", DATASET, "", OPTIONS)
-    with pytest.raises(BusyError):
-        training.start("other", "llama-fp16", DATASET, "", OPTIONS)
+    with pytest.raises(BusyError, match="Training a: b is not finished"):
+        training.start("A: B", "llama-fp16", DATASET, "", OPTIONS)
     wait_until(lambda: run.best and run.best[0], 60)  # only a step that was checked can be kept
     assert "left" in task.detail
     training.stop()
@@ -112,7 +113,7 @@ def test_a_run_that_cannot_start_leaves_nothing(shared):
 def test_what_can_be_refused_is_refused_before_it_starts(shared, name, examples, options, words):
     with pytest.raises(LoadstoneError, match=words):
         shared.training.start(name, "llama-fp16", Dataset("a", "", examples), "", options)
-    assert shared.training.latest is None
+    assert not shared.jobs.all()
 
 
 def test_version_1_of_a_run_and_of_its_soft_prompt_opens_whole(shared):
@@ -125,6 +126,38 @@ def test_version_1_of_a_run_and_of_its_soft_prompt_opens_whole(shared):
     assert "on 1 held-out example, the loss is" in run.outcome
     resumed, task = ended(shared.training.resume("kept", {}))
     assert (task.state, resumed.losses[: len(run.losses)], len(resumed.losses)) == ("done", run.losses, run.steps)
+
+
+def occupy_the_lab(shared):
+    """Returns the event that lets its job end."""
+    release = threading.Event()
+    shared.lab.start("Measuring", lambda *_: release.wait())
+    return release
+
+
+def test_a_run_that_waits_for_the_lab_has_no_files_and_is_cancelled_alone(shared):
+    release = occupy_the_lab(shared)
+    run, job = shared.training.start("a", "llama-fp16", DATASET, "", OPTIONS)
+    assert job.waiting
+    with pytest.raises(BusyError):
+        shared.training.forget(run.id)
+    job.stop()
+    assert [one.state for one in shared.jobs.all()] == ["running", "cancelled"]
+    assert not (shared.settings.data_dir / "training").exists()
+    release.set()
+
+
+def test_a_run_that_another_process_took_further_while_it_waited_is_left_as_it_is(shared):
+    shutil.copytree(DATA / "stored" / "training-v1", shared.settings.data_dir / "training")
+    release, runs = occupy_the_lab(shared), shared.training.runs
+    started = shared.training.resume("kept", {})
+    further = runs.get("kept")
+    further.losses.append(1.0)
+    runs.save(further, runs.arrays(further))
+    release.set()
+    _, job = ended(started)
+    assert "trained further while this job waited" in job.detail
+    assert runs.get("kept").losses == further.losses
 
 
 def test_a_run_of_a_newer_version_is_left_alone(tmp_path):

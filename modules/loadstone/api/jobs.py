@@ -1,8 +1,7 @@
 """Long work: starting it, following it and cancelling it. For administrators."""
 
 from abc import abstractmethod
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import Annotated, Any, Literal
 
 import anyio
@@ -11,39 +10,36 @@ from pydantic import BaseModel, ConfigDict, Field, RootModel
 
 from loadstone.api.bodies import described, read_body
 from loadstone.errors import NotFoundError
+from loadstone.jobs import Job
+from loadstone.lab.calibrations import Calibration
 from loadstone.lab.corpus import Corpus
 from loadstone.lab.evaluation import Subject
+from loadstone.lab.jobs import LabJob
+from loadstone.lab.measurements import Measurement
 from loadstone.lab.options import WINDOWING, parse_options
+from loadstone.lab.quantizing import Made
 from loadstone.lab.windows import Windowing
 from loadstone.people import require_admin
 from loadstone.shared import SharedState
 from loadstone.tasks import Task
 from loadstone.training.data_files import read_dataset
-
-_MOST_KEPT = 100
-
-
-@dataclass(frozen=True)
-class _Job:
-    task: Task
-    result: Callable[[], object] = lambda: None
+from loadstone.training.runs import Run
 
 
-class _Order(BaseModel):
+class _JobBody(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
 
-class DownloadJob(_Order):
+class DownloadJob(_JobBody):
     kind: Literal["download"]
     repository: str
     file: str | None = None
 
-    def start(self, shared: SharedState) -> _Job:
-        downloads, names = shared.downloads, list[str]()
-        return _Job(downloads.start(self.repository, self.file, then=names.append), lambda: {"model": names[0]})
+    def start(self, shared: SharedState) -> Task:
+        return shared.downloads.start(self.repository, self.file)
 
 
-class TrainJob(_Order):
+class TrainJob(_JobBody):
     kind: Literal["train"]
     name: str
     model: str
@@ -51,25 +47,23 @@ class TrainJob(_Order):
     system_prompt: str = ""
     options: dict[str, Any] = {}
 
-    def start(self, shared: SharedState) -> _Job:
+    def start(self, shared: SharedState) -> Task:
         data = read_dataset("data", self.data.encode(), replies=not self.system_prompt) if self.data else None
-        run, task = shared.training.start(
+        _, job = shared.training.start(
             self.name, self.model, data, self.system_prompt, self.options, in_background=True
         )
-        return _Job(task, lambda: {"soft_prompt": run.saved_as, "outcome": run.outcome})
+        return job
 
 
-class _LabJob(_Order):
+class _LabJobBody(_JobBody):
     model: str
     text: Annotated[str, Field(description="By default, the model writes it.")] = ""
     options: dict[str, Any] = {}
 
-    def start(self, shared: SharedState) -> _Job:
-        results, corpus = list[object](), Corpus("the request's text", (self.text,)) if self.text else Corpus()
+    def start(self, shared: SharedState) -> Task:
+        corpus = Corpus("the request's text", (self.text,)) if self.text else Corpus()
         title = f"{self.verb()} {shared.catalog.get(self.model).name}"
-        return _Job(
-            shared.lab.start(title, lambda task, _: results.append(self.run(shared, corpus, task))), lambda: results[0]
-        )
+        return shared.lab.start(title, lambda task, _: self.run(shared, corpus, task))
 
     @abstractmethod
     def verb(self) -> str: ...
@@ -78,30 +72,29 @@ class _LabJob(_Order):
     def run(self, shared: SharedState, corpus: Corpus, task: Task) -> object: ...
 
 
-class QuantizeJob(_LabJob):
+class QuantizeJob(_LabJobBody):
     kind: Literal["quantize"]
     method: Literal["gguf", "gptq", "awq", "8bit", "4bit"]
 
     def verb(self) -> str:
         return "Quantizing"
 
-    def run(self, shared: SharedState, corpus: Corpus, task: Task) -> object:
+    def run(self, shared: SharedState, corpus: Corpus, task: Task) -> Made:
         quantizer = shared.lab.quantizer
-        made = quantizer.make(quantizer.order(self.model, self.method, self.options, task, corpus))
-        return {"model": made.entry.name, "record": made.record}
+        return quantizer.make(quantizer.order(self.model, self.method, self.options, task, corpus))
 
 
-class CalibrateJob(_LabJob):
+class CalibrateJob(_LabJobBody):
     kind: Literal["calibrate"]
 
     def verb(self) -> str:
         return "Calibrating"
 
-    def run(self, shared: SharedState, corpus: Corpus, task: Task) -> object:
-        return asdict(shared.lab.calibrations.run(self.model, corpus, self.options, task))
+    def run(self, shared: SharedState, corpus: Corpus, task: Task) -> Calibration:
+        return shared.lab.calibrations.run(self.model, corpus, self.options, task)
 
 
-class MeasureJob(_LabJob):
+class MeasureJob(_LabJobBody):
     kind: Literal["measure"]
     loader: str | None = None
     soft_prompt: str = ""
@@ -110,12 +103,11 @@ class MeasureJob(_LabJob):
     def verb(self) -> str:
         return "Measuring"
 
-    def run(self, shared: SharedState, corpus: Corpus, task: Task) -> object:
+    def run(self, shared: SharedState, corpus: Corpus, task: Task) -> list[Measurement]:
         how, reference = Windowing(**parse_options("Measuring", WINDOWING, self.options)), self.reference
         text = shared.lab.texts.to_measure(reference or self.model, corpus, how, task)
         subjects = [Subject(self.model, self.loader, self.soft_prompt)]
-        results = shared.lab.evaluation.run(subjects, Subject(reference) if reference else None, text, task)
-        return {"measurements": [*map(asdict, results)]}
+        return list(shared.lab.evaluation.run(subjects, Subject(reference) if reference else None, text, task))
 
 
 class JobBody(
@@ -130,59 +122,71 @@ async def _administrator() -> None:
 
 def job_routes(shared: SharedState) -> APIRouter:
     router = APIRouter(prefix="/v1/internal/jobs", tags=["Jobs"], dependencies=[Depends(_administrator)])
-    started: dict[str, _Job] = {}
 
-    def known() -> dict[str, _Job]:
-        latest = (
-            shared.models.task,
-            shared.downloads.task,
-            shared.lab.task,
-            shared.training.latest and shared.training.latest[1],
-        )
-        return {task.id: _Job(task) for task in latest if task} | started
+    def known() -> list[Task]:
+        load = shared.models.task
+        return [load, *shared.jobs.all()] if load else [*shared.jobs.all()]
 
-    def find(job_id: str) -> _Job:
-        if (job := known().get(job_id)) is None:
-            raise NotFoundError(f"There is no job {job_id}. Jobs are forgotten when Loadstone stops.")
-        return job
+    def find(job_id: str) -> Task:
+        for task in known():
+            if task.id == job_id:
+                return task
+        raise NotFoundError(f"There is no job {job_id}. Jobs are forgotten when Loadstone stops.")
 
     @router.get("")
     async def list_jobs() -> dict[str, Any]:
-        """Those started here, and the latest load, download, training and lab job."""
-        return {"object": "list", "data": [*map(_listed, known().values())]}
+        """The latest model load, then the jobs that were started here or in the page, oldest first."""
+        return {"object": "list", "data": [_listed(task) for task in known()]}
 
     @router.post("", status_code=202, **described(JobBody))
     async def start_job(request: Request) -> dict[str, Any]:
         """It answers at once. `options` are the command's flags, with underscores."""
-        order = (await read_body(JobBody, request, shared.settings.limits)).root
-        job = await anyio.to_thread.run_sync(order.start, shared)
-        started[job.task.id] = job
-        for old in [key for key, one in started.items() if not one.task.running][:-_MOST_KEPT]:
-            del started[old]
-        return _listed(job)
+        body = (await read_body(JobBody, request, shared.settings.limits)).root
+        return _listed(await anyio.to_thread.run_sync(body.start, shared))
 
     @router.get("/{job_id}")
     async def follow_job(job_id: str) -> dict[str, Any]:
-        """`state` is running, done, failed or cancelled. `detail` is its progress, or its error."""
+        """`state` is running, done, failed or cancelled. `detail` is its progress, or its error.
+
+        Until its turn comes, a job is running and `waiting` is true.
+        """
         return _listed(find(job_id))
 
     @router.delete("/{job_id}")
     async def cancel_job(job_id: str) -> dict[str, Any]:
         """It answers when the job has cleared up, or after 10 seconds."""
-        (job := find(job_id)).task.cancel()
-        await anyio.to_thread.run_sync(job.task.ended.wait, 10)
-        return _listed(job)
+        task = find(job_id)
+        await anyio.to_thread.run_sync(task.stop)
+        return _listed(task)
 
     return router
 
 
-def _listed(job: _Job) -> dict[str, Any]:
-    task, is_done = job.task, job.task.state == "done"
-    progress = {"detail": "", "fraction": 1.0} if is_done else {"detail": task.detail, "fraction": task.fraction}
+def _listed(task: Task) -> dict[str, Any]:
+    state = task.state  # read once, as the job's thread may change it
+    is_done = state == "done"
     return {
         "id": task.id,
         "title": task.title,
-        "state": task.state,
-        **progress,
-        "result": job.result() if is_done else None,
+        "state": state,
+        "waiting": isinstance(task, Job) and task.waiting,
+        "detail": "" if is_done else task.detail,
+        "fraction": 1.0 if is_done else task.fraction,
+        "result": _result(task) if is_done and isinstance(task, Job) else None,
     }
+
+
+def _result(job: Job[Any]) -> dict[str, Any] | None:
+    match job.result:
+        case str() as model:
+            return {"model": model}
+        case Run() as run:
+            return {"soft_prompt": run.saved_as, "outcome": run.outcome}
+        case Made() as made:
+            return {"model": made.entry.name, "record": made.record}
+        case [*measurements]:
+            return {"measurements": [asdict(one) for one in measurements]}
+        case None:
+            return {"notes": job.notes} if isinstance(job, LabJob) else None
+        case other:
+            return asdict(other)

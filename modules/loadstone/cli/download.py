@@ -14,12 +14,13 @@ def add_flags(parser: argparse.ArgumentParser) -> list[argparse.ArgumentParser]:
 
 
 def run(flags: argparse.Namespace) -> None:
+    from loadstone.jobs import Jobs
     from loadstone.models.catalog.scan import Catalog
     from loadstone.models.downloads import Downloads
 
-    downloads = Downloads(Catalog(common_settings(flags).model_dirs))
-    task = downloads.start(flags.repository, flags.file)
-    follow(task)
-    if task.state != "done":
-        raise SystemExit(1)  # the task has logged why
-    print(f"Downloaded. Chat with it: --model {downloads.model_name}")
+    downloads = Downloads(Catalog(common_settings(flags).model_dirs), Jobs())
+    job = downloads.start(flags.repository, flags.file)
+    follow(job)
+    if job.state != "done":
+        raise SystemExit(1)  # the job has logged why
+    print(f"Downloaded. Chat with it: --model {job.result}")

@@ -1,11 +1,11 @@
-"""The lab as a whole. It runs one job at a time, as two would spoil each other's timings."""
+"""The lab as a whole: its parts, how its jobs start, and the survey that makes and measures a model's copies."""
 
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from loadstone.errors import BusyError, LoadstoneError
+from loadstone.errors import LoadstoneError
 from loadstone.generation.prompts import Prompter
+from loadstone.jobs import Job, Jobs, Result
 from loadstone.lab.calibrations import Calibrations
 from loadstone.lab.corpus import Corpus
 from loadstone.lab.evaluation import Evaluation, Subject
@@ -24,39 +24,43 @@ from loadstone.tasks import Task
 _GGUF_TYPES = ("Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q3_K_M")
 
 
+class LabJob(Job[Result]):
+    queue = "machine"  # other work would spoil its timings
+
+    def __init__(self, title: str) -> None:
+        super().__init__(title)
+        self.notes: list[str] = []  # for the user, even if it fails. Once it is done, the first sums it up
+
+
 class Lab:
     def __init__(
-        self, settings: Settings, models: ModelManager, soft_prompts: SoftPromptLibrary, prompter: Prompter
+        self, settings: Settings, models: ModelManager, soft_prompts: SoftPromptLibrary, prompter: Prompter, jobs: Jobs
     ) -> None:
         self.texts = Texts(models, prompter)
         self.quantizer = Quantizer(models, self.texts)
         self.calibrations = Calibrations(settings, models, self.texts)
         self.evaluation = Evaluation(settings, models, soft_prompts, prompter)
-        self.task: Task | None = None
-        self.outcome: list[str] = []  # what the latest job has to say
-        self._models, self._starting = models, threading.Lock()
+        self._models, self._jobs = models, jobs
         for home in (*settings.model_dirs, self.calibrations.home):
             clear_staging(home)
 
-    def start(self, title: str, work: Callable[[Task, list[str]], object]) -> Task:
-        """`work` adds what it has to say to the list."""
+    def start(self, title: str, work: Callable[[Task, list[str]], Result]) -> LabJob[Result]:
+        """`work` is given the job, and its notes to add to."""
+        job = LabJob[Result](title)
 
-        def run(task: Task) -> None:
+        def run(task: Task) -> Result:
             self._models.free_unused(task)
-            work(task, self.outcome)
+            return work(task, job.notes)
 
-        with self._starting:
-            if self.task and self.task.running:
-                raise BusyError(f"The lab is busy: {self.task.title}. Wait for that, or cancel it.")
-            self.outcome = []
-            self.task = Task(title).start(run)
-            return self.task
+        self._jobs.submit(job, run)
+        return job
 
     def cancel(self) -> None:
-        """Returns when it has cleared up."""
-        if task := self.task:
-            task.cancel()
-            task.ended.wait(10)
+        """Stop the lab's job that is running, if any is."""
+        for job in self._jobs.recent(LabJob):
+            if job.running and job.has_begun:
+                job.stop()
+                return
 
     def survey(
         self, name: str, corpus: Corpus, how: Windowing, thorough: bool, task: Task, notes: list[str]

@@ -1,12 +1,10 @@
-"""Model downloads, one at a time, each a job that can be cancelled and resumed."""
+"""Model downloads, as jobs that take turns. One that is cancelled can be resumed."""
 
 import logging
-import threading
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from loadstone.errors import BusyError
+from loadstone.jobs import Job, Jobs
 from loadstone.models.catalog.download import download_model
 from loadstone.models.catalog.hub import look_up, repository_name
 from loadstone.models.catalog.scan import Catalog
@@ -16,36 +14,39 @@ from loadstone.tasks import Report, Task
 log = logging.getLogger(__name__)
 
 
+class DownloadJob(Job[str]):
+    """Its result is the model's name in the catalog."""
+
+    queue = "network"
+
+    def __init__(self, repository: str, gguf: str | None, parent: Task | None = None) -> None:
+        super().__init__(f"Downloading {repository}", (repository, gguf), parent)
+        self.repository = repository
+
+
 class Downloads:
-    def __init__(self, catalog: Catalog) -> None:
-        self.task: Task | None = None
-        self.model_name: str | None = None  # what the last download brought
-        self._catalog = catalog
-        self._starting = threading.Lock()
+    def __init__(self, catalog: Catalog, jobs: Jobs) -> None:
+        self._catalog, self._jobs = catalog, jobs
 
-    def start(
-        self, repository: str, gguf: str | None = None, token: str | None = None, then: Callable[[str], object] = str
-    ) -> Task:
-        """`then` is given the model's name."""
-        name = repository_name(repository)
-        with self._starting:
-            if self.task and self.task.running:
-                raise BusyError(f"{self.task.title} is not finished. Wait for it, or cancel it.")
-            self.model_name = None
-            self.task = Task(f"Downloading {name}").start(lambda task: then(self.fetch(name, gguf, token, task)))
-            return self.task
+    @property
+    def task(self) -> DownloadJob | None:
+        """The download whose turn it is."""
+        return next((job for job in self._jobs.recent(DownloadJob) if job.running), None)
 
-    def fetch(self, name: str, gguf: str | None, token: str | None, task: Task) -> str:
-        """Download on this thread, and return the model's name in the catalog."""
+    def start(self, repository: str, gguf: str | None = None, token: str | None = None) -> DownloadJob:
+        job = DownloadJob(repository_name(repository), gguf)
+        self._jobs.submit(job, partial(self._work, job.repository, gguf, token))
+        return job
+
+    def fetch(self, repository: str, parent: Task) -> str:
+        """Download on this thread, as a stage of `parent`. Returns the model's name in the catalog."""
+        return self._jobs.run(DownloadJob(repository, None, parent), partial(self._work, repository, None, None))
+
+    def _work(self, name: str, gguf: str | None, token: str | None, task: Task) -> str:
         task.report("Looking it up")
         folder = self._folder(name)
         log.info("Downloading %s to %s", name, folder)
-        self.model_name = run_job(partial(_download, name, gguf, token, folder), "download", task, online=True)
-        return self.model_name
-
-    def close(self) -> None:
-        if self.task:
-            self.task.cancel()
+        return run_job(partial(_download, name, gguf, token, folder), "download", task, online=True)
 
     def _folder(self, name: str) -> Path:
         folders = [root / name for root in self._catalog.roots]

@@ -1,19 +1,19 @@
-"""Starts, stops and resumes training runs, one at a time. Whatever can be refused is refused before one starts."""
+"""Starts, stops and resumes training runs. Whatever can be refused is refused before one joins the queue."""
 
 import random
-import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
 from loadstone.errors import BusyError, LoadstoneError
+from loadstone.jobs import Job, Jobs
 from loadstone.models.manager import ModelManager
 from loadstone.settings import Settings
 from loadstone.softprompts.library import SoftPromptLibrary
 from loadstone.softprompts.soft_prompt import FloatArray
 from loadstone.tasks import Task
 from loadstone.training.data_files import bundled_questions
-from loadstone.training.examples import Dataset, split
+from loadstone.training.examples import Dataset, Example, split
 from loadstone.training.messages import Plan, State
 from loadstone.training.options import MACHINE_OPTIONS, TrainingOptions, parse_options
 from loadstone.training.plans import plan_training
@@ -23,12 +23,19 @@ from loadstone.training.session import Session, has_soft_prompt_of
 _STEPS, _DISTILLING_STEPS = 60, 120
 
 
+class TrainingJob(Job[Run]):
+    queue = "machine"
+
+    def __init__(self, run: Run) -> None:
+        # Two runs of one name would both want to save their soft prompt under it.
+        super().__init__(f"Training {run.name}", key=run.name.casefold())
+        self.run = run
+
+
 class Training:
-    def __init__(self, settings: Settings, models: ModelManager, library: SoftPromptLibrary) -> None:
+    def __init__(self, settings: Settings, models: ModelManager, library: SoftPromptLibrary, jobs: Jobs) -> None:
         self.runs = RunStore(settings.data_dir / "training")
-        self.latest: tuple[Run, Task] | None = None
-        self._settings, self._models, self._library = settings, models, library
-        self._starting = threading.Lock()
+        self._settings, self._models, self._library, self._jobs = settings, models, library, jobs
 
     def start(
         self, name: str, model: str, data: Dataset | None, system_prompt: str, given: Mapping[str, object], *,
@@ -58,12 +65,9 @@ class Training:
         if (seen := run.steps * options.get("batch_size", TrainingOptions.batch_size)) < len(trained):
             run.notes.append(f"Its steps reach {seen:,} of the {len(trained):,} examples. Raise steps to use more.")
             trained = random.Random(options.get("seed", 0)).sample(trained, seen)
-        with self._starting:
-            self._require_idle()
-            self.runs.clear_abandoned()
-            self.runs.save_examples(run, "trained", trained)
-            self.runs.save_examples(run, "held-out", held_out)
-            return self._launch(run, start, in_background)
+        job = TrainingJob(run)
+        self._jobs.submit(job, partial(self._train_new, run, trained, held_out, start, in_background))
+        return run, job
 
     def resume(self, wanted: str, given: Mapping[str, object], *, in_background: bool = False) -> tuple[Run, Task]:
         run, changes = self.runs.get(wanted), parse_options(given)
@@ -72,39 +76,49 @@ class Training:
         if run.state != "unfinished":
             raise LoadstoneError(f"{run.name} has ended. To train it further, start a new run from its soft prompt.")
         run.options |= changes
-        with self._starting:
-            self._require_idle()
-            return self._launch(run, None, in_background)
+        job = TrainingJob(run)
+        self._jobs.submit(job, partial(self._train, run, None, in_background))
+        return run, job
 
     def forget(self, wanted: str) -> None:
-        with self._starting:
-            if self.latest and self.latest[0].id == wanted:
-                self._require_idle()
-                run, self.latest = self.latest[0], None
-            else:
-                run = self.runs.get(wanted)
-            self.runs.forget(run)
+        jobs = [job for job in self._jobs.recent(TrainingJob) if job.run.id == wanted]
+        for job in jobs:
+            if job.running:
+                raise BusyError(f"{job.run.name} is still being trained. Wait for it, or stop it.")
+        self.runs.forget(jobs[0].run if jobs else self.runs.get(wanted))  # one that never took a step is not stored
+        for job in jobs:
+            job.is_superseded = True
 
     def is_in_library(self, run: Run) -> bool:
         return has_soft_prompt_of(self._library, run)
 
     def stop(self) -> None:
-        """Returns when what it has learnt is saved."""
-        if latest := self.latest:
-            latest[1].cancel()
-            latest[1].ended.wait(10)
+        """Stop the run that is being trained. Returns when what it has learnt is saved."""
+        for job in self._jobs.recent(TrainingJob):
+            if job.running and job.has_begun:
+                job.stop()
+                return
 
-    def _require_idle(self) -> None:
-        if self.latest and self.latest[1].running:
-            raise BusyError(f"{self.latest[0].name} is still being trained. Wait for it, or stop it.")
+    def _train_new(
+        self,
+        run: Run,
+        trained: Sequence[Example],
+        held_out: Sequence[Example],
+        start: FloatArray | None,
+        in_background: bool,
+        task: Task,
+    ) -> Run:
+        # Not before its turn: the folder of a run that waits would pass for an abandoned one.
+        self.runs.clear_abandoned()
+        self.runs.save_examples(run, "trained", trained)
+        self.runs.save_examples(run, "held-out", held_out)
+        return self._train(run, start, in_background, task)
 
-    def _launch(self, run: Run, start: FloatArray | None, in_background: bool) -> tuple[Run, Task]:
-        self.latest = run, Task(f"Training {run.name}").start(partial(self._work, run, start, in_background))
-        return self.latest
-
-    def _work(self, run: Run, start: FloatArray | None, in_background: bool, task: Task) -> None:
+    def _train(self, run: Run, start: FloatArray | None, in_background: bool, task: Task) -> Run:
         try:
             with self.runs.holding(run):
+                if run.checks and len(self.runs.get(run.id).losses) != len(run.losses):
+                    raise LoadstoneError(f"{run.name} was trained further while this job waited. Resume it again.")
                 arrays = self.runs.arrays(run) if run.checks else {}
                 plan = replace(self._plan(run, start, task), in_background=in_background)
                 if run.best:
@@ -115,6 +129,7 @@ class Training:
         finally:
             if not run.checks:  # there is nothing to resume from
                 self.runs.forget(run)
+        return run
 
     def _plan(self, run: Run, start: FloatArray | None, task: Task) -> Plan:
         options = TrainingOptions(**run.options)

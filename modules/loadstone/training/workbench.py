@@ -7,6 +7,7 @@ from functools import partial
 from loadstone import __version__
 from loadstone.errors import LoadstoneError, NotFoundError
 from loadstone.generation.prompts import Prompter
+from loadstone.jobs import Job, Result
 from loadstone.message import Message
 from loadstone.models.manager import ModelManager
 from loadstone.process.parent import run_job
@@ -61,6 +62,10 @@ class Move:
         )
         share = f"{self.survived:.0%}" if self.survived > 0 else "none"
         return f"On {_SAMPLED_REPLIES} replies that were written with it, {share} of its effect survived. {gains}"
+
+
+class WorkbenchJob(Job[Result]):
+    """It is short and someone is watching it, so it does not queue behind a training run."""
 
 
 class Workbench:

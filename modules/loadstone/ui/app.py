@@ -26,7 +26,7 @@ from loadstone.ui.stale_gate import StaleGate
 from loadstone.ui.status import Status
 from loadstone.ui.studio_tab import StudioTab
 from loadstone.ui.transfers import Uploads, add_transfer_routes
-from loadstone.ui.wiring import Page, on_signal, panel, signal
+from loadstone.ui.wiring import AT_ONCE, Page, on_signal, panel, signal
 
 _STATIC = Path(__file__).parent / "static"
 
@@ -77,6 +77,8 @@ def mount_ui(app: FastAPI, shared: SharedState) -> None:
         for tab in (models, studio, lab):
             tab.wire(changed_for_admins)
         on_signal(revived, shared.extensions.switch_on, revived, None)
+        cancelled = signal("cancel-job")
+        on_signal(cancelled, shared.jobs.cancel, cancelled, None, **AT_ONCE)
         keep_panels_current(page)
         page.load(None, js=f"() => Loadstone._start('{first_tab}')")
 

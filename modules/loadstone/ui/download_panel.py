@@ -5,7 +5,8 @@ import gradio as gr
 from loadstone.errors import LoadstoneError
 from loadstone.models.catalog.entry import ModelEntry
 from loadstone.models.catalog.hub import look_up
-from loadstone.shared import STARTER_MODEL, SharedState
+from loadstone.models.downloads import DownloadJob
+from loadstone.shared import SharedState
 from loadstone.ui.fragments import fragment
 from loadstone.ui.wiring import AT_ONCE, Updates, clear_on_change, on_signal, panel, signal
 
@@ -35,11 +36,8 @@ class DownloadPanel:
 
     def in_progress(self, entries: list[ModelEntry]) -> list[str]:
         """The names of those that are incomplete only because they are on their way."""
-        shared = self._shared
-        titles = [task.title for task in (shared.downloads.task, shared.models.task) if task and task.running]
-        if "Fetching the starter model" in titles:
-            titles.append(f"Downloading {STARTER_MODEL}")
-        return [entry.name for entry in entries if entry.incomplete and f"Downloading {entry.repository}" in titles]
+        fetching = {job.repository for job in self._shared.jobs.recent(DownloadJob) if job.running}
+        return [entry.name for entry in entries if entry.incomplete and entry.repository in fetching]
 
     def _look_up(self, name: str, token: str) -> Updates:
         """Downloads at once, unless there is a choice to make."""

@@ -7,19 +7,21 @@ from collections import defaultdict, deque
 from typing import Any
 
 from loadstone.hardware import detect_gpus, system_memory
+from loadstone.lab.jobs import LabJob
+from loadstone.models.downloads import DownloadJob
 from loadstone.models.loaders.adapters import find_adapters
 from loadstone.models.memory.suggestions import suggest
 from loadstone.models.usage import hardware_without, measure_usage
 from loadstone.people import Person, acting, require_admin
 from loadstone.shared import STARTER_MODEL, SharedState
 from loadstone.tasks import Task
-from loadstone.training.runs import Run
+from loadstone.training.launcher import TrainingJob
 from loadstone.ui.extension_list import list_html
 from loadstone.ui.fragments import fragment
 from loadstone.ui.loss_plot import loss_plot
 
 _DISK_SECONDS = 3
-_MOST_DISMISSED = 32  # only the latest task of each kind is shown, so older ids are of no use
+_MOST_DISMISSED = 64  # only recent jobs are shown, so older ids are of no use
 
 
 class Status:
@@ -37,7 +39,11 @@ class Status:
         """HTML by element id, and a revision that changes when Gradio's own controls are out of date."""
         shared = self._shared
         model = shared.selection.current
-        task, download, job = map(self._unless_dismissed, (shared.models.task, shared.downloads.task, shared.lab.task))
+        load = shared.models.task
+        task = load if load and self._is_shown(load) else None
+        downloads = [job for job in shared.jobs.recent(DownloadJob) if self._is_shown(job)]
+        trainings = [job for job in shared.jobs.recent(TrainingJob) if self._is_shown(job)]
+        lab_jobs = [job for job in shared.jobs.recent(LabJob) if self._is_shown(job)]
         residents = shared.models.residents
         packages = [(package, shared.installer.status(package)) for package in shared.installer.packages]
         person = acting()
@@ -45,11 +51,10 @@ class Status:
         html = {"model-line": line + self._notice()}
         if tab not in ("chat", "notebook", "characters"):
             require_admin("see that tab")
-        run, training = shared.training.latest or (None, None)
         if tab == "studio":
-            html["runs"] = self._runs(run, training)
+            html["runs"] = self._runs(trainings)
         if tab == "lab":
-            html["lab-job"] = fragment("lab.job", task=job, outcome=shared.lab.outcome)
+            html["lab-job"] = fragment("lab.progress", jobs=lab_jobs)
         if tab == "extensions":
             html["extension-list"] = list_html(shared)
         if tab == "models":
@@ -70,20 +75,19 @@ class Status:
             )
             hardware = hardware_without(residents, shared.settings.model_dirs[0])
             html["suggestions"] = fragment("models.suggestions", suggestions=suggest(hardware))
-            name = shared.downloads.model_name
-            is_loaded = any(one.name == name for one in residents)
-            html["download-state"] = fragment("status.download", task=download, name=name, is_loaded=is_loaded)
+            loaded_names = [one.name for one in residents]
+            html["download-state"] = fragment("status.downloads", jobs=downloads, loaded=loaded_names)
             html["package-list"] = fragment(
                 "status.packages", packages=packages, can_install=shared.installer.can_install
             )
-        tasks = [(one.id, one.state) for one in (task, download, training, job) if one]
+        tasks = [(one.id, one.state) for one in (task, *downloads, *trainings, *lab_jobs) if one]
         loaded = model and model.name, sorted((one.name, one.pid, one.asleep) for one in residents)
-        shelves = [
+        names = [
             [(key, one.name) for key, one in json_store.all().items()]
             for json_store in (shared.presets, shared.characters)
         ]
         states = [status.state for _, status in packages], [one.is_on for one in shared.extensions.enabled]
-        facts = (loaded, tasks, states, shelves, self._on_disk(), shared.lab.evaluation.measurements.stamp())
+        facts = (loaded, tasks, states, names, self._on_disk(), shared.lab.evaluation.measurements.stamp())
         revision = hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]
         return {
             "html": html,
@@ -94,8 +98,10 @@ class Status:
             "is_admin": person.is_admin,
         }
 
-    def _unless_dismissed(self, task: Task | None) -> Task | None:
-        return task if task and (task.running or task.id not in self._dismissed[acting()]) else None
+    def _is_shown(self, task: Task) -> bool:
+        if task.parent:  # which shows its progress and its errors
+            return False
+        return task.running or task.id not in self._dismissed[acting()]
 
     def _notice(self) -> str:
         notice = self._shared.workspaces.own().notice
@@ -104,18 +110,23 @@ class Status:
             return ""
         return fragment("common.dismissable", text=notice, key=key, is_problem=False)
 
-    def _runs(self, run: Run | None, task: Task | None) -> str:
-        stored = self._shared.training.runs.all()
-        run = run or next(iter(stored), None)
-        others = [other for other in stored if run and other.id != run.id]
-        is_in_library = run and self._shared.training.is_in_library(run)
+    def _runs(self, jobs: list[TrainingJob]) -> str:
+        """The latest run in full. Above it, the jobs that wait or have failed. Below it, the earlier runs."""
+        training = self._shared.training
+        waiting = [job for job in jobs if job.waiting]
+        begun = [job for job in jobs if job.has_begun]
+        stored = [run for run in training.runs.all() if all(run.id != job.run.id for job in waiting)]
+        latest = begun[-1] if begun else None
+        run = latest.run if latest else next(iter(stored), None)
         return fragment(
             "training.runs",
             run=run,
-            task=task,
-            is_in_library=is_in_library,
+            job=latest,
+            waiting=waiting,
+            failed=[job for job in begun[:-1] if job.state == "failed" and not job.run.error],
+            is_in_library=run and training.is_in_library(run),
             lines=run and loss_plot(run),
-            others=others,
+            others=[other for other in stored if run and other.id != run.id],
         )
 
     def _on_disk(self) -> object:

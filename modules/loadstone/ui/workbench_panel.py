@@ -6,12 +6,14 @@ from functools import partial
 import gradio as gr
 
 from loadstone.errors import LoadstoneError
+from loadstone.jobs import Result
 from loadstone.models.loaders.options import Option
 from loadstone.shared import SharedState
 from loadstone.softprompts.mixing import Part
 from loadstone.tasks import Task
 from loadstone.training.data_files import read_dataset
-from loadstone.training.workbench import Comparison
+from loadstone.training.geometry import Inspection
+from loadstone.training.workbench import Comparison, Move, WorkbenchJob
 from loadstone.ui.controls import name_list, option_value
 from loadstone.ui.fragments import fragment
 from loadstone.ui.transfers import Uploads
@@ -24,7 +26,6 @@ _UPDATE_SECONDS = 0.25
 class WorkbenchPanel:
     def __init__(self, shared: SharedState, uploads: Uploads) -> None:
         self._shared, self._uploads = shared, uploads
-        self._running: dict[str, Task] = {}  # by the id that its Cancel button sends
         self.model = name_list("On the model", "bench-model")
         panel(
             "inspect-heading",
@@ -66,13 +67,12 @@ class WorkbenchPanel:
         self.outputs = {self.model, self._target, self._inspection, self._comparison, self._moved}
 
     def wire(self, chosen: gr.HTML) -> None:
-        cancel, inputs = signal("bench-cancel"), [chosen, self.model]
+        inputs = [chosen, self.model]
         self._inspect.click(self._inspect_it, inputs, self._inspection, **YIELDING)
         comparing = [*inputs, self._message, self._seed, self._data]
         gr.on([self._compare.click, self._message.submit], self._compare_it, comparing, self._comparison, **YIELDING)
         self._move.click(self._move_it, [*inputs, self._target], self._moved, **YIELDING)
         on_signal(self._data, self._show_data, self._data, self._measuring, **AT_ONCE)
-        on_signal(cancel, self._cancel, cancel, None, **AT_ONCE)
         clear_on_change(self._inspection, [self.model])
         clear_on_change(self._comparison, [self.model, self._message, self._seed])
         clear_on_change(self._moved, [self.model, self._target])
@@ -88,49 +88,54 @@ class WorkbenchPanel:
         return updates
 
     def _inspect_it(self, name: str, model: str) -> Iterator[str]:
-        def work(task: Task) -> str:
-            found = self._shared.workbench.inspect(name, _chosen(model), task)
-            return fragment("studio.inspection", found=found, name=name)
+        def work(task: Task) -> Inspection:
+            return self._shared.workbench.inspect(name, _chosen(model), task)
 
-        yield from self._follow("Inspecting", work)
+        yield from self._follow("Inspecting", work, lambda found: fragment("studio.inspection", found=found, name=name))
 
     def _compare_it(self, name: str, model: str, message: str, seed: str, upload: str) -> Iterator[str]:
         result = Comparison((message or "").strip(), 0)
         show = partial(fragment, "studio.comparison", result=result, name=name)
 
-        def work(task: Task) -> str:
+        def work(task: Task) -> Comparison:
             result.seed = int(_SEED.parse(option_value(_SEED, seed) or 0))
             data = read_dataset(*self._uploads.one(upload)) if upload else None
             self._shared.workbench.compare(Part(name), _chosen(model), data, result, task)
-            return show()
+            return result
 
-        yield from self._follow("Comparing", work, show)
+        yield from self._follow("Comparing", work, lambda _: show(), meanwhile=show)
 
     def _move_it(self, name: str, model: str, target: str) -> Iterator[str]:
-        def work(task: Task) -> str:
-            return fragment(
-                "studio.moved", move=self._shared.workbench.move(name, _chosen(model), _chosen(target), "", task)
-            )
+        def work(task: Task) -> Move:
+            return self._shared.workbench.move(name, _chosen(model), _chosen(target), "", task)
 
-        yield from self._follow("Moving", work)
+        yield from self._follow("Moving", work, lambda move: fragment("studio.moved", move=move))
 
-    def _follow(self, title: str, work: Callable[[Task], str], meanwhile: Callable[[], str] = str) -> Iterator[str]:
-        results: list[str] = []
-        task = Task(title).start(lambda task: results.append(work(task)))
-        self._running[key := str(id(task))] = task
+    def _follow(
+        self,
+        title: str,
+        work: Callable[[Task], Result],
+        show: Callable[[Result], str],
+        meanwhile: Callable[[], str] = str,
+    ) -> Iterator[str]:
+        """Run a job, and yield the HTML of its progress and then of its result."""
+        job = WorkbenchJob[Result](title)
         try:
-            while not task.ended.wait(_UPDATE_SECONDS):
-                yield fragment("common.progress", task=task, cancel=key, signal="bench-cancel") + meanwhile()
+            self._shared.jobs.submit(job, work)
+        except LoadstoneError as error:
+            yield fragment("common.problem", text=error)
+            return
+        try:
+            while not job.ended.wait(_UPDATE_SECONDS):
+                yield fragment("status.unfinished", job=job) + meanwhile()
         finally:
-            self._running.pop(key).cancel()  # also when the tab has gone
-        if task.state == "cancelled":
+            job.cancel()  # for when the tab has gone
+        if job.result is not None:
+            yield show(job.result)
+        elif job.state == "cancelled":
             yield fragment("common.remark", text="It was cancelled, or its model was switched.")
         else:
-            yield results[0] if results else fragment("common.problem", text=task.detail)
-
-    def _cancel(self, key: str) -> None:
-        if task := self._running.get(key):
-            task.cancel()
+            yield fragment("common.problem", text=job.detail)
 
     def _show_data(self, upload: str) -> str:
         try:

@@ -20,8 +20,8 @@ async function poll() {
       }
       if (status.is_admin && status.panels !== panelsRevision && !isTypingInPanel()) send("panels", (panelsRevision = status.panels));
       notebook.look(tab === "notebook", revision, status.notebook);
-      if (showRun && byId("run")?.dataset.state === "running") {
-        byId("run").scrollIntoView({ behavior: "smooth", block: "start" });
+      if (showRun && document.querySelector("#runs [data-signal=cancel-job]")) {
+        byId("runs").scrollIntoView({ behavior: "smooth", block: "start" });
         showRun = false;
       }
       if (document.querySelector("#model-line .task, #download-state progress")) delay = 400;
