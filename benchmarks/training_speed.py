@@ -21,7 +21,7 @@ from loadstone.engine.tokenizers.huggingface import HuggingFaceTokenizer, Tokeni
 from loadstone.generation.sandbox import TemplateSandbox
 from loadstone.settings import Limits
 from loadstone.training.data_files import bundled_example, read_dataset
-from loadstone.training.samples import Sample, Speller
+from loadstone.training.samples import Sample, SampleEncoder
 from loadstone.training.trainer.fit import Fit
 from loadstone.training.trainer.loop import batch_indexes, usual_pass_tokens
 from loadstone.training.trainer.network import Network
@@ -87,8 +87,8 @@ def main(folder: Path) -> int:
         "Text": read_dataset("a.txt", (ROOT / "docs" / "development.md").read_bytes()),
     }
     with closing(TemplateSandbox(Limits())) as sandbox:
-        speller = Speller(sandbox, vocabulary.facts, vocabulary.encode)
-        return max(compare(title, folder, speller.samples(one.examples, 1024)[0]) for title, one in data.items())
+        encoder = SampleEncoder(sandbox, vocabulary.facts, vocabulary.encode)
+        return max(compare(title, folder, encoder.samples(one.examples, 1024)[0]) for title, one in data.items())
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -9,11 +10,13 @@ from contextvars import copy_context
 from typing import Literal
 
 from loadstone.errors import CancelledError, LoadstoneError
+from loadstone.units import format_seconds
 
 log = logging.getLogger(__name__)
 
 Report = Callable[[str, float | None], None]
 CLEAN_UP_SECONDS = 10  # the longest that anyone waits for cancelled work to end
+_FIRST_ETA_SECONDS = 2
 
 
 class Task:
@@ -81,3 +84,17 @@ class Task:
 
         threading.Thread(target=copy_context().run, args=[run], name=self.title, daemon=True).start()
         return self
+
+
+def with_time_left(report: Report, what: str) -> Report:
+    """Wrap `report` to add an ETA, for one stage of a task whose steps cost about the same."""
+    started = time.monotonic()
+
+    def with_eta(_: str, fraction: float | None) -> None:
+        taken = time.monotonic() - started
+        if fraction and taken > _FIRST_ETA_SECONDS:
+            report(f"{what}: about {format_seconds(max(1, taken * (1 - fraction) / fraction))} left", fraction)
+        else:
+            report(what, fraction)
+
+    return with_eta

@@ -71,8 +71,8 @@ def plainly(folder, samples, starts):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_statistics_are_those_of_whole_passes(shared, family, device):
     folder = models.random_model(shared.settings.model_dirs[0] / "m", family, **FAMILIES[family])
-    result, job = calibrate(shared, "m", device=device), context_for(shared.models, "m", {}, Task("Drawing"))
-    seen = plainly(folder, shared.lab.texts.samples(job, plan_draw(job, CORPUS, FEW)), result.first_positions)
+    result, context = calibrate(shared, "m", device=device), context_for(shared.models, "m", {}, Task("Drawing"))
+    seen = plainly(folder, shared.lab.texts.samples(context, plan_draw(context, CORPUS, FEW)), result.first_positions)
     assert any(result.first_positions) == (family in ("llama", "gemma3_text"))
     for kind in ("inputs", "outputs", "key", "value"):
         found, is_cache = stats(shared, "m", kind), kind in ("key", "value")
@@ -128,13 +128,13 @@ def test_the_8_bit_cache_takes_half_of_fp16_and_gives_nearly_the_same_scores(sha
     calibrate(shared, name, samples=16, length=128)
     outcomes = []
     for switch in ("off", "on"):
-        route = plan(shared, name, "fp16", options={"cache_8bit": switch, "device": device})
-        runtime, vocabulary = route.runtime_config.open(lambda *_: None)
+        load_plan = plan(shared, name, "fp16", options={"cache_8bit": switch, "device": device})
+        runtime, vocabulary = load_plan.runtime_config.open(lambda *_: None)
         tokens = vocabulary.encode(CORPUS.documents[0][-2000:])[:130]
         logits = runtime.run([Span(0, 0, tokens[:128], 128)])
         runtime.restore(1, snapshot := runtime.snapshot(0))
         logits += runtime.run([Span(1, 128, tokens[128:], 2)])
-        planned = sum(share.cache for share in route.memory.shares)
+        planned = sum(share.cache for share in load_plan.memory.shares)
         outcomes.append((torch.tensor(np.concatenate(logits)).log_softmax(-1), snapshot.nbytes, planned))
     (whole, *sizes), (rounded, *halves) = outcomes
     divergences = (whole.exp() * (whole - rounded)).sum(-1)

@@ -167,7 +167,7 @@ def test_bad_orders_are_refused_before_pytorch_starts(shared, monkeypatch):
     ]:
         with pytest.raises(LoadstoneError, match=words):
             quantize(shared, name, method, **options)
-    assert shared.lab.quantizer.order("wide", "gptq", {}, TASK).way.settings["group_size"] == 64
+    assert shared.lab.quantizer.order("wide", "gptq", {}, TASK).plan.settings["group_size"] == 64
     full_disk(monkeypatch)
     with pytest.raises(LoadstoneError, match="of disk space"):
         quantize(shared, "wide", "gptq")

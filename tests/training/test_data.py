@@ -22,7 +22,7 @@ from loadstone.settings import Limits
 from loadstone.training.data_files import read_dataset
 from loadstone.training.examples import Example, split
 from loadstone.training.packing import SHARED, groups, pack
-from loadstone.training.samples import Speller
+from loadstone.training.samples import SampleEncoder
 from loadstone.training.saved_chats import read_chats
 from scripts.harness import add_exchange
 from tests.support.data import DATA, TINY_LLAMA, copy_model, edit_json
@@ -220,7 +220,7 @@ def spell(tmp_path):
             AutoTokenizer.from_pretrained(folder),
         )
         with closing(TemplateSandbox(Limits())) as sandbox:
-            samples, notes = Speller(sandbox, vocabulary.facts, vocabulary.encode).samples([example], longest)
+            samples, notes = SampleEncoder(sandbox, vocabulary.facts, vocabulary.encode).samples([example], longest)
         return samples, [tokenizer.decode([s.tokens[at] for at in s.scored]) for s in samples], notes
 
     return spell_

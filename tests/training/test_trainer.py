@@ -14,11 +14,10 @@ from loadstone.errors import DivergedError, LoadError, LoadstoneError
 from loadstone.hardware import Gpu, Hardware
 from loadstone.training.examples import Example
 from loadstone.training.samples import Sample
-from loadstone.training.trainer.fit import mean_loss
+from loadstone.training.trainer.fit import mean_loss, whitened_step
 from loadstone.training.trainer.loading import open_model
 from loadstone.training.trainer.loop import batch_indexes
 from loadstone.training.trainer.network import Network
-from loadstone.training.trainer.optimizer import whitened_step
 from loadstone.units import GIB
 from tests.support import models
 from tests.support.data import DEVICES, TINY_LLAMA, TOKENS
@@ -108,15 +107,15 @@ def test_accumulation_and_checkpointing_change_only_the_memory(shared, name):
             return tensor
 
         with torch.autograd.graph.saved_tensors_hooks(keep, use):
-            return trained(route, steps=3, **options)[1], most[0]
+            return trained(load_plan, steps=3, **options)[1], most[0]
 
-    route = plan_training_load(shared, name)
+    load_plan = plan_training_load(shared, name)
     whole, memory = run()
     for options in ({"pass_tokens": 1}, {"checkpointing": "on"}):
         steps, less = run(**options)
         assert [step.loss for step in steps[1:]] == pytest.approx([step.loss for step in whole[1:]], abs=1e-3)
         assert less < 0.6 * memory
-    assert "Gradient checkpointing is on." in trained(replace(route, spare_memory=0), steps=1)[0].notes
+    assert "Gradient checkpointing is on." in trained(replace(load_plan, spare_memory=0), steps=1)[0].notes
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -135,9 +134,9 @@ def test_accumulation_and_checkpointing_change_only_the_memory(shared, name):
     ],
 )
 def test_every_kind_of_checkpoint_learns(shared, name, precision, words, device):
-    route = plan_training_load(shared, name, precision, device)
-    begun, steps = trained(route, steps=20, vectors=8)
-    assert (words in route.summary, begun.device == "CPU") == (True, device == "cpu")
+    load_plan = plan_training_load(shared, name, precision, device)
+    begun, steps = trained(load_plan, steps=20, vectors=8)
+    assert (words in load_plan.summary, begun.device == "CPU") == (True, device == "cpu")
     assert steps[-1].held_out_loss < begun.loss_without - 1
     # What it learnt holds on the float model that the checkpoint was made from.
     model, prompt = (
@@ -157,11 +156,12 @@ def test_every_kind_of_checkpoint_learns(shared, name, precision, words, device)
     ["llama-gptq-3bit-g64", "llama-gptq-4bit-g64-actorder-asym", "llama-gptq-8bit-nogroup-bin", "gpt2-gptq-4bit-g64"],
 )
 def test_packed_layers_give_the_gradient_of_their_unpacked_weights(shared, name):
-    routes = [plan_training_load(shared, name, precision) for precision in ("packed", "fp32")]
-    packed, unpacked = (trained(route, steps=1)[1][1].state.memory for route in routes)
+    load_plans = [plan_training_load(shared, name, precision) for precision in ("packed", "fp32")]
+    packed, unpacked = (trained(load_plan, steps=1)[1][1].state.memory for load_plan in load_plans)
     np.testing.assert_allclose(packed, unpacked, atol=1e-4)
     small, large = (
-        sum(t.nbytes for n, t in open_model(r, lambda *_: None)[0].state_dict().items() if ".mlp." in n) for r in routes
+        sum(t.nbytes for n, t in open_model(r, lambda *_: None)[0].state_dict().items() if ".mlp." in n)
+        for r in load_plans
     )
     assert small < 0.4 * large
 
@@ -183,8 +183,8 @@ def test_a_gguf_that_transformers_would_misread_is_refused(shared, monkeypatch):
 def test_a_system_prompt_is_distilled(shared, device):
     system = "The class statement is used to create a new object, and the name of the function is None. " * 3
     questions = tuple(replace(example, turns=example.turns[:1]) for example in EXAMPLES)
-    route = plan_training_load(shared, "llama-fp16", "fp32", device)
-    begun, steps = trained(route, examples=questions, system_prompt=system, steps=40, vectors=8, reply_length=2)
+    load_plan = plan_training_load(shared, "llama-fp16", "fp32", device)
+    begun, steps = trained(load_plan, examples=questions, system_prompt=system, steps=40, vectors=8, reply_length=2)
     assert min(step.held_out_loss or 9 for step in steps) < 0.5 * begun.loss_without
     assert begun.prompt_tokens == len(TOKENIZER.encode(system))
 
@@ -200,7 +200,7 @@ def test_a_system_prompt_is_distilled(shared, device):
         )
         teacher, student = logprobs_after(model, none, full)[-1], logprobs_after(model, none, own)[-1]
         divergences.append((teacher.exp() * (teacher - student)).sum().item())
-    first_tokens, _ = trained(route, examples=questions, system_prompt=system, steps=1, reply_length=1)
+    first_tokens, _ = trained(load_plan, examples=questions, system_prompt=system, steps=1, reply_length=1)
     assert first_tokens.loss_without == pytest.approx(np.mean(divergences), rel=0.02)
 
 
@@ -216,9 +216,10 @@ def test_plain_text_is_learnt_and_a_start_text_gives_its_own_embeddings(shared):
 
 
 def test_the_seed_decides(shared):
-    route = plan_training_load(shared, "llama-fp16")
+    load_plan = plan_training_load(shared, "llama-fp16")
     first, again, other = (
-        trained(route, steps=2, seed=seed, start="vocabulary")[1][-1].state.prompt_embeds.tolist() for seed in (1, 1, 2)
+        trained(load_plan, steps=2, seed=seed, start="vocabulary")[1][-1].state.prompt_embeds.tolist()
+        for seed in (1, 1, 2)
     )
     assert first == again != other
     assert sorted(index for step in range(5) for index in batch_indexes(10, 4, step, 0)) == sorted([*range(10)] * 2)

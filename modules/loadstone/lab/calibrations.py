@@ -37,7 +37,7 @@ from loadstone.units import format_seconds
 @dataclass(frozen=True)
 class Calibration:
     model: str
-    stamp: str
+    stamp: str  # the weights' fingerprint, under its stored name
     calibration: dict[str, Any]  # the text, as in a quantized copy's record
     first_positions: list[int]
     export: Export
@@ -75,23 +75,31 @@ class Calibrations:
 
     def run(self, name: str, corpus: Corpus, given: Mapping[str, object], task: Task) -> Calibration:
         started, options = time.monotonic(), parse_options("Calibration", CALIBRATING, given)
-        job = context_for(self._models, name, options, task)
-        if (entry := job.entry).kind in ("gguf", "rwkv"):
+        context = context_for(self._models, name, options, task)
+        if (entry := context.entry).kind in ("gguf", "rwkv"):
             raise LoadstoneError(f"Calibration needs a transformers folder, which {entry.name} is not.")
-        runtime_config, draw, target = layerwise_config(job), plan_draw(job, corpus, options), self.folder(entry.name)
+        runtime_config, draw = layerwise_config(context), plan_draw(context, corpus, options)
+        target = self.folder(entry.name)
         export = Export(options.get("kv_bits", 8), options.get("kv_sym") == "on", options.get("num_tp", 1))
         statistics_bytes = 200 * entry.layers * (entry.shape.inner + entry.shape.hidden_size)
-        converted = converted_bytes(job, runtime_config.dtype) if entry.kind == "float" else 0
+        converted = converted_bytes(context, runtime_config.dtype) if entry.kind == "float" else 0
         check_disk(target.parent, statistics_bytes + converted, "--data-dir")
-        samples, where = self._texts.samples(job, draw), (target.parent, "--data-dir")
+        samples, where = self._texts.samples(context, draw), (target.parent, "--data-dir")
         with writing_to(*where), staging(target.parent, "new") as folder:
             arguments = runtime_config, samples, entry.context_length or draw.length, export, folder
             layers, starts, notes = run_worker(self._models.warm_worker, task, where, "statistics.collect", *arguments)
             made = datetime.now().astimezone().isoformat(timespec="seconds")
             result = Calibration(
-                entry.name, weights_fingerprint(entry), draw.record, starts, export, layers, [*corpus.notes, *notes],
-                made, round(time.monotonic() - started, 1),
-            )  # fmt: skip
+                entry.name,
+                weights_fingerprint(entry),
+                draw.record,
+                starts,
+                export,
+                layers,
+                [*corpus.notes, *notes],
+                made,
+                round(time.monotonic() - started, 1),
+            )
             write_object(folder / CALIBRATION_NAME, {"version": CALIBRATION_VERSION, **asdict(result)})
             (folder / "layers.svg").write_bytes(as_file(layer_charts(layers)))
             flush(folder)

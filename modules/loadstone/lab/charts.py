@@ -22,7 +22,7 @@ class Axis:
 
     @classmethod
     def linear(cls, title: str, values: Iterable[float], least_step: float = 1e-9) -> "Axis":
-        """It takes in 0."""
+        """A linear axis that covers the values, and 0."""
         low, high = min(every := [0, *values]), max(every)
         step = round_step(max((high - low) / 5, least_step))
         first = math.floor(low / step)
@@ -30,7 +30,7 @@ class Axis:
 
     @classmethod
     def log(cls, title: str, values: Iterable[float], least: float) -> "Axis":
-        """Anything under `least` is drawn at it."""
+        """A logarithmic axis. A value under `least` is drawn at `least`."""
         powers = [math.log10(max(value, least)) for value in values]
         first = math.floor(min(powers) + 1e-9)
         return cls(title, tuple(10.0**at for at in range(first, max(first + 1, math.ceil(max(powers))) + 1)), True)
@@ -65,7 +65,7 @@ class Chart:
         self._legend_end -= len(name) * _LETTER + 16
 
     def dots(self, dots: Sequence[tuple[str, float, float, bool]]) -> None:
-        """Each with a label, and whether it stands out. A label takes the nearest place that is free."""
+        """Draw points, each as (label, x, y, is highlighted). A label takes the nearest place that is free."""
         places = [self._place(x, y) for _, x, y, _ in dots]
         taken: list[_Box] = [(x - 5, y - 5, x + 5, y + 5) for x, y in places]
         for (label, _, _, chosen), (x, y) in zip(dots, places, strict=True):
@@ -97,7 +97,7 @@ class Chart:
 
 
 def as_file(charts: Sequence[Chart]) -> bytes:
-    """Side by side, on white."""
+    """One SVG file with the charts side by side, on white."""
     width, height = (_WIDTH + 20) * len(charts) + 20, _HEIGHT + 24
     sheet = Element("svg", xmlns="http://www.w3.org/2000/svg", viewBox=f"0 0 {width} {height}", width=str(width))
     sheet.attrib |= {"color": "#27272a", "font-family": "system-ui, sans-serif"}

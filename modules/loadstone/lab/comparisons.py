@@ -29,7 +29,7 @@ class Comparison:
 
     @property
     def rows(self) -> list[Measurement]:
-        """The latest of each."""
+        """The table's rows: the latest measurement of each model, loader, soft prompt and options."""
         return [*{one.title: one for one in self.every}.values()]
 
     @property
@@ -40,42 +40,47 @@ class Comparison:
     def caption(self) -> str:
         first = self.every[0]
         text = f"{format_number(first.windows, 'window')} of {first.window:,} tokens of {first.text}"
-        text += f", skipping {first.skip:,} of each" * bool(first.skip)
-        return text + f", against {self.reference}" * bool(self.reference)
+        if first.skip:
+            text += f", skipping {first.skip:,} of each"
+        if self.reference:
+            text += f", against {self.reference}"
+        return text
 
     @property
     def earlier(self) -> str:
         count = len(self.every) - len(self.rows)
-        return f"CSV and JSON also have {format_number(count, 'earlier measurement')} of these." * bool(count)
+        return f"CSV and JSON also have {format_number(count, 'earlier measurement')} of these." if count else ""
 
     @property
     def columns(self) -> list[tuple[str, ...]]:
-        """Each with its heading first. Empty ones are left out."""
+        """The table's columns, each with its heading first. Empty ones are left out."""
         return [column for column in zip(HEADINGS, *map(_cells, self.rows), strict=True) if any(column[1:])]
 
     def label(self, one: Measurement) -> str:
-        """No longer than tells it from the others."""
+        """A chart's label for a measurement: just enough to tell it from the others."""
         rows = self.rows
         words = zip(*(_name(row).split("-") for row in rows), strict=False)
         stem = "-".join(same[0] for same in takewhile(lambda column: len({*column}) == 1, words))
         twins = [row for row in rows if row.model == one.model]
         parts = [_name(one).removeprefix(stem).strip("-") or ("original" if self.reference else stem)]
-        parts += [f"on {one.loader}"] * any(twin.loader != one.loader for twin in twins)
-        parts += [one.options] * any(twin.options != one.options and twin.loader == one.loader for twin in twins)
+        if any(twin.loader != one.loader for twin in twins):
+            parts.append(f"on {one.loader}")
+        if any(twin.options != one.options and twin.loader == one.loader for twin in twins):
+            parts.append(one.options)
         return " ".join(filter(None, [*parts, one.soft_prompt and f"+ {one.soft_prompt}"]))
 
     def advice(self, budget: int | None) -> Advice:
-        """With no budget, for the memory that is free."""
+        """Which copy to run within `budget` bytes, or else within the memory that is free."""
         rows = [one for one in self.rows if one.chat_bytes and not one.soft_prompt]
         on_gpu = any(one.gpu_bytes for one in rows)
         if len(rows := [one for one in rows if bool(one.gpu_bytes) == on_gpu]) < 2:
             return Advice(None, "")
         if budget is None:
             budget = sum(map(gpu_room, detect_gpus())) if on_gpu else max(0, system_memory()[1] - RAM_HEADROOM)
-        room = f"{format_bytes(budget)} of {'GPU memory' if on_gpu else 'RAM'}"
+        memory = f"{format_bytes(budget)} of {'GPU memory' if on_gpu else 'RAM'}"
         if not (fitting := [one for one in rows if one.chat_bytes <= budget]):
             least = min(rows, key=lambda one: one.chat_bytes)
-            return Advice(None, f"None of them fits in {room}. {_name(least)} takes the least, {_memory(least)}.")
+            return Advice(None, f"None of them fits in {memory}. {_name(least)} takes the least, {_memory(least)}.")
         best = min(map(self._loss, fitting))
         near = [one for one in fitting if self._loss(one) <= best + _UNNOTICED]
         choice = max(near, key=lambda one: one.reply_tokens_per_second or 0)
@@ -84,15 +89,17 @@ class Comparison:
             if near[1:]
             else "the most accurate that fits"
         )
-        how = f"{_name(choice)} on {choice.loader}" + f" ({choice.options})" * bool(choice.options)
-        return Advice(choice, f"With {room}, run {how}. It is {why}, and takes {_memory(choice)}.")
+        how = f"{_name(choice)} on {choice.loader}"
+        if choice.options:
+            how += f" ({choice.options})"
+        return Advice(choice, f"With {memory}, run {how}. It is {why}, and takes {_memory(choice)}.")
 
     def _loss(self, one: Measurement) -> float:
         return (one.mean_kl or 0) if self.reference else math.log(one.perplexity)
 
 
 def comparisons(measurements: Sequence[Measurement]) -> list[Comparison]:
-    """The most recently added to comes last."""
+    """Group measurements into tables. The table with the newest measurement comes last."""
     referred = {(_windows(one), one.reference) for one in measurements}
     groups: dict[tuple[object, str | None], list[Measurement]] = {}
     for one in measurements:
@@ -116,8 +123,9 @@ def _memory(one: Measurement) -> str:
 
 def _cells(one: Measurement) -> tuple[str, ...]:
     folder, _, file = one.model.rpartition("/")
+    name = folder if file == f"{folder}.gguf" else one.model
     return (
-        (folder if file == f"{folder}.gguf" else one.model) + f" + {one.soft_prompt}" * bool(one.soft_prompt),
+        f"{name} + {one.soft_prompt}" if one.soft_prompt else name,
         f"{one.loader} {one.options}".strip(),
         f"{one.perplexity:,.2f} ± {one.perplexity_error:,.2f}",
         "" if one.mean_kl is None else f"{one.mean_kl:.4f}",

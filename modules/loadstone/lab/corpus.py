@@ -51,6 +51,6 @@ class Corpus:
 
     @property
     def digest(self) -> str:
-        """Tells two texts of one name apart."""
+        """A hash of the content, to tell two texts of one name apart."""
         content = self.data_set.identity if self.data_set else ascii(self.documents)
         return hashlib.sha256(content.encode()).hexdigest()[:16]

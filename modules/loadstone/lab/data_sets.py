@@ -46,7 +46,7 @@ class DataSet:
         return source_identity(self._copied_files, self.name)
 
     def read(self, characters: int, report: Report) -> list[str]:
-        """In a child process. It is streamed, so that only about this much of it is fetched."""
+        """Stream about that many characters from the data set's start. Call it in a child process."""
         report(f"Reading {self.name}", None)
         documents, total = [], 0
         try:

@@ -15,9 +15,8 @@ from loadstone.bench import Bench, Sizes
 from loadstone.errors import LoadstoneError
 from loadstone.generation.prompts import Prompter
 from loadstone.hardware import detect_gpus, peak_memory
-from loadstone.lab.eta import with_time_left
 from loadstone.lab.measurements import CHAT_CONTEXT, Measurement, Measurements, title_of
-from loadstone.lab.scoring import KEPT_TYPE, Kept, Scores, score_window
+from loadstone.lab.scoring import KEPT_TYPE, ReferenceLogprobs, Scores, score_window
 from loadstone.lab.staging import spare_disk
 from loadstone.lab.windows import Text, Windowing, Windows, cut_text, spells_alike
 from loadstone.models.loaders.auto import AUTO
@@ -32,7 +31,7 @@ from loadstone.runtimes.configs import LlamaCppConfig
 from loadstone.settings import Settings
 from loadstone.softprompts.library import SoftPromptLibrary
 from loadstone.softprompts.mixing import Part
-from loadstone.tasks import Task
+from loadstone.tasks import Task, with_time_left
 from loadstone.units import format_bytes
 
 _SHORTEST_CONTEXT = 128  # so that the speeds can be measured
@@ -41,6 +40,8 @@ _SPEED_ROUNDS, _PROMPT_TOKENS, _REPLY_TOKENS = 3, 256, 32
 
 @dataclass(frozen=True)
 class Subject:
+    """A model to measure, and how to run it."""
+
     model: str
     loader: str | None = None  # None: the one that it was last loaded with
     soft_prompt: str = ""
@@ -50,14 +51,14 @@ class Subject:
 @dataclass(frozen=True)
 class _Checked:
     loader: Loader
-    job: LoadContext
+    context: LoadContext
     soft_prompt: str
     options: str
     windows: Windows
 
     @property
     def title(self) -> str:
-        return title_of(self.job.entry.name, self.loader.name, self.soft_prompt, self.options)
+        return title_of(self.context.entry.name, self.loader.name, self.soft_prompt, self.options)
 
 
 class Evaluation:
@@ -71,23 +72,23 @@ class Evaluation:
     def run(
         self, subjects: Sequence[Subject], reference: Subject | None, text: Text, task: Task
     ) -> Iterator[Measurement]:
-        """The reference's first. Each is kept as it ends, and all that can be refused is refused before any."""
+        """Measure the reference, then each subject, storing results as they come. All are checked before any runs."""
         task.report("Checking the models and the text")
         first = self._checked(reference, text, None, task) if reference else None
         others = [self._checked(one, text, first, task) for one in subjects]
         others = list({one.title: one for one in others if not (first and one.title == first.title)}.values())
         with closing(Scratch(folder := new_scratch(self._home))):
-            width = 0
+            vocab_size = 0
             if first:
-                self._check_disk(first, text.how)
-                measurement, width = self._measure(first, text, task, folder, None, 0)
+                self._check_disk(first, text.windowing)
+                measurement, vocab_size = self._measure(first, text, task, folder, None, 0)
                 yield measurement
             for one in others:
-                yield self._measure(one, text, task, folder if first else None, first, width)[0]
+                yield self._measure(one, text, task, folder if first else None, first, vocab_size)[0]
 
     def check(self, reference: Subject, text: Text, task: Task) -> None:
-        """For a job that has other long work to do first."""
-        self._check_disk(self._checked(reference, text, None, task), text.how)
+        """Refuse now a reference or a text that `run` would refuse, for a job that has other long work to do first."""
+        self._check_disk(self._checked(reference, text, None, task), text.windowing)
 
     def _checked(self, subject: Subject, text: Text, reference: _Checked | None, task: Task) -> _Checked:
         models, entry = self._models, self._models.catalog.get(subject.model)
@@ -96,21 +97,21 @@ class Evaluation:
         prompt = self._soft_prompts.get(subject.soft_prompt) if subject.soft_prompt else None
         if prompt and entry.shape.hidden_size:
             prompt.check_fits(entry.name, entry.shape.hidden_size)
-        length = text.how.window + (len(prompt.prompt_embeds) if prompt else 0)
+        length = text.windowing.window + (len(prompt.prompt_embeds) if prompt else 0)
         if entry.context_length and length > entry.context_length:
             raise LoadstoneError(
                 f"A window takes {length:,} tokens, and {entry.name} was made for {entry.context_length:,}. "
                 "Choose a smaller window."
             )
         # The same context for all, or their memory could not be compared.
-        context = min(max(length, _SHORTEST_CONTEXT), entry.context_length or 2**31)
-        given = {"context_length": context, **subject.options}
+        context_length = min(max(length, _SHORTEST_CONTEXT), entry.context_length or 2**31)
+        given = {"context_length": context_length, **subject.options}
         loader, options, _ = models.planner.choose(entry, subject.loader, given)
         if loader is AUTO and entry.kind == "float" and "precision" not in options:
             given["precision"] = options["precision"] = "keep"  # a copy that was rounded to fit is another model
         models.preview(entry.name, loader.name, given)
-        job = models.planner.context(entry, loader, options, models.residents, task, replacing=False)
-        source = tokenizer_source(job)
+        context = models.planner.context(entry, loader, options, models.residents, task, replacing=False)
+        source = tokenizer_source(context)
         if reference is None:
             windows = run_job(partial(cut_text, source, text), "tokenizer", task)
         elif run_job(
@@ -119,15 +120,15 @@ class Evaluation:
             windows = reference.windows
         else:
             raise LoadstoneError(
-                f"{entry.name} and {reference.job.entry.name} have different vocabularies, so their predictions cannot "
-                "be compared. Choose the model that it was made from as the reference, or none."
+                f"{entry.name} and {reference.context.entry.name} have different vocabularies, so their "
+                "predictions cannot be compared. Choose the model that it was made from as the reference, or none."
             )
         chosen = " ".join(f"{name}={options[name]}" for name in sorted(subject.options) if name in options)
-        return _Checked(loader, job, prompt.name if prompt else "", chosen, windows)
+        return _Checked(loader, context, prompt.name if prompt else "", chosen, windows)
 
-    def _check_disk(self, reference: _Checked, how: Windowing) -> None:
-        positions = len(reference.windows.tokens) * (how.window - 1 - how.skip)
-        needed = positions * reference.job.entry.shape.vocab_size * KEPT_TYPE.itemsize
+    def _check_disk(self, reference: _Checked, windowing: Windowing) -> None:
+        positions = len(reference.windows.tokens) * (windowing.window - 1 - windowing.skip)
+        needed = positions * reference.context.entry.shape.vocab_size * KEPT_TYPE.itemsize
         if needed > (free := spare_disk(self._home)):
             raise LoadstoneError(
                 f"The reference's predictions need {format_bytes(needed)} of disk space, and {self._home} has "
@@ -135,15 +136,15 @@ class Evaluation:
             )
 
     def _measure(
-        self, one: _Checked, text: Text, task: Task, folder: Path | None, reference: _Checked | None, width: int
+        self, one: _Checked, text: Text, task: Task, folder: Path | None, reference: _Checked | None, vocab_size: int
     ) -> tuple[Measurement, int]:
-        """With the width of its logits."""
-        route, how, scores = self._models.planner.prepare(one.job), text.how, list[Scores]()
+        """Load, time and score one model. Returns its measurement and its vocabulary's size."""
+        load_plan, windowing, scores = self._models.planner.prepare(one.context), text.windowing, list[Scores]()
         started = time.perf_counter()
-        with self._models.trial(route, task) as model:
+        with self._models.trial(load_plan, task) as model:
             assert isinstance(model, LocalModel)
             load_seconds, facts = time.perf_counter() - started, model.runtime
-            rows = self._prompter.prompt_embeds(model, (Part(one.soft_prompt),) if one.soft_prompt else ())
+            prompt_embeds = self._prompter.prompt_embeds(model, (Part(one.soft_prompt),) if one.soft_prompt else ())
             task.report(f"Timing {one.title}")
             sizes = Sizes(
                 min(_PROMPT_TOKENS, facts.context_length // 2), min(_REPLY_TOKENS, facts.context_length // 2), 1
@@ -155,26 +156,28 @@ class Evaluation:
             for number, tokens in enumerate(one.windows.tokens):
                 task.raise_if_cancelled()
                 report("", number / len(one.windows.tokens))
-                kept = Kept(folder / str(number), width or facts.vocab_size, not reference) if folder else None
-                scores.append(model.call_runtime(partial(score_window, tokens, how.skip, rows, kept)))
+                kept = None
+                if folder:
+                    kept = ReferenceLogprobs(folder / str(number), vocab_size or facts.vocab_size, not reference)
+                scores.append(model.call_runtime(partial(score_window, tokens, windowing.skip, prompt_embeds, kept)))
         losses = [loss for window in scores for loss in window.losses]
         perplexity = math.exp(min(statistics.fmean(losses), 700))
         replies = [reply for _, reply in speeds if reply]
         gpu_bytes = sum(size for place, size in used.items() if isinstance(place, int))
-        cache_per_token = sum(share.cache for share in route.memory.shares) // facts.context_length
-        further = max(0, min(CHAT_CONTEXT, one.job.entry.context_length or CHAT_CONTEXT) - facts.context_length)
+        cache_per_token = sum(share.cache for share in load_plan.memory.shares) // facts.context_length
+        further = max(0, min(CHAT_CONTEXT, one.context.entry.context_length or CHAT_CONTEXT) - facts.context_length)
         measurement = Measurement(
-            model=route.model_name,
-            loader=route.loader,
+            model=load_plan.model_name,
+            loader=load_plan.loader,
             soft_prompt=one.soft_prompt,
-            route=" ".join([f"{route.summary}.", *model.notes]),
+            route=" ".join([f"{load_plan.summary}.", *model.notes]),
             device=facts.device,
             text=text.name,
             text_digest=hashlib.sha256(text.content.encode()).hexdigest()[:16],
             text_tokens=one.windows.text_tokens,
-            window=how.window,
+            window=windowing.window,
             windows=len(scores),
-            skip=how.skip,
+            skip=windowing.skip,
             perplexity=perplexity,
             perplexity_error=perplexity * statistics.stdev(losses) / math.sqrt(len(losses)),
             reference=reference.title if reference else None,
@@ -187,15 +190,15 @@ class Evaluation:
             gpu_bytes=gpu_bytes,
             chat_bytes=(gpu_bytes or ram) + cache_per_token * further,
             options=one.options,
-            file_bytes=_file_bytes(one.job, route.runtime_config),
+            file_bytes=_file_bytes(one.context, load_plan.runtime_config),
             measured=datetime.now().astimezone().isoformat(timespec="seconds"),
         )
         self.measurements.add(measurement)
         return measurement, facts.vocab_size
 
 
-def _file_bytes(job: LoadContext, runtime_config: object) -> int:
+def _file_bytes(context: LoadContext, runtime_config: object) -> int:
     """Of the weights that are run: a repacked copy may be rounded, and smaller than its source."""
-    if isinstance(runtime_config, LlamaCppConfig) and runtime_config.path != job.entry.path:
+    if isinstance(runtime_config, LlamaCppConfig) and runtime_config.path != context.entry.path:
         return runtime_config.path.stat().st_size
-    return job.entry.size
+    return context.entry.size

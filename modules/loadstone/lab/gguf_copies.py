@@ -14,7 +14,7 @@ from loadstone.formats.mapping.rules import UnmappableError
 from loadstone.formats.repack import SUMMARY_KEY, Repack
 from loadstone.lab.options import KEEP
 from loadstone.lab.sources import already_quantized
-from loadstone.lab.staging import Way, beside
+from loadstone.lab.staging import CopyPlan, beside
 from loadstone.models.loaders.base import PACKED, LoadContext
 from loadstone.process.parent import run_job
 from loadstone.tasks import Report
@@ -23,47 +23,44 @@ _FLOAT_GGUF = ("F32", "F16", "BF16")
 _Write = Callable[[Path, Report], list[str]]  # given the file to write, in a worker. It returns notes
 
 
-def is_float(job: LoadContext) -> bool:
-    return job.entry.kind == "float" or (job.entry.format == "gguf" and job.entry.precision in _FLOAT_GGUF)
+def is_float(context: LoadContext) -> bool:
+    return context.entry.kind == "float" or (context.entry.format == "gguf" and context.entry.precision in _FLOAT_GGUF)
 
 
-def gguf_way(job: LoadContext, kind: str | None) -> Way:
+def plan_gguf_copy(context: LoadContext, kind: str | None) -> CopyPlan:
     """With no `kind`, float weights become Q4_K_M, and packed ones stay as they are."""
-    entry = job.entry
+    entry = context.entry
     if entry.kind not in ("float", "gguf", *PACKED):
         raise LoadstoneError(f"{entry.name} cannot be written as GGUF. Choose float, GPTQ or AWQ weights.")
-    job.require("ggml")
+    context.require("ggml")
     kind = kind or (KEEP if entry.kind in PACKED else "Q4_K_M")
-    if kind != KEEP and not is_float(job):
-        raise already_quantized(job, ", or write this one as it is with the type keep" * (entry.kind in PACKED))
+    if kind != KEEP and not is_float(context):
+        other_cure = ", or write this one as it is with the type keep" if entry.kind in PACKED else ""
+        raise already_quantized(context, other_cure)
     rounded = (entry.parameters or 0) * 9 // 8  # at the most
     if entry.kind == "gguf":
         if kind == KEEP:
             raise LoadstoneError(f"{entry.name} is a file for llama.cpp already. Choose a type to round it to.")
-        return Way(
-            kind, {"type": kind}, rounded, 0, partial(_make, job, kind, partial(_round, entry.path, kind, job.threads))
-        )
+        write = partial(_round, entry.path, kind, context.threads)
+        return CopyPlan(kind, {"type": kind}, rounded, 0, partial(_make, context, kind, write))
     try:
-        repack = Repack(job.checkpoint, map_checkpoint(job.checkpoint), prefer_bf16=False, small_tables=False)
+        repack = Repack(context.checkpoint, map_checkpoint(context.checkpoint), prefer_bf16=False, small_tables=False)
     except UnmappableError as why:
         raise LoadstoneError(f"{entry.name} cannot be written as GGUF, because {why}. Use it as it is.") from None
-    assert job.tokenizer is not None
+    assert context.tokenizer is not None
     length, why_not = repack.mapping.holds_up_to or (0, "")
     notes = [f"Past {length:,} tokens, {why_not}."] if length else []
-    make = partial(
-        _make, job, kind, partial(_convert, repack, job.tokenizer, entry.end_tokens, kind, job.threads, notes)
-    )
-    whole = sum(repack.sizes.values())
-    return (
-        Way("GGUF", {"type": kind}, whole, 0, make) if kind == KEEP else Way(kind, {"type": kind}, rounded, whole, make)
-    )
+    write = partial(_convert, repack, context.tokenizer, entry.end_tokens, kind, context.threads, notes)
+    make, whole = partial(_make, context, kind, write), sum(repack.sizes.values())
+    if kind == KEEP:
+        return CopyPlan("GGUF", {"type": kind}, whole, 0, make)
+    return CopyPlan(kind, {"type": kind}, rounded, whole, make)
 
 
-def _make(job: LoadContext, kind: str, write: _Write, folder: Path) -> list[str]:
+def _make(context: LoadContext, kind: str, write: _Write, folder: Path) -> list[str]:
     file = folder / f"{folder.name}.gguf"
-    return run_job(partial(_write, write, job.settings.model_dirs[0], file), "quantizer", job.task) + _fallbacks(
-        file, kind
-    )
+    notes = run_job(partial(_write, write, context.settings.model_dirs[0], file), "quantizer", context.task)
+    return notes + _fallbacks(file, kind)
 
 
 def _write(write: _Write, home: Path, target: Path, report: Report) -> list[str]:
@@ -79,9 +76,15 @@ def _round(source: Path, kind: str, threads: int, target: Path, report: Report) 
 
 
 def _convert(
-    repack: Repack, tokenizer: TokenizerFiles, ends: frozenset[int], kind: str, threads: int, notes: list[str],
-    target: Path, report: Report,
-) -> list[str]:  # fmt: skip
+    repack: Repack,
+    tokenizer: TokenizerFiles,
+    ends: frozenset[int],
+    kind: str,
+    threads: int,
+    notes: list[str],
+    target: Path,
+    report: Report,
+) -> list[str]:
     from loadstone.lab.workers.gguf_export import write_standalone
 
     whole = target if kind == KEEP else beside(target.parent, "whole.gguf")

@@ -63,24 +63,27 @@ class Lab:
                 return
 
     def survey(
-        self, name: str, corpus: Corpus, how: Windowing, thorough: bool, task: Task, notes: list[str]
+        self, name: str, corpus: Corpus, windowing: Windowing, thorough: bool, task: Task, notes: list[str]
     ) -> Iterator[Measurement]:
         """Makes the usual copies of a model, and measures them against it. `thorough` adds the slow ones."""
-        job = context_for(self._models, name, {}, task)
-        if not is_float(job):
-            raise already_quantized(job)
+        context = context_for(self._models, name, {}, task)
+        if not is_float(context):
+            raise already_quantized(context)
         orders = self._orders(name, [("gguf", {"type": kind}) for kind in _GGUF_TYPES], task, notes)
-        others = ["8bit", "4bit"] * (thorough or not orders) + ["gptq", "awq"] * thorough
-        if not (orders := orders + self._orders(name, [(method, {}) for method in others], task, notes)):
-            raise LoadstoneError(f"No copy of {job.entry.name} can be made. {' '.join(notes)}")
+        others = ["8bit", "4bit"] if thorough or not orders else []
+        if thorough:
+            others += ["gptq", "awq"]
+        orders += self._orders(name, [(method, {}) for method in others], task, notes)
+        if not orders:
+            raise LoadstoneError(f"No copy of {context.entry.name} can be made. {' '.join(notes)}")
         self.quantizer.check_disk(*orders)
         original = Subject(name, "auto")
-        text = self.texts.to_measure(name, corpus, how, task)
+        text = self.texts.to_measure(name, corpus, windowing, task)
         self.evaluation.check(original, text, task)
         title, copies = task.title, []
         for number, order in enumerate(orders, 1):
-            task.title = f"Making {order.way.label}, {number} of {len(orders)}"
-            with self._noting(order.way.label, task, notes):
+            task.title = f"Making {order.plan.label}, {number} of {len(orders)}"
+            with self._noting(order.plan.label, task, notes):
                 copies.append(Subject(self.quantizer.make(order).entry.name, "auto"))
         task.title = f"Measuring 1 of {len(copies) + 1}"
         for number, measurement in enumerate(self.evaluation.run(copies, original, text, task), 2):
@@ -97,7 +100,7 @@ class Lab:
     @staticmethod
     @contextmanager
     def _noting(what: str, task: Task, notes: list[str]) -> Iterator[None]:
-        """One copy that cannot be made does not end the survey."""
+        """Turn an error into a note, so that one copy that cannot be made does not end the survey."""
         try:
             yield
         except LoadstoneError as error:

@@ -1,4 +1,4 @@
-"""What a calibration's worker is told, and what it tells of each layer."""
+"""The types that pass between a calibration and its worker: how to export scales, and each layer's summary."""
 
 from dataclasses import dataclass
 

@@ -27,7 +27,7 @@ class Measurement:
     model: str
     loader: str
     soft_prompt: str
-    route: str  # with its notes, such as on a LoRA
+    route: str  # the load plan's summary and notes. The name is stored and exported
     device: str
     text: str
     text_digest: str  # tells two texts of one name apart
@@ -56,7 +56,10 @@ class Measurement:
 
 
 def title_of(model: str, loader: str, soft_prompt: str, options: str) -> str:
-    return f"{model} on {loader}" + f" with {soft_prompt}" * bool(soft_prompt) + f" ({options})" * bool(options)
+    title = f"{model} on {loader}"
+    if soft_prompt:
+        title += f" with {soft_prompt}"
+    return f"{title} ({options})" if options else title
 
 
 class Measurements:
@@ -68,7 +71,7 @@ class Measurements:
             write_object(self._folder / f"{time.time_ns()}.json", {"version": _VERSION, **asdict(measurement)})
 
     def all(self) -> list[Measurement]:
-        """The oldest first."""
+        """Every measurement that is kept, oldest first."""
         return [*self._read().values()]
 
     def forget(self, unwanted: Sequence[Measurement]) -> None:
@@ -76,8 +79,8 @@ class Measurements:
             for path in (path for path, one in self._read().items() if one in unwanted):
                 path.unlink(missing_ok=True)
 
-    def stamp(self) -> int:
-        """Changes when one is added or forgotten."""
+    def fingerprint(self) -> int:
+        """A number that changes when a measurement is added or forgotten."""
         return self._folder.stat().st_mtime_ns if self._folder.exists() else 0
 
     def _read(self) -> dict[Path, Measurement]:

@@ -12,10 +12,9 @@ from loadstone.engine.request import Request
 from loadstone.engine.sampling import Sampling
 from loadstone.generation.prompts import Prompt, Prompter
 from loadstone.generation.request import GenerationRequest
-from loadstone.lab.eta import with_time_left
 from loadstone.message import Message
 from loadstone.models.model import Model
-from loadstone.tasks import Task
+from loadstone.tasks import Task, with_time_left
 from loadstone.training.data_files import bundled_questions
 
 AT_ONCE, LONGEST_PASSAGE = 16, 256
@@ -50,7 +49,7 @@ class _Passage:
 
 
 def write_passages(model: Model, prompter: Prompter, tokens: int, seed: int, task: Task) -> list[str]:
-    """At least that many tokens, counted as they will be read."""
+    """Passages that the model writes, until they add up to at least `tokens`."""
     report, passages, total = with_time_left(task.report, f"{model.name} is writing the text"), [], 0
     prompts = _prompts(model, prompter, random.Random(seed))
     while total < tokens:
@@ -66,7 +65,7 @@ def write_passages(model: Model, prompter: Prompter, tokens: int, seed: int, tas
 
 
 def _prompts(model: Model, prompter: Prompter, draw: random.Random) -> Iterator[tuple[str, Request]]:
-    """For a chat model, every other one is a conversation."""
+    """Endless prompts, each with the text that it opens with. For a chat model, every other one is a conversation."""
     questions = [example.turns[-1].content for example in bundled_questions().examples]
     most = min(LONGEST_PASSAGE, model.runtime.context_length // 2)
 

@@ -14,10 +14,10 @@ from loadstone import __version__
 from loadstone.errors import BadFileError, LoadstoneError
 from loadstone.files import read_object, safe_file_name, write_object, writing_to
 from loadstone.lab.corpus import Corpus
-from loadstone.lab.gguf_copies import gguf_way
+from loadstone.lab.gguf_copies import plan_gguf_copy
 from loadstone.lab.options import METHODS, SAMPLES, parse_options
 from loadstone.lab.sources import context_for, lent_options
-from loadstone.lab.staging import Way, check_disk, flush, staging
+from loadstone.lab.staging import CopyPlan, check_disk, flush, staging
 from loadstone.lab.texts import Texts
 from loadstone.lab.torch_copies import SearchResults, TorchCopies
 from loadstone.models.catalog.entry import ModelEntry
@@ -32,6 +32,8 @@ RECORD_NAME, _VERSION = "loadstone-quantized.json", 1
 
 @dataclass(frozen=True)
 class Made:
+    """A finished copy, with the record that is stored beside its weights."""
+
     entry: ModelEntry
     record: dict[str, Any]
     is_new: bool
@@ -44,10 +46,10 @@ class Made:
 
 @dataclass(frozen=True)
 class Order:
-    """A copy that has passed every quick check."""
+    """A copy that is yet to be made, and has passed every quick check."""
 
-    job: LoadContext
-    way: Way
+    context: LoadContext
+    plan: CopyPlan
     request: dict[str, Any]  # the part of the record that tells it from other copies
     made: Made | None  # by an earlier job
 
@@ -57,52 +59,60 @@ class Quantizer:
         self._models, self._torch = models, TorchCopies(models, texts)
 
     def order(
-        self, name: str, method: str, given: Mapping[str, object], task: Task, corpus: Corpus | None = None,
+        self,
+        name: str,
+        method: str,
+        given: Mapping[str, object],
+        task: Task,
+        corpus: Corpus | None = None,
         results: SearchResults | None = None,
-    ) -> Order:  # fmt: skip
+    ) -> Order:
         options, corpus = parse_options(f"The method {method}", METHODS[method], given), corpus or Corpus()
         if results and method != "awq":
             raise LoadstoneError(f"Search results are for the method awq, not {method}. Leave them out.")
         if corpus.is_given and (results or SAMPLES not in METHODS[method]):
             what = "Applying search results" if results else f"The method {method}"
             raise LoadstoneError(f"{what} needs no calibration text. Leave {corpus.name} out.")
-        job = context_for(self._models, name, options, task)
-        way = (
-            gguf_way(job, options.get("type"))
-            if method == "gguf"
-            else self._torch.way(job, method, options, corpus, results)
-        )
+        context = context_for(self._models, name, options, task)
+        if method == "gguf":
+            plan = plan_gguf_copy(context, options.get("type"))
+        else:
+            plan = self._torch.plan(context, method, options, corpus, results)
         request = {
-            "source": job.entry.name,
+            "source": context.entry.name,
             "source_stamp": fingerprint_of(self._models.catalog.get(name)),
             "method": method,
-            "settings": {**way.settings, **lent_options(job)},
-            "calibration": way.calibration,
+            "settings": {**plan.settings, **lent_options(context)},
+            "calibration": plan.calibration,
         }
-        return Order(job, way, request, self._made_before(job.settings.model_dirs[0], request))
+        return Order(context, plan, request, self._made_before(context.settings.model_dirs[0], request))
 
     def check_disk(self, *orders: Order) -> None:
-        if ways := [order.way for order in orders if not order.made]:
-            needed = sum(way.size for way in ways) + max(way.extra_bytes for way in ways)
-            check_disk(orders[0].job.settings.model_dirs[0], needed, "first --model-dir")
+        if plans := [order.plan for order in orders if not order.made]:
+            needed = sum(plan.size for plan in plans) + max(plan.extra_bytes for plan in plans)
+            check_disk(orders[0].context.settings.model_dirs[0], needed, "first --model-dir")
 
     def make(self, order: Order) -> Made:
         if order.made:
             return order.made
         self.check_disk(order)
-        started, home, catalog = time.monotonic(), order.job.settings.model_dirs[0], self._models.catalog
-        stem = safe_file_name(f"{order.job.entry.name.rpartition('/')[2].removesuffix('.gguf')}-{order.way.label}")
+        started, home, catalog = time.monotonic(), order.context.settings.model_dirs[0], self._models.catalog
+        stem = safe_file_name(f"{order.context.entry.name.rpartition('/')[2].removesuffix('.gguf')}-{order.plan.label}")
         with writing_to(home, "--model-dir"), staging(home, stem) as folder:
-            notes = order.way.make(folder)
+            notes = order.plan.make(folder)
             weights = [path for path in folder.iterdir() if path.suffix in (".gguf", ".safetensors")]
             record = {
-                "version": _VERSION, **order.request, "notes": notes,
-                "made": datetime.now().astimezone().isoformat(timespec="seconds"), "loadstone": __version__,
-                "seconds": round(time.monotonic() - started, 1), "size": sum(path.stat().st_size for path in weights),
-            }  # fmt: skip
+                "version": _VERSION,
+                **order.request,
+                "notes": notes,
+                "made": datetime.now().astimezone().isoformat(timespec="seconds"),
+                "loadstone": __version__,
+                "seconds": round(time.monotonic() - started, 1),
+                "size": sum(path.stat().st_size for path in weights),
+            }
             write_object(folder / RECORD_NAME, record)
             flush(folder)
-            order.job.task.raise_if_cancelled()
+            order.context.task.raise_if_cancelled()
             targets = (home / (stem if number == 1 else f"{stem}-{number}") for number in count(1))
             target = folder.rename(next(path for path in targets if not os.path.lexists(path)))
         return Made(next(entry for entry in catalog.scan() if _folder_of(entry) == target), record, is_new=True)

@@ -16,11 +16,11 @@ KEPT_TYPE = np.dtype(np.float16)  # its rounding adds about 1e-7 to a KL
 
 
 @dataclass(frozen=True)
-class Kept:
+class ReferenceLogprobs:
     """The reference's log-probabilities for one window, on disk, so that two models are never in memory at once."""
 
     path: Path
-    hidden_size: int
+    vocab_size: int
     is_being_written: bool
 
 
@@ -31,15 +31,18 @@ class Scores:
     agreements: list[bool]
 
 
-def score_window(tokens: list[int], skip: int, rows: FloatArray | None, kept: Kept | None, runtime: Runtime) -> Scores:
-    step, before = min(runtime.facts.step_tokens, _POSITIONS_AT_ONCE), 0 if rows is None else len(rows)
+def score_window(
+    tokens: list[int], skip: int, prompt_embeds: FloatArray | None, kept: ReferenceLogprobs | None, runtime: Runtime
+) -> Scores:
+    step = min(runtime.facts.step_tokens, _POSITIONS_AT_ONCE)
+    before = 0 if prompt_embeds is None else len(prompt_embeds)
     scores = Scores([], [], [])
     with ExitStack() as stack:
         stack.callback(runtime.truncate, 0, 0)
         file = kept and stack.enter_context(kept.path.open("wb" if kept.is_being_written else "rb"))
         for at in range(0, before, step):
-            assert rows is not None
-            runtime.run([Span(0, at, rows[at : at + step], 0)])
+            assert prompt_embeds is not None
+            runtime.run([Span(0, at, prompt_embeds[at : at + step], 0)])
         for at in range(0, len(tokens) - 1, step):
             end = min(at + step, len(tokens) - 1)
             wanted = max(0, end - max(at, skip))
@@ -54,14 +57,14 @@ def score_window(tokens: list[int], skip: int, rows: FloatArray | None, kept: Ke
                 with writing_to(kept.path.parents[1], "--disk-cache-dir"):
                     file.write(own.astype(KEPT_TYPE).data)
             elif kept and file:
-                stored = np.frombuffer(file.read(wanted * kept.hidden_size * KEPT_TYPE.itemsize), KEPT_TYPE)
-                _compare(own, stored.reshape(wanted, kept.hidden_size).astype(np.float32), scores)
+                stored = np.frombuffer(file.read(wanted * kept.vocab_size * KEPT_TYPE.itemsize), KEPT_TYPE)
+                _compare(own, stored.reshape(wanted, kept.vocab_size).astype(np.float32), scores)
     return scores
 
 
 def _compare(own: FloatArray, stored: FloatArray, scores: Scores) -> None:
-    width = min(own.shape[1], stored.shape[1])  # copies of one model pad their tables differently
-    own, reference = _normalized(own[:, :width]), _normalized(stored[:, :width])
+    vocab_size = min(own.shape[1], stored.shape[1])  # copies of one model pad their tables differently
+    own, reference = _normalized(own[:, :vocab_size]), _normalized(stored[:, :vocab_size])
     scores.divergences.extend((np.exp(reference) * (reference - own)).sum(axis=1).tolist())
     # Rounding may have tied the reference's two best.
     scores.agreements.extend((reference[np.arange(len(own)), own.argmax(axis=1)] == reference.max(axis=1)).tolist())

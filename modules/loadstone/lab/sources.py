@@ -30,25 +30,25 @@ def context_for(
     return models.planner.context(entry, loader, chosen, models.residents, task, replacing=False)
 
 
-def lent_options(job: LoadContext) -> dict[str, Any]:
-    """Those without which it would be another model."""
-    return {name: job.options[name] for name in _LENT if name in job.options}
+def lent_options(context: LoadContext) -> dict[str, Any]:
+    """The load options that decide which model this is, such as the base model of bare weights."""
+    return {name: context.options[name] for name in _LENT if name in context.options}
 
 
-def layerwise_config(job: LoadContext) -> TorchConfig:
-    """For work that needs room for one layer at a time. A CPU is fastest in float32."""
-    job.require("torch")
-    stored = job.entry.precision if job.entry.kind == "float" else None
-    place = budget_of(job, TORCH_PROGRAM, use_gpus=job.device != "cpu")[0].main
-    route = torch_plan(
-        job, WeightFormat(stored or "float16", "float32"), "", MemoryPlan(), Placement(place), [], scratch=False
+def layerwise_config(context: LoadContext) -> TorchConfig:
+    """A config for work that holds one layer in memory at a time. A CPU is fastest in float32."""
+    context.require("torch")
+    stored = context.entry.precision if context.entry.kind == "float" else None
+    place = budget_of(context, TORCH_PROGRAM, use_gpus=context.device != "cpu")[0].main
+    load_plan = torch_plan(
+        context, WeightFormat(stored or "float16", "float32"), "", MemoryPlan(), Placement(place), [], scratch=False
     )
-    assert isinstance(route.runtime_config, TorchConfig)
-    return route.runtime_config
+    assert isinstance(load_plan.runtime_config, TorchConfig)
+    return load_plan.runtime_config
 
 
-def already_quantized(job: LoadContext, other_cure: str = "") -> LoadstoneError:
+def already_quantized(context: LoadContext, other_cure: str = "") -> LoadstoneError:
     return LoadstoneError(
-        f"{job.entry.name} is quantized already ({job.entry.precision}), and rounding it again would add to its "
-        f"errors. Quantize the float model that it was made from{other_cure}."
+        f"{context.entry.name} is quantized already ({context.entry.precision}), and rounding it again would add to "
+        f"its errors. Quantize the float model that it was made from{other_cure}."
     )

@@ -33,6 +33,8 @@ _SEED_FOR_MEASURING = 2**32  # no calibration has it, so nothing is measured on 
 
 @dataclass(frozen=True)
 class Draw:
+    """Which calibration samples to draw from a corpus."""
+
     corpus: Corpus
     samples: int
     length: int
@@ -44,11 +46,13 @@ class Draw:
         return named | {"samples": self.samples, "length": self.length, "seed": self.seed}
 
 
-def plan_draw(job: LoadContext, corpus: Corpus, options: Mapping[str, Any]) -> Draw:
-    samples, length = (128, 512) if job.hardware.gpus and job.device != "cpu" else (32, 256)
-    longest = job.entry.context_length or 2**31
+def plan_draw(context: LoadContext, corpus: Corpus, options: Mapping[str, Any]) -> Draw:
+    samples, length = (128, 512) if context.hardware.gpus and context.device != "cpu" else (32, 256)
+    longest = context.entry.context_length or 2**31
     if (length := options.get("length", min(length, longest))) > longest:
-        raise LoadstoneError(f"{job.entry.name} was made for {longest:,} tokens. Lower length, which is {length:,}.")
+        raise LoadstoneError(
+            f"{context.entry.name} was made for {longest:,} tokens. Lower length, which is {length:,}."
+        )
     return Draw(corpus, options.get("samples", samples), length, options.get("seed", 0))
 
 
@@ -56,38 +60,38 @@ class Texts:
     def __init__(self, models: ModelManager, prompter: Prompter) -> None:
         self._models, self._prompter = models, prompter
 
-    def samples(self, job: LoadContext, draw: Draw) -> list[list[int]]:
-        documents = self._documents(job, draw.corpus, draw.samples * draw.length, draw.seed)
-        work = partial(_cut, tokenizer_source(job), documents, draw, job.settings.limits)
-        return run_job(work, "tokenizer", job.task)
+    def samples(self, context: LoadContext, draw: Draw) -> list[list[int]]:
+        documents = self._documents(context, draw.corpus, draw.samples * draw.length, draw.seed)
+        work = partial(_cut, tokenizer_source(context), documents, draw, context.settings.limits)
+        return run_job(work, "tokenizer", context.task)
 
-    def to_measure(self, model: str, corpus: Corpus, how: Windowing, task: Task) -> Text:
-        """`model` writes it, if none is given."""
+    def to_measure(self, model: str, corpus: Corpus, windowing: Windowing, task: Task) -> Text:
+        """The text to score models on. If the corpus is empty, `model` writes it."""
         documents, name = corpus.documents, corpus.name
         if not documents:
-            job = context_for(self._models, model, {}, task)
-            documents = self._documents(job, corpus, how.window * how.windows, _SEED_FOR_MEASURING)
-            name = name if corpus.data_set else f"text that {job.entry.name} wrote"
+            context = context_for(self._models, model, {}, task)
+            documents = self._documents(context, corpus, windowing.window * windowing.windows, _SEED_FOR_MEASURING)
+            name = name if corpus.data_set else f"text that {context.entry.name} wrote"
         parts = (one if isinstance(one, str) else "\n".join(turn.content for turn in one) for one in documents)
-        return Text(name, "\n\n".join(parts), how)
+        return Text(name, "\n\n".join(parts), windowing)
 
-    def _documents(self, job: LoadContext, corpus: Corpus, tokens: int, seed: int) -> tuple[Document, ...]:
+    def _documents(self, context: LoadContext, corpus: Corpus, tokens: int, seed: int) -> tuple[Document, ...]:
         if corpus.data_set:
             reading = partial(corpus.data_set.read, tokens * _CHARACTERS_TO_DRAW_FROM)
-            return tuple(run_job(reading, "data set", job.task, online=not corpus.data_set.copy))
-        return corpus.documents or tuple(self._written(job, tokens, seed))
+            return tuple(run_job(reading, "data set", context.task, online=not corpus.data_set.copy))
+        return corpus.documents or tuple(self._written(context, tokens, seed))
 
-    def _written(self, job: LoadContext, tokens: int, seed: int) -> list[str]:
-        """Kept, so that every copy of a model is made from, and measured on, the same text."""
-        entry, models = job.entry, self._models
-        path = job.settings.cache_dir / "own-text" / f"{source_identity(list(entry.files), tokens, seed)}.json"
+    def _written(self, context: LoadContext, tokens: int, seed: int) -> list[str]:
+        """The model's own text. It is cached, so that all its copies are made from, and measured on, the same."""
+        entry, models = context.entry, self._models
+        path = context.settings.cache_dir / "own-text" / f"{source_identity(list(entry.files), tokens, seed)}.json"
         with suppress(OSError, ValueError):
             return list(json.loads(path.read_bytes()))
-        context = min(AT_ONCE * 2 * LONGEST_PASSAGE, entry.context_length or 2**31)
-        options = {"device": job.device, "threads": job.threads, "context_length": context}
-        beside = context_for(models, entry.name, options, job.task)
-        with models.trial(models.planner.prepare(beside), job.task) as model:
-            passages = write_passages(model, self._prompter, tokens + LONGEST_PASSAGE // 4, seed, job.task)
+        length = min(AT_ONCE * 2 * LONGEST_PASSAGE, entry.context_length or 2**31)
+        options = {"device": context.device, "threads": context.threads, "context_length": length}
+        beside = context_for(models, entry.name, options, context.task)
+        with models.trial(models.planner.prepare(beside), context.task) as model:
+            passages = write_passages(model, self._prompter, tokens + LONGEST_PASSAGE // 4, seed, context.task)
         with suppress(OSError), written_aside(path) as aside:
             aside.write_text(json.dumps(passages), encoding="ascii")
         return passages
@@ -96,7 +100,7 @@ class Texts:
 def _cut(
     source: TokenizerSource, documents: Sequence[Document], draw: Draw, limits: Limits, report: Report
 ) -> list[list[int]]:
-    """Stretches from all over the text. None overlaps another."""
+    """Token samples from all over the text. None overlaps another."""
     report("Choosing the samples", None)
     tokenizer, chance = open_tokenizer(source), random.Random(draw.seed)
     with closing(TemplateSandbox(limits)) as sandbox:

@@ -11,11 +11,10 @@ from loadstone.errors import LoadstoneError, WorkerError
 from loadstone.formats.blocks import find_blocks
 from loadstone.formats.packed.bits import WIDTHS
 from loadstone.formats.weight_files import reads_in_place
-from loadstone.lab.companions import copy_companions
 from loadstone.lab.corpus import Corpus
 from loadstone.lab.options import SAMPLING
 from loadstone.lab.sources import already_quantized, context_for, layerwise_config
-from loadstone.lab.staging import Way
+from loadstone.lab.staging import CopyPlan, copy_companions
 from loadstone.lab.texts import Draw, Texts, plan_draw
 from loadstone.lab.workers import run_worker
 from loadstone.models.loaders.base import LoadContext
@@ -39,73 +38,76 @@ class TorchCopies:
     def __init__(self, models: ModelManager, texts: Texts) -> None:
         self._models, self._texts = models, texts
 
-    def way(
-        self, job: LoadContext, method: str, options: Mapping[str, Any], corpus: Corpus, results: SearchResults | None
-    ) -> Way:
-        if job.entry.kind in ("gguf", "rwkv"):
+    def plan(
+        self,
+        context: LoadContext,
+        method: str,
+        options: Mapping[str, Any],
+        corpus: Corpus,
+        results: SearchResults | None,
+    ) -> CopyPlan:
+        if context.entry.kind in ("gguf", "rwkv"):
             raise LoadstoneError(
-                f"{method} needs a transformers folder with float weights, which {job.entry.name} is not."
+                f"{method} needs a transformers folder with float weights, which {context.entry.name} is not."
             )
-        if job.entry.kind != "float":
-            raise already_quantized(job)
+        if context.entry.kind != "float":
+            raise already_quantized(context)
         if method in ("8bit", "4bit"):
-            return self._bitsandbytes(job, method, options)
+            return self._bitsandbytes(context, method, options)
         bits = options.get("bits", 4)
         if bits not in (allowed := WIDTHS if method == "gptq" else (4,)):
             raise LoadstoneError(f"The kernels for {method} take {' or '.join(map(str, allowed))} bits, not {bits}.")
         if results:
-            return self._from_results(job, options, results)
-        job.require("gptqmodel")
-        group_size, draw = _group_size(job, method, options.get("group_size")), plan_draw(job, corpus, options)
+            return self._from_results(context, options, results)
+        context.require("gptqmodel")
+        group_size, draw = _group_size(context, method, options.get("group_size")), plan_draw(context, corpus, options)
         settings = {"bits": bits, "group_size": group_size, "act_order": options.get("act_order") == "on"}
         settings["symmetric"] = options.get("symmetric", "on" if method == "gptq" else "off") == "on"
-        label = f"{method.upper()}-{bits}bit" + f"-g{group_size}" * (group_size > 0)
-        runtime_config, size = layerwise_config(job), _size(job, bits)
+        label = f"{method.upper()}-{bits}bit"
+        if group_size > 0:
+            label += f"-g{group_size}"
+        runtime_config, size = layerwise_config(context), _size(context, bits)
         # It keeps finished layers on disk, and computes in float32 on a CPU.
-        extra = 3 * size + job.entry.size * (not reads_in_place(runtime_config.entry_file, runtime_config.folder))
-        return Way(
-            label,
-            settings,
-            size,
-            extra,
-            partial(self._search, job, runtime_config, method, settings, draw),
-            draw.record,
-        )
+        extra = 3 * size
+        if not reads_in_place(runtime_config.entry_file, runtime_config.folder):
+            extra += context.entry.size
+        make = partial(self._search, context, runtime_config, method, settings, draw)
+        return CopyPlan(label, settings, size, extra, make, draw.record)
 
-    def _bitsandbytes(self, job: LoadContext, method: str, options: Mapping[str, Any]) -> Way:
+    def _bitsandbytes(self, context: LoadContext, method: str, options: Mapping[str, Any]) -> CopyPlan:
         loader = EIGHT_BIT if method == "8bit" else FOUR_BIT
-        own = context_for(self._models, job.entry.name, {**options, "context_length": 16}, job.task, loader)
+        own = context_for(self._models, context.entry.name, {**options, "context_length": 16}, context.task, loader)
         runtime_config = self._models.planner.prepare(own).runtime_config
         assert isinstance(runtime_config, TorchConfig)
         settings = {"quant_type": options.get("quant_type", "nf4"), "double_quant": options.get("double_quant") == "on"}
-        make = self._maker(job, runtime_config, "bitsandbytes_saving.quantize")
+        make = self._maker(context, runtime_config, "bitsandbytes_saving.quantize")
         if loader is EIGHT_BIT:
-            return Way("8bit", {}, _size(job, 8), 0, make)
-        return Way(settings["quant_type"].upper(), settings, _size(job, 4), 0, make)
+            return CopyPlan("8bit", {}, _size(context, 8), 0, make)
+        return CopyPlan(settings["quant_type"].upper(), settings, _size(context, 4), 0, make)
 
-    def _from_results(self, job: LoadContext, options: Mapping[str, Any], results: SearchResults) -> Way:
+    def _from_results(self, context: LoadContext, options: Mapping[str, Any], results: SearchResults) -> CopyPlan:
         if idle := [option.name for option in SAMPLING if option.name in options]:
             raise LoadstoneError(f"Applying search results takes no samples. Unset {', '.join(idle)}.")
         if options.get("symmetric") == "on":
             raise LoadstoneError("llm-awq's search is for weights with zero points. Unset symmetric.")
-        usual = _group_size(job, "awq", options.get("group_size"))  # the clips tell, if there are any
+        usual = _group_size(context, "awq", options.get("group_size"))  # the clips tell, if there are any
         settings = {"search_results": results.name, "digest": hashlib.sha256(results.data).hexdigest()[:16]}
         settings |= {"group_size": options["group_size"]} if "group_size" in options else {}
         arguments = results.name, results.data, usual, "group_size" in options
-        make = self._maker(job, layerwise_config(job), "awq_results.apply", *arguments)
-        return Way("AWQ-4bit", settings, _size(job, 4), 0, make)
+        make = self._maker(context, layerwise_config(context), "awq_results.apply", *arguments)
+        return CopyPlan("AWQ-4bit", settings, _size(context, 4), 0, make)
 
     def _search(
         self,
-        job: LoadContext,
+        context: LoadContext,
         runtime_config: TorchConfig,
         method: str,
         settings: Mapping[str, Any],
         draw: Draw,
         folder: Path,
     ) -> list[str]:
-        samples = self._texts.samples(job, draw)
-        make = self._maker(job, runtime_config, "gptqmodel_run.quantize", method, settings, samples)
+        samples = self._texts.samples(context, draw)
+        make = self._maker(context, runtime_config, "gptqmodel_run.quantize", method, settings, samples)
         try:
             return [*draw.corpus.notes, *make(folder)]
         except WorkerError as error:  # when one of its threads fails, it ends the process
@@ -113,12 +115,12 @@ class TorchCopies:
             raise LoadstoneError(f"GPTQModel could not quantize it ({why}). Try another method.") from None
 
     def _maker(
-        self, job: LoadContext, runtime_config: TorchConfig, function: str, *arguments: object
+        self, context: LoadContext, runtime_config: TorchConfig, function: str, *arguments: object
     ) -> Callable[[Path], list[str]]:
         def make(folder: Path) -> list[str]:
-            where = job.settings.model_dirs[0], "--model-dir"
+            where = context.settings.model_dirs[0], "--model-dir"
             notes: list[str] = run_worker(
-                self._models.warm_worker, job.task, where, function, runtime_config, *arguments, folder
+                self._models.warm_worker, context.task, where, function, runtime_config, *arguments, folder
             )
             copy_companions(runtime_config, folder)
             return notes
@@ -126,23 +128,25 @@ class TorchCopies:
         return make
 
 
-def _size(job: LoadContext, bits: int) -> int:
-    weights = float_weights(job.checkpoint, job.entry.precision or "float32")
-    return weights.outer + sum(float_weights(job.checkpoint, "float16").blocks) * (bits + 1) // 16
+def _size(context: LoadContext, bits: int) -> int:
+    weights = float_weights(context.checkpoint, context.entry.precision or "float32")
+    return weights.outer + sum(float_weights(context.checkpoint, "float16").blocks) * (bits + 1) // 16
 
 
-def _group_size(job: LoadContext, method: str, wanted: int | None) -> int:
-    checkpoint = job.checkpoint
+def _group_size(context: LoadContext, method: str, wanted: int | None) -> int:
+    checkpoint = context.checkpoint
     blocks = find_blocks({name: info.elements for name, info in checkpoint.plain.items()})
     shapes = [checkpoint.plain[name].shape for names in blocks.values() for name in names if name.endswith(".weight")]
-    widths = sorted({shape[not checkpoint.stores_linears_transposed] for shape in shapes if len(shape) == 2})
-    fitting = [size for size in _GROUP_SIZES[method] if not any(width % size for width in widths)]
-    fitting += [-1] * (method == "gptq")
+    in_features = sorted({shape[not checkpoint.stores_linears_transposed] for shape in shapes if len(shape) == 2})
+    fitting = [size for size in _GROUP_SIZES[method] if not any(length % size for length in in_features)]
+    if method == "gptq":
+        fitting.append(-1)  # no groups
     if fitting and wanted in (None, *fitting):
         return wanted or fitting[0]
     cure = f"Use {' or '.join(map(str, fitting[:2]))}." if fitting else "No size fits this model: use another method."
-    if odd := [width for width in widths if (wanted or 16) > 0 and width % (wanted or 16)]:
+    if odd := [length for length in in_features if (wanted or 16) > 0 and length % (wanted or 16)]:
         raise LoadstoneError(
-            f"Groups of {wanted or 16} do not divide the rows of {job.entry.name}, which are {odd[0]:,} long. {cure}"
+            f"Groups of {wanted or 16} do not divide the rows of {context.entry.name}, which are {odd[0]:,} long. "
+            f"{cure}"
         )
     raise LoadstoneError(f"The kernels for {method} do not take a group_size of {wanted}. {cure}")

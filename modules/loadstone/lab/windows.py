@@ -23,7 +23,7 @@ class Windowing:
 class Text:
     name: str
     content: str
-    how: Windowing
+    windowing: Windowing
 
 
 @dataclass(frozen=True)
@@ -34,20 +34,22 @@ class Windows:
 
 
 def windows_of(tokens: list[int], length: int, bos: int | None) -> list[list[int]]:
-    """From the start, end to end. As in llama-perplexity, a BOS takes each window's first place."""
+    """Split tokens into whole windows of `length`. As in llama-perplexity, a BOS takes each window's first place."""
     starts = range(0, len(tokens) - length + 1, length)
     return [[tokens[at] if bos is None else bos, *tokens[at + 1 : at + length]] for at in starts]
 
 
 def cut_text(source: TokenizerSource, text: Text, _: Report) -> Windows:
-    tokenizer, name, how = open_tokenizer(source), text.name, text.how
+    tokenizer, name, windowing = open_tokenizer(source), text.name, text.windowing
     tokens = tokenizer.encode(text.content)
-    if len(tokens) < how.window:
+    if len(tokens) < windowing.window:
         raise LoadstoneError(
-            f"{name} has {len(tokens):,} tokens, and one window takes {how.window:,}. "
+            f"{name} has {len(tokens):,} tokens, and one window takes {windowing.window:,}. "
             "Give more text, or a smaller window."
         )
-    windows = windows_of(tokens[: how.window * how.windows], how.window, tokenizer.facts.automatic_bos)
+    windows = windows_of(
+        tokens[: windowing.window * windowing.windows], windowing.window, tokenizer.facts.automatic_bos
+    )
     used = {token for window in windows for token in window}
     return Windows(windows, len(tokens), {token: tokenizer.piece(token) for token in used})
 

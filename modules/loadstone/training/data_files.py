@@ -11,8 +11,7 @@ from typing import Any
 from loadstone.errors import BadFileError
 from loadstone.files import decode_text, without_fence
 from loadstone.training.examples import Dataset, Example
-from loadstone.training.fields import usual_names
-from loadstone.training.records import RecordReader
+from loadstone.training.records import RecordReader, usual_names
 from loadstone.training.tables import looks_like_table, read_table
 from loadstone.units import format_names
 

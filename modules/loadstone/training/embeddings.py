@@ -29,28 +29,30 @@ _CHUNK = 8192
 
 @dataclass(frozen=True)
 class TableSource:
-    """Made in the web process, and opened in a job."""
+    """Where a model's embedding table is stored. A child process opens it."""
 
     model: str
     tokenizer: TokenizerSource
-    scaled: bool  # Gemma multiplies its embeddings by the root of their width
+    scaled: bool  # Gemma multiplies its embeddings by the root of hidden_size
     gguf_parts: tuple[Path, ...] = ()
     tensor: tuple[str, TensorInfo] | None = None
 
 
-def table_source(job: LoadContext) -> TableSource:
-    entry, scaled = job.entry, "gemma" in (job.entry.architecture or "").lower()
+def table_source(context: LoadContext) -> TableSource:
+    entry, scaled = context.entry, "gemma" in (context.entry.architecture or "").lower()
     if entry.kind == "gguf":
-        parts = entry.files if entry.format == "gguf" else (prepare_gguf(job),)
-        return TableSource(entry.name, tokenizer_source(job), scaled, parts)
-    tables = [item for item in job.checkpoint.plain.items() if _TABLE.search(item[0]) and len(item[1].shape) == 2]
+        parts = entry.files if entry.format == "gguf" else (prepare_gguf(context),)
+        return TableSource(entry.name, tokenizer_source(context), scaled, parts)
+    tables = [item for item in context.checkpoint.plain.items() if _TABLE.search(item[0]) and len(item[1].shape) == 2]
     if not tables:
         raise LoadError(f"{entry.name} keeps its embeddings under a name that is not known. Try a GGUF of it.")
-    return TableSource(entry.name, tokenizer_source(job), scaled, tensor=max(tables, key=lambda item: item[1].shape))
+    return TableSource(
+        entry.name, tokenizer_source(context), scaled, tensor=max(tables, key=lambda item: item[1].shape)
+    )
 
 
-class Table:
-    """Rows come as the model's first layer gets them, a few at a time: all of them as float32 can take gigabytes."""
+class EmbeddingTable:
+    """Embeds tokens as the model's first layer gets them, a few at a time: all of them in float32 take gigabytes."""
 
     def __init__(self, source: TableSource) -> None:
         self._kind: gguf.GGMLQuantizationType | None = None
@@ -59,13 +61,13 @@ class Table:
         else:
             self._stored, self._kind = _gguf_table(source)
         self._scale = 1.0
-        self.hidden_size = self.rows(np.arange(1)).shape[1]
+        self.hidden_size = self.embed(np.arange(1)).shape[1]
         self._scale = self.hidden_size**0.5 if source.scaled else 1.0
         tokenizer = open_tokenizer(source.tokenizer)
-        # Tables are padded past the vocabulary. Those rows have no spelling.
+        # Tables are padded past the vocabulary. Those ids have no piece.
         self.pieces = {token: piece for token in range(len(self._stored)) if (piece := tokenizer.piece(token))}
 
-    def rows(self, tokens: NDArray[np.intp]) -> FloatArray:
+    def embed(self, tokens: NDArray[np.intp]) -> FloatArray:
         stored = self._stored[tokens]
         values = stored if self._kind is None else gguf.dequantize(stored, self._kind)
         return np.asarray(values, np.float32) * np.float32(self._scale)

@@ -7,7 +7,7 @@ import numpy as np
 from loadstone.errors import LoadstoneError
 from loadstone.softprompts.soft_prompt import FloatArray, SoftPrompt
 from loadstone.tasks import Report
-from loadstone.training.embeddings import Table, TableSource, chunks
+from loadstone.training.embeddings import EmbeddingTable, TableSource, chunks
 
 _NEAREST = 5
 _FEWEST_SHARED = 100
@@ -28,14 +28,14 @@ class Inspection:
 
 def inspect(prompt: SoftPrompt, source: TableSource, report: Report) -> Inspection:
     report("Reading the model's embeddings", None)
-    table = Table(source)
+    table = EmbeddingTable(source)
     prompt.check_fits(source.model, table.hidden_size)
     directions, norms = _unit(prompt.prompt_embeds), []
     cosines, tokens = np.empty((len(directions), 0), np.float32), np.empty((len(directions), 0), np.intp)
     for chunk in chunks(np.fromiter(table.pieces, np.intp)):
-        rows = table.rows(chunk)
-        norms.append(np.linalg.norm(rows, axis=1))
-        cosines = np.hstack([cosines, directions @ _unit(rows).T])
+        embeds = table.embed(chunk)
+        norms.append(np.linalg.norm(embeds, axis=1))
+        cosines = np.hstack([cosines, directions @ _unit(embeds).T])
         tokens = np.hstack([tokens, np.broadcast_to(chunk, (len(directions), len(chunk)))])
         best = np.argsort(-cosines, axis=1, kind="stable")[:, :_NEAREST]
         cosines, tokens = np.take_along_axis(cosines, best, 1), np.take_along_axis(tokens, best, 1)
@@ -48,13 +48,12 @@ def inspect(prompt: SoftPrompt, source: TableSource, report: Report) -> Inspecti
     return Inspection(tuple(vectors), float(np.median(np.concatenate(norms))))
 
 
-def moved_rows(
+def move_prompt_embeds(
     prompt: SoftPrompt, origin: TableSource, destination: TableSource, report: Report
 ) -> tuple[FloatArray, int]:
-    """The rows under the linear map that best takes the tokens of one model to the same tokens of the other.
-    Also, how many tokens those are."""
+    """Map a soft prompt by the linear fit between two models' shared tokens. Also returns how many they share."""
     report("Reading both models' embeddings", None)
-    source, target = Table(origin), Table(destination)
+    source, target = EmbeddingTable(origin), EmbeddingTable(destination)
     prompt.check_fits(origin.model, source.hidden_size)
     there = {piece: token for token, piece in target.pieces.items()}
     pairs = np.array([(token, there[piece]) for token, piece in source.pieces.items() if piece in there], np.intp)
@@ -66,20 +65,20 @@ def moved_rows(
     inner, cross = np.zeros((source.hidden_size + 1,) * 2), np.zeros((source.hidden_size + 1, target.hidden_size))
     for done, chunk in enumerate(parts := list(chunks(pairs))):
         report("Matching the shared tokens", done / len(parts))
-        rows = _with_ones(source.rows(chunk[:, 0]))
-        inner += rows.T @ rows
-        cross += rows.T @ target.rows(chunk[:, 1])
+        embeds = _with_ones(source.embed(chunk[:, 0]))
+        inner += embeds.T @ embeds
+        cross += embeds.T @ target.embed(chunk[:, 1])
     inner[range(source.hidden_size), range(source.hidden_size)] += _RIDGE * inner.diagonal()[:-1].mean()
     moved = _with_ones(prompt.prompt_embeds) @ np.linalg.solve(inner, cross)
     return moved.astype(np.float32), len(pairs)
 
 
-def _with_ones(rows: FloatArray) -> FloatArray:
-    return np.hstack([rows, np.ones((len(rows), 1), np.float32)])
+def _with_ones(embeds: FloatArray) -> FloatArray:
+    return np.hstack([embeds, np.ones((len(embeds), 1), np.float32)])
 
 
-def _unit(rows: FloatArray) -> FloatArray:
-    unit: FloatArray = rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(1e-12)
+def _unit(embeds: FloatArray) -> FloatArray:
+    unit: FloatArray = embeds / np.linalg.norm(embeds, axis=1, keepdims=True).clip(1e-12)
     return unit
 
 

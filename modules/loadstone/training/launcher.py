@@ -38,10 +38,16 @@ class Training:
         self._settings, self._models, self._library, self._jobs = settings, models, library, jobs
 
     def start(
-        self, name: str, model: str, data: Dataset | None, system_prompt: str, given: Mapping[str, object], *,
+        self,
+        name: str,
+        model: str,
+        data: Dataset | None,
+        system_prompt: str,
+        given: Mapping[str, object],
+        *,
         in_background: bool = False,
-    ) -> tuple[Run, Task]:  # fmt: skip
-        """With a system prompt, `data` holds only questions, and may be left out."""
+    ) -> tuple[Run, Task]:
+        """Queue a new run. With a system prompt, `data` holds only questions, and may be left out."""
         system_prompt, options = system_prompt.strip(), parse_options(given)
         if data is None and not system_prompt:
             raise LoadstoneError("There is nothing to learn from. Give examples, a text or a system prompt.")
@@ -135,7 +141,7 @@ class Training:
         options = TrainingOptions(**run.options)
         task.report("Planning")
         self._models.free_unused(task)
-        job = self._models.context_beside(run.model, {"device": options.device, "threads": options.threads}, task)
-        load_plan = plan_training(job, options.precision, job.loader)
+        context = self._models.context_beside(run.model, {"device": options.device, "threads": options.threads}, task)
+        load_plan = plan_training(context, options.precision, context.loader)
         trained, held_out = self.runs.examples(run, "trained"), self.runs.examples(run, "held-out")
         return Plan(load_plan, options, trained, held_out, run.system_prompt, start)

@@ -19,6 +19,8 @@ class State:
 
 @dataclass(frozen=True)
 class Plan:
+    """Everything that the training process needs for one run."""
+
     load_plan: TrainingLoadPlan
     options: TrainingOptions
     trained: tuple[Example, ...]
@@ -26,12 +28,14 @@ class Plan:
     system_prompt: str = ""  # if given, the examples are questions, and the model's replies under it are learnt
     start: FloatArray | None = None
     resumed: State | None = None
-    best: tuple[float, FloatArray] | None = None  # the lowest held-out loss before it was resumed, and that step's rows
+    best: tuple[float, FloatArray] | None = None  # the lowest held-out loss so far, and that step's prompt_embeds
     in_background: bool = False  # it leaves the CPU to whatever else wants it
 
 
 @dataclass(frozen=True)
 class Begun:
+    """Sent once, before the first step."""
+
     device: str
     notes: tuple[str, ...]
     learning_rate: float

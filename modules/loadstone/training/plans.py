@@ -51,9 +51,9 @@ class TrainingLoadPlan:
     spare_memory: int  # beside the weights
 
 
-def check_trainable(job: LoadContext, precision: str) -> None:
-    entry = job.entry
-    job.require("torch")
+def _check_trainable(context: LoadContext, precision: str) -> None:
+    entry = context.entry
+    context.require("torch")
     if entry.kind == "rwkv":
         raise LoadError(
             f"{entry.name} runs on the rwkv package, which has no backward pass. Train on its transformers version: "
@@ -61,99 +61,112 @@ def check_trainable(job: LoadContext, precision: str) -> None:
         )
     if entry.kind == "gguf" and len(entry.files) > 1:
         raise LoadError("transformers cannot read a split GGUF. Join it with `llama-gguf-split --merge`.")
-    if precision not in ("auto", *(possible := _possible(job))):
+    if precision not in ("auto", *(possible := _possible(context))):
         raise LoadError(
             f"{entry.name} cannot be held as {precision}. Set precision to auto or {' or '.join(possible)}."
         )
 
 
-def plan_training(job: LoadContext, precision: str, chat_loader: str) -> TrainingLoadPlan:
-    check_trainable(job, precision)
-    entry, gpu = job.entry, job.hardware.gpus[0] if job.hardware.gpus and job.device != "cpu" else None
-    budget = make_budget(job.hardware, {}, 0, use_gpus=gpu is not None)
+def plan_training(context: LoadContext, precision: str, chat_loader: str) -> TrainingLoadPlan:
+    _check_trainable(context, precision)
+    entry = context.entry
+    gpu = context.hardware.gpus[0] if context.hardware.gpus and context.device != "cpu" else None
+    budget = make_budget(context.hardware, {}, 0, use_gpus=gpu is not None)
     free = budget.rooms[budget.main]
     # A backward pass needs all of the model on one device, wherever the chat has it.
-    job = replace(job, options={k: v for k, v in job.options.items() if all(k != one.name for one in PLACEMENT)})
-    ways = [precision] if precision != "auto" else _best_first(job, gpu is not None, chat_loader)
+    placement = {option.name for option in PLACEMENT}
+    context = replace(context, options={k: v for k, v in context.options.items() if k not in placement})
+    candidates = [precision] if precision != "auto" else _best_first(context, gpu is not None, chat_loader)
     # A quarter more than the weights is left for the backward pass, unless nothing smaller remains.
-    way = next((way for way in ways if _size(job, way) * 5 // 4 <= free), ways[-1])
-    if _size(job, way) > free:
+    weight_format = next((one for one in candidates if _size(context, one) * 5 // 4 <= free), candidates[-1])
+    size = _size(context, weight_format)
+    if size > free:
         raise LoadError(
-            f"Training needs {format_bytes(_size(job, way))} for the weights of {entry.name} as {way}, and "
+            f"Training needs {format_bytes(size)} for the weights of {entry.name} as {weight_format}, and "
             f"{format_bytes(max(free, 0))} is free{f' on the {gpu.name}' if gpu else ''}. Unload the chat's model"
             f"{', or set device to cpu' if gpu else ''}, or choose a smaller one."
         )
-    notes = (f"The model is held as {way}, because {ways[0]} does not fit in memory.",) if way != ways[0] else ()
+    notes: tuple[str, ...] = ()
+    if weight_format != candidates[0]:
+        notes = (f"The model is held as {weight_format}, because {candidates[0]} does not fit in memory.",)
+    runtime_config: TorchConfig | GgufWeights
     if entry.kind == "gguf":
-        runtime_config: TorchConfig | GgufWeights = _gguf_weights(job, DTYPES[way], gpu.name if gpu else None)
-        summary = f"PyTorch, {entry.precision} unpacked to {DTYPES[way]} by transformers' GGUF reader"
+        runtime_config = _gguf_weights(context, DTYPES[weight_format], gpu.name if gpu else None)
+        summary = f"PyTorch, {entry.precision} unpacked to {DTYPES[weight_format]} by transformers' GGUF reader"
     else:
-        load_plan = _torch_plan(job, way)
+        load_plan = _torch_plan(context, weight_format)
         assert isinstance(load_plan.runtime_config, TorchConfig)
         runtime_config, summary = load_plan.runtime_config, load_plan.summary
     return TrainingLoadPlan(
-        runtime_config, tokenizer_source(job), prepare_adapter(job, runtime_config), summary, notes, job.threads,
-        entry.context_length or 2**20, entry.end_tokens, free - _size(job, way),
-    )  # fmt: skip
+        runtime_config,
+        tokenizer_source(context),
+        prepare_adapter(context, runtime_config),
+        summary,
+        notes,
+        context.threads,
+        entry.context_length or 2**20,
+        entry.end_tokens,
+        free - size,
+    )
 
 
-def _possible(job: LoadContext) -> tuple[str, ...]:
-    kind = job.entry.kind
+def _possible(context: LoadContext) -> tuple[str, ...]:
+    kind = context.entry.kind
     if kind in ("8bit", "4bit"):
         return (kind,)
     return "fp32", "bf16", "fp16", *(("packed",) if kind in PACKED else ("8bit", "4bit") if kind == "float" else ())
 
 
-def _best_first(job: LoadContext, on_gpu: bool, chat_loader: str) -> list[str]:
-    possible = _possible(job)
+def _best_first(context: LoadContext, on_gpu: bool, chat_loader: str) -> list[str]:
+    possible = _possible(context)
     if chat_loader in ("8bit", "4bit") and chat_loader in possible:
         return [chat_loader]  # so that it learns the model that it will be used with
     # A CPU is several times faster in float32. On a GPU, only weights that are stored so gain from it.
-    wide = not on_gpu or job.entry.precision == "float32"
-    order = (*(("fp32",) if wide else ()), _half(job) if on_gpu else "bf16", "packed", "4bit")
-    return [way for way in order if way in possible] or list(possible)
+    wide = not on_gpu or context.entry.precision == "float32"
+    order = (*(("fp32",) if wide else ()), _half(context) if on_gpu else "bf16", "packed", "4bit")
+    return [weight_format for weight_format in order if weight_format in possible] or list(possible)
 
 
-def _half(job: LoadContext) -> str:
+def _half(context: LoadContext) -> str:
     """float16 is finer and runs on every card, but only a model that was saved in it is known not to overflow it."""
-    config = job.entry.checkpoint.config if job.entry.checkpoint else {}
+    config = context.entry.checkpoint.config if context.entry.checkpoint else {}
     stated = config.get("dtype") or config.get("torch_dtype")
-    return "fp16" if (job.entry.precision if job.entry.kind == "float" else stated) == "float16" else "bf16"
+    return "fp16" if (context.entry.precision if context.entry.kind == "float" else stated) == "float16" else "bf16"
 
 
-def _size(job: LoadContext, way: str) -> int:
-    if way in DTYPES:
-        return (job.entry.parameters or 0) * TYPE_BYTES[DTYPES[way]]
-    if way == "packed":  # two codes in a byte, or one, with scales and zero points
-        return (job.entry.parameters or 0) * (5 if job.checkpoint.bits <= 4 else 9) // 8 + _table_bytes(job)
-    return (job.entry.parameters or 0) * int(way[0]) // 8 + _table_bytes(job)
+def _size(context: LoadContext, weight_format: str) -> int:
+    if weight_format in DTYPES:
+        return (context.entry.parameters or 0) * TYPE_BYTES[DTYPES[weight_format]]
+    if weight_format == "packed":  # two codes in a byte, or one, with scales and zero points
+        return (context.entry.parameters or 0) * (5 if context.checkpoint.bits <= 4 else 9) // 8 + _table_bytes(context)
+    return (context.entry.parameters or 0) * int(weight_format[0]) // 8 + _table_bytes(context)
 
 
-def _table_bytes(job: LoadContext) -> int:
+def _table_bytes(context: LoadContext) -> int:
     """The embeddings and the head stay floats."""
-    return 4 * max(info.elements for info in job.checkpoint.plain.values())
+    return 4 * max(info.elements for info in context.checkpoint.plain.values())
 
 
-def _torch_plan(job: LoadContext, way: str) -> LoadPlan:
-    if way in DTYPES:
-        return plan_torch(job, WeightFormat(DTYPES[way], DTYPES[way]))
-    if way == "packed":
-        label = f"{job.entry.precision} unpacked a layer at a time"
+def _torch_plan(context: LoadContext, weight_format: str) -> LoadPlan:
+    if weight_format in DTYPES:
+        return plan_torch(context, WeightFormat(DTYPES[weight_format], DTYPES[weight_format]))
+    if weight_format == "packed":
+        label = f"{context.entry.precision} unpacked a layer at a time"
         return plan_torch(
-            job,
-            WeightFormat(DTYPES[_half(job)], "float32", label, 5 if job.checkpoint.bits <= 4 else 9),
+            context,
+            WeightFormat(DTYPES[_half(context)], "float32", label, 5 if context.checkpoint.bits <= 4 else 9),
             unpack_on_use=True,
         )
-    return plan_bitsandbytes(job, int(way[0]))
+    return plan_bitsandbytes(context, int(weight_format[0]))
 
 
-def _gguf_weights(job: LoadContext, dtype: str, gpu: str | None) -> GgufWeights:
-    job.require("ggml")
-    path = prepare_gguf(job)
-    job.task.report("Trying the model on llama.cpp")
-    runtime_config = LlamaCppConfig(path, job.tokenizer, 128, job.threads, 0, "CPU", copy_weights=False)
-    tokens, logits = run_job(partial(_probe, runtime_config), "llama.cpp", job.task)
-    return GgufWeights(path, dtype, "float32" if gpu else dtype, job.device, gpu, tokens, logits)
+def _gguf_weights(context: LoadContext, dtype: str, gpu: str | None) -> GgufWeights:
+    context.require("ggml")
+    path = prepare_gguf(context)
+    context.task.report("Trying the model on llama.cpp")
+    runtime_config = LlamaCppConfig(path, context.tokenizer, 128, context.threads, 0, "CPU", copy_weights=False)
+    tokens, logits = run_job(partial(_probe, runtime_config), "llama.cpp", context.task)
+    return GgufWeights(path, dtype, "float32" if gpu else dtype, context.device, gpu, tokens, logits)
 
 
 def _probe(runtime_config: LlamaCppConfig, _: Report) -> tuple[list[int], FloatArray]:

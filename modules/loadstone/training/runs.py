@@ -32,7 +32,7 @@ Part = Literal["trained", "held-out", "answered"]  # the last is the held-out ex
 
 @dataclass
 class Run:
-    """The thread that trains writes it. Others only read."""
+    """A training run's settings and history. Its fields are stored by name. Only the thread that trains writes it."""
 
     name: str
     model: str
@@ -43,7 +43,7 @@ class Run:
     id: str = field(default_factory=lambda: f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}")
     state: Literal["unfinished", "done", "failed"] = "unfinished"
     error: str = ""
-    route: str = ""
+    route: str = ""  # the load plan's summary, and the device
     notes: list[str] = field(default_factory=list)
     learning_rate: float = 0
     prompt_tokens: int = 0
@@ -85,17 +85,17 @@ class RunStore:
         self._known: dict[Path, tuple[int, Run | None]] = {}
 
     def all(self) -> list[Run]:
-        """Newest first."""
+        """Every stored run, newest first."""
         known = {}
         for path in sorted(self._folder.glob(f"*/{_FILE}"), reverse=True):
             with suppress(FileNotFoundError):
-                stamp, last = path.stat().st_mtime_ns, self._known.get(path)
-                known[path] = last if last and last[0] == stamp else (stamp, _read_or_warn(path))
+                modified, last = path.stat().st_mtime_ns, self._known.get(path)
+                known[path] = last if last and last[0] == modified else (modified, _read_or_warn(path))
         self._known = known
         return [run for _, run in known.values() if run]
 
     def get(self, wanted: str) -> Run:
-        """By its id, or the newest of that name. The caller has a copy of its own."""
+        """A fresh copy of the run with that id, or of the newest with that name."""
         for run in self.all():
             if wanted in (run.id, run.name, run.saved_as):
                 return _read(self._folder / run.id / _FILE)
@@ -105,7 +105,7 @@ class RunStore:
         return dict(load_file(self._folder / run.id / _FILE))
 
     def save(self, run: Run, arrays: dict[str, FloatArray]) -> None:
-        """One file, so that the history and the vectors are always of the same step."""
+        """Write the run and its arrays as one file, so that the history and the vectors are always of the same step."""
         stored = {name: value for name, value in asdict(run).items() if name != "held_out_count"}
         with self._writing(), written_aside(self._folder / run.id / _FILE) as aside:
             aside.write_bytes(save(arrays, {"version": str(_VERSION), "run": json.dumps(stored)}))
@@ -126,7 +126,7 @@ class RunStore:
             self._remove(self._folder / run.id)
 
     def clear_abandoned(self) -> None:
-        """A run that was killed before its first step leaves examples that nothing lists."""
+        """Remove the examples of runs that were killed before their first step, which nothing lists."""
         for folder in self._folder.glob("[0-9]*-*-*/"):
             with suppress(OSError, LoadstoneError):
                 if not (folder / _FILE).exists() and time.time() - folder.stat().st_mtime > _STARTING_SECONDS:

@@ -1,4 +1,4 @@
-"""From examples to tokens, spelt as the chat spells them, with the loss on the replies alone."""
+"""Tokenizes examples with the chat's own template, with the loss on the replies alone."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -21,39 +21,44 @@ class Sample:
     teacher: tuple[Any, Any] | None = None  # for each of them, the likeliest tokens and their log-probabilities
 
 
-class Speller:
-    def __init__(self, sandbox: TemplateSandbox, facts: TokenizerInfo, encode: Callable[[str], Sequence[int]]) -> None:
-        self._sandbox, self._facts, self._encode = sandbox, facts, encode
-        closing = closing_token(sandbox, facts)
-        if facts.chat_template is not None and closing is None:
-            closing = min(facts.end_tokens, default=None)
+class SampleEncoder:
+    def __init__(
+        self, sandbox: TemplateSandbox, tokenizer: TokenizerInfo, encode: Callable[[str], Sequence[int]]
+    ) -> None:
+        self._sandbox, self._tokenizer, self._encode = sandbox, tokenizer, encode
+        closing = closing_token(sandbox, tokenizer)
+        if tokenizer.chat_template is not None and closing is None:
+            closing = min(tokenizer.end_tokens, default=None)
         self._closing = () if closing is None else (closing,)
 
     def prompt(self, turns: Sequence[Message]) -> tuple[int, ...]:
-        return tuple(self._encode(render_chat(self._sandbox, self._facts, turns)))
+        return tuple(self._encode(render_chat(self._sandbox, self._tokenizer, turns)))
 
     def samples(self, examples: Sequence[Example], longest: int) -> tuple[list[Sample], list[str]]:
-        """The samples, and a note if any example had to be cut to `longest` tokens."""
-        samples, cut = [], []
+        """The samples, and a note if any example was truncated to `longest` tokens."""
+        samples, truncated = [], []
         for example in examples:
             try:
-                whole = self._spell(example, longest)
+                whole = self._tokenize(example, longest)
             except TemplateError as error:
                 raise TemplateError(f"{error} It was given {example.where}.") from None
-            cut += [example.where] if any(len(sample.tokens) > longest for sample in whole) else []
+            if any(len(sample.tokens) > longest for sample in whole):
+                truncated.append(example.where)
             samples += [Sample(s.tokens[:longest], tuple(at for at in s.scored if at < longest)) for s in whole]
         if not (samples := [sample for sample in samples if sample.scored]):
             raise LoadstoneError(
-                f"No reply starts within the first {longest:,} tokens of {format_names(cut, 3)}. Raise max_length, "
-                "or shorten the examples."
-                if cut
+                f"No reply starts within the first {longest:,} tokens of {format_names(truncated, 3)}. "
+                "Raise max_length, or shorten the examples."
+                if truncated
                 else "The examples are too short to learn from: each is a single token."
             )
-        return samples, [f"Only the first {longest:,} tokens are used of {format_names(cut)} (max_length)."] * bool(cut)
+        if truncated:
+            return samples, [f"Only the first {longest:,} tokens are used of {format_names(truncated)} (max_length)."]
+        return samples, []
 
-    def _spell(self, example: Example, longest: int) -> list[Sample]:
+    def _tokenize(self, example: Example, longest: int) -> list[Sample]:
         if example.text:
-            tokens = tuple(self._encode(as_plain_text(self._facts, example.text)))
+            tokens = tuple(self._encode(as_plain_text(self._tokenizer, example.text)))
             return [Sample(tokens, tuple(range(1, len(tokens))))]
         samples: list[Sample] = []
         for index, turn in enumerate(example.turns):
@@ -68,11 +73,13 @@ class Speller:
         return samples
 
     def _reply(self, before: Sequence[Message], reply: str, ends: bool) -> Sample:
-        prompt, reply = render_chat(self._sandbox, self._facts, before), as_plain_text(self._facts, reply)
-        if self._facts.chat_template is None:
-            reply = f" {reply}{plain_stops(self._facts)[0] * ends}"
-        elif self._facts.adds_first_space and not prompt[-1:].isspace():
+        prompt, reply = render_chat(self._sandbox, self._tokenizer, before), as_plain_text(self._tokenizer, reply)
+        if self._tokenizer.chat_template is None:
+            reply = f" {reply}{plain_stops(self._tokenizer)[0]}" if ends else f" {reply}"
+        elif self._tokenizer.adds_first_space and not prompt[-1:].isspace():
             reply = f" {reply}"  # which the chat takes off again
-        tokens = (*self._encode(prompt + reply), *self._closing * ends)
+        tokens = tuple(self._encode(prompt + reply))
+        if ends:
+            tokens += self._closing
         first = len(shared_start([tokens, self._encode(prompt)]))
         return Sample(tokens, tuple(range(max(1, first), len(tokens))))

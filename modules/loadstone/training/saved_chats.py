@@ -20,13 +20,13 @@ def read_chats(store: ChatStore, wanted: Sequence[str]) -> Dataset:
             raise NotFoundError(
                 f"There is no chat titled '{name}'. The newest are {format_names([c.title for c in chats])}."
             )
-    examples, cut = [], []
+    examples, truncated = [], []
     for chat in (chat for chat in chats if not wanted or {chat.id, chat.title} & {*wanted}):
         messages, where = store.thread(chat.id), f"the chat “{chat.title}”"
         replies = [at for at, message in enumerate(messages) if message.role == "assistant"]
         end = next((at for at in replies if messages[at].status != "done" or not messages[at].for_model.strip()), None)
         kept = messages if end is None else messages[:end]
-        cut += [] if end is None else [where]
+        truncated += [] if end is None else [where]
         while kept and kept[-1].role == "user":
             kept = kept[:-1]
         if any(message.role == "user" for message in kept):  # more than a character's greeting
@@ -34,5 +34,9 @@ def read_chats(store: ChatStore, wanted: Sequence[str]) -> Dataset:
             examples.append(Example(where, turns, unfinished=kept[-1].details.get("reason") == "length"))
     if not examples:
         raise LoadstoneError("There is no saved chat with a finished reply in it. Chat first, or give a file.")
-    notes = (f"From a stopped or failed reply on, messages are left out of {format_names(cut)}.",) if cut else ()
+    notes = (
+        (f"From a stopped or failed reply on, messages are left out of {format_names(truncated)}.",)
+        if truncated
+        else ()
+    )
     return Dataset("saved chats", "chat messages", tuple(examples), notes)

@@ -1,4 +1,4 @@
-"""One stretch of a run, as the web process or the command sees it: it keeps every step that the trainer sends."""
+"""Starts a run's training process, records each step that it sends, and saves the best as a soft prompt."""
 
 import math
 import time
@@ -29,12 +29,15 @@ class Session:
         self._began = self._saved = time.monotonic()
 
     def follow(self, plan: Plan, limits: Limits, warm_worker: WarmWorker, task: Task) -> None:
-        """A stop ends the trainer at once, and loses only the step that it was in."""
+        """Train until the run ends. Cancelling `task` ends the trainer at once, and loses only the current step."""
         run, started, earlier_best = self._run, time.monotonic(), self._run.best
         child = warm_worker.child(partial(_serve, plan, limits), "training", {}, task)
         try:
             while isinstance(update := child.wait(task), Begun | Stepped):
-                self._begin(update, plan) if isinstance(update, Begun) else self._record(update, task)
+                if isinstance(update, Begun):
+                    self._begin(update, plan)
+                else:
+                    self._record(update, task)
             if not (run.best and run.best[0]):
                 raise DivergedError(
                     "No step did better on the held-out examples than the start, so nothing is saved. Start again with "
@@ -93,15 +96,21 @@ class Session:
         run = self._run
         settings = {name: value for name, value in run.options.items() if name not in ("author", "description")}
         provenance = {
-            "made_by": f"Loadstone {__version__}", "date": time.strftime("%Y-%m-%d"), "run": run.id,
-            "method": run.method, "data": run.source, "route": run.route,
-            "options": settings | {"learning_rate": run.learning_rate}, "step": step,
-            "held_out_loss": loss, "held_out_loss_without": run.loss_without,
-        }  # fmt: skip
-        about = run.options.get("description") or (
-            f"Distilled from a system prompt of {run.prompt_tokens} tokens." if run.system_prompt else
-            f"Trained on {run.source}."
-        )  # fmt: skip
+            "made_by": f"Loadstone {__version__}",
+            "date": time.strftime("%Y-%m-%d"),
+            "run": run.id,
+            "method": run.method,
+            "data": run.source,
+            "route": run.route,
+            "options": settings | {"learning_rate": run.learning_rate},
+            "step": step,
+            "held_out_loss": loss,
+            "held_out_loss_without": run.loss_without,
+        }
+        about = f"Trained on {run.source}."
+        if run.system_prompt:
+            about = f"Distilled from a system prompt of {run.prompt_tokens} tokens."
+        about = run.options.get("description") or about
         with suppress(LoadstoneError):
             if has_soft_prompt_of(self._library, run):
                 self._library.remove(run.saved_as)  # this run's own earlier step
@@ -112,7 +121,7 @@ class Session:
 
 
 def has_soft_prompt_of(library: SoftPromptLibrary, run: Run) -> bool:
-    """What the run saved may have been removed since, and another may have taken its name."""
+    """Whether the library still has what the run saved. It may have been removed, and its name reused."""
     try:
         return bool(run.saved_as) and library.get(run.saved_as).provenance.get("run") == run.id
     except LoadstoneError:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from loadstone.errors import BadFileError
-from loadstone.training.fields import PROMPTS, REPLIES, usual_name, usual_names
+from loadstone.training.records import PROMPTS, REPLIES, usual_name, usual_names
 from loadstone.units import format_names
 
 _SEPARATORS = ",;\t|"

@@ -1,4 +1,4 @@
-"""Tries rows on a running model, through the engine, so that it works on every runtime."""
+"""Tries a soft prompt on a running model, through the engine, so that it works on every runtime."""
 
 import queue
 from collections.abc import Callable, Sequence
@@ -15,12 +15,12 @@ from loadstone.softprompts.soft_prompt import FloatArray
 from loadstone.tasks import Task
 from loadstone.training.examples import Example
 from loadstone.training.options import TrainingOptions
-from loadstone.training.samples import Speller
+from loadstone.training.samples import SampleEncoder
 
 
 @dataclass(frozen=True)
 class Losses:
-    """Summed over the same tokens, in nats."""
+    """The loss without a soft prompt and with it, summed over the same tokens, in nats."""
 
     without: float
     with_rows: float
@@ -37,15 +37,21 @@ class Trials:
         self._model, self._prompter, self._task = model, prompter, task
 
     def reply(
-        self, text: str, rows: FloatArray | None, seed: int, most_tokens: int, *, chat: bool = True,
+        self,
+        text: str,
+        prompt_embeds: FloatArray | None,
+        seed: int,
+        most_tokens: int,
+        *,
+        chat: bool = True,
         on_text: Callable[[str], None] = lambda _: None,
-    ) -> tuple[str, bool]:  # fmt: skip
-        """As a new chat would answer, or with `chat` off, go on. Also, whether it came to its end."""
+    ) -> tuple[str, bool]:
+        """A new chat's reply to `text`, or with `chat` off its completion, and whether the model ended it."""
         model, written = self._model, ""
         asked = GenerationRequest(
             messages=[Message("user", text)] if chat else None,
             text=text,
-            soft_prompt=rows,
+            soft_prompt=prompt_embeds,
             sampling={**chat_sampling(model), "seed": seed},
             max_tokens=most_tokens,
         )
@@ -58,18 +64,17 @@ class Trials:
         end = self._run(request, on_delta)
         return written, end.reason == "stop"
 
-    def losses(self, examples: Sequence[Example], rows: FloatArray | None) -> Losses:
+    def losses(self, examples: Sequence[Example], prompt_embeds: FloatArray | None) -> Losses:
         model = self._model
-        room = model.runtime.context_length - (0 if rows is None else len(rows))
-        speller = Speller(self._prompter.sandbox, model.tokenizer, model.encode)
-        samples, notes = speller.samples(examples, min(room, TrainingOptions.max_length))
+        longest = model.runtime.context_length - (0 if prompt_embeds is None else len(prompt_embeds))
+        encoder = SampleEncoder(self._prompter.sandbox, model.tokenizer, model.encode)
+        samples, notes = encoder.samples(examples, min(longest, TrainingOptions.max_length))
         totals = [0.0, 0.0]
         for done, sample in enumerate(samples):
             self._task.report(f"Measuring the loss on {model.name}", done / len(samples))
             request = Request((sample.tokens,), max_tokens=0, logprobs=0, echo=True)
-            for index, one in enumerate(
-                (request, request if rows is None else replace(request, prompt=(rows, sample.tokens)))
-            ):
+            prompted = request if prompt_embeds is None else replace(request, prompt=(prompt_embeds, sample.tokens))
+            for index, one in enumerate((request, prompted)):
                 deltas: list[Delta] = []
                 self._run(one, deltas.append)
                 totals[index] -= sum(deltas[0].scores[at].logprob or 0 for at in sample.scored)

@@ -18,7 +18,7 @@ from loadstone.tasks import Task
 from loadstone.training.data_files import bundled_questions
 from loadstone.training.embeddings import TableSource, table_source
 from loadstone.training.examples import Dataset, Example
-from loadstone.training.geometry import Inspection, inspect, moved_rows
+from loadstone.training.geometry import Inspection, inspect, move_prompt_embeds
 from loadstone.training.runs import RunStore
 from loadstone.training.trials import Losses, Trials
 from loadstone.units import format_number
@@ -31,7 +31,7 @@ _LEAST_EFFECT = 0.02  # nats a token. A share of less would be noise
 
 @dataclass
 class Comparison:
-    """Filled in as it is made, so that it can be watched."""
+    """Replies and losses without a soft prompt and with it. It is filled in as it is made, so it can be watched."""
 
     question: str
     seed: int
@@ -43,6 +43,8 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Move:
+    """A soft prompt that was moved to another model, and how much of its effect survived."""
+
     name: str
     shared_tokens: int
     before: Losses  # of the same replies, on each model
@@ -85,16 +87,16 @@ class Workbench:
         elif not result.question:
             raise LoadstoneError(f"{_why_nothing_is_held_out(prompt)} Give a message to try it on, or a data file.")
         with self._models.borrow(model_name, task) as model:
-            rows, trials = self._prompter.prompt_embeds(model, (part,)), Trials(model, self._prompter, task)
+            prompt_embeds, trials = self._prompter.prompt_embeds(model, (part,)), Trials(model, self._prompter, task)
             result.notes += self._prompter.warnings(model, (part,))
-            for index, own in enumerate((None, rows) if result.question else ()):
+            for index, own in enumerate((None, prompt_embeds) if result.question else ()):
                 task.report(f"Writing {'with' if index else 'without'} it")
                 show = partial(result.replies.__setitem__, index)
                 chat = model.tokenizer.chat_template is not None or prompt.provenance.get("method", "text") != "text"
                 text, ended = trials.reply(result.question, own, result.seed, _COMPARED_TOKENS, chat=chat, on_text=show)
                 show(text + ("" if ended else "…"))
             if data:
-                result.measured_on, result.losses = measured_on, trials.losses(data.examples, rows)
+                result.measured_on, result.losses = measured_on, trials.losses(data.examples, prompt_embeds)
                 result.notes += [*data.notes, *result.losses.notes]
             else:
                 result.notes.append(f"{_why_nothing_is_held_out(prompt)} Give a file to measure the loss on.")
@@ -107,7 +109,7 @@ class Workbench:
         new_name = self._library.check_free(
             new_name or f"{name}-{destination.rpartition('/')[2].removesuffix('.gguf')}"
         )
-        rows, shared = run_job(partial(moved_rows, prompt, sources[0], sources[1]), "move", task)
+        prompt_embeds, shared = run_job(partial(move_prompt_embeds, prompt, sources[0], sources[1]), "move", task)
         with self._models.borrow(origin, task) as model:
             trials, examples = Trials(model, self._prompter, task), []
             own = self._prompter.prompt_embeds(model, (Part(name),))
@@ -118,14 +120,19 @@ class Workbench:
                 examples.append(Example(question.where, (*question.turns, Message("assistant", text)), "", not ended))
             before = trials.losses(examples, own)
         with self._models.borrow(destination, task) as model:
-            move = Move(new_name, shared, before, Trials(model, self._prompter, task).losses(examples, rows))
+            move = Move(new_name, shared, before, Trials(model, self._prompter, task).losses(examples, prompt_embeds))
         provenance = {
-            "made_by": f"Loadstone {__version__}", "date": time.strftime("%Y-%m-%d"), "method": "moved",
-            "from": name, "from_model": origin, "from_run": prompt.provenance.get("run"), "shared_tokens": shared,
+            "made_by": f"Loadstone {__version__}",
+            "date": time.strftime("%Y-%m-%d"),
+            "method": "moved",
+            "from": name,
+            "from_model": origin,
+            "from_run": prompt.provenance.get("run"),
+            "shared_tokens": shared,
             "effect_survived": move.survived,
-        }  # fmt: skip
+        }
         about = f"{name}, moved from {origin}, as a starting point for training."
-        moved = SoftPrompt(new_name, rows, new_name, prompt.author, about, (destination,), provenance)
+        moved = SoftPrompt(new_name, prompt_embeds, new_name, prompt.author, about, (destination,), provenance)
         return replace(move, name=self._library.add(moved))
 
     def own_model(self, prompt: SoftPrompt) -> str | None:

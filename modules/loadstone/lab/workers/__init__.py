@@ -17,10 +17,10 @@ from loadstone.tasks import Task
 _ENVIRONMENT = KERNEL_ENVIRONMENT | {"GPTQMODEL_DISABLE_PACK_EXT": "1"}
 
 
-def run_worker(spare: WarmWorker, task: Task, where: tuple[Path, str], function: str, *arguments: object) -> Any:
+def run_worker(warm_worker: WarmWorker, task: Task, where: tuple[Path, str], function: str, *arguments: object) -> Any:
     """Calls "module.function" with the arguments and a `Report`. `where` is the folder that it fills, and its flag."""
     task.report("Starting PyTorch")
-    child = spare.child(partial(_call, where, function, arguments), "lab", _ENVIRONMENT, task)
+    child = warm_worker.child(partial(_call, where, function, arguments), "lab", _ENVIRONMENT, task)
     try:
         return child.wait(task)
     finally:

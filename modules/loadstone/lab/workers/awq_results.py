@@ -15,13 +15,12 @@ from loadstone.errors import BadFileError
 from loadstone.formats.packed.layer import Grid, Layout, PackedLayer
 from loadstone.formats.packed.standard import standard_codes, standard_grid
 from loadstone.formats.weights import WeightReader
-from loadstone.lab.eta import with_time_left
 from loadstone.lab.workers.shards import half_type, write_config, write_shards
 from loadstone.runtimes.configs import TorchConfig
 from loadstone.runtimes.torch.loading import Builder
 from loadstone.runtimes.torch.modules import ModuleIndex, linear_shape, parameter_blocks
 from loadstone.runtimes.torch.packed import stored_tensor
-from loadstone.tasks import Report
+from loadstone.tasks import Report, with_time_left
 
 _Step = Callable[[torch.Tensor], torch.Tensor]
 _Tensors = Iterator[tuple[str, torch.Tensor]]
@@ -31,7 +30,7 @@ _TOP = 15  # the largest code
 def apply(
     runtime_config: TorchConfig, name: str, data: bytes, group_size: int, is_wanted: bool, folder: Path, report: Report
 ) -> list[str]:
-    """`group_size` gives way to that of the file's clips, unless it `is_wanted`."""
+    """Write the AWQ copy, and return notes. The clips' own group size overrides `group_size`, unless it `is_wanted`."""
     torch.set_num_threads(runtime_config.threads)
     dtype, skeleton = half_type(runtime_config.dtype), Builder(runtime_config, torch.float32).skeleton()
     changes = _Changes(name, data, skeleton)
@@ -43,12 +42,12 @@ def apply(
     linears = {path: linear_shape(module) for path, module in skeleton.named_modules() if linear_shape(module)}
     inside = {path: shape for path, shape in linears.items() if shape and path.startswith(blocks)}
     packed = {path for path, (outputs, inputs) in inside.items() if outputs % 32 == inputs % group_size == 0}
-    paced, checkpoint = with_time_left(report, "Scaling and packing it"), runtime_config.checkpoint
+    progress, checkpoint = with_time_left(report, "Scaling and packing it"), runtime_config.checkpoint
 
     def tensors() -> _Tensors:
         reader, stored_paths = WeightReader(checkpoint.tensors), {}
         for done, stored in enumerate(plain := checkpoint.plain):
-            paced("", done / len(plain))
+            progress("", done / len(plain))
             stored_path, _, part = stored.rpartition(".")
             path, tensor = changes.index.find(stored_path) or "", stored_tensor(reader, stored, torch.float32)
             stored_paths[path] = stored_path
@@ -71,11 +70,13 @@ def apply(
     settings = {"quant_method": "awq", "bits": 4, "group_size": group_size, "zero_point": True, "version": "gemm"}
     write_config(checkpoint.config, dtype, settings | {"modules_to_not_convert": floats or None}, folder)
     notes = [f"{name} was applied, with groups of {group_size}."]
-    return notes + [f"{len(floats)} of its matrices fit no kernel, and stay floats."] * bool(floats)
+    if floats:
+        notes.append(f"{len(floats)} of its matrices fit no kernel, and stay floats.")
+    return notes
 
 
 def adds_one(norm: Any) -> bool:
-    """Whether it multiplies by 1 + weight, as Gemma's do."""
+    """Whether a norm multiplies by 1 + weight, as Gemma's do."""
     zeroed = copy.deepcopy(norm).to_empty(device="cpu").float().requires_grad_(False)
     for parameter in zeroed.parameters():
         parameter.zero_()
@@ -154,7 +155,7 @@ def _block_of(path: str, blocks: tuple[str, ...]) -> str:
 
 
 def _packed(path: str, weight: torch.Tensor, group_size: int) -> _Tensors:
-    """On llm-awq's grid, which runs from each group's least weight to its greatest."""
+    """Round and pack a matrix on llm-awq's grid, which runs from each group's least weight to its greatest."""
     groups = weight.unflatten(1, (-1, group_size))
     lowest, highest = groups.aminmax(dim=2, keepdim=True)
     scales = (highest - lowest).clamp(min=1e-5) / _TOP

@@ -15,7 +15,7 @@ _CLIPS = [1 - step / 20 for step in range(10)]
 
 
 def follow_search(model: Any) -> dict[str, list[Any]]:
-    """The lists fill as it goes, in llm-awq's form."""
+    """Hook into the search. Returns lists of scales and clips in llm-awq's form, which fill as it runs."""
     found: dict[str, list[Any]] = {"scale": [], "clip": []}
     processor = awq_processor.AWQProcessor
     scale, clip, pack = awq_processor.apply_scale, awq_processor.apply_clip, processor.pack_module
@@ -56,9 +56,10 @@ def best_clip(processor: Any, weight: torch.Tensor, inputs: torch.Tensor) -> tor
     is the group's rounding error and H the second moments of its inputs.
     """
     size = processor.qcfg.group_size
-    rows = inputs.reshape(-1, inputs.shape[-1])
-    rows = rows[:: max(1, len(rows) // 512)].to(weight.device).float().unflatten(1, (-1, size)).transpose(0, 1)
-    moments, groups = rows.mT @ rows, weight.unflatten(1, (-1, size))
+    activations = inputs.reshape(-1, inputs.shape[-1])
+    activations = activations[:: max(1, len(activations) // 512)].to(weight.device).float()
+    activations = activations.unflatten(1, (-1, size)).transpose(0, 1)
+    moments, groups = activations.mT @ activations, weight.unflatten(1, (-1, size))
     largest, errors = groups.abs().amax(2, keepdim=True), []
     for share in _CLIPS:
         clipped = groups.clamp(-largest * share, largest * share).flatten(1)

@@ -16,9 +16,8 @@ from loadstone.errors import LoadError, LoadstoneError
 from loadstone.formats.gguf_vocabulary import GgufVocabulary, from_definition
 from loadstone.formats.mapping.rules import UnmappableError
 from loadstone.formats.repack import Repack
-from loadstone.lab.eta import with_time_left
 from loadstone.runtimes.llama_cpp.tokenizer import read_tokenizer
-from loadstone.tasks import Report
+from loadstone.tasks import Report, with_time_left
 
 # llama.cpp does not read a tokenizer's rule for cutting words. It has a list of rules, which are tried here in turn.
 _SPLITTERS = (
@@ -37,18 +36,19 @@ _RANDOM_SAMPLES, _PIECES_IN_EACH = 200, 12
 def write_standalone(
     repack: Repack, tokenizer: TokenizerFiles, end_tokens: frozenset[int], target: Path, report: Report
 ) -> list[str]:
-    """Returns notes."""
+    """Write the weights, vocabulary and chat template as one GGUF. Returns notes for the user."""
     report("Trying its tokenizer on llama.cpp", None)
     original = HuggingFaceTokenizer(tokenizer)
-    facts, rows = original.facts, next(r.shape[0] for r in repack.mapping.rules if r.target == "token_embd.weight")
+    facts = original.facts
+    vocab_size = next(rule.shape[0] for rule in repack.mapping.rules if rule.target == "token_embd.weight")
     values: dict[str, int | bool | str] = {"ggml.add_bos_token": facts.automatic_bos is not None}
     values |= {"ggml.add_space_prefix": facts.adds_first_space, "ggml.add_eos_token": False}
     values |= {} if facts.automatic_bos is None else {"ggml.bos_token_id": facts.automatic_bos}
     values |= {"chat_template": facts.chat_template} if facts.chat_template else {}
-    more_ends = sorted(token for token in end_tokens - facts.end_tokens if token < rows)
+    more_ends = sorted(token for token in end_tokens - facts.end_tokens if token < vocab_size)
     values |= dict(zip(("ggml.eot_token_id", "ggml.eom_token_id"), reversed(more_ends), strict=False))
     try:
-        vocabulary = from_definition(original.definition(), rows, facts.named_tokens, values)
+        vocabulary = from_definition(original.definition(), vocab_size, facts.named_tokens, values)
         vocabulary, notes = _with_its_splitter(vocabulary, original, target)
         replace(repack, add_vocabulary=vocabulary.add_to).write(target, with_time_left(report, "Writing it as GGUF"))
     except UnmappableError as why:
@@ -57,13 +57,13 @@ def write_standalone(
 
 
 def round_to(kind: str, source: Path, target: Path, threads: int, report: Report) -> None:
-    paced, said = with_time_left(report, f"Rounding it to {kind}"), list[str]()
+    progress, said = with_time_left(report, f"Rounding it to {kind}"), list[str]()
 
     @llama.llama_log_callback
     def listen(_: int, line: bytes, __: object) -> None:
         said.append(text := line.decode(errors="replace").strip())
         if match := re.match(r"\[\s*(\d+)/\s*(\d+)]", text):
-            paced("", (int(match[1]) - 1) / int(match[2]))
+            progress("", (int(match[1]) - 1) / int(match[2]))
 
     llama.llama_log_set(listen, None)
     settings = llama.llama_model_quantize_default_params()
@@ -99,7 +99,7 @@ def _with_its_splitter(
 
 
 def _random_samples(original: HuggingFaceTokenizer) -> list[str]:
-    """Of its own pieces, which bring out the differences that matter for this vocabulary."""
+    """Test texts made of the tokenizer's own pieces, which bring out the differences that matter for it."""
     draw, control = random.Random(0), set(original.facts.control_tokens.values())
     tokens = [token for token in range(original.size) if token not in control]
     texts = (b"".join(map(original.piece, draw.choices(tokens, k=_PIECES_IN_EACH))) for _ in range(_RANDOM_SAMPLES))

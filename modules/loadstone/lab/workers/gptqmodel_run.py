@@ -15,21 +15,23 @@ from safetensors import safe_open
 from loadstone.errors import LoadstoneError
 from loadstone.files import read_object, write_object
 from loadstone.formats.weight_files import reads_in_place
-from loadstone.lab.companions import copy_companions
-from loadstone.lab.eta import with_time_left
-from loadstone.lab.staging import beside
+from loadstone.lab.staging import beside, copy_companions
 from loadstone.lab.workers.awq_search import RESULTS_NAME, follow_search
 from loadstone.lab.workers.shards import half_type, write_config, write_shards
 from loadstone.process.oom import explaining_oom
 from loadstone.runtimes.configs import TorchConfig
 from loadstone.runtimes.torch.loading import Builder, choose_device
-from loadstone.tasks import Report
+from loadstone.tasks import Report, with_time_left
 
 
 def quantize(
-    runtime_config: TorchConfig, method: str, settings: Mapping[str, Any], samples: list[list[int]], folder: Path,
+    runtime_config: TorchConfig,
+    method: str,
+    settings: Mapping[str, Any],
+    samples: list[list[int]],
+    folder: Path,
     report: Report,
-) -> list[str]:  # fmt: skip
+) -> list[str]:
     torch.set_num_threads(runtime_config.threads)
     device, device_name, notes = choose_device(runtime_config, runtime_config.placement.main)
     (work := beside(folder, "gptqmodel")).mkdir()
@@ -41,10 +43,14 @@ def quantize(
     names = {name for name, _ in Builder(runtime_config, torch.float32).skeleton().named_parameters()}
     is_lazy = names <= runtime_config.checkpoint.tensors.keys()
     config = (gptqmodel.GPTQConfig if method == "gptq" else gptqmodel.AWQConfig)(
-        bits=settings["bits"], group_size=settings["group_size"], desc_act=settings["act_order"],
-        sym=settings["symmetric"], device=str(device), offload_to_disk=is_lazy,
+        bits=settings["bits"],
+        group_size=settings["group_size"],
+        desc_act=settings["act_order"],
+        sym=settings["symmetric"],
+        device=str(device),
+        offload_to_disk=is_lazy,
         offload_to_disk_path=str(work / "offload"),
-    )  # fmt: skip
+    )
     dtype = getattr(torch, runtime_config.cpu_dtype if device.type == "cpu" else runtime_config.dtype)
     try:
         with explaining_oom():
@@ -52,12 +58,12 @@ def quantize(
                 str(source), config, dtype=dtype, trust_remote_code=runtime_config.trust_remote_code
             )
             layers = model.model.config.get_text_config().num_hidden_layers
-            paced = with_time_left(report, f"Quantizing it on the {device_name}")
-            paced("", 0)
+            progress = with_time_left(report, f"Quantizing it on the {device_name}")
+            progress("", 0)
 
             def tell(layer_idx: int, submodule_finalized: bool) -> None:
                 if not submodule_finalized:
-                    paced("", min(1, (layer_idx + 1) / layers))
+                    progress("", min(1, (layer_idx + 1) / layers))
 
             model.layer_callback = tell
             found = follow_search(model.model) if method == "awq" else None
@@ -74,10 +80,12 @@ def quantize(
     _keep(work / "saved", half_type(runtime_config.dtype), folder)
     if found:
         torch.save(found, folder / RESULTS_NAME)
-    return [*notes, *[f"Its search's scales and clips are in {RESULTS_NAME}."] * bool(found)]
+    if found:
+        return [*notes, f"Its search's scales and clips are in {RESULTS_NAME}."]
+    return [*notes]
 
 
-def _plain_folder(runtime_config: TorchConfig, spare: Path) -> Path:
+def _plain_folder(runtime_config: TorchConfig, scratch: Path) -> Path:
     """GPTQModel takes one folder with standard names. It would also run any kernels that the config names."""
     config = runtime_config.checkpoint.config
     with suppress(ValueError, FileNotFoundError):
@@ -91,9 +99,9 @@ def _plain_folder(runtime_config: TorchConfig, spare: Path) -> Path:
     builder = Builder(runtime_config, getattr(torch, runtime_config.dtype))
     model, unused = builder.build("cpu", builder.state())
     builder.notes_on(unused)
-    model.save_pretrained(spare)
-    copy_companions(runtime_config, spare)
-    return spare
+    model.save_pretrained(scratch)
+    copy_companions(runtime_config, scratch)
+    return scratch
 
 
 def _keep(saved: Path, dtype: torch.dtype, folder: Path) -> None:

@@ -31,18 +31,16 @@ class _AtTheHeadError(Exception):
 
 class LayerWalk:
     def __init__(self, runtime_config: TorchConfig, device: torch.device, scratch: Path, report: Report) -> None:
-        self._device, self._dtype = (
-            device,
-            getattr(torch, runtime_config.cpu_dtype if device.type == "cpu" else runtime_config.dtype),
-        )
+        self._device = device
+        self._dtype = getattr(torch, runtime_config.cpu_dtype if device.type == "cpu" else runtime_config.dtype)
         # bitsandbytes' weights cannot move once they are on a GPU.
         self._home = device if runtime_config.checkpoint.bitsandbytes else torch.device("cpu")
         self._extents: Mapping[str, Mapping[str, Extent]] = {}
         if runtime_config.checkpoint.method:
             self.model, _ = load_model(runtime_config, self._home, self._dtype, report)
         else:
-            hollow = load_on_meta(Builder(runtime_config, getattr(torch, runtime_config.dtype)), scratch, report)
-            self.model, self._extents = hollow.model, hollow.blocks
+            on_meta = load_on_meta(Builder(runtime_config, getattr(torch, runtime_config.dtype)), scratch, report)
+            self.model, self._extents = on_meta.model, on_meta.blocks
             for name, parameter in self.model.named_parameters():
                 if parameter.is_floating_point() and not any(name in own for own in self._extents.values()):
                     parameter.data = parameter.data.to(self._dtype)

@@ -10,7 +10,6 @@ import torch
 from transformers import DynamicCache
 
 from loadstone.errors import LoadstoneError
-from loadstone.lab.eta import with_time_left
 from loadstone.lab.layers import OUTLIER_FACTOR, Export, Layer
 from loadstone.lab.staging import beside
 from loadstone.lab.workers.layer_walk import LayerWalk
@@ -18,7 +17,7 @@ from loadstone.runtimes.configs import TorchConfig
 from loadstone.runtimes.torch.loading import choose_device
 from loadstone.runtimes.torch.modules import cache_argument, linear_shape
 from loadstone.runtimes.torch.pool import can_pool
-from loadstone.tasks import Report
+from loadstone.tasks import Report, with_time_left
 
 _ALL, _EXTREMES = ("max", "min", "mean", "absmax", "absmean"), ("max", "min", "absmax")
 _LARGEST_HALF = torch.finfo(torch.float16).max
@@ -29,10 +28,10 @@ class _Channels:
         self.found: dict[str, torch.Tensor] = {}
         self._calls = 0
 
-    def add(self, rows: torch.Tensor) -> None:
-        """[positions, ...]. A mean is that of the calls' means."""
-        rows, old = rows.float(), self.found
-        new = {"max": rows.amax(0), "min": rows.amin(0), "mean": rows.mean(0), "absmean": rows.abs().mean(0)}
+    def add(self, activations: torch.Tensor) -> None:
+        """Take in activations of shape [positions, ...]. Each call counts equally in a mean."""
+        values, old = activations.float(), self.found
+        new = {"max": values.amax(0), "min": values.amin(0), "mean": values.mean(0), "absmean": values.abs().mean(0)}
         self._calls += 1
         if old:
             new["max"], new["min"] = new["max"].maximum(old["max"]), new["min"].minimum(old["min"])
@@ -51,7 +50,7 @@ def collect(
     folder: Path,
     report: Report,
 ) -> tuple[list[Layer], list[int], list[str]]:
-    """Each layer's summary, the samples' first positions, and notes."""
+    """Write the statistics to `folder`. Returns each layer's summary, the samples' first positions, and notes."""
     torch.set_num_threads(runtime_config.threads)
     device, device_name, device_notes = choose_device(runtime_config, runtime_config.placement.main)
     (scratch := beside(folder, "weights")).mkdir()
@@ -78,10 +77,10 @@ def collect(
     largest = torch.stack([one.found["absmax"].max().cpu() for kind in files.values() for one in kind.values()]).max()
     if not largest.isfinite():
         raise LoadstoneError("Its activations overflow in this float type. Set device to cpu, which uses float32.")
-    notes += [f"Activations reach {largest:,.0f}, and the files' float16 ends at 65,504."] * bool(
-        largest > _LARGEST_HALF
-    )
-    notes += ["It keeps no keys or values, so there are no scales for a cache."] * (not keys)
+    if largest > _LARGEST_HALF:
+        notes.append(f"Activations reach {largest:,.0f}, and the files' float16 ends at 65,504.")
+    if not keys:
+        notes.append("It keeps no keys or values, so there are no scales for a cache.")
     for name, observed in files.items():
         kept = _EXTREMES if name in ("key", "value") else _ALL
         table = {what: {path: _half(one.found[what]) for path, one in observed.items()} for what in kept}

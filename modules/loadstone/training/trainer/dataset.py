@@ -16,7 +16,7 @@ from loadstone.runtimes.opening import open_tokenizer
 from loadstone.tasks import Report
 from loadstone.training.examples import Example
 from loadstone.training.messages import Plan
-from loadstone.training.samples import Sample, Speller
+from loadstone.training.samples import Sample, SampleEncoder
 from loadstone.training.trainer.network import Network
 
 _SHOWN, _SHOWN_TOKENS, _OPENING_TOKENS = 2, 32, 10
@@ -31,19 +31,22 @@ class TrainingSet:
 
 
 class Teacher:
-    def __init__(self, plan: Plan, network: Network, sandbox: TemplateSandbox, row_count: int) -> None:
-        self._plan, self._network, self._row_count = plan, network, row_count
+    """Makes a run's samples, and the trial replies that are shown while it trains."""
+
+    def __init__(self, plan: Plan, network: Network, sandbox: TemplateSandbox, num_virtual_tokens: int) -> None:
+        self._plan, self._network, self._num_virtual_tokens = plan, network, num_virtual_tokens
         self.tokenizer = open_tokenizer(plan.load_plan.tokenizer)
         facts = self.tokenizer.facts
-        self.speller = Speller(sandbox, facts, self.tokenizer.encode)
+        self.encoder = SampleEncoder(sandbox, facts, self.tokenizer.encode)
         self._ends = plan.load_plan.end_tokens | facts.end_tokens | end_tokens(sandbox, facts)
-        self._room = plan.load_plan.context_length - row_count
-        if self._room < 2:
+        self._token_budget = plan.load_plan.context_length - num_virtual_tokens
+        if self._token_budget < 2:
             raise LoadstoneError(
-                f"{row_count} vectors fill the model's context of {plan.load_plan.context_length} tokens. Use fewer."
+                f"{num_virtual_tokens} vectors fill the model's context of {plan.load_plan.context_length} tokens. "
+                "Use fewer."
             )
         self._shown = [self._opening(example) for example in plan.held_out[:_SHOWN]]
-        self._shown = [shown for shown in self._shown if len(shown[1]) + _SHOWN_TOKENS <= self._room]
+        self._shown = [shown for shown in self._shown if len(shown[1]) + _SHOWN_TOKENS <= self._token_budget]
 
     @property
     def questions(self) -> tuple[str, ...]:
@@ -54,35 +57,35 @@ class Teacher:
         if plan.system_prompt:
             return self._distilled(report)
         report("Reading the examples", None)
-        longest = min(plan.options.max_length, self._room)
-        (trained, cut), (held_out, also_cut) = (self.speller.samples(x, longest) for x in (plan.trained, plan.held_out))
-        return TrainingSet(trained, held_out, plan.held_out, (*cut, *also_cut))
+        longest = min(plan.options.max_length, self._token_budget)
+        trained, notes = self.encoder.samples(plan.trained, longest)
+        held_out, held_out_notes = self.encoder.samples(plan.held_out, longest)
+        return TrainingSet(trained, held_out, plan.held_out, (*notes, *held_out_notes))
 
-    def replies(self, rows: torch.Tensor) -> tuple[str, ...]:
+    def replies(self, prompt_embeds: torch.Tensor) -> tuple[str, ...]:
         prompts = [tokens for _, tokens in self._shown]
-        written = self._network.write(rows, prompts, [Sampling(0)] * len(prompts), _SHOWN_TOKENS, self._ends)
+        written = self._network.write(prompt_embeds, prompts, [Sampling(0)] * len(prompts), _SHOWN_TOKENS, self._ends)
         texts = (self._text(reply.tokens, chat=not self._plan.held_out[0].text) for reply in written)
         return tuple(text + ("" if ended else "…") for text, ended in texts)
 
     def own_words(self, count: int) -> Sequence[int]:
-        """What is to be learnt, spelt as a system prompt. It harms the model's knowledge less than a random start."""
+        """Tokens to start from: the data, as a system prompt. They harm the model's knowledge less than random ones."""
         plan, examples = self._plan, self._plan.trained[:count]
         if examples[0].text:
             return self.tokenizer.encode(as_plain_text(self.tokenizer.facts, " ".join(e.text for e in examples)))
         text = plan.system_prompt or " ".join(example.turns[-1].content for example in examples)
-        return self.speller.prompt([Message("system", text), Message("user", "Hello")])
+        return self.encoder.prompt([Message("system", text), Message("user", "Hello")])
 
     def _distilled(self, report: Report) -> TrainingSet:
         plan, options = self._plan, self._plan.options
         questions = [*plan.held_out, *plan.trained]
         prompts = [
-            self.speller.prompt([Message("system", plan.system_prompt), *question.turns]) for question in questions
+            self.encoder.prompt([Message("system", plan.system_prompt), *question.turns]) for question in questions
         ]
-        plain = [self.speller.prompt(question.turns) for question in questions]
+        plain = [self.encoder.prompt(question.turns) for question in questions]
         for question, full, own in zip(questions, prompts, plain, strict=True):
-            if (
-                needed := max(len(full), self._row_count + len(own)) + options.reply_length
-            ) > plan.load_plan.context_length:
+            needed = max(len(full), self._num_virtual_tokens + len(own)) + options.reply_length
+            if needed > plan.load_plan.context_length:
                 raise LoadstoneError(
                     f"The system prompt, the question in {question.where} and a reply take {needed:,} tokens, and the "
                     f"model's context holds {plan.load_plan.context_length:,}. Shorten them, or lower reply_length."
@@ -90,9 +93,13 @@ class Teacher:
         # From the model's own distribution: tamer replies are more alike, and teach less about new ones.
         samplings = [Sampling(seed=options.seed + index) for index in range(len(prompts))]
         written = self._network.write(
-            self._network.embed([]), prompts, samplings, options.reply_length, self._ends,
+            self._network.embed([]),
+            prompts,
+            samplings,
+            options.reply_length,
+            self._ends,
             lambda fraction: report("Asking the model, under the whole system prompt", fraction),
-        )  # fmt: skip
+        )
         samples, examples = [], []
         for question, prompt, reply in zip(questions, plain, written, strict=True):
             scored = tuple(range(len(prompt), len(prompt) + len(reply.tokens)))
@@ -112,7 +119,7 @@ class Teacher:
         first = next(
             (at for at, turn in enumerate(example.turns) if turn.role == "assistant" and at), len(example.turns)
         )
-        return example.turns[first - 1].content, self.speller.prompt(example.turns[:first])
+        return example.turns[first - 1].content, self.encoder.prompt(example.turns[:first])
 
     def _text(self, tokens: Sequence[int], chat: bool) -> tuple[str, bool]:
         """A reply as the chat would show it, and whether it came to its end."""

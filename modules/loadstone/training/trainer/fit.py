@@ -1,19 +1,21 @@
-"""One step of training, and its loss. The model stays frozen, and the rows stay in float32."""
+"""One step of training: its loss and its optimizer. The model stays frozen, and the soft prompt stays in float32."""
 
 import math
 from collections.abc import Sequence
 
 import torch
+from torch.nn.functional import normalize
 
 from loadstone.errors import DivergedError, LoadstoneError
 from loadstone.training.messages import State
 from loadstone.training.samples import Sample
 from loadstone.training.trainer.network import Network
-from loadstone.training.trainer.optimizer import whitened_step
 
 # Both are shares of the embeddings' root mean square, which differs a hundredfold between models.
 _RATE, _LARGEST_GROWTH = 0.1, 1000
 _FLOAT16_SCALES = (1024, 16, 0.25)  # small gradients vanish unless the loss is scaled up, and large ones overflow
+_MOMENTUM = 0.8
+_REMEMBERED_ROWS = 512
 
 
 class Fit:
@@ -21,12 +23,10 @@ class Fit:
         self._network, self.steps = network, resumed.step if resumed else 0
         self._usual = _root_mean_square(network.embed(network.common_tokens))
         self.rate = rate or float(f"{_RATE * self._usual:.2g}")
-        self.prompt_embeds = (torch.tensor(resumed.prompt_embeds) if resumed else start).to(
-            network.device, torch.float32
-        )
-        self._memory = (
-            torch.tensor(resumed.memory).to(network.device) if resumed else torch.zeros_like(self.prompt_embeds)
-        )
+        start = torch.tensor(resumed.prompt_embeds) if resumed else start
+        self.prompt_embeds = start.to(network.device, torch.float32)
+        memory = torch.tensor(resumed.memory) if resumed else torch.zeros_like(self.prompt_embeds)
+        self._memory = memory.to(network.device)
 
     def step(self, batch: Sequence[Sample], rate_share: float) -> float:
         for scale in _FLOAT16_SCALES if self._network.dtype == torch.float16 else (1,):
@@ -51,25 +51,40 @@ class Fit:
         return State(self.steps, self.prompt_embeds.cpu().numpy(), self._memory.cpu().numpy())
 
     def _gradient(self, batch: Sequence[Sample], scale: float) -> tuple[float, torch.Tensor]:
-        """It adds up over as many passes as the batch needs."""
-        rows, count, total = (
-            self.prompt_embeds.detach().requires_grad_(),
-            sum(len(sample.scored) for sample in batch),
-            0.0,
-        )
-        for samples, logits in self._network.passes(rows, batch):
+        """The batch's mean loss, and its gradient, accumulated over as many passes as the batch needs."""
+        prompt_embeds = self.prompt_embeds.detach().requires_grad_()
+        count, total = sum(len(sample.scored) for sample in batch), 0.0
+        for samples, logits in self._network.passes(prompt_embeds, batch):
             loss = summed_loss(samples, logits) / count
             if not loss.requires_grad:
                 raise LoadstoneError("No gradient comes back through this model. Set precision to fp32 or bf16.")
             (loss * scale).backward()
             total += loss.item()
-        return total, rows.grad
+        return total, prompt_embeds.grad
 
     def _diverged(self, how: str) -> DivergedError:
-        half = " If that does not help, set precision to bf16 or fp32." * (self._network.dtype == torch.float16)
-        return DivergedError(
-            f"The run diverged at step {self.steps}: {how}. Start again with a learning_rate below {self.rate:g}.{half}"
-        )
+        cure = f"Start again with a learning_rate below {self.rate:g}."
+        if self._network.dtype == torch.float16:
+            cure += " If that does not help, set precision to bf16 or fp32."
+        return DivergedError(f"The run diverged at step {self.steps}: {how}. {cure}")
+
+
+def whitened_step(gradient: torch.Tensor, memory: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The direction to go against, each row with a root mean square of 1, and the memory for the next step.
+
+    It is momentum, whitened against recent gradients. A few directions make up most of every gradient, and hide the
+    rest. A soft prompt is small enough to correct for that directly, which reaches Adam's loss in about two thirds
+    of Adam's steps.
+
+    `memory` is the momentum, then the recent gradients' rows. It starts as zeros, in the gradient's shape.
+    """
+    gradient = normalize(gradient, eps=1e-30)
+    momentum = torch.lerp(gradient, memory[: len(gradient)], _MOMENTUM)
+    recent = torch.cat([memory[len(gradient) :], gradient])[-_REMEMBERED_ROWS:]
+    # momentum @ inverse(I + recent.T @ recent), by Woodbury's identity, whose cost grows only linearly with hidden_size
+    inner = recent @ recent.T + torch.eye(len(recent), device=recent.device)
+    direction = momentum - torch.linalg.solve(inner, recent @ momentum.T).T @ recent
+    return normalize(direction) * gradient.shape[1] ** 0.5, torch.cat([momentum, recent])
 
 
 def summed_loss(samples: Sequence[Sample], logits: torch.Tensor) -> torch.Tensor:
@@ -85,10 +100,10 @@ def summed_loss(samples: Sequence[Sample], logits: torch.Tensor) -> torch.Tensor
 
 
 @torch.no_grad()
-def mean_loss(network: Network, rows: torch.Tensor, samples: Sequence[Sample]) -> float:
-    total = sum(float(summed_loss(some, logits)) for some, logits in network.passes(rows, samples))
+def mean_loss(network: Network, prompt_embeds: torch.Tensor, samples: Sequence[Sample]) -> float:
+    total = sum(float(summed_loss(some, logits)) for some, logits in network.passes(prompt_embeds, samples))
     return total / sum(len(sample.scored) for sample in samples)
 
 
-def _root_mean_square(rows: torch.Tensor) -> float:
-    return float(rows.float().square().mean().sqrt())
+def _root_mean_square(values: torch.Tensor) -> float:
+    return float(values.float().square().mean().sqrt())

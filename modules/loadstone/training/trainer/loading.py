@@ -1,4 +1,4 @@
-"""Opens a training route."""
+"""Loads the model to train on, as a `TrainingLoadPlan` says."""
 
 from typing import Any
 
@@ -39,9 +39,14 @@ def _read_gguf(weights: GgufWeights, device: torch.device, dtype: torch.dtype) -
     path = weights.path
     try:
         model = AutoModelForCausalLM.from_pretrained(
-            path.parent, gguf_file=str(path), dtype=dtype, device_map={"": device},
-            quantization_config=GgufConfig(dequantize=True), trust_remote_code=False, use_kernels=False,
-        ).eval()  # fmt: skip
+            path.parent,
+            gguf_file=str(path),
+            dtype=dtype,
+            device_map={"": device},
+            quantization_config=GgufConfig(dequantize=True),
+            trust_remote_code=False,
+            use_kernels=False,
+        ).eval()
         own = model(torch.tensor([weights.probe_tokens], device=device)).logits[0].float().cpu().log_softmax(-1)
         theirs = torch.tensor(weights.probe_logits).log_softmax(-1)
         disagreement = float((theirs.exp() * (theirs - own)).sum(-1).mean())

@@ -1,4 +1,4 @@
-"""A run from start to end: its first rows, the order of its samples, its checks and what it reports."""
+"""A run from start to end: its first vectors, the order of its samples, its checks and what it reports."""
 
 import math
 import random
@@ -49,14 +49,20 @@ def _train(plan: Plan, sandbox: TemplateSandbox, send: Callable[[Update], None],
         raise LoadstoneError("The model's own scores are not numbers. Set precision to bf16 or fp32.")
     send(
         Begun(
-            device, (*notes, *start_notes, *training_set.notes), fit.rate, without, training_set.held_out_examples,
-            teacher.questions, teacher.replies(none), prompt_tokens,
+            device,
+            (*notes, *start_notes, *training_set.notes),
+            fit.rate,
+            without,
+            training_set.held_out_examples,
+            teacher.questions,
+            teacher.replies(none),
+            prompt_tokens,
         )
-    )  # fmt: skip
+    )
     if plan.best:
-        best, best_rows = plan.best[0], torch.tensor(plan.best[1], device=network.device)
+        best, best_embeds = plan.best[0], torch.tensor(plan.best[1], device=network.device)
     else:
-        best, best_rows = mean_loss(network, fit.prompt_embeds, training_set.held_out), None
+        best, best_embeds = mean_loss(network, fit.prompt_embeds, training_set.held_out), None
         send(Stepped(fit.state(), None, fit.checked(best), None))
     interval = min(math.ceil(options.steps / _CHECKS), _LONGEST_UNCHECKED)
     while fit.steps < options.steps:
@@ -66,10 +72,10 @@ def _train(plan: Plan, sandbox: TemplateSandbox, send: Callable[[Update], None],
         if last or fit.steps % interval == 0:
             held_out = fit.checked(mean_loss(network, fit.prompt_embeds, training_set.held_out))
             if held_out < best:
-                best, best_rows = held_out, fit.prompt_embeds
+                best, best_embeds = held_out, fit.prompt_embeds
             # The replies on show are those of the step that will be kept.
-            if best_rows is not None and (last or fit.steps % (interval * _CHECKS_PER_REPLY) == 0):
-                replies, best_rows = teacher.replies(best_rows), None
+            if best_embeds is not None and (last or fit.steps % (interval * _CHECKS_PER_REPLY) == 0):
+                replies, best_embeds = teacher.replies(best_embeds), None
         send(Stepped(fit.state(), loss, held_out, replies))
     send(Finished())
 

@@ -1,4 +1,4 @@
-"""A frozen transformers model with rows in front of its input: logits that carry a gradient, and sampled replies."""
+"""A frozen transformers model with a soft prompt before its input: logits with a gradient, and sampled replies."""
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +19,7 @@ from loadstone.training.samples import Sample
 _WRITING_PLACES = 3072
 _COMMON_TOKENS = slice(300, 5000)  # past the bytes and control tokens, and before the rare words
 _KEPT_CHOICES = 256
-_KEPT_WIDTHS = 24  # vectors of the model's width that a layer keeps for each place
+_KEPT_VECTORS = 24  # of hidden_size, that a layer keeps for each place
 # Limits that models count in places of the input, where a pack needs them counted in positions.
 _WINDOWS = ("sliding_window", "window_size", "attention_chunk_size", "max_position_embeddings")
 
@@ -59,35 +59,45 @@ class Network:
         return self._longest_pack > 0
 
     def embed(self, tokens: Tokens) -> torch.Tensor:
-        """As the model's first layer gets them: Gemma's are scaled here."""
+        """The tokens' embeddings, as the model's first layer gets them: Gemma's are scaled here."""
         return self._input.embed(tokens)
 
     def backward_bytes(self, places: int) -> int:
         """Roughly what the layers keep for the backward pass."""
-        return int(places * len(self._layers) * _KEPT_WIDTHS * self.hidden_size * self.dtype.itemsize)
+        return int(places * len(self._layers) * _KEPT_VECTORS * self.hidden_size * self.dtype.itemsize)
 
     def recompute_layers(self) -> None:
         """Keep only each layer's input instead. transformers' own switch for this also turns dropout on."""
         for layer in self._layers:
             layer.forward = partial(_checkpointed, layer.forward)
 
-    def passes(self, rows: torch.Tensor, samples: Sequence[Sample]) -> Iterator[tuple[Sequence[Sample], torch.Tensor]]:
+    def passes(
+        self, prompt_embeds: torch.Tensor, samples: Sequence[Sample]
+    ) -> Iterator[tuple[Sequence[Sample], torch.Tensor]]:
         """A few samples at a time, with the logits for their scored tokens."""
         inputs = [sample.tokens[:-1] for sample in samples]
-        for group in groups(inputs, len(rows), min(self.pass_tokens, self._longest_pack)):
+        for group in groups(inputs, len(prompt_embeds), min(self.pass_tokens, self._longest_pack)):
             some = [samples[index] for index in group]
-            yield some, self._logits(rows, [inputs[i] for i in group], [[at - 1 for at in s.scored] for s in some])
+            yield (
+                some,
+                self._logits(prompt_embeds, [inputs[i] for i in group], [[at - 1 for at in s.scored] for s in some]),
+            )
 
     @torch.no_grad()
     def write(
-        self, rows: torch.Tensor, prompts: Sequence[Tokens], samplings: Sequence[Sampling], most_tokens: int,
-        ends: frozenset[int], on_progress: Callable[[float], None] = lambda _: None,
-    ) -> list[Written]:  # fmt: skip
+        self,
+        prompt_embeds: torch.Tensor,
+        prompts: Sequence[Tokens],
+        samplings: Sequence[Sampling],
+        most_tokens: int,
+        ends: frozenset[int],
+        on_progress: Callable[[float], None] = lambda _: None,
+    ) -> list[Written]:
         replies = [Written() for _ in prompts]
         samplers = [Sampler(sampling, prompt) for sampling, prompt in zip(samplings, prompts, strict=True)]
-        for group in groups(prompts, len(rows), min(_WRITING_PLACES, self._longest_pack), most_tokens):
-            laid = pack([prompts[index] for index in group], len(rows))
-            inputs: list[Part] = [rows, laid.tokens]
+        for group in groups(prompts, len(prompt_embeds), min(_WRITING_PLACES, self._longest_pack), most_tokens):
+            laid = pack([prompts[index] for index in group], len(prompt_embeds))
+            inputs: list[Part] = [prompt_embeds, laid.tokens]
             owners, positions, wanted = list(laid.owners), laid.positions, [places[-1] for places in laid.places]
             writing, cache = list(group), None
             for count in range(most_tokens):
@@ -103,20 +113,24 @@ class Network:
                 if not (writing := [index for index in writing if replies[index].tokens[-1] not in ends]):
                     break
                 inputs = [[replies[index].tokens[-1] for index in writing]]
-                positions = [len(rows) + len(prompts[index]) + count for index in writing]
+                positions = [len(prompt_embeds) + len(prompts[index]) + count for index in writing]
                 owners += [index - group.start for index in writing]
                 wanted = list(range(len(writing)))
         return replies
 
-    def _logits(self, rows: torch.Tensor, sequences: Sequence[Tokens], wanted: Sequence[Tokens]) -> torch.Tensor:
-        laid = pack(sequences, len(rows))
+    def _logits(
+        self, prompt_embeds: torch.Tensor, sequences: Sequence[Tokens], wanted: Sequence[Tokens]
+    ) -> torch.Tensor:
+        laid = pack(sequences, len(prompt_embeds))
         places = [own[at] for own, indexes in zip(laid.places, wanted, strict=True) for at in indexes]
-        return self._forward([rows, laid.tokens], laid.positions, laid.owners, places, None, keep_cache=False)[0]
+        return self._forward([prompt_embeds, laid.tokens], laid.positions, laid.owners, places, None, keep_cache=False)[
+            0
+        ]
 
     def _forward(
         self, parts: list[Part], positions: Tokens, owners: Tokens, wanted: Tokens, cache: object, keep_cache: bool
     ) -> tuple[torch.Tensor, object]:
-        """`owners` covers the cache and the parts."""
+        """The logits at the `wanted` places, and the cache. `owners` covers the cached places and the new ones."""
         kept = torch.tensor(wanted, device=self.device)
         extras: dict[str, Any] = {"use_cache": keep_cache}
         if keep_cache:
