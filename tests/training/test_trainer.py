@@ -13,6 +13,7 @@ from loadstone.engine.sampling import Sampling
 from loadstone.errors import DivergedError, LoadError, LoadstoneError
 from loadstone.hardware import Gpu, Hardware
 from loadstone.training.examples import Example
+from loadstone.training.options import TrainingOptions
 from loadstone.training.samples import Sample
 from loadstone.training.trainer.fit import mean_loss, whitened_step
 from loadstone.training.trainer.loading import open_model
@@ -28,7 +29,8 @@ TOKENIZER = AutoTokenizer.from_pretrained(TINY_LLAMA)
 
 
 def chat_tokens(turns):
-    return TOKENIZER.apply_chat_template([vars(turn) for turn in turns], add_generation_prompt=True)["input_ids"]
+    messages = [{"role": turn.role, "content": turn.content} for turn in turns]
+    return TOKENIZER.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
 
 
 def logprobs_after(model, rows, tokens):
@@ -180,7 +182,7 @@ def test_a_gguf_that_transformers_would_misread_is_refused(shared, monkeypatch):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_a_system_prompt_is_distilled(shared, device):
+def test_a_system_prompt_is_distilled(shared, device, monkeypatch):
     system = "The class statement is used to create a new object, and the name of the function is None. " * 3
     questions = tuple(replace(example, turns=example.turns[:1]) for example in EXAMPLES)
     load_plan = plan_training_load(shared, "llama-fp16", "fp32", device)
@@ -200,7 +202,8 @@ def test_a_system_prompt_is_distilled(shared, device):
         )
         teacher, student = logprobs_after(model, none, full)[-1], logprobs_after(model, none, own)[-1]
         divergences.append((teacher.exp() * (teacher - student)).sum().item())
-    first_tokens, _ = trained(load_plan, examples=questions, system_prompt=system, steps=1, reply_length=1)
+    monkeypatch.setattr(TrainingOptions, "reply_length", property(lambda _: 1))  # fewer than a user may ask for
+    first_tokens, _ = trained(load_plan, examples=questions, system_prompt=system, steps=1)
     assert first_tokens.loss_without == pytest.approx(np.mean(divergences), rel=0.02)
 
 

@@ -7,15 +7,16 @@ from collections.abc import Sequence
 from loadstone import __version__
 from loadstone.cli import bench, calibrate, chat, doctor, download, evaluate, quantize, serve, softprompt
 from loadstone.cli.common import add_common_flags, start_logging
-from loadstone.cli.stored_flags import fill_from_settings, settable
+from loadstone.cli.parser import Parser
+from loadstone.cli.stored_flags import fill_from_settings
 from loadstone.errors import LoadstoneError
 
 _COMMANDS = {"serve": serve, "chat": chat, "download": download, "softprompt": softprompt, "bench": bench}
 _COMMANDS |= {"quantize": quantize, "calibrate": calibrate, "eval": evaluate, "doctor": doctor}
 
 
-def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="loadstone", description="Run language models on your own machine.")
+def build_parser() -> Parser:
+    parser = Parser(prog="loadstone", description="Run language models on your own machine.")
     commands = parser.add_subparsers(required=True)
     for name, module in _COMMANDS.items():
         command = commands.add_parser(
@@ -23,7 +24,6 @@ def build_parser() -> argparse.ArgumentParser:
             description=module.__doc__,
             epilog=f"Commands: {', '.join(_COMMANDS)}. With none, it serves.",
             usage=f"loadstone {module.USAGE}",
-            allow_abbrev=False,  # an abbreviation would break as soon as a later flag shared it
         )
         command.add_argument("--version", action="version", version=f"Loadstone {__version__}")
         for innermost in module.add_flags(command):  # the command's own parser, or one for each of its actions
@@ -33,22 +33,21 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _flag_names() -> set[str]:
-    """Those that the settings file mirrors."""
-    serve.add_flags(parser := argparse.ArgumentParser())
+def _server_parser() -> Parser:
+    serve.add_flags(parser := Parser())
     add_common_flags(parser)
-    return {*settable(parser)}
+    return parser
 
 
 def read_flags(arguments: Sequence[str]) -> argparse.Namespace:
-    """With those that the settings file holds."""
+    """The command line's flags, over those that the settings file holds."""
     words = list(arguments)
     # The deepspeed launcher puts this before the command. The rank is read from its variables.
     words = words[1:] if words and words[0].startswith("--local_rank=") else words
     if not words or words[0].startswith("-"):
         words.insert(0, "serve")
     flags = build_parser().parse_args(words)
-    fill_from_settings(flags, words, vars(flags).pop("parser"), _flag_names())
+    fill_from_settings(flags, words, vars(flags).pop("parser"), _server_parser())
     return flags
 
 

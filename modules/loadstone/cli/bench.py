@@ -7,7 +7,8 @@ import time
 from dataclasses import asdict
 from typing import Any
 
-from loadstone.cli.common import add_option_flags, given, shown_task
+from loadstone.cli.common import shown_task
+from loadstone.cli.parser import Parser, add_option_flags, given
 from loadstone.cli.state import add_permission_flags, command_state
 from loadstone.errors import LoadstoneError
 from loadstone.models.loaders.options import ALL_OPTIONS
@@ -18,7 +19,7 @@ USAGE = "bench [--model NAME] [--loader NAME] [options]"
 _USUAL_PROMPT = 512
 
 
-def add_flags(parser: argparse.ArgumentParser) -> list[argparse.ArgumentParser]:
+def add_flags(parser: Parser) -> list[Parser]:
     parser.add_argument("--model", metavar="NAME", help="default: the last one used")
     parser.add_argument("--loader", metavar="NAME", help="default: the one that it was last loaded with")
     parser.add_argument("--prompt-tokens", type=_count, metavar="N", help="default: 512, or half of a short context")
@@ -26,8 +27,8 @@ def add_flags(parser: argparse.ArgumentParser) -> list[argparse.ArgumentParser]:
     parser.add_argument("--streams", type=_count, default=8, metavar="N", help="replies at once; default: 8")
     parser.add_argument("--rounds", type=_count, default=3, metavar="N", help="default: 3")
     parser.add_argument("--json", action="store_true", help="print every round's figures as JSON")
-    add_permission_flags(parser)
-    add_option_flags(parser.add_argument_group("the loader's options"), ALL_OPTIONS)
+    add_permission_flags(parser.settable_group())
+    add_option_flags(parser.add_argument_group("the loader's options").add_argument, ALL_OPTIONS)
     return [parser]
 
 

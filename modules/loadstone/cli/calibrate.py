@@ -2,8 +2,9 @@
 
 import argparse
 
-from loadstone.cli.common import absolute_path, add_option_flags, given, shown_task
+from loadstone.cli.common import absolute_path, shown_task
 from loadstone.cli.lab_flags import add_lab_flags, corpus_of
+from loadstone.cli.parser import Parser, add_option_flags, given
 from loadstone.cli.state import command_state
 from loadstone.errors import LoadstoneError
 from loadstone.lab.options import CALIBRATING
@@ -11,10 +12,10 @@ from loadstone.lab.options import CALIBRATING
 USAGE = "calibrate MODEL [--output DIR] [options]"
 
 
-def add_flags(parser: argparse.ArgumentParser) -> list[argparse.ArgumentParser]:
+def add_flags(parser: Parser) -> list[Parser]:
     parser.add_argument("model", metavar="MODEL")
     parser.add_argument("--output", type=absolute_path, metavar="DIR", help="a new folder, for a copy of the results")
-    add_option_flags(parser.add_argument_group("options"), CALIBRATING)
+    add_option_flags(parser.add_argument_group("options").add_argument, CALIBRATING)
     add_lab_flags(parser, "to calibrate on")
     return [parser]
 

@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 from loadstone.cli.common import absolute_path, follow
+from loadstone.cli.parser import Parser
 from loadstone.cli.run_flags import add_run_flags, run_settings, start_work
 from loadstone.errors import LoadstoneError
 from loadstone.files import decode_text
@@ -14,7 +15,7 @@ from loadstone.imports import quick_imports
 USAGE = "chat [--model NAME] [--resume] [options]"
 
 
-def add_flags(parser: argparse.ArgumentParser) -> list[argparse.ArgumentParser]:
+def add_flags(parser: Parser) -> list[Parser]:
     chat = parser.add_argument_group("chat")
     chat.add_argument("--resume", action="store_true", help="carry on the latest chat")
     chat.add_argument("--system", metavar="TEXT", help="the system prompt")

@@ -4,6 +4,7 @@ import argparse
 import logging
 from pathlib import Path
 
+from loadstone.cli.parser import Parser
 from loadstone.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -18,13 +19,14 @@ _NOT_NEEDED = {
 }
 
 
-def add_classic_flags(parser: argparse.ArgumentParser) -> None:
+def add_classic_flags(parser: Parser) -> None:
+    add = parser.settable_group()
     for flag in _NOT_NEEDED:
-        parser.add_argument(flag, dest=flag, nargs="*", help=argparse.SUPPRESS)
+        add(flag, dest=flag, nargs="*", help=argparse.SUPPRESS)
 
 
 def flags_for_extensions(flags: argparse.Namespace, settings: Settings) -> dict[str, object]:
-    """As that app's `shared.args` has them. Keys are left out, because a script may well print it all."""
+    """The flags as text-generation-webui's `shared.args` has them, but for the API key: a script may print them."""
     values = {
         name.strip("-").replace("-", "_"): value is not None if name.startswith("-") else value
         for name, value in vars(flags).items()

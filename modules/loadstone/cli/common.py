@@ -5,15 +5,13 @@ import logging
 import re
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields
-from functools import partial
 from pathlib import Path
-from typing import Any
 
+from loadstone.cli.parser import Parser
 from loadstone.errors import LoadstoneError
-from loadstone.models.loaders.options import Option
 from loadstone.settings import Limits, Settings, home_folder
 from loadstone.tasks import Task
 from loadstone.units import GIB, MIB
@@ -22,43 +20,25 @@ _CONTROL = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f]")
 _UNITS = {"": 1, "kib": 1024, "mib": MIB, "gib": GIB}
 
 
-def add_common_flags(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("folders and limits")
-    group.add_argument(
-        "--model-dir", type=absolute_path, action="extend", nargs="+", metavar="DIR",
+def add_common_flags(parser: Parser) -> None:
+    add = parser.settable_group("folders and limits")
+    add(
+        "--model-dir",
+        type=absolute_path,
+        action="extend",
+        nargs="+",
+        metavar="DIR",
         help="where models are; several may be given, and downloads go to the first",
-    )  # fmt: skip
-    group.add_argument("--softprompt-dir", type=absolute_path, metavar="DIR", help="where soft prompts are")
-    group.add_argument("--lora-dir", type=absolute_path, metavar="DIR", help="where LoRA adapters are")
-    group.add_argument("--extension-dir", type=absolute_path, metavar="DIR", help="the folder set aside for extensions")
-    group.add_argument("--data-dir", type=absolute_path, metavar="DIR", help="where chats, options and caches go")
-    group.add_argument("--disk-cache-dir", type=absolute_path, metavar="DIR", help="where offload files go")
-    group.add_argument(
-        "--limit", type=_limit, action="append", default=[], metavar="NAME=VALUE",
-        help="change a limit: " + ", ".join(field.name for field in fields(Limits)),
-    )  # fmt: skip
-    group.add_argument(
-        "--settings", type=absolute_path, metavar="FILE", help="default: settings.json in the data folder"
     )
-    group.add_argument("--verbose", action="store_true", help="print prompts, and what the workers print")
-
-
-def add_option_flags(group: "argparse._ActionsContainer", options: Sequence[Option]) -> None:
-    for option in options:
-        kind: dict[str, Any] = {
-            "type": float if option.fractional else int if option.bounds else str,
-            "choices": option.choices or None,
-            "metavar": "N" if option.bounds or option.check else None if option.choices else "TEXT",
-        }
-        kind |= {"type": partial(_as_listed, option.choices)} if option.choices else {}
-        kind |= {"nargs": "?", "const": "on", "type": _switch} if {"on", "off"} <= {*option.choices} else {}
-        kind |= {"nargs": "+"} if option.check else {}
-        names = ["--" + option.name.replace("_", "-"), *(["--gptq-bits"] if option.name == "wbits" else [])]
-        group.add_argument(*names, **kind, help=f"{option.label}. {option.help}")
-
-
-def given(flags: argparse.Namespace, options: Sequence[Option]) -> dict[str, object]:
-    return {option.name: value for option in options if (value := getattr(flags, option.name)) is not None}
+    add("--softprompt-dir", type=absolute_path, metavar="DIR", help="where soft prompts are")
+    add("--lora-dir", type=absolute_path, metavar="DIR", help="where LoRA adapters are")
+    add("--extension-dir", type=absolute_path, metavar="DIR", help="the folder set aside for extensions")
+    add("--data-dir", type=absolute_path, metavar="DIR", help="where chats, options and caches go")
+    add("--disk-cache-dir", type=absolute_path, metavar="DIR", help="where offload files go")
+    limits = ", ".join(field.name for field in fields(Limits))
+    add("--limit", type=_limit, action="append", default=[], metavar="NAME=VALUE", help=f"change a limit: {limits}")
+    add("--settings", type=absolute_path, metavar="FILE", help="default: settings.json in the data folder")
+    add("--verbose", action="store_true", help="print prompts, and what the workers print")
 
 
 def common_settings(flags: argparse.Namespace) -> Settings:
@@ -119,15 +99,6 @@ def shown_task(title: str) -> Iterator[Task]:
     finally:
         task.ended.set()
         progress.join(1)
-
-
-def _as_listed(choices: Sequence[str], text: str) -> str:
-    return next((choice for choice in choices if choice.lower() == text.strip().lower()), text)
-
-
-def _switch(text: str) -> str:
-    word = text.lower()
-    return "on" if word in ("yes", "true", "t", "y", "1") else "off" if word in ("no", "false", "f", "n", "0") else word
 
 
 def absolute_path(text: str) -> Path:

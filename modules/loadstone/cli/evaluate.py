@@ -5,8 +5,9 @@ import sys
 from itertools import product
 from typing import TYPE_CHECKING
 
-from loadstone.cli.common import absolute_path, add_option_flags, given, shown_task
+from loadstone.cli.common import absolute_path, shown_task
 from loadstone.cli.lab_flags import add_lab_flags, corpus_of
+from loadstone.cli.parser import Parser, add_option_flags, given
 from loadstone.cli.state import command_state
 from loadstone.errors import LoadstoneError
 from loadstone.files import writing_to
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 USAGE = "eval MODEL... [--reference MODEL] [--text FILE] [options]"
 
 
-def add_flags(parser: argparse.ArgumentParser) -> list[argparse.ArgumentParser]:
+def add_flags(parser: Parser) -> list[Parser]:
     parser.add_argument("models", nargs="*", metavar="MODEL")
     parser.add_argument("--reference", metavar="MODEL", help="what the others are compared with")
     parser.add_argument("--reference-loader", metavar="NAME", help="default: the one that it was last loaded with")
@@ -28,9 +29,12 @@ def add_flags(parser: argparse.ArgumentParser) -> list[argparse.ArgumentParser]:
     parser.add_argument("--soft-prompt", action="append", metavar="NAME", help="likewise, with this; '' is none")
     parser.add_argument("--options", action="append", metavar="TEXT", help="likewise, such as 'cache_8bit=on'")
     parser.add_argument(
-        "--variants", nargs="?", const="quick", choices=("quick", "all"),
+        "--variants",
+        nargs="?",
+        const="quick",
+        choices=("quick", "all"),
         help="make the usual copies of one model, and measure them against it; all adds GPTQ, AWQ and bitsandbytes",
-    )  # fmt: skip
+    )
     parser.add_argument("--list", action="store_true", help="measure nothing, and print all that has been measured")
     parser.add_argument(
         "--budget",
@@ -41,7 +45,7 @@ def add_flags(parser: argparse.ArgumentParser) -> list[argparse.ArgumentParser]:
     output = parser.add_mutually_exclusive_group()
     output.add_argument("--json", action="store_true", help="print JSON")
     output.add_argument("--csv", action="store_true", help="print CSV")
-    add_option_flags(parser, WINDOWING)
+    add_option_flags(parser.add_argument, WINDOWING)
     add_lab_flags(parser, "to measure on")
     return [parser]
 
@@ -94,7 +98,8 @@ def _measure(flags: argparse.Namespace, shared: "SharedState") -> list["Measurem
             reference = Subject(flags.reference, flags.reference_loader) if flags.reference else None
             text = lab.texts.to_measure(flags.reference or flags.models[0], corpus, how, task)
             results = [*lab.evaluation.run([Subject(*choice) for choice in choices], reference, text, task)]
-    print(*notes, sep="\n", end="\n" * bool(notes), file=sys.stderr)
+    for note in notes:
+        print(note, file=sys.stderr)
     return results
 
 

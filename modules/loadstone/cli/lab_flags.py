@@ -4,6 +4,7 @@ import argparse
 from typing import TYPE_CHECKING
 
 from loadstone.cli.common import absolute_path
+from loadstone.cli.parser import Parser
 from loadstone.cli.state import add_permission_flags
 from loadstone.errors import LoadstoneError
 from loadstone.files import read_bytes
@@ -14,17 +15,20 @@ if TYPE_CHECKING:
     from loadstone.shared import SharedState
 
 
-def add_lab_flags(parser: argparse.ArgumentParser, purpose: str) -> None:
+def add_lab_flags(parser: Parser, purpose: str) -> None:
     group = parser.add_argument_group(f"the text {purpose}; by default, the model writes it")
     source = group.add_mutually_exclusive_group()
     source.add_argument(
-        "--text", type=absolute_path, action="append", metavar="FILE",
+        "--text",
+        type=absolute_path,
+        action="append",
+        metavar="FILE",
         help="text, PDF or .docx, or examples as JSONL or CSV; may be repeated",
-    )  # fmt: skip
+    )
     source.add_argument("--chats", nargs="*", metavar="TITLE", help="these saved chats, or all of them")
     source.add_argument("--dataset", metavar="NAME", help=f"{', '.join(NAMED)}, or a repository's name")
     group.add_argument("--dataset-dir", type=absolute_path, metavar="DIR", help="a local copy of that data set")
-    add_permission_flags(parser)
+    add_permission_flags(parser.settable_group())
 
 
 def corpus_of(flags: argparse.Namespace, shared: "SharedState") -> "Corpus":

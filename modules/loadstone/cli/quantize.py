@@ -2,8 +2,9 @@
 
 import argparse
 
-from loadstone.cli.common import absolute_path, add_option_flags, given, shown_task
+from loadstone.cli.common import absolute_path, shown_task
 from loadstone.cli.lab_flags import add_lab_flags, corpus_of
+from loadstone.cli.parser import Parser, add_option_flags, given
 from loadstone.cli.state import command_state
 from loadstone.files import read_bytes
 from loadstone.lab.options import METHODS, QUANTIZING
@@ -11,11 +12,11 @@ from loadstone.lab.options import METHODS, QUANTIZING
 USAGE = f"quantize MODEL --method {'|'.join(METHODS)} [options]"
 
 
-def add_flags(parser: argparse.ArgumentParser) -> list[argparse.ArgumentParser]:
+def add_flags(parser: Parser) -> list[Parser]:
     parser.add_argument("model", metavar="MODEL")
     parser.add_argument("--method", required=True, type=str.lower, choices=METHODS)
     parser.add_argument("--awq-results", type=absolute_path, metavar="FILE", help="llm-awq's, in the place of a search")
-    add_option_flags(parser.add_argument_group("the methods' options"), QUANTIZING)
+    add_option_flags(parser.add_argument_group("the methods' options").add_argument, QUANTIZING)
     add_lab_flags(parser, "that gptq and awq calibrate on")
     return [parser]
 

@@ -5,16 +5,17 @@ import logging
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from loadstone.cli.classic import flags_for_extensions
-from loadstone.cli.common import absolute_path, add_option_flags, common_settings
+from loadstone.cli.common import absolute_path, common_settings
+from loadstone.cli.parser import Parser, add_option_flags, given
 from loadstone.cli.remotes import read_remotes
 from loadstone.cli.settings_file import enabled_extensions, read_settings_file, warn_of_unknown
 from loadstone.cli.state import add_permission_flags
 from loadstone.errors import LoadstoneError
 from loadstone.hardware import detect_gpus
-from loadstone.models.loaders.options import ALL_OPTIONS, DTYPE, resolve_options
+from loadstone.models.loaders.options import ALL_OPTIONS, loader_options, resolve_options
 from loadstone.settings import Options, Settings
 from loadstone.tasks import Task
 
@@ -24,44 +25,44 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _LOADER_FLAGS = {
-    "--bf16": "bf16", "--load-in-8bit": "8bit", "--load-in-4bit": "4bit", "--flexgen": "flexgen",
+    "--bf16": "bf16",
+    "--load-in-8bit": "8bit",
+    "--load-in-4bit": "4bit",
+    "--flexgen": "flexgen",
     "--deepspeed": "deepspeed",
-}  # fmt: skip
+}
 _OFFLOADERS = ("flexgen", "deepspeed")
 
 
-def add_run_flags(parser: argparse.ArgumentParser) -> None:
-    model = parser.add_argument_group(
+def add_run_flags(parser: Parser) -> None:
+    add = parser.settable_group(
         "model", "With --model, these are for that model, and are remembered. Without it, they hold for this run."
     )
-    model.add_argument("--model", metavar="NAME", help="load this at start; default: the last one used")
-    model.add_argument(
-        "--loader", metavar="NAME", action="append", default=[],
+    add("--model", metavar="NAME", help="load this at start; default: the last one used")
+    add(
+        "--loader",
+        metavar="NAME",
+        action="append",
+        default=[],
         help="auto, llama.cpp, fp16, bf16, fp32, 8bit, 4bit, gptq, awq, rwkv, flexgen, deepspeed or remote",
-    )  # fmt: skip
+    )
     for flag, loader in _LOADER_FLAGS.items():
-        model.add_argument(flag, dest="loader", action="append_const", const=loader, help=f"--loader {loader}")
-    add_option_flags(model, ALL_OPTIONS)
-    model.add_argument("--pre_layer", "--gptq-pre-layer", type=int, metavar="N", help="put only N layers on the GPU")
-    whole_run = parser.add_argument_group("this run")
-    add_permission_flags(whole_run)
-    whole_run.add_argument("--rwkv-cuda-on", action="store_true", help="build RWKV's CUDA kernel")
-    whole_run.add_argument("--no-starter", action="store_true", help="download no model when there is none")
-    whole_run.add_argument("--no-install", action="store_true", help="install no packages in the background")
-    whole_run.add_argument("--no-spare-worker", action="store_true", help="keep no process with PyTorch imported")
-    whole_run.add_argument(
-        "--idle-timeout", type=_seconds, metavar="TIME", help="unload a model that is idle for this long, such as 10m"
-    )
-    whole_run.add_argument(
-        "--nvme-offload-dir", type=absolute_path, metavar="DIR", help="offload to here, for deepspeed"
-    )
-    whole_run.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)  # launchers add it
-    whole_run.add_argument(
+        add(flag, dest="loader", action="append_const", const=loader, help=f"--loader {loader}")
+    add_option_flags(add, ALL_OPTIONS)
+    add("--pre_layer", "--gptq-pre-layer", type=int, metavar="N", help="put only N layers on the GPU")
+    add = parser.settable_group("this run")
+    add_permission_flags(add)
+    add("--rwkv-cuda-on", action="store_true", help="build RWKV's CUDA kernel")
+    add("--no-starter", action="store_true", help="download no model when there is none")
+    add("--no-install", action="store_true", help="install no packages in the background")
+    add("--no-spare-worker", action="store_true", help="keep no process with PyTorch imported")
+    add("--idle-timeout", type=_seconds, metavar="TIME", help="unload a model that is idle for this long, such as 10m")
+    add("--nvme-offload-dir", type=absolute_path, metavar="DIR", help="offload to here, for deepspeed")
+    add("--local_rank", "--local-rank", help=argparse.SUPPRESS)  # launchers add it
+    add(
         "--remote", action="append", default=[], metavar="[NAME=]URL", help="offer an OpenAI-compatible server's models"
     )
-    whole_run.add_argument(
-        "--extensions", action="extend", nargs="+", default=[], metavar="NAME", help="enable these, in this order"
-    )
+    add("--extensions", action="extend", nargs="+", default=[], metavar="NAME", help="enable these, in this order")
 
 
 def start_work(shared: "SharedState", flags: argparse.Namespace, options: Options) -> Task | None:
@@ -87,7 +88,7 @@ def _settle_loader(flags: argparse.Namespace) -> None:
     names = [name.strip().lower() for name in flags.loader]
     flags.loader = next((name for name in names if name in _OFFLOADERS), names[-1] if names else None)
     for other in set(names) - {flags.loader} if flags.loader in _OFFLOADERS else ():
-        if other not in DTYPE.choices:
+        if other not in loader_options("dtype")[0].choices:
             raise LoadstoneError(f"The {flags.loader} loader cannot be combined with {other}. Choose one.")
         flags.dtype = flags.dtype or other
     for name in ("auto_devices", "disk") if flags.loader in _OFFLOADERS else ():
@@ -99,6 +100,7 @@ def _settle_loader(flags: argparse.Namespace) -> None:
 
 
 def run_settings(flags: argparse.Namespace) -> tuple[Settings, Options]:
+    """The settings of this run, and the loader options for the model that --model names."""
     from loadstone.cli.rank import find_launch
     from loadstone.models.loaders.pytorch import CUSTOM_OPTIONS
     from loadstone.models.loaders.registry import LOADERS, find_loader
@@ -124,24 +126,32 @@ def run_settings(flags: argparse.Namespace) -> tuple[Settings, Options]:
         idle_seconds=flags.idle_timeout,
         rwkv_cuda_kernel=flags.rwkv_cuda_on,
     )
-    given = {option.name: getattr(flags, option.name) for option in ALL_OPTIONS}
-    for name in ("threads", "wbits"):  # the classic flags' 0 means "not set"
-        given[name] = given[name] or None
-    if flags.pre_layer and (flags.cpu or not detect_gpus()):
-        log.warning("--pre_layer has no effect, as no GPU is used.")
-    elif flags.pre_layer:
-        given["gpu_layers"] = flags.pre_layer
-    lent = {name: _folder_or_name(given.pop(name), settings) for name in ("tokenizer", "base_model")}
+    chosen = _loader_values(flags)
+    lent = {name: _folder_or_name(chosen.pop(name, None), settings) for name in ("tokenizer", "base_model")}
     settings = replace(settings, tokenizer=lent["tokenizer"], base_model=lent["base_model"])
-    given |= lent if flags.model else {}
+    if flags.model:
+        chosen |= {name: value for name, value in lent.items() if value is not None}
     if extensions and flags.loader and all(loader.name != flags.loader for loader in LOADERS):
-        known = CUSTOM_OPTIONS  # `start_work` checks that an extension has added it
+        declared = CUSTOM_OPTIONS  # `start_work` checks that an extension has added it
     else:
-        known = find_loader(flags.loader or "auto").options
-    options = resolve_options(flags.loader or "auto", known, {}, {k: v for k, v in given.items() if v is not None})
+        declared = find_loader(flags.loader or "auto").options
+    options = resolve_options(flags.loader or "auto", declared, {}, chosen)
     if flags.model:
         return settings, options
     return replace(settings, default_loader=flags.loader, default_options=options), {}
+
+
+def _loader_values(flags: argparse.Namespace) -> dict[str, Any]:
+    """The loader options that were given, with text-generation-webui's flags translated."""
+    chosen = given(flags, ALL_OPTIONS)
+    for name in ("threads", "wbits"):
+        if chosen.get(name) == 0:  # that app's way to say "not set"
+            del chosen[name]
+    if flags.pre_layer and (flags.cpu or not detect_gpus()):
+        log.warning("--pre_layer has no effect, as no GPU is used.")
+    elif flags.pre_layer:
+        chosen["gpu_layers"] = flags.pre_layer
+    return chosen
 
 
 def _folder_or_name(text: str | None, settings: Settings) -> str | None:

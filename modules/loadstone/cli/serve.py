@@ -16,6 +16,7 @@ from loadstone.api.access import Access
 from loadstone.api.auth.password_file import read_users
 from loadstone.cli.classic import add_classic_flags, review_classic_flags
 from loadstone.cli.common import follow
+from loadstone.cli.parser import Parser
 from loadstone.cli.run_flags import add_run_flags, run_settings, start_work
 from loadstone.errors import LoadstoneError
 from loadstone.files import locked, writing_to
@@ -28,24 +29,27 @@ log = logging.getLogger(__name__)
 USAGE = "[serve] [--model NAME] [--loader NAME] [options]"
 
 
-def add_flags(parser: argparse.ArgumentParser) -> list[argparse.ArgumentParser]:
+def add_flags(parser: Parser) -> list[Parser]:
     add_run_flags(parser)
-    page = parser.add_argument_group("browser")
-    page.add_argument("--auto-launch", action="store_true", help="open the app in a browser")
-    page.add_argument("--notebook", action="store_true", help="open on the Notebook tab")
-    page.add_argument("--no-ui", "--nowebui", action="store_true", help="serve the API alone, which starts sooner")
-    network = parser.add_argument_group("network")
-    network.add_argument("--listen", action="store_true", help="accept other machines, with a password")
-    network.add_argument("--share", action="store_true", help="make a public link through Gradio, with a password")
-    network.add_argument("--listen-port", type=int, default=7860, metavar="PORT", help="default: 7860")
-    network.add_argument("--api-key", metavar="KEY", help="require this key, for the API and the browser")
-    network.add_argument("--gradio-auth-path", type=Path, metavar="FILE", help="a file of user:password pairs")
-    network.add_argument("--allow-host", action="append", default=[], metavar="NAME", help="accept this Host")
-    network.add_argument("--allow-origin", action="append", default=[], metavar="URL", help="accept this Origin")
-    network.add_argument(
-        "--alias", action="append", default=[], metavar="PATTERN=NAME",
+    add = parser.settable_group("browser")
+    add("--auto-launch", action="store_true", help="open the app in a browser")
+    add("--notebook", action="store_true", help="open on the Notebook tab")
+    add("--no-ui", "--nowebui", action="store_true", help="serve the API alone, which starts sooner")
+    add = parser.settable_group("network")
+    add("--listen", action="store_true", help="accept other machines, with a password")
+    add("--share", action="store_true", help="make a public link through Gradio, with a password")
+    add("--listen-port", type=int, default=7860, metavar="PORT", help="default: 7860")
+    add("--api-key", metavar="KEY", help="require this key, for the API and the browser")
+    add("--gradio-auth-path", type=Path, metavar="FILE", help="a file of user:password pairs")
+    add("--allow-host", action="append", default=[], metavar="NAME", help="accept this Host")
+    add("--allow-origin", action="append", default=[], metavar="URL", help="accept this Origin")
+    add(
+        "--alias",
+        action="append",
+        default=[],
+        metavar="PATTERN=NAME",
         help=f"answer for another model name, such as 'claude-*=NAME' or 'gpt-*={CURRENT}'",
-    )  # fmt: skip
+    )
     add_classic_flags(parser)
     return [parser]
 

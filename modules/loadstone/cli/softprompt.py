@@ -3,23 +3,24 @@
 import argparse
 from pathlib import Path
 
-from loadstone.cli.common import add_option_flags
+from loadstone.cli.parser import Parser, add_option_flags
 from loadstone.cli.state import add_permission_flags, command_state
-from loadstone.training.options import MACHINE_OPTIONS, TRAINING_OPTIONS
+from loadstone.options import options_of
+from loadstone.training.options import MACHINE_OPTIONS, TRAINING_OPTIONS, TrainingOptions
 
 USAGE = "softprompt {train,resume,list,inspect,compare,move,export} [options]"
 
 
-def add_flags(parser: argparse.ArgumentParser) -> list[argparse.ArgumentParser]:
+def add_flags(parser: Parser) -> list[Parser]:
     actions, parsers = parser.add_subparsers(dest="action", required=True, prog="loadstone softprompt"), []
 
-    def action(name: str, purpose: str, *, named: bool = True, model: str = "") -> argparse.ArgumentParser:
-        parsers.append(own := actions.add_parser(name, help=purpose, description=purpose, allow_abbrev=False))
+    def action(name: str, purpose: str, *, named: bool = True, model: str = "") -> Parser:
+        parsers.append(own := actions.add_parser(name, help=purpose, description=purpose))
         if named:
             own.add_argument("name", help="the soft prompt's name")
         if model:
             own.add_argument("--model", metavar="NAME", help=f"default: {model}")
-        add_permission_flags(own)
+        add_permission_flags(own.settable_group())
         return own
 
     train = action("train", "Train a new one. Ctrl+C stops, and keeps the best step.", model="the last one used")
@@ -32,10 +33,10 @@ def add_flags(parser: argparse.ArgumentParser) -> list[argparse.ArgumentParser]:
     system.add_argument("--system-prompt", metavar="TEXT", help="distil this system prompt")
     system.add_argument("--system-prompt-file", type=Path, metavar="FILE", help="the same, from a file")
     source.add_argument("--preview", action="store_true", help="show what was read, and train nothing")
-    add_option_flags(train.add_argument_group("options"), TRAINING_OPTIONS)
+    add_option_flags(train.add_argument_group("options").add_argument, TRAINING_OPTIONS)
 
     resume = action("resume", "Go on with a run that was stopped.")
-    add_option_flags(resume, [option for option in TRAINING_OPTIONS if option.name in MACHINE_OPTIONS])
+    add_option_flags(resume.add_argument, options_of(TrainingOptions, *MACHINE_OPTIONS))
     action("list", "Show the library.", named=False)
     action("inspect", "Show each vector's norm and nearest tokens.", model="its own")
 

@@ -64,11 +64,14 @@ def _list(shared: SharedState, _: Flags) -> None:
         if (prompt := entry.prompt) is None:
             _say(f"{entry.name}: {entry.problem}")
             continue
-        facts = [
-            "{} vectors, {} wide".format(*prompt.prompt_embeds.shape), prompt.title != entry.name and prompt.title,
-            prompt.author and f"by {prompt.author}", prompt.base_models and f"for {' or '.join(prompt.base_models)}",
-        ]  # fmt: skip
-        _say(f"{entry.name}: {', '.join(str(fact) for fact in facts if fact)}. {prompt.description}")
+        facts = ["{} vectors, {} wide".format(*prompt.prompt_embeds.shape)]
+        if prompt.title and prompt.title != entry.name:
+            facts.append(prompt.title)
+        if prompt.author:
+            facts.append(f"by {prompt.author}")
+        if prompt.base_models:
+            facts.append(f"for {' or '.join(prompt.base_models)}")
+        _say(f"{entry.name}: {', '.join(facts)}. {prompt.description}")
     if not entries:
         _say(f"There is no soft prompt in {shared.soft_prompts.folder}.")
 
@@ -157,6 +160,7 @@ def _preview(data: Dataset) -> None:
 
 
 def _options(flags: Flags) -> dict[str, object]:
+    """`resume` has flags for only some of them."""
     return {option.name: getattr(flags, option.name, None) for option in TRAINING_OPTIONS}
 
 
@@ -178,6 +182,11 @@ def _say(*lines: str) -> None:
 
 
 ACTIONS: dict[str, Callable[[SharedState, Flags], None]] = {
-    "train": _train, "resume": _resume, "list": _list, "inspect": _inspect, "compare": _compare, "move": _move,
+    "train": _train,
+    "resume": _resume,
+    "list": _list,
+    "inspect": _inspect,
+    "compare": _compare,
+    "move": _move,
     "export": _export,
-}  # fmt: skip
+}

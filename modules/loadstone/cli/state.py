@@ -7,15 +7,16 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from loadstone.cli.common import common_settings
+from loadstone.cli.parser import AddFlag
 from loadstone.settings import Remote
 
 if TYPE_CHECKING:
     from loadstone.shared import SharedState
 
 
-def add_permission_flags(group: "argparse._ActionsContainer") -> None:
-    group.add_argument("--cpu", action="store_true", help="never use a GPU")
-    group.add_argument("--trust-remote-code", action="store_true", help="let models run their own Python code")
+def add_permission_flags(add: AddFlag) -> None:
+    add("--cpu", action="store_true", help="never use a GPU")
+    add("--trust-remote-code", action="store_true", help="let models run their own Python code")
 
 
 @contextmanager

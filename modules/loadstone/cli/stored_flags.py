@@ -5,43 +5,49 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from loadstone.cli.common import absolute_path, add_common_flags
+from loadstone.cli.common import absolute_path
+from loadstone.cli.parser import Parser
 from loadstone.cli.settings_file import read_settings_file
 from loadstone.errors import BadFileError
 from loadstone.settings import home_folder
 
-_NOT_MIRRORED = ("help", "version", "settings", "extensions", "trust_remote_code")  # no file may allow a model's code
+_NOT_MIRRORED = ("settings", "extensions", "trust_remote_code")  # no file may allow a model's code
 _GUARDS = ("api_key", "gradio_auth_path")
 _YES, _NO = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
 
 
-def settable(parser: argparse.ArgumentParser) -> dict[str, tuple[str, argparse.Action]]:
-    """Each flag and its action, by its name in the file."""
-    flags = ((flag, action) for action in parser._actions for flag in action.option_strings if flag.startswith("--"))
-    return {_name(flag): (flag, action) for flag, action in flags if _name(flag) not in _NOT_MIRRORED}
+def fill_from_settings(flags: argparse.Namespace, words: list[str], parser: Parser, server: Parser) -> None:
+    """Adds to `flags` those in the file that the command's `parser` takes, and that its `words` do not have.
 
-
-def fill_from_settings(
-    flags: argparse.Namespace, words: list[str], parser: argparse.ArgumentParser, mirrored: set[str]
-) -> None:
-    """Notes the file as `settings_file`, and its keys that are flags as `mirrored`."""
+    It notes the file as `settings_file`, and as `mirrored` those of its keys that are flags of the `server`.
+    """
     file = flags.settings or (flags.data_dir or home_folder() / "data") / "settings.json"
-    stored, own = read_settings_file(file, must_exist=bool(flags.settings)), settable(parser)
-    flags.settings_file, flags.mirrored = file, [key for key in stored if _name(key) in mirrored]
-    if "no_starter" not in own:  # it starts with no model, so a flag such as --model means something else to it
-        add_common_flags(common := argparse.ArgumentParser())
-        own = {name: one for name, one in own.items() if name in (*settable(common), "cpu")}
+    stored, own, known = read_settings_file(file, must_exist=bool(flags.settings)), _by_key(parser), _by_key(server)
+    flags.settings_file, flags.mirrored = file, [key for key in stored if _name(key) in known]
     typed = {word.partition("=")[0] for word in words}
-    given = {action.dest for flag, action in own.values() if flag in typed}
+    given = {action.dest for flag, action in parser.settable.items() if flag in typed}
     _check_guards(stored, [name for name in _GUARDS if name in own and name not in given], file)
+    typed_limits, flags.limit = flags.limit, []
     for key in flags.mirrored:
-        flag, action = own.get(_name(key), ("", None))
-        if action and stored[key] not in (None, "") and (action.dest not in given or action.dest == "limit"):
-            try:
-                _apply(parser, flag, action, stored[key], file.parent, flags)
-            except (argparse.ArgumentError, ValueError) as error:
-                why = error.message if isinstance(error, argparse.ArgumentError) else error
-                raise BadFileError(f"In {file.name}, {key} is wrong: {why}. It takes what {flag} does.") from None
+        flag = own.get(_name(key))
+        if flag is None or stored[key] in (None, ""):
+            continue
+        action = parser.settable[flag]
+        if action.dest in given and action.dest != "limit":
+            continue
+        try:
+            _, left = parser.file_parser.parse_known_args(_arguments(flag, action, stored[key], file.parent), flags)
+            if left:
+                raise ValueError(f"it cannot be {left[0]}")
+        except (argparse.ArgumentError, ValueError) as error:
+            why = error.message if isinstance(error, argparse.ArgumentError) else error
+            raise BadFileError(f"In {file.name}, {key} is wrong: {why}. It takes what {flag} does.") from None
+    flags.limit += typed_limits  # the last of a name stands
+
+
+def _by_key(parser: Parser) -> dict[str, str]:
+    """The flags that the file may hold, by their names there."""
+    return {_name(flag): flag for flag in parser.settable if _name(flag) not in _NOT_MIRRORED}
 
 
 def _check_guards(stored: dict[str, Any], guards: list[str], file: Path) -> None:
@@ -59,29 +65,23 @@ def _name(text: str) -> str:
     return text.strip().lstrip("-").lower().replace("-", "_")
 
 
-def _apply(
-    parser: argparse.ArgumentParser, flag: str, action: argparse.Action, value: Any, folder: Path,
-    flags: argparse.Namespace,
-) -> None:  # fmt: skip
-    values = [f"{name}={_word(one)}" for name, one in value.items()] if isinstance(value, dict) else value
-    words = [_word(one) for one in (values if isinstance(values, list) else [values])]
+def _arguments(flag: str, action: argparse.Action, value: object, folder: Path) -> list[str]:
+    """A value of the file, as it would be written on the command line."""
+    if isinstance(value, dict):
+        value = [f"{name}={_word(one)}" for name, one in value.items()]
+    words = [_word(one) for one in (value if isinstance(value, list) else [value])]
     if action.type in (Path, absolute_path):
         words = [str(folder / Path(word).expanduser()) for word in words]
-    if action.nargs == 0 or action.dest.startswith("-"):
-        if (switch := " ".join(words).lower()) not in (*_YES, *_NO) and action.nargs == 0:
+    if action.nargs in (0, "*"):  # a switch, or a classic flag whose value is never read
+        switch = " ".join(words).lower()
+        if action.nargs == 0 and switch not in (*_YES, *_NO):
             raise ValueError("write true or false")
-        if switch not in _NO:
-            action(parser, flags, [], flag)
-    elif action.nargs == "+":
-        action(parser, flags, parser._get_values(action, words), flag)
-    elif words[1:] and not isinstance(action, argparse._AppendAction):
+        return [] if switch in _NO else [flag]
+    if len(words) > 1 and action.nargs == "+":
+        return [flag, *words]
+    if len(words) > 1 and not isinstance(action.default, list):  # a flag that may be repeated starts as a list
         raise ValueError("give one value, not a list")
-    else:
-        earlier = getattr(flags, action.dest) if action.dest == "limit" else []
-        for word in words:
-            action(parser, flags, parser._get_values(action, [word]), flag)
-        if earlier:  # the last of a name stands
-            flags.limit = [*flags.limit, *earlier]
+    return [f"{flag}={word}" for word in words]
 
 
 def _word(value: object) -> str:

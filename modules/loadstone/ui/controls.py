@@ -7,7 +7,7 @@ from typing import Any
 import gradio as gr
 from gradio.component_meta import ComponentMeta
 
-from loadstone.models.loaders.options import Option
+from loadstone.options import Option
 from loadstone.ui.wiring import IN_ORDER, signal
 
 
@@ -57,7 +57,7 @@ def or_none(names: list[str]) -> list[tuple[str, str]]:
 
 
 def option_control(option: Option, prefix: str, *, named: bool = False) -> Any:
-    """A `named` option chooses from a list that changes."""
+    """A form's control for an option. A `named` one chooses from a list of names, which the caller fills."""
     element_id = f"{prefix}-{option.name}"
     if named:
         return name_list(option.label, element_id, value="", info=option.help)
@@ -68,11 +68,12 @@ def option_control(option: Option, prefix: str, *, named: bool = False) -> Any:
 
 
 def option_value(option: Option, typed: str | None) -> object:
+    """What an option's control holds, as a value to parse. A blank box and a list's default are both None."""
     text = (typed or "").strip()
     if not text or text in option.choices[:1]:
         return None
     try:
-        if option.fractional:
+        if option.is_fractional:
             return float(text.replace(",", "."))
         return int(text.replace(",", "")) if option.bounds else text
     except ValueError:

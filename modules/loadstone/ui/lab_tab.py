@@ -21,7 +21,7 @@ from loadstone.lab.options import (
 )
 from loadstone.lab.torch_copies import SearchResults
 from loadstone.lab.windows import Windowing
-from loadstone.models.loaders.options import Option
+from loadstone.options import Option
 from loadstone.shared import SharedState
 from loadstone.tasks import Task
 from loadstone.training.saved_chats import read_chats
@@ -56,19 +56,27 @@ class LabTab:
                 self._texts = panel("lab-texts", fragment("lab.texts", job="survey", source="own"))
                 self._chats = name_list("Chats", "lab-chats", value=[], multiselect=True, **hidden)
                 self._data_set = gr.Dropdown(
-                    [name for name, (repository, _) in NAMED.items() if repository], label="Data set",
-                    info="Or type a repository's name.", allow_custom_value=True, elem_id="lab-data-set",
-                    elem_classes="field", **hidden,
-                )  # fmt: skip
+                    [name for name, (repository, _) in NAMED.items() if repository],
+                    label="Data set",
+                    info="Or type a repository's name.",
+                    allow_custom_value=True,
+                    elem_id="lab-data-set",
+                    elem_classes="field",
+                    **hidden,
+                )
                 with gr.Accordion("Options", open=False, elem_id="lab-options"), gr.Row(elem_classes="fields"):
                     options = dict.fromkeys((*QUANTIZING, *CALIBRATING, *WINDOWING))
                     self._options = {option: option_control(option, "lab") for option in options}
                     for option, control in self._options.items():
                         control.visible = option in WINDOWING
                     self._loader_options = gr.Textbox(
-                        label="Also with the loader options", placeholder="cache_8bit=on", max_lines=1,
-                        elem_id="lab-loader-options", elem_classes="field", **hidden,
-                    )  # fmt: skip
+                        label="Also with the loader options",
+                        placeholder="cache_8bit=on",
+                        max_lines=1,
+                        elem_id="lab-loader-options",
+                        elem_classes="field",
+                        **hidden,
+                    )
                 self._notice = panel("lab-notice")
                 self._button = gr.Button(
                     _BUTTONS["survey"], variant="primary", elem_id="lab-start", elem_classes="action"
@@ -224,6 +232,11 @@ def _offering(names: list[str], chosen: str | list[str] | None, is_multiple: boo
 
 def _choice(label: str, element_id: str, choices: dict[str, str], **more: Any) -> gr.Dropdown:
     return gr.Dropdown(
-        [*choices.items()], label=label, filterable=False, interactive=True, elem_id=element_id, elem_classes="field",
+        [*choices.items()],
+        label=label,
+        filterable=False,
+        interactive=True,
+        elem_id=element_id,
+        elem_classes="field",
         **more,
-    )  # fmt: skip
+    )

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import gradio as gr
 
@@ -11,33 +12,16 @@ from loadstone.models.catalog.entry import ModelEntry
 from loadstone.models.loaders.adapters import find_adapters
 from loadstone.models.loaders.base import PACKED, Loader
 from loadstone.models.loaders.memory_budget import NoRoomError
-from loadstone.models.loaders.options import (
-    ALL_OPTIONS,
-    AUTO_DEVICES,
-    BASE_MODEL,
-    CACHE_TYPE,
-    CONTEXT_LENGTH,
-    CPU_MEMORY,
-    DISK,
-    DRAFT_MODEL,
-    EMBEDDINGS,
-    FLASH_ATTENTION,
-    GPU_MEMORY,
-    HINTS,
-    LORA,
-    LORA_SCALE,
-    PLACEMENT,
-    PRECISION,
-    RWKV_STRATEGY,
-    SPECULATION,
-    Option,
-)
+from loadstone.models.loaders.options import ALL_OPTIONS, HINTS, PLACEMENT
 from loadstone.models.loaders.registry import find_loader, why_not
+from loadstone.options import Option
 from loadstone.shared import SharedState
 from loadstone.ui.controls import on_commit, option_control, option_value, or_none
 from loadstone.ui.download_panel import DownloadPanel
 from loadstone.ui.fragments import fragment
 from loadstone.ui.wiring import AT_ONCE, IN_ORDER, Updates, clear_on_change, on_signal, panel, signal
+
+_SHOWN = {option.name: option for option in ALL_OPTIONS if option not in HINTS}
 
 
 class ModelsTab:
@@ -50,11 +34,7 @@ class ModelsTab:
                 with gr.Column(elem_classes="card", elem_id="load-form"):
                     self._loaders = panel("loaders")
                     with gr.Row(elem_id="load-options", elem_classes=["fields", "as-you-type"]):
-                        self._options = {
-                            option: option_control(_with_unit(option), "option", named=option in (LORA, DRAFT_MODEL))
-                            for option in ALL_OPTIONS
-                            if option not in HINTS
-                        }
+                        self._options = {name: _control(option) for name, option in _SHOWN.items()}
                     self._plan = panel("load-plan")
                     self._notice = panel("load-notice")
                     self._load = gr.Button("Load", variant="primary", elem_id="load", elem_classes="action")
@@ -96,8 +76,9 @@ class ModelsTab:
         loader = self._shared.settings.default_loader or (loader if loader in offered else offered[0])
         saved |= self._shared.settings.default_options
         updates = self._view(values | {self._loader: loader})
-        for option, control in self._options.items():
-            updates[control] |= {"value": str(saved.get(option.name, option.choices[0] if option.choices else ""))}
+        for name, option in _SHOWN.items():
+            unset = option.choices[0] if option.choices else ""
+            updates[self._options[name]] |= {"value": str(saved.get(name, unset))}
         return updates | {self._model: values[self._model], self._loader: loader, self._notice: ""}
 
     def _view(self, values: Updates) -> Updates:
@@ -107,10 +88,11 @@ class ModelsTab:
         chosen = next((loader for loader in offered if loader.name == values[self._loader]), offered[0])
         unavailable = models.planner.unavailable()
         loaders = [(loader, why_not(loader, entry, unavailable)) for loader in offered]
-        controls = {control: gr.update(visible=_applies(o, chosen, entry)) for o, control in self._options.items()}
+        applicable = _applicable(chosen, entry)
+        controls = {control: gr.update(visible=name in applicable) for name, control in self._options.items()}
         adapters = find_adapters(self._shared.settings.lora_dir)
-        controls[self._options[LORA]]["choices"] = or_none([*adapters])
-        controls[self._options[DRAFT_MODEL]]["choices"] = or_none(_smaller_than(entry, entries))
+        controls[self._options["lora"]]["choices"] = or_none([*adapters])
+        controls[self._options["draft_model"]]["choices"] = or_none(_smaller_than(entry, entries))
         return {
             self._catalog: fragment(
                 "models.catalog",
@@ -128,9 +110,10 @@ class ModelsTab:
     def _choice(self, values: Updates) -> tuple[str, str, dict[str, object]]:
         loader = find_loader(values[self._loader] or "auto", self._shared.models.planner.loaders)
         entry = self._shared.catalog.get(values[self._model])
+        hidden = _hidden(loader, entry)
         options = {
-            option.name: option_value(option, values[control]) if option not in _hidden(loader, entry) else None
-            for option, control in self._options.items()
+            name: None if name in hidden else option_value(option, values[self._options[name]])
+            for name, option in _SHOWN.items()
             if option in loader.options
         }
         return entry.name, loader.name, options
@@ -169,8 +152,10 @@ class ModelsTab:
         return {self._notice: ""}
 
 
-def _with_unit(option: Option) -> Option:
-    return replace(option, label=f"{option.label}, in GiB") if option in (GPU_MEMORY, CPU_MEMORY) else option
+def _control(option: Option) -> Any:
+    if option.name in ("gpu_memory", "cpu_memory"):
+        option = replace(option, label=f"{option.label}, in GiB")
+    return option_control(option, "option", named=option.name in ("lora", "draft_model"))
 
 
 def _smaller_than(entry: ModelEntry | None, entries: list[ModelEntry]) -> list[str]:
@@ -178,23 +163,32 @@ def _smaller_than(entry: ModelEntry | None, entries: list[ModelEntry]) -> list[s
     return [other.name for other in usable if entry and (other.parameters or 0) < (entry.parameters or 0)]
 
 
-def _applies(option: Option, loader: Loader, entry: ModelEntry | None) -> bool:
+def _applicable(loader: Loader, entry: ModelEntry | None) -> set[str]:
+    """The names of the options that the form shows for this loader and model."""
     kind = entry.kind if entry else "float"
-    only_for = {
-        BASE_MODEL: bool(entry and (entry.needs_base or entry.format == "ggml")),
-        EMBEDDINGS: kind in PACKED,
-        RWKV_STRATEGY: kind == "rwkv",
-        LORA: kind != "rwkv",
-        LORA_SCALE: kind != "rwkv",
+    only_if = {
+        "base_model": bool(entry and (entry.needs_base or entry.format == "ggml")),
+        "embeddings": kind in PACKED,
+        "rwkv_strategy": kind == "rwkv",
+        "lora": kind != "rwkv",
+        "lora_scale": kind != "rwkv",
     }
-    return option in loader.options and only_for.get(option, True) and option not in _hidden(loader, entry)
+    return {option.name for option in loader.options if only_if.get(option.name, True)} - _hidden(loader, entry)
 
 
-def _hidden(loader: Loader, entry: ModelEntry | None) -> set[Option]:
-    """What cannot apply, and so must not be sent with a value left from another choice."""
+def _hidden(loader: Loader, entry: ModelEntry | None) -> set[str]:
+    """The names of the options that cannot apply, and so must not be sent with a value left from another choice."""
     kind = entry.kind if entry else "float"
     if kind == "remote":
-        return {*ALL_OPTIONS} - {CONTEXT_LENGTH}
-    hidden = {*PLACEMENT, SPECULATION, DRAFT_MODEL, FLASH_ATTENTION, CACHE_TYPE} if kind == "rwkv" else set()
-    hidden |= {PRECISION, DISK} if kind != "float" else {DISK} if loader.name == "llama.cpp" else set()
-    return hidden | ({AUTO_DEVICES} if loader.name in ("auto", "llama.cpp") else set())
+        return _SHOWN.keys() - {"context_length"}
+    hidden: set[str] = set()
+    if kind == "rwkv":
+        hidden |= {option.name for option in PLACEMENT}
+        hidden |= {"speculation", "draft_model", "flash_attention", "cache_type"}
+    if kind != "float":
+        hidden |= {"precision", "disk"}
+    if loader.name == "llama.cpp":
+        hidden.add("disk")
+    if loader.name in ("auto", "llama.cpp"):
+        hidden.add("auto_devices")
+    return hidden

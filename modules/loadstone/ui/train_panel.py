@@ -6,7 +6,7 @@ from loadstone.errors import LoadstoneError
 from loadstone.shared import SharedState
 from loadstone.training.data_files import bundled_example, read_dataset
 from loadstone.training.examples import Dataset
-from loadstone.training.options import START_FROM, TRAINING_OPTIONS
+from loadstone.training.options import TRAINING_OPTIONS
 from loadstone.training.saved_chats import read_chats
 from loadstone.ui.controls import name_list, on_commit, option_control, option_value, or_none
 from loadstone.ui.fragments import fragment
@@ -24,17 +24,25 @@ class TrainPanel:
         with gr.Column(elem_classes="card", elem_id="train-form"):
             self._sources = panel("train-sources", fragment("training.sources", chosen=_FILE))
             self._system_prompt = gr.Textbox(
-                label="System prompt", lines=5, max_lines=14, placeholder="A long instruction, or a character",
-                visible=False, elem_id="train-system-prompt", elem_classes="field",
-            )  # fmt: skip
+                label="System prompt",
+                lines=5,
+                max_lines=14,
+                placeholder="A long instruction, or a character",
+                visible=False,
+                elem_id="train-system-prompt",
+                elem_classes="field",
+            )
             self._chats = name_list("Chats", "train-chats", value=[], multiselect=True, visible=False)
             self._preview = panel("train-preview")
             with gr.Row(elem_classes="fields"):
                 self._name = gr.Textbox(label="Name", max_lines=1, elem_id="train-name", elem_classes="field")
                 self._model = name_list("Model", "train-model")
             with gr.Accordion("Options", open=False, elem_id="train-options"), gr.Row(elem_classes="fields"):
-                self._options = {o: option_control(o, "train", named=o == START_FROM) for o in TRAINING_OPTIONS}
-            self._origin = panel("train-origin")  # what START_FROM holds, as that is folded away
+                self._options = {
+                    option.name: option_control(option, "train", named=option.name == "start_from")
+                    for option in TRAINING_OPTIONS
+                }
+            self._origin = panel("train-origin")  # what start_from holds, as that is folded away
             self._notice = panel("train-notice")
             self._train = gr.Button("Train", variant="primary", elem_id="train", elem_classes="action")
         self._source, self._data, self._questions = (
@@ -47,7 +55,7 @@ class TrainPanel:
         for source in (self._source, self._data, self._questions):
             on_signal(source, self._view, reading, shown, **AT_ONCE)
         on_commit("train-chats", [self._chats], self._view, reading, shown)
-        start_from = self._options[START_FROM]
+        start_from = self._options["start_from"]
         lists, origin = {self._model, start_from}, {start_from, self._origin}
         on_signal(changed, self._refresh, lists, lists | origin)
         on_commit("train-start-from", [start_from], self._further, start_from, {*lists, *origin, self._notice})
@@ -58,7 +66,7 @@ class TrainPanel:
         on_signal(command, self._command, command, self._notice, **AT_ONCE)
         inputs = {*reading, self._system_prompt, self._model, *self._options.values()}
         self._train.click(self._start, inputs, {*origin, self._notice}, **AT_ONCE)
-        typed = [control for option, control in self._options.items() if option != START_FROM]
+        typed = [control for control in self._options.values() if control is not start_from]
         clear_on_change(self._notice, [self._name, self._model, self._system_prompt, *typed])
 
     def _dataset(self, values: Updates) -> Dataset | None:
@@ -94,13 +102,13 @@ class TrainPanel:
         model = gr.update(choices=usable)
         if values[self._model] not in usable and (current := shared.models.current):
             model["value"] = current.name
-        names, start_from = shared.soft_prompts.names(), self._options[START_FROM]
+        names, start_from = shared.soft_prompts.names(), self._options["start_from"]
         if values[start_from] and values[start_from] not in names:
             return {self._model: model, start_from: gr.update(choices=or_none(names), value=""), self._origin: ""}
         return {self._model: model, start_from: gr.update(choices=or_none(names))}
 
     def _starting_from(self, name: str) -> Updates:
-        return {self._options[START_FROM]: name, self._origin: fragment("training.start", name=name) if name else ""}
+        return {self._options["start_from"]: name, self._origin: fragment("training.start", name=name) if name else ""}
 
     def _further(self, name: str | None) -> Updates:
         if not name:
@@ -113,7 +121,7 @@ class TrainPanel:
 
     def _start(self, values: Updates) -> Updates:
         distilling = values[self._source] == _SYSTEM
-        options = {o.name: option_value(o, values[control]) for o, control in self._options.items()}
+        options = {one.name: option_value(one, values[self._options[one.name]]) for one in TRAINING_OPTIONS}
         try:
             system_prompt = (values[self._system_prompt] or "").strip() if distilling else ""
             if distilling and not system_prompt:

@@ -9,7 +9,7 @@ from loadstone.models.loaders.base import LoadContext, Loader, UnsuitableError
 from loadstone.models.loaders.flexgen import plan_flexgen
 from loadstone.models.loaders.llama_cpp import BITS, LLAMA_CPP, plan_ggml
 from loadstone.models.loaders.memory_budget import NoRoomError, budget_of
-from loadstone.models.loaders.options import RWKV_STRATEGY
+from loadstone.models.loaders.options import loader_options
 from loadstone.models.loaders.pytorch import plan_torch
 from loadstone.models.loaders.quantized import plan_bitsandbytes, plan_kernels
 from loadstone.models.loaders.remote import plan_remote
@@ -163,6 +163,9 @@ def _because(load_plan: LoadPlan, reason: str) -> LoadPlan:
 
 
 AUTO = Loader(
-    "auto", "The fastest route that fits, and keeps the weights if it can.", (*LLAMA_CPP.options, RWKV_STRATEGY),
-    plan_auto, lambda _: True,
-)  # fmt: skip
+    "auto",
+    "The fastest route that fits, and keeps the weights if it can.",
+    (*LLAMA_CPP.options, *loader_options("rwkv_strategy")),
+    plan_auto,
+    lambda _: True,
+)

@@ -9,8 +9,8 @@ from loadstone.errors import LoadError
 from loadstone.formats.checkpoint import Checkpoint
 from loadstone.hardware import Hardware
 from loadstone.models.catalog.entry import ModelEntry
-from loadstone.models.loaders.options import Option
 from loadstone.models.plan import LoadPlan, RemoteConfig
+from loadstone.options import Option
 from loadstone.process.ranks.cluster import Cluster
 from loadstone.runtimes.configs import RuntimeConfig
 from loadstone.runtimes.placement import MemoryPlan, Place

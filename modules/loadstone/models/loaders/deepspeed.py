@@ -14,7 +14,7 @@ from typing import Any, cast
 from loadstone.errors import LoadError
 from loadstone.models.loaders.base import LoadContext, Loader, opening
 from loadstone.models.loaders.memory_budget import budget_of, check_room
-from loadstone.models.loaders.options import CPU_MEMORY, DTYPE, GPU_MEMORY, OFFLOAD, RANKS
+from loadstone.models.loaders.options import loader_options
 from loadstone.models.loaders.pytorch import TORCH_OPTIONS, torch_plan
 from loadstone.models.loaders.repack_cache import shape_identity
 from loadstone.models.loaders.weight_formats import DTYPES, WeightFormat, converted_bytes, footprint_of
@@ -165,7 +165,7 @@ def _check_libaio() -> None:
 DEEPSPEED = Loader(
     "deepspeed",
     "DeepSpeed's ZeRO-3: shares the weights among GPUs or machines, and offloads them to RAM or NVMe.",
-    (*TORCH_OPTIONS, GPU_MEMORY, CPU_MEMORY, RANKS, OFFLOAD, DTYPE),
+    (*TORCH_OPTIONS, *loader_options("gpu_memory", "cpu_memory", "ranks", "offload", "dtype")),
     plan_deepspeed,
     opening("float"),
     ("torch", "deepspeed"),

@@ -5,15 +5,7 @@ from dataclasses import replace
 from loadstone.formats.tensors import TYPE_BYTES
 from loadstone.models.loaders.base import LoadContext, Loader, opening
 from loadstone.models.loaders.memory_budget import budget_of, check_room
-from loadstone.models.loaders.options import (
-    COMPRESS_WEIGHT,
-    CPU_MEMORY,
-    DRAFT_MODEL,
-    DTYPE,
-    GPU_MEMORY,
-    PERCENT,
-    PIN_WEIGHT,
-)
+from loadstone.models.loaders.options import loader_options
 from loadstone.models.loaders.pytorch import TORCH_OPTIONS, torch_plan
 from loadstone.models.loaders.weight_formats import DTYPES, WeightFormat, converted_bytes, footprint_of, sized_weights
 from loadstone.models.memory.context import fit_context
@@ -58,7 +50,10 @@ def plan_flexgen(context: LoadContext) -> LoadPlan:
 FLEXGEN = Loader(
     "flexgen",
     "Streams a model that is larger than memory from RAM and disk, fetching each layer while the last one computes.",
-    (*TORCH_OPTIONS, GPU_MEMORY, CPU_MEMORY, PERCENT, COMPRESS_WEIGHT, PIN_WEIGHT, DTYPE, DRAFT_MODEL),
+    (
+        *TORCH_OPTIONS,
+        *loader_options("gpu_memory", "cpu_memory", "percent", "compress_weight", "pin_weight", "dtype", "draft_model"),
+    ),
     plan_flexgen,
     opening("float"),
     ("torch",),

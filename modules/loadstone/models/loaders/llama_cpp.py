@@ -7,23 +7,7 @@ from loadstone.errors import LoadError
 from loadstone.models.loaders.base import PACKED, LoadContext, Loader, opening
 from loadstone.models.loaders.gguf_source import GgufSource, gguf_source
 from loadstone.models.loaders.memory_budget import budget_of, check_room
-from loadstone.models.loaders.options import (
-    BASE_MODEL,
-    CACHE_TYPE,
-    CONTEXT_LENGTH,
-    DEVICE,
-    DRAFT_MODEL,
-    EMBEDDINGS,
-    FLASH_ATTENTION,
-    HINTS,
-    LORA,
-    LORA_SCALE,
-    PLACEMENT,
-    PRECISION,
-    SPECULATION,
-    THREADS,
-    TOKENIZER,
-)
+from loadstone.models.loaders.options import HINTS, PLACEMENT, loader_options
 from loadstone.models.memory.budget import Budget
 from loadstone.models.memory.context import fit_context
 from loadstone.models.memory.footprint import GGML_PROGRAM, ggml_footprint, weights_of
@@ -135,20 +119,10 @@ LLAMA_CPP = Loader(
     "llama.cpp",
     "GGUF files, and float, GPTQ or AWQ folders after a repack. The fastest on a CPU.",
     (
-        CONTEXT_LENGTH,
-        THREADS,
-        DEVICE,
-        TOKENIZER,
-        BASE_MODEL,
-        LORA,
-        LORA_SCALE,
-        EMBEDDINGS,
-        PRECISION,
+        *loader_options("context_length", "threads", "device", "tokenizer", "base_model", "lora", "lora_scale"),
+        *loader_options("embeddings", "precision"),
         *PLACEMENT,
-        SPECULATION,
-        DRAFT_MODEL,
-        FLASH_ATTENTION,
-        CACHE_TYPE,
+        *loader_options("speculation", "draft_model", "flash_attention", "cache_type"),
         *HINTS,
     ),
     plan_ggml,

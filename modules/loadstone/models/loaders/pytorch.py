@@ -9,21 +9,7 @@ from loadstone.formats.weight_files import one_for_each_tensor, reads_in_place
 from loadstone.models.loaders.base import PACKED, LoadContext, Loader, opening
 from loadstone.models.loaders.calibrated import cache_ranges
 from loadstone.models.loaders.memory_budget import budget_of, check_room
-from loadstone.models.loaders.options import (
-    BASE_MODEL,
-    CACHE_8BIT,
-    CONTEXT_LENGTH,
-    DEVICE,
-    DRAFT_MODEL,
-    HINTS,
-    LORA,
-    LORA_SCALE,
-    PLACEMENT,
-    SPECULATION,
-    THREADS,
-    TOKENIZER,
-    Option,
-)
+from loadstone.models.loaders.options import HINTS, PLACEMENT, loader_options
 from loadstone.models.loaders.weight_formats import WeightFormat, float_weights, footprint_of
 from loadstone.models.memory.budget import Budget
 from loadstone.models.memory.context import fit_context
@@ -34,9 +20,11 @@ from loadstone.process.scratch import new_scratch
 from loadstone.runtimes.configs import TorchConfig
 from loadstone.runtimes.placement import MemoryPlan, Placement
 
-TORCH_OPTIONS = (CONTEXT_LENGTH, THREADS, DEVICE, TOKENIZER, BASE_MODEL, LORA, LORA_SCALE, SPECULATION)
-CUSTOM_OPTIONS: tuple[Option, ...] = (CONTEXT_LENGTH, THREADS, DEVICE, TOKENIZER)  # of an extension's loader
-PLACED_OPTIONS = (*TORCH_OPTIONS, *PLACEMENT, DRAFT_MODEL, CACHE_8BIT)
+TORCH_OPTIONS = loader_options(
+    "context_length", "threads", "device", "tokenizer", "base_model", "lora", "lora_scale", "speculation"
+)
+CUSTOM_OPTIONS = loader_options("context_length", "threads", "device", "tokenizer")  # of an extension's loader
+PLACED_OPTIONS = (*TORCH_OPTIONS, *PLACEMENT, *loader_options("draft_model", "cache_8bit"))
 
 
 def plan_torch(context: LoadContext, weight_format: WeightFormat, **quantization: Any) -> LoadPlan:

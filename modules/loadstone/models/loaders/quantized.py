@@ -10,7 +10,7 @@ from loadstone.formats.packed.layer import PackedLayer
 from loadstone.formats.packed.standard import fills_whole_words, is_standard, rewrite_codes, rewritten_size
 from loadstone.formats.weights import WeightReader
 from loadstone.models.loaders.base import LoadContext, Loader, opening
-from loadstone.models.loaders.options import DOUBLE_QUANT, HINTS, QUANT_TYPE
+from loadstone.models.loaders.options import HINTS, loader_options
 from loadstone.models.loaders.pytorch import PLACED_OPTIONS, plan_torch
 from loadstone.models.loaders.repack_cache import plan_conversion, source_identity
 from loadstone.models.loaders.weight_formats import WeightFormat
@@ -80,6 +80,10 @@ EIGHT_BIT = Loader(
     partial(plan_bitsandbytes, bits=8), opening("float", "8bit"), ("torch", "bitsandbytes"),
 )  # fmt: skip
 FOUR_BIT = Loader(
-    "4bit", "bitsandbytes at 4 bits: a quarter of the memory of fp16.", (*PLACED_OPTIONS, QUANT_TYPE, DOUBLE_QUANT),
-    partial(plan_bitsandbytes, bits=4), opening("float", "4bit"), ("torch", "bitsandbytes"),
-)  # fmt: skip
+    "4bit",
+    "bitsandbytes at 4 bits: a quarter of the memory of fp16.",
+    (*PLACED_OPTIONS, *loader_options("quant_type", "double_quant")),
+    partial(plan_bitsandbytes, bits=4),
+    opening("float", "4bit"),
+    ("torch", "bitsandbytes"),
+)

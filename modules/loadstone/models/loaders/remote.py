@@ -7,7 +7,7 @@ from loadstone.errors import LoadError, RemoteError
 from loadstone.models.catalog.entry import Served
 from loadstone.models.catalog.remotes import list_models
 from loadstone.models.loaders.base import LoadContext, Loader, opening
-from loadstone.models.loaders.options import CONTEXT_LENGTH
+from loadstone.models.loaders.options import loader_options
 from loadstone.models.memory.context import wanted_context
 from loadstone.models.plan import LoadPlan, RemoteConfig
 from loadstone.models.remote.dialects import cannot, takes
@@ -21,7 +21,7 @@ def plan_remote(context: LoadContext) -> LoadPlan:
     assert served is not None
     if "lora" in context.options:
         raise cannot(served, "a LoRA")
-    notes = [f"{name} has no effect on another server." for name in context.options if name != CONTEXT_LENGTH.name]
+    notes = [f"{name} has no effect on another server." for name in context.options if name != "context_length"]
     asked = context.options.get("context_length")
     length = wanted_context(entry, asked or entry.context_length or _UNSTATED_CONTEXT)
     if not (asked or entry.context_length):
@@ -48,6 +48,9 @@ def _still_served(served: Served, load_plan: LoadPlan) -> LoadPlan:
 
 
 REMOTE = Loader(
-    "remote", "A model on an OpenAI-compatible server, given with --remote or in the settings file.", (CONTEXT_LENGTH,),
-    plan_remote, opening("remote"),
-)  # fmt: skip
+    "remote",
+    "A model on an OpenAI-compatible server, given with --remote or in the settings file.",
+    loader_options("context_length"),
+    plan_remote,
+    opening("remote"),
+)

@@ -8,7 +8,7 @@ from loadstone.formats.rwkv_header import rwkv_version
 from loadstone.formats.tensors import TYPE_BYTES
 from loadstone.models.loaders.base import LoadContext, Loader, opening
 from loadstone.models.loaders.memory_budget import budget_of
-from loadstone.models.loaders.options import CONTEXT_LENGTH, DEVICE, RWKV_STRATEGY, THREADS, TOKENIZER
+from loadstone.models.loaders.options import loader_options
 from loadstone.models.loaders.weight_formats import DTYPES, float_weights
 from loadstone.models.memory.budget import Budget
 from loadstone.models.memory.context import DEFAULT_CONTEXT_CAP
@@ -93,7 +93,7 @@ def _memory(context: LoadContext, budget: Budget, strategy: str, length: int) ->
 RWKV = Loader(
     "rwkv",
     "RWKV's own .pth files, of versions 4 to 7.",
-    (CONTEXT_LENGTH, THREADS, DEVICE, TOKENIZER, RWKV_STRATEGY),
+    loader_options("context_length", "threads", "device", "tokenizer", "rwkv_strategy"),
     plan_rwkv,
     opening("rwkv"),
     ("torch", "rwkv"),
