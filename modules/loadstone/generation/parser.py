@@ -176,7 +176,8 @@ class ReplyParser:
     def _as_call(self, written: object) -> ToolCall | None:
         if not (isinstance(written, dict) and isinstance(name := written.get("name"), str)):
             return None
-        arguments = written.get("arguments", written.get("parameters")) or {}
+        keys = (self._form.arguments_key if self._form else "", "arguments", "parameters")
+        arguments = next((written[key] for key in keys if key in written), None) or {}
         try:
             arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
             arguments = json.loads(whole_text(json.dumps(arguments, ensure_ascii=False, allow_nan=False)))
