@@ -145,7 +145,9 @@ def test_anthropics_client(server, claude):
         "stop_sequence",
         "g t",
     )
-    begun = claude.create(model="greeter:latest", messages=[*HELLO, {"role": "assistant", "content": "Good"}], max_tokens=2)
+    begun = claude.create(
+        model="greeter:latest", messages=[*HELLO, {"role": "assistant", "content": "Good"}], max_tokens=2
+    )
     assert (begun.content[0].text, begun.stop_reason, begun.model) == (" morning to", "max_tokens", "greeter")
 
     with claude.stream(model="caller", messages=HELLO, tools=THEIR_TOOLS, max_tokens=50) as stream:

@@ -18,9 +18,7 @@ class Access:
     origins: tuple[str, ...] = ()
     api_key: str | None = None
     users: Users = ()
-    default_owner: str | None = (
-        None  # the user who has the chats from before there was a sign-in, if not the key's holder
-    )
+    default_owner: str | None = None  # has the chats from before there was a sign-in. None: the key's holder
 
     def check_host(self, host: str) -> None:
         """Stops DNS rebinding: a page that points its own name at this machine still sends that name."""

@@ -31,7 +31,7 @@ class Workspaces:
         self.own()
 
     def own(self) -> Workspace:
-        """That of the person who is acting."""
+        """The workspace of the person who is acting, opened at its first use."""
         if (person := acting()) not in self._workspaces:
             with self._opening:
                 if (path := self._path(person)) not in self._by_path:

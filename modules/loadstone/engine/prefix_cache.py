@@ -1,6 +1,6 @@
 """Remembers what the runtime has read, so that a prompt's known start is not read again.
 
-Recent texts stay in the runtime's sequences, which share its context. Those that have to make way are parked in RAM.
+Recent texts stay in the runtime's sequences, which share its context. Those that have to make way are swapped out to RAM.
 Each has an owner, and serves nobody else: a hit shows in the reply's counts and timing, and would give the text away.
 """
 
@@ -13,7 +13,7 @@ from loadstone.engine.runtime import Runtime, Snapshot, Swapping
 from loadstone.engine.state_checkpoints import StateCheckpoints
 
 _FEWEST_TO_SWAP = 96
-# A branch is parked before it is cut off if it is this long, and this share of the whole: parking copies the whole.
+# A branch is swapped out before it is truncated if it is this long, and this share of the whole, which is all copied.
 _SHORTEST_BRANCH, _SMALLEST_BRANCH_SHARE = 32, 1 / 16
 
 

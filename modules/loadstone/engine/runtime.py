@@ -36,7 +36,7 @@ class RuntimeFacts:
     notes: tuple[str, ...] = ()
     recurrent: bool = False  # it cannot cut a sequence back
     verifies_drafts: bool = False  # a span gives what single steps would, and can always be cut back
-    swaps: bool = False  # it is also a `Parking`
+    swaps: bool = False  # it is also a `Swapping`
 
 
 @dataclass(frozen=True)

@@ -93,7 +93,7 @@ class Sequence:
         return Span(slot, position, self.keys[position:end], max(0, end - self.reusable))
 
     def take(self, logits: FloatArray, draft: list[int]) -> None:
-        """Logits for the positions from `reusable` on, and then for each token of `guess`."""
+        """Logits for the positions from `reusable` on, and then for each token of `draft`."""
         self._drafted += len(draft)
         try:
             for row in logits[: len(logits) - len(draft)]:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 # A check's size in tokens, and its cost in single steps until it has been measured. CPU kernels work in tiles of 4.
 _ON_CPU, _ON_GPU = {4: 2.4, 8: 3.6, 16: 6.2}, {4: 1.2, 8: 1.3, 16: 1.6}
-# A cost moves only when it is this far out. Guesses are then the same from run to run, and so is the rounding.
+# A cost moves only when it is this far out. Drafts are then the same from run to run, and so is the rounding.
 _TOLERANCE = 1.35
 _STEPS_TO_FORGET = 2048  # a size that seemed too dear is never taken, so only forgetting gives it another chance
 _PAUSE_SECONDS = 0.25  # the most that a reply should wait for another request's prompt
@@ -44,9 +44,9 @@ class StepCosts:
             self._seconds_a_token = seconds / tokens
 
     def best_draft(self, chance: Callable[[int], float], most: int, drafting: float = 0.0) -> tuple[int, float]:
-        """How many tokens to guess, and how many times faster than single steps that should be.
+        """How many tokens to draft, and how many times faster than single steps that should be.
 
-        `chance(n)` is that of guess n being right if those before it are. `drafting` is a guess's cost, in steps.
+        `chance(n)` is that of draft token n being right if those before it are. `drafting` is a draft token's cost, in steps.
         """
         best, expected, all_right = (0, 1.0), 1.0, 1.0
         for count in range(1, min(most, max(self._checks) - 1) + 1):

@@ -54,8 +54,8 @@ class RuntimeCall:
 
 
 # Commands arrive as (request number, payload), and answers leave as lists of those. A text is answered with its
-# tokens, tokens with their pieces, a Request with its events, an Adapt with an empty list, and an Errand with a list of
-# its result. None cancels.
+# tokens, tokens with their pieces, a Request with its events, an Adapt with an empty list, and a RuntimeCall with a
+# list of its result. None cancels.
 Command = tuple[int, Request | Adapt | RuntimeCall | None]
 
 

@@ -151,7 +151,7 @@ class Extensions:
         for name, custom in hooks.loaders.items():
             if name in self._loaders or any(loader.name == name for loader in LOADERS):
                 raise ValueError(f"there is a loader named {name} already")
-            plan = partial(plan_torch, way=WeightFormat("float16", "float32"), custom=(one.script, name))
+            plan = partial(plan_torch, weight_format=WeightFormat("float16", "float32"), custom=(one.script, name))
             failed = partial(_loader_failed, one)
             loader = Loader(name, custom.description, CUSTOM_OPTIONS, plan, opening("float"), ("torch",), failed)
             self._loaders[name] = one, loader

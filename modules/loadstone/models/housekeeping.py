@@ -1,4 +1,4 @@
-"""What happens by itself: idle and hung models go, memory that is short is given back, and the spare worker starts."""
+"""What happens by itself: idle and hung models go, memory that is short is given back, and the warm worker starts."""
 
 import logging
 import threading
@@ -13,7 +13,7 @@ from loadstone.units import GIB
 log = logging.getLogger(__name__)
 
 _ROUND_SECONDS = 1.0
-_QUIET_ROUNDS = 10  # before the spare worker starts, as its imports would slow a reply
+_QUIET_ROUNDS = 10  # before the warm worker starts, as its imports would slow a reply
 _VARIANT_SECONDS = 120  # long enough to read a comparison and try another
 _SHORT_OF_MEMORY = GIB
 

@@ -36,7 +36,7 @@ _LOST_PEER = re.compile("Connection (closed|reset)|Broken pipe|NCCL error")
 
 
 class LocalModel(Model):
-    """Owns the worker, its crew and its offload files. When one process ends, all of them go."""
+    """Owns the worker, its other ranks and its offload files. When one process ends, all of them go."""
 
     def __init__(self, load_plan: LoadPlan, warm_worker: WarmWorker, task: Task | None = None) -> None:
         assert not isinstance(load_plan.runtime_config, RemoteConfig)

@@ -91,7 +91,7 @@ def give_way() -> None:
 
 
 def name_process(role: str) -> None:
-    """For `top` and the like. A fork's command line is the spare worker's."""
+    """For `top` and the like. A fork's command line is the warm worker's."""
     with suppress(OSError):
         Path("/proc/self/comm").write_text(f"lds {role}")
 

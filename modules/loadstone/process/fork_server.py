@@ -1,4 +1,4 @@
-"""The inside of the spare worker on Linux. It imports PyTorch once, and forks for each child that needs it.
+"""The inside of the warm worker on Linux. It imports PyTorch once, and forks for each child that needs it.
 
 It has one thread and never computes, so neither OpenMP nor CUDA has started in it. Its standard input is a socket. A
 request is a role and an environment, with four descriptors: the child's streams, and a pipe for its pid and status.

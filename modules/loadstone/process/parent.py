@@ -34,7 +34,7 @@ _NOISE = re.compile(r" |Traceback|Stack \(|Extension modules|W\d{4} \d\d:")
 
 
 class Child:
-    """Runs `function(parent)` in a new interpreter, or in a `process` of the spare worker's."""
+    """Runs `function(parent)` in a new interpreter, or in a `process` of the warm worker's."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Guesses with a smaller model of the same vocabulary, and rests while that does not pay."""
+"""Drafts with a smaller model of the same vocabulary, and rests while that does not pay."""
 
 import statistics
 import time
@@ -29,7 +29,7 @@ class DraftModel:
         if self._held and not keep_cache:
             del self._held[self._runtime.truncate(0, 0) :]
         self._hits = self._tries = 0.0
-        self._last: tuple[int, list[int]] = 0, []  # where the last guess began, and the guess
+        self._last: tuple[int, list[int]] = 0, []  # where the last draft began, and the draft
         self._rest, self._resting_until = _FIRST_REST, 0
 
     def propose(self, keys: list[int], most: int, costs: StepCosts) -> list[int]:

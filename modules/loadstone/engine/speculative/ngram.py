@@ -1,4 +1,4 @@
-"""Guesses that a text which has begun to repeat an earlier passage goes on as that passage did."""
+"""Drafts by n-gram lookup: a text that has begun to repeat an earlier passage may go on as that passage did."""
 
 from bisect import bisect_right
 from collections import defaultdict
@@ -16,7 +16,7 @@ _WORTHWHILE = 1.15
 
 
 class NgramProposer:
-    """For one reply. Each token shows for free whether a guess would have been right, so it learns without trying."""
+    """For one reply. Each token shows for free whether a draft would have been right, so it learns without trying."""
 
     def __init__(self, keys: list[int]) -> None:
         self._keys = keys  # the sequence's own list, which grows

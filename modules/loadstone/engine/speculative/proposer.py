@@ -1,4 +1,4 @@
-"""Asks the context first, which costs nothing, and then any draft model."""
+"""Proposes a reply's next tokens: from its own context, which costs nothing, or else by a draft model."""
 
 from loadstone.engine.speculative.draft_model import DraftModel
 from loadstone.engine.speculative.ngram import NgramProposer

@@ -1,4 +1,4 @@
-"""The `auto` loader: the fastest route that fits and keeps the weights, with the reason for it."""
+"""The `auto` loader: the fastest plan that fits and keeps the weights, with the reason for it."""
 
 from collections.abc import Callable
 from dataclasses import replace

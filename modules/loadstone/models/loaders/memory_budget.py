@@ -1,4 +1,4 @@
-"""A job's budget, and what to say when a plan does not fit in it."""
+"""A load's memory budget, and what to say when a plan does not fit in it."""
 
 from loadstone.errors import LoadError
 from loadstone.models.loaders.base import LoadContext, UnsuitableError

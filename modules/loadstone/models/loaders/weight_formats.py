@@ -1,4 +1,4 @@
-"""The ways in which PyTorch can hold a model's weights, and the size of each."""
+"""The formats in which PyTorch can hold a model's weights, and the size of each."""
 
 import math
 from collections.abc import Callable

@@ -21,7 +21,7 @@ _JOINING_FACTOR = 6  # times the patience. Launchers are started by hand, one ma
 
 
 class Cluster:
-    """It is also the crew of whichever model it runs. Only the thread that changes the model gives orders."""
+    """It is also the rank group of whichever model it runs. Only the thread that changes the model gives orders."""
 
     pids: Sequence[int] = ()
 

@@ -15,7 +15,7 @@ _PARTS = ("keys", "values")
 
 
 class ParkedCache:
-    """What is parked is still a tensor in transformers' own cache, which can cut it. A file's is a mapping of it."""
+    """What is moved out stays a tensor in transformers' own cache, which can truncate it. A file is mapped."""
 
     def __init__(self, tiers: Sequence[Tier], device: torch.device, scratch: Path) -> None:
         self._device, self._scratch = device, scratch
@@ -31,7 +31,7 @@ class ParkedCache:
             setattr(owner, part, tensor.to(self._device))
 
     def park(self, cache: Any, layer: int, sequence: int, kept: int, length: int) -> None:
-        """Of its `length` positions, the first `kept` were parked before."""
+        """Of its `length` positions, the first `kept` were moved out before."""
         for owner, part, tensor in self._tensors(cache, layer):
             if self._tiers[layer] == "cpu":
                 setattr(owner, part, tensor.cpu())

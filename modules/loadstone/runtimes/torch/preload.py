@@ -1,4 +1,4 @@
-"""What the spare worker imports: all that a load of a common model would."""
+"""What the warm worker imports: all that a load of a common model would."""
 
 import transformers.models.llama.modeling_llama  # noqa: F401
 
