@@ -78,6 +78,8 @@ def test_jobs_wait_behind_a_training_run_and_are_cancelled_in_their_tabs(lab, se
     train("first")
     expect(run(page, "waiting")).to_contain_text("Waiting for its turn, after “Training first”")
     assert train("second")["waiting"]
+    mistaken = {"kind": "calibrate", "model": "llama-fp16", "options": {"sample": 2}}
+    assert server.http.post("/v1/internal/jobs", json=mistaken).status_code == 400
     assert listed() == [("running", False), ("running", True), ("running", True)]
     page.locator("#lab-job").get_by_role("button", name="Cancel").click()
     expect(page.locator("#lab-job")).to_be_hidden()

@@ -229,7 +229,8 @@ def spell(tmp_path):
 def test_the_loss_is_on_the_replies_alone(spell):
     (sample,), learnt, notes = spell(Example("line 1", TURNS))
     assert (learnt, notes) == (["Yes<|im_end|>No<|im_end|>"], [])
-    whole = AutoTokenizer.from_pretrained(TINY_LLAMA).apply_chat_template([vars(turn) for turn in TURNS])["input_ids"]
+    messages = [{"role": turn.role, "content": turn.content} for turn in TURNS]
+    whole = AutoTokenizer.from_pretrained(TINY_LLAMA).apply_chat_template(messages)["input_ids"]
     assert list(sample.tokens) == whole[:-1]  # all but the line break after the last reply
 
 

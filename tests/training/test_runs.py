@@ -174,7 +174,7 @@ def test_the_command_from_a_file_to_an_export(tmp_path, zoo):
         return done.stdout + done.stderr
 
     data = tmp_path / "data.jsonl"
-    data.write_text("\n".join(json.dumps({"messages": [vars(turn) for turn in e.turns]}) for e in EXAMPLES))
+    data.write_text("\n".join(json.dumps({"messages": e.stored()["turns"]}) for e in EXAMPLES))
     train = ("train", "mine", f"--data={data}", "--model=llama-fp16")
     assert "8 examples, read as chat messages" in run(*train, "--preview")
     assert "There is no soft prompt" in run("list")

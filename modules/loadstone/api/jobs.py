@@ -1,6 +1,6 @@
 """Long work: starting it, following it and cancelling it. For administrators."""
 
-from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import Annotated, Any, Literal
 
@@ -16,7 +16,7 @@ from loadstone.lab.corpus import Corpus
 from loadstone.lab.evaluation import Subject
 from loadstone.lab.jobs import LabJob
 from loadstone.lab.measurements import Measurement
-from loadstone.lab.options import WINDOWING, parse_options
+from loadstone.lab.options import CALIBRATING, METHODS, WINDOWING, parse_options
 from loadstone.lab.quantizing import Made
 from loadstone.lab.windows import Windowing
 from loadstone.people import require_admin
@@ -60,38 +60,37 @@ class _LabJobBody(_JobBody):
     text: Annotated[str, Field(description="By default, the model writes it.")] = ""
     options: dict[str, Any] = {}
 
-    def start(self, shared: SharedState) -> Task:
+    def _submit(self, shared: SharedState, verb: str, work: Callable[[Corpus, Task], object]) -> Task:
+        """Check the options before this, so that a mistake in them does not wait its turn to be told."""
         corpus = Corpus("the request's text", (self.text,)) if self.text else Corpus()
-        title = f"{self.verb()} {shared.catalog.get(self.model).name}"
-        return shared.lab.start(title, lambda task, _: self.run(shared, corpus, task))
-
-    @abstractmethod
-    def verb(self) -> str: ...
-
-    @abstractmethod
-    def run(self, shared: SharedState, corpus: Corpus, task: Task) -> object: ...
+        title = f"{verb} {shared.catalog.get(self.model).name}"
+        return shared.lab.start(title, lambda task, _: work(corpus, task))
 
 
 class QuantizeJob(_LabJobBody):
     kind: Literal["quantize"]
     method: Literal["gguf", "gptq", "awq", "8bit", "4bit"]
 
-    def verb(self) -> str:
-        return "Quantizing"
-
-    def run(self, shared: SharedState, corpus: Corpus, task: Task) -> Made:
+    def start(self, shared: SharedState) -> Task:
+        options = parse_options(f"The method {self.method}", METHODS[self.method], self.options)
         quantizer = shared.lab.quantizer
-        return quantizer.make(quantizer.order(self.model, self.method, self.options, task, corpus))
+
+        def work(corpus: Corpus, task: Task) -> Made:
+            return quantizer.make(quantizer.order(self.model, self.method, options, task, corpus))
+
+        return self._submit(shared, "Quantizing", work)
 
 
 class CalibrateJob(_LabJobBody):
     kind: Literal["calibrate"]
 
-    def verb(self) -> str:
-        return "Calibrating"
+    def start(self, shared: SharedState) -> Task:
+        options = parse_options("Calibration", CALIBRATING, self.options)
 
-    def run(self, shared: SharedState, corpus: Corpus, task: Task) -> Calibration:
-        return shared.lab.calibrations.run(self.model, corpus, self.options, task)
+        def work(corpus: Corpus, task: Task) -> Calibration:
+            return shared.lab.calibrations.run(self.model, corpus, options, task)
+
+        return self._submit(shared, "Calibrating", work)
 
 
 class MeasureJob(_LabJobBody):
@@ -100,14 +99,16 @@ class MeasureJob(_LabJobBody):
     soft_prompt: str = ""
     reference: str | None = None
 
-    def verb(self) -> str:
-        return "Measuring"
+    def start(self, shared: SharedState) -> Task:
+        windowing = Windowing(**parse_options("Measuring", WINDOWING, self.options))
+        subject = Subject(self.model, self.loader, self.soft_prompt)
+        reference = Subject(self.reference) if self.reference else None
 
-    def run(self, shared: SharedState, corpus: Corpus, task: Task) -> list[Measurement]:
-        how, reference = Windowing(**parse_options("Measuring", WINDOWING, self.options)), self.reference
-        text = shared.lab.texts.to_measure(reference or self.model, corpus, how, task)
-        subjects = [Subject(self.model, self.loader, self.soft_prompt)]
-        return list(shared.lab.evaluation.run(subjects, Subject(reference) if reference else None, text, task))
+        def work(corpus: Corpus, task: Task) -> list[Measurement]:
+            text = shared.lab.texts.to_measure(self.reference or self.model, corpus, windowing, task)
+            return list(shared.lab.evaluation.run([subject], reference, text, task))
+
+        return self._submit(shared, "Measuring", work)
 
 
 class JobBody(
