@@ -73,6 +73,7 @@ def main(home: Path, chosen: list[str]) -> int:
                 flush=True,
             )
     worst = max(errors, key=abs)
+    # flexgen comes out high when its file is cached: the plan keeps room to fetch a layer that is there already.
     return verdict(f"The worst estimate is off by {worst:+.1%}", abs(worst) <= TARGET)
 
 

@@ -85,6 +85,7 @@ def main(home: Path) -> int:
         status |= verdict(f"{name} peaks at {format_bytes(max(own))} of {format_bytes(budget)}", max(own) <= budget)
     for condition in dict.fromkeys(condition for condition, _ in speeds):
         ratio = statistics.median(speeds[condition, "flexgen"]) / statistics.median(speeds[condition, "accelerate"])
+        # With the file cached, most of a step is the same arithmetic on both sides, and more so in a batch.
         status |= verdict(f"flexgen is {ratio:.2f} times as fast, {condition}", ratio >= TARGET)
     return status
 

@@ -24,6 +24,7 @@ from scripts.harness import STARTER, Server, link_starter
 
 MESSAGES: Any = [{"role": "user", "content": "Write a long story about a lighthouse keeper."}]
 NEVER_END = {"0": -100, "1": -100, "2": -100}  # the starter model's ends of turn, as `min_new_tokens` bars them
+# Each token reads all the weights, so memory speed is the limit, and the bare loop shows the ceiling.
 TOKENS, ROUNDS, TARGET = 96, 7, 3.0
 
 

@@ -67,6 +67,7 @@ def generate(subject: Subject) -> int:
                 loader: lambda: tokens / _seconds(server, name, PROMPT, tokens),
                 "generate": partial(_generate, model, tokens),
             }
+            # Both sides call the same matrix products. In 16 bits those are most of a token, so little can be saved.
             missed |= judge(by_turns(variants, subject.rounds, "tokens/s"), loader, "generate", least=1.25)
     return missed
 

@@ -84,6 +84,7 @@ def reply(subject: Subject) -> int:
     )
     return (
         judge(figures, "Loadstone", "the bare loop", least=0.95)
+        # Every peer runs llama.cpp's kernels, so the bare loop's own lead over the fastest is the ceiling.
         | judge(figures, "Loadstone", fastest(figures, [*others]), least=1.2)
         | verdict(memory, worker <= server + 100e6)
     )
@@ -129,6 +130,7 @@ def speculation(subject: Subject) -> int:
                 name: partial(lambda text: stream(own, text, 128).speed, prompt),
                 "the bare loop": partial(bare.speed, [prompt], first.tokens),
             }
+            # On a CPU a check of 4 tokens costs about 2.4 steps, so only long runs pay, and a rewrite has few.
             missed |= judge(by_turns(variants, 7, "tokens/s"), name, "the bare loop", least=1.4)
 
         def free_text(guessing: bool) -> float:
@@ -159,6 +161,7 @@ def streams(subject: Subject) -> int:
         figures = by_turns(variants, 5, "tokens/s")
     ceiling = [a / b for a, b in zip(figures["Loadstone"], figures["the bare loop, 8 in a batch"], strict=True)]
     print(f"  Loadstone / the bare loop: {spread(ceiling, 2)}")
+    # At 4 bits, two cores are limited by arithmetic, and even the bare loop's batch gains little.
     return judge(figures, "Loadstone", "one stream", least=2) | judge(
         figures, "Loadstone", fastest(figures, [*others]), least=1
     )
