@@ -1,5 +1,7 @@
 """Prompts, against what transformers makes of the same template and tokenizer."""
 
+from importlib import import_module
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -16,7 +18,12 @@ from tests.support import models
 from tests.support.client import chat, say
 from tests.support.data import TINY_LLAMA, edit_json, outside, read_json
 
+# Copies that llama-cpp-python holds of OpenHermes', Mistral's, Mixtral's and Llama 3's.
+IN_LLAMA_CPP = ["CHATML", "MISTRAL_INSTRUCT", "MIXTRAL_INSTRUCT", "LLAMA3_INSTRUCT"]
+WITHOUT_SYSTEM = ["MISTRAL_INSTRUCT", "MIXTRAL_INSTRUCT", "google-gemma-2-2b-it"]
 PUBLISHED = [
+    *IN_LLAMA_CPP,
+    "llama4",
     "Qwen-Qwen2.5-7B-Instruct",
     "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B",
     "google-gemma-2-2b-it",
@@ -52,6 +59,10 @@ def by_transformers(template, turns):
 
 
 def published(name):
+    if name in IN_LLAMA_CPP:
+        return getattr(import_module("llama_cpp.llama_chat_format"), f"{name}_CHAT_TEMPLATE")
+    if name == "llama4":
+        return import_module("transformers.models.llama4.processing_llama4").chat_template
     return read_json(outside(f"templates/{name}.json"))["chat_template"]
 
 
@@ -61,8 +72,14 @@ def vocabulary_of(folder):
 
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_published_templates(sandbox, name):
-    for turns in (DIALOGUE[:1], DIALOGUE, *([] if "gemma" in name else [[SYSTEM, *DIALOGUE]])):
+    for turns in (DIALOGUE[:1], DIALOGUE, *([] if name in WITHOUT_SYSTEM else [[SYSTEM, *DIALOGUE]])):
         assert render_chat(sandbox, facts(published(name)), turns) == by_transformers(published(name), turns)
+
+
+def test_the_starter_models_template(sandbox, starter_dir):
+    template = read_json(starter_dir / STARTER / "tokenizer_config.json")["chat_template"]
+    for turns in (DIALOGUE, [SYSTEM, *DIALOGUE]):
+        assert render_chat(sandbox, facts(template), turns) == by_transformers(template, turns)
 
 
 def test_the_jinja_that_transformers_allows(sandbox):
@@ -73,7 +90,7 @@ def test_the_jinja_that_transformers_allows(sandbox):
     assert render_chat(sandbox, facts(template), DIALOGUE) == by_transformers(template, DIALOGUE)
 
 
-@pytest.mark.parametrize("source", ["own", "google-gemma-2-2b-it"])
+@pytest.mark.parametrize("source", ["own", *WITHOUT_SYSTEM])
 def test_a_strict_template_gets_system_text_folded_in_and_turns_merged(sandbox, source):
     template = STRICT if source == "own" else published(source)
     found = render_chat(sandbox, facts(template), [SYSTEM, Message("user", "One"), Message("user", "Two")])

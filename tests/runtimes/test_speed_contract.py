@@ -107,16 +107,23 @@ def test_a_system_prompt_that_arrives_several_times_at_once_is_read_once(exact):
     assert reply.usage.prompt_tokens_details.cached_tokens >= 3 * 100
 
 
-@pytest.mark.parametrize("sampling", [{}, {"temperature": 0.9, "seed": 3}, {"temperature": 1, "seed": 4, "top_p": 0.9}])
+@pytest.mark.parametrize("sampling", [{}, {"temperature": 0.9, "seed": 3}, {"temperature": 1, "seed": 3, "top_p": 0.9}])
 @pytest.mark.parametrize("soft_prompt", [None, "opening"])
-def test_speculation_writes_what_plain_decoding_does(exact, sampling, soft_prompt):
+def test_speculation_writes_what_plain_decoding_does(server, folder, route, sampling, soft_prompt):
+    server.unload()  # a worker that has timed its steps on a busy machine may decide against drafts
+    server.load("exact", **route, draft_model=None)
+    # Whichever token comes first, the first draft repeats it and then has a 77, which cannot be written.
+    prompt = [*passage(1, 20), 40, 40, 77, *passage(1, 20), 41, 41, 77, *passage(1, 20)]
     options = NARROW | sampling | {"max_tokens": 200, "logprobs": 0, "soft_prompt": soft_prompt}
-    plain = complete(exact, passage(1, 20), extra_body={"speculation": False}, **options)
-    fast = complete(exact, passage(1, 20), **options)
+    plain = complete(server, prompt, extra_body={"speculation": False}, **options)
+    fast = complete(server, prompt, **options)
     assert fast.choices[0].logprobs.tokens == plain.choices[0].logprobs.tokens
     assert mean_difference(*(one.choices[0].logprobs.token_logprobs for one in (fast, plain))) < 0.003
     assert plain.usage.completion_tokens_details.accepted_prediction_tokens == 0
-    assert sampling or fast.usage.completion_tokens_details.accepted_prediction_tokens > 0
+    drafted = fast.usage.completion_tokens_details
+    assert drafted.accepted_prediction_tokens > 0
+    assert drafted.rejected_prediction_tokens > 0
+    assert not sampling or len({*fast.choices[0].logprobs.tokens}) > 1
 
 
 def test_a_stop_string_inside_an_accepted_guess_ends_the_reply_there(server, route):
