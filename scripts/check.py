@@ -1,4 +1,7 @@
-"""Sets up everything, waits for it, and runs every check. Any arguments go to pytest."""
+"""Sets up everything, waits for it, and runs every check. `--quick` leaves out the slow tests.
+
+Any other arguments go to pytest.
+"""
 
 import compileall
 import os
@@ -44,13 +47,18 @@ def main() -> int:
     # The tests start hundreds of processes. Where Python may not write bytecode, each would compile the source again.
     compileall.compile_dir(ROOT / "modules", quiet=2)
     tools = Path(sys.executable).parent
-    outcomes = {"optional packages": install_optional_packages(), "browser": install_browser()}
+    outcomes = {"optional packages": install_optional_packages()}
+    for_pytest = [word for word in sys.argv[1:] if word != "--quick"]
+    if "--quick" in sys.argv:
+        for_pytest = ["-m", "not slow", *for_pytest]
+    else:
+        outcomes["browser"] = install_browser()
     for title, program, *arguments in (
         ("ruff", "ruff", "check"),
         ("ruff format", "ruff", "format", "--check"),
         ("mypy", "mypy"),
         ("import-linter", "lint-imports"),
-        ("pytest", "pytest", "--numprocesses=2", "--dist=loadfile", "--no-loadscope-reorder", *sys.argv[1:]),
+        ("pytest", "pytest", "--numprocesses=2", "--dist=loadfile", "--no-loadscope-reorder", *for_pytest),
     ):
         outcomes[title] = run(title, tools / program, *arguments)
     failed = [title for title, passed in outcomes.items() if not passed]

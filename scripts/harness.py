@@ -86,14 +86,18 @@ class Server:
         self.log, self.models = home / "server.log", home / "models"
         self.http = httpx2.Client(base_url=self.url, timeout=240, trust_env=False)
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=240)
-        self._environment = {**command_environment(), **(environment or {})}
+        self.environment = {**command_environment(), **(environment or {})}
         for name in ("models", "softprompts"):
             (home / name).mkdir(parents=True, exist_ok=True)
 
-    def start(self) -> Self:
-        words = command(self.home, "--no-install", f"--listen-port={self.port}", *self.flags, program=self._program)
+    def launch(self, arguments: Sequence[str]) -> "subprocess.Popen[bytes]":
         with self.log.open("ab") as log:
-            self.process = subprocess.Popen(words, stdout=log, stderr=log, env=self._environment)
+            return subprocess.Popen([*self._program, *arguments], stdout=log, stderr=log, env=self.environment)
+
+    def start(self) -> Self:
+        self.log.touch()
+        flags = "--no-install", f"--listen-port={self.port}", *self.flags
+        self.process = self.launch(command(self.home, *flags, program=()))
         deadline = time.monotonic() + 120
         while self.process.poll() is None and time.monotonic() < deadline:
             try:

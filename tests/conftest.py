@@ -1,14 +1,12 @@
 import os
 import shutil
-from contextlib import ExitStack
-from unittest.mock import patch
+from contextlib import ExitStack, closing
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 from loadstone.hardware import detect_gpus
-from loadstone.process.warm_worker import WarmWorker
 from loadstone.settings import Settings
 from loadstone.shared import SharedState
 from scripts.harness import Server, link_starter
@@ -16,12 +14,16 @@ from tests.support import models
 from tests.support.data import CHECKPOINTS, DATA, copy_model
 from tests.support.hub import running_hub
 from tests.support.recurrent import write_rwkv
+from tests.support.warm_start import WarmServer, borrowing_warm_worker
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.support.client", "tests.support.page")
+
+# Every server and every `shared` depends on the zoo.
+SLOW_FIXTURES = {"zoo", "starter_dir", "hub", "browser"}
 
 
 def pytest_configure():
@@ -33,7 +35,11 @@ def pytest_configure():
         torch.set_num_threads(len(os.sched_getaffinity(0)))  # it counted the cores when it was imported
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` chooses
 def pytest_collection_modifyitems(items):
+    for item in items:
+        if not SLOW_FIXTURES.isdisjoint(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
     # These take as long as many others together, so they must not be the last to start.
     items.sort(key=lambda item: item.path.name not in ("test_leaks.py", "test_deepspeed.py"))
 
@@ -63,27 +69,35 @@ def starter_dir(tmp_path_factory):
     return folder
 
 
-def _flags(request):
+def _starts_cold(request):
+    return bool(request.node.get_closest_marker("cold_start")) or request.path.name == "test_residency.py"
+
+
+def _server(request, home, zoo, *flags, **options):
     marked = request.node.get_closest_marker
-    return ["--no-spare-worker"] * bool(marked("no_torch")) + ["--no-ui"] * (not (marked("browser") or marked("ui")))
-
-
-def _server(home, zoo, *flags, **options):
+    defaults = [f"--model-dir={zoo}"] if zoo else []
+    if marked("no_torch"):
+        defaults.append("--no-spare-worker")
+    if not (marked("browser") or marked("ui")):
+        defaults.append("--no-ui")
+    # A fork's libraries have read their variables already.
+    has_own_variables = options or "hub" in request.fixturenames
+    kind = Server if has_own_variables or _starts_cold(request) else WarmServer
     shutil.copytree(DATA / "softprompts", home / "softprompts", dirs_exist_ok=True)
-    return Server(home, *([f"--model-dir={zoo}"] if zoo else []), *flags, **options)
+    return kind(home, *defaults, *flags, **options)
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, zoo, request):
     """One server for a file's tests. They add models of their own to `server.models`."""
-    with _server(tmp_path_factory.mktemp("server"), zoo, *_flags(request)) as running:
+    with _server(request, tmp_path_factory.mktemp("server"), zoo) as running:
         yield running
 
 
 @pytest.fixture
 def start_server(tmp_path, zoo, request):
     def start(*flags, zoo=zoo, **options):
-        return stack.enter_context(_server(tmp_path, zoo, *_flags(request), *flags, **options))
+        return stack.enter_context(_server(request, tmp_path, zoo, *flags, **options))
 
     with ExitStack() as stack:
         yield start
@@ -98,24 +112,17 @@ def app_settings(tmp_path, zoo):
     )
 
 
-class _LastingWarmWorker(WarmWorker):
-    def close(self):
-        pass
-
-
-@pytest.fixture(scope="session")
-def spare():
-    """So that PyTorch is imported once, not for every test."""
-    yield (lasting := _LastingWarmWorker(enabled=True))
-    lasting.dismiss()
+@pytest.fixture(scope="session", autouse=True)
+def _one_warm_worker():
+    """For the models that the test process loads itself."""
+    with borrowing_warm_worker():
+        yield
 
 
 @pytest.fixture
-def shared(app_settings, spare):
-    with patch("loadstone.models.manager.WarmWorker", return_value=spare):
-        state = SharedState(app_settings)
-    yield state
-    state.close()
+def shared(app_settings):
+    with closing(SharedState(app_settings)) as state:
+        yield state
 
 
 @pytest.fixture

@@ -3,11 +3,11 @@
 import pytest
 from playwright.sync_api import expect
 
-from scripts.harness import Server
 from tests.support.chats import write_extension
 from tests.support.client import HELLO
 from tests.support.models import GREETING
 from tests.support.page import App
+from tests.support.warm_start import WarmServer
 
 pytestmark = [pytest.mark.browser, pytest.mark.no_torch]
 PANEL = """
@@ -25,7 +25,7 @@ def server(tmp_path_factory, zoo):
     (home / "users.txt").write_text("ada:a\nbob:b")
     write_extension(home, "service", PANEL)
     flags = f"--gradio-auth-path={home}/users.txt", "--no-spare-worker", "--extensions", "service", "documents"
-    with Server(home, f"--model-dir={zoo}", *flags) as running:
+    with WarmServer(home, f"--model-dir={zoo}", *flags) as running:
         running.http.auth = ("ada", "a")
         for name in ("greeter", "llama.gguf"):
             running.load(name)

@@ -12,6 +12,8 @@ import pytest
 
 from scripts.harness import ROOT
 
+pytestmark = pytest.mark.slow
+
 # Stands in for the app, so that these tests need none of its requirements.
 REPORTER = """
 def run(arguments):

@@ -82,6 +82,7 @@ def test_the_classic_flags_keep_their_meaning(tmp_path, line, loader, options):
     assert (run_settings(flags)[1], flags.loader) == (options, loader)
 
 
+@pytest.mark.slow
 def test_doctor_names_a_library_that_is_broken(tmp_path, monkeypatch):
     for name in ("torch", "bitsandbytes", "gptqmodel", "deepspeed", "rwkv"):
         (tmp_path / f"{name}.py").write_text("raise ImportError('libmissing.so')")

@@ -10,22 +10,28 @@ from loadstone.models.loaders.registry import LOADERS
 from loadstone.units import MIB
 from scripts.harness import Server, role_of
 from tests.support.client import chat, complete, is_running, pieces, wait_until
+from tests.support.warm_start import WarmServer
 
 MODELS = {"gptq": "llama-gptq-4bit-g32", "awq": "llama-awq-gemm", "rwkv": "rwkv/v4.pth", "remote": "remote/greeter"}
+# The server does the same for these as for `fp32` or `auto`, but for the plan, so they repeat less often.
+LIKE_ANOTHER = {"llama.cpp", "fp16", "bf16", "8bit", "4bit", "gptq", "awq"}
+GROWTH_A_LOAD = 8 * MIB / 9
+
+pytestmark = pytest.mark.cold_start
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, zoo):
     with (
-        Server(tmp_path_factory.mktemp("other"), f"--model-dir={zoo}", "--no-ui", "--no-spare-worker") as other,
+        WarmServer(tmp_path_factory.mktemp("other"), f"--model-dir={zoo}", "--no-ui", "--no-spare-worker") as other,
         Server(tmp_path_factory.mktemp("server"), f"--model-dir={zoo}", f"--remote={other.url}") as running,
     ):
         yield running
 
 
 @pytest.mark.parametrize("loader", [loader.name for loader in LOADERS])
-def test_ten_loads_and_unloads_leave_nothing_behind(server, loader):
-    process = psutil.Process(server.process.pid)
+def test_loads_and_unloads_leave_nothing_behind(server, loader):
+    process, repeats = psutil.Process(server.process.pid), 2 if loader in LIKE_ANOTHER else 9
 
     def cycle():
         server.load(MODELS.get(loader, "llama-fp16"), loader=loader)
@@ -35,9 +41,9 @@ def test_ten_loads_and_unloads_leave_nothing_behind(server, loader):
 
     children = cycle()
     memory, files, threads = process.memory_info().rss, process.num_fds(), process.num_threads()
-    assert [cycle() for _ in range(9)] == [children] * 9
+    assert [cycle() for _ in range(repeats)] == [children] * repeats
     assert not any(role_of(psutil.Process(pid)) == "model" for pid in children)
-    assert process.memory_info().rss - memory < 8 * MIB
+    assert process.memory_info().rss - memory < repeats * GROWTH_A_LOAD
     wait_until(lambda: process.num_fds() <= files and process.num_threads() <= threads + 1)
 
 

@@ -7,6 +7,7 @@ from safetensors.numpy import load_file
 from transformers import AutoModelForCausalLM
 
 from loadstone.engine.runtime import Span
+from loadstone.runtimes.opening import open_runtime
 from loadstone.softprompts.soft_prompt import SoftPrompt
 from loadstone.training.geometry import inspect
 from tests.support import models, packing
@@ -90,7 +91,7 @@ def test_a_soft_prompt_of_embeddings_equals_their_tokens(server, shared, family)
     assert mean_difference(found, wanted) < 0.003
 
     copy_model(shared.settings.model_dirs[0] / "own", family)
-    on_torch, _ = plan(shared, "own", "fp32", options={"device": "cpu"}).runtime_config.open(lambda *_: None)
+    on_torch, _ = open_runtime(plan(shared, "own", "fp32", options={"device": "cpu"}).runtime_config, lambda *_: None)
     on_torch.run([Span(0, 0, rows.numpy(), 0)])
     logprobs = torch.tensor(on_torch.run([Span(0, 8, TOKENS[8:39], 31)])[0]).log_softmax(-1)
     assert mean_difference(logprobs[range(31), TOKENS[9:40]].tolist(), wanted) < 0.003

@@ -6,7 +6,6 @@ import openai
 import psutil
 import pytest
 
-from scripts.harness import Server
 from tests.support.client import (
     HELLO,
     assert_matches,
@@ -23,6 +22,7 @@ from tests.support.data import DATA, TINY_LLAMA, TOKENS, expected, mean_differen
 from tests.support.models import GREETING, transformers_logprobs
 from tests.support.soft_prompts import assert_rows_equal_their_tokens, embeddings, write_kobold
 from tests.support.tools import assert_keeps_to_a_schema
+from tests.support.warm_start import WarmServer
 
 REFERENCE = expected("llama-fp16")
 PROMPT, IDS = REFERENCE["prompt"], REFERENCE["prompt_ids"]
@@ -57,7 +57,7 @@ def endless(server, route):
 @pytest.fixture(scope="module")
 def alone(tmp_path_factory, zoo):
     """A server with room for one model."""
-    with Server(
+    with WarmServer(
         tmp_path_factory.mktemp("alone"), f"--model-dir={zoo}", "--no-ui", "--limit=loaded_models=1"
     ) as running:
         yield running

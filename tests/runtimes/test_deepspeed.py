@@ -67,7 +67,9 @@ def test_without_libaio_the_current_model_stays(start_server):
     assert server.info()["worker_pid"] == pid
 
 
-def test_two_ranks_stream_stop_and_survive_a_death(server):
+@pytest.mark.cold_start
+def test_two_ranks_stream_stop_and_survive_a_death(start_server):
+    server = start_server()
     server.load("llama-fp16", loader="deepspeed", ranks=2, device="cpu")
     assert_computes_rightly(server)
     assert_keeps_to_a_schema(server)

@@ -17,6 +17,7 @@ from loadstone.engine.runtime import Span
 from loadstone.errors import LoadError
 from loadstone.runtimes.flexgen import reading as flexgen_reading
 from loadstone.runtimes.flexgen.compression import compress, expand, padded_count
+from loadstone.runtimes.opening import open_runtime
 from loadstone.shared import SharedState
 from loadstone.units import GIB, MIB
 from tests.support import models
@@ -33,7 +34,7 @@ def opened(shared, name, loader="flexgen", **options):
     route = plan(shared, name, loader, options={"device": "cpu", "threads": 1} | options)
     if route.scratch:
         route.scratch.mkdir(parents=True)
-    return route.runtime_config.open(lambda *_: None)[0]
+    return open_runtime(route.runtime_config, lambda *_: None)[0]
 
 
 def scores(runtime, tokens, sequence=0, start=0):
@@ -221,6 +222,7 @@ def test_a_folder_that_cannot_be_written_costs_no_model(app_settings, tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="limits another process's memory")
+@pytest.mark.cold_start
 def test_running_out_of_memory_brings_one_smaller_plan(start_server):
     server = start_server("--cpu", "--no-spare-worker")  # a spare would keep the limit that it started with
     shape = {"num_attention_heads": 64, "num_key_value_heads": 64, "head_dim": 512, "max_position_embeddings": 8192}

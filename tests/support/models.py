@@ -1,20 +1,20 @@
-"""Builds small models that the real libraries run. Nothing here uses Loadstone's own writers."""
+"""Builds small models that the real libraries run. Nothing here uses Loadstone's own writers.
+
+Libraries are imported where they are used, because tests/gpu runs with few of them.
+"""
 
 import io
 import json
 import pydoc_data.topics
 import shutil
 
-import gguf
 import numpy as np
-import sentencepiece
 from safetensors.numpy import load_file, save_file
 
 from tests.support.data import TINY_LLAMA, copy_model, edit_json, read_json
 
 END = 2
 GREETING = "Good morning to you!!"  # what the zoo's greeter says
-_GGUF_NAMES = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 2)
 
 
 def scripted(folder, script, *, endless=False, slow=False, base=TINY_LLAMA):
@@ -54,6 +54,8 @@ def scripted(folder, script, *, endless=False, slow=False, base=TINY_LLAMA):
 
 def with_sentencepiece(folder):
     """The tiny Llama's weights, with only a tokenizer.model of the kind that Llama 2 has."""
+    import sentencepiece
+
     copy_model(folder)
     for name in ("tokenizer.json", "special_tokens_map.json"):
         (folder / name).unlink()
@@ -69,8 +71,12 @@ def with_sentencepiece(folder):
     return folder
 
 
-def write_gguf(path, folder=TINY_LLAMA, *, split_after=0, kind=gguf.GGMLQuantizationType.F16):
-    """A standalone GGUF of the tiny Llama, or of a folder of the same shape."""
+def write_gguf(path, folder=TINY_LLAMA, *, split_after=0, kind=None):
+    """A standalone GGUF of the tiny Llama, or of a folder of the same shape. `kind` is F16 unless given."""
+    import gguf
+
+    kind = gguf.GGMLQuantizationType.F16 if kind is None else kind
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 2)
     config = read_json(folder / "config.json")
     writer = gguf.GGUFWriter(path, "llama", split_max_tensors=split_after)
     writer.add_block_count(2)
@@ -86,7 +92,7 @@ def write_gguf(path, folder=TINY_LLAMA, *, split_after=0, kind=gguf.GGMLQuantiza
             values = values.reshape(-1, 2, 16, 128).transpose(0, 2, 1, 3).reshape(values.shape)
         own_kind = kind if values.ndim == 2 else gguf.GGMLQuantizationType.F32
         blocks = gguf.quantize(values.astype(np.float32), own_kind)
-        writer.add_tensor(_GGUF_NAMES.get_name(name, (".weight",)), blocks, raw_dtype=own_kind)
+        writer.add_tensor(names.get_name(name, (".weight",)), blocks, raw_dtype=own_kind)
     return finish_gguf(writer, path)
 
 
@@ -99,6 +105,8 @@ def finish_gguf(writer, path):
 
 
 def add_byte_pairs(writer, folder):
+    import gguf
+
     model = read_json(folder / "tokenizer.json")["model"]
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-2")
@@ -112,6 +120,8 @@ def add_byte_pairs(writer, folder):
 
 
 def _add_pieces(writer, folder):
+    import gguf
+
     pieces, kinds = pieces_of(folder), gguf.TokenType
     tokens = range(pieces.vocab_size())
     tests = ((pieces.is_unknown, kinds.UNKNOWN), (pieces.is_control, kinds.CONTROL), (pieces.is_byte, kinds.BYTE))
@@ -122,6 +132,8 @@ def _add_pieces(writer, folder):
 
 
 def pieces_of(folder):
+    import sentencepiece
+
     return sentencepiece.SentencePieceProcessor(model_file=str(folder / "tokenizer.model"))
 
 
