@@ -10,7 +10,7 @@ from typing import Any, Self
 from loadstone.engine.events import Delta, End, Event, Failure
 from loadstone.engine.request import Request
 from loadstone.engine.runtime import FloatArray
-from loadstone.engine.sampling import BREAKERS, SAMPLING_RANGES
+from loadstone.engine.sampling import PARAMETERS
 from loadstone.errors import CancelledError, LoadstoneError
 from loadstone.generation.prompts import Prompter
 from loadstone.generation.request import GenerationRequest
@@ -25,7 +25,7 @@ from loadstone.softprompts.mixing import Part, mixed_embeds
 from loadstone.softprompts.reading import read_path
 from loadstone.tasks import Task
 
-_SAMPLING = (*SAMPLING_RANGES, BREAKERS, "seed")
+_SAMPLING = (*PARAMETERS, "seed")
 
 
 class Model:

@@ -136,6 +136,7 @@ def test_only_an_administrator_changes_anything_that_is_shared(people, house):
         "run": "stop",
         "revive": "a",
         "lab-forget": "a",
+        "cancel-job": "a",
     }.items():
         assert fire(bob, signal, **{signal: value}).status_code == 403, signal
     saving = json.dumps({"do": "save", "text": "mine"})

@@ -55,7 +55,7 @@ def test_a_blank_or_misspelt_guard_in_the_settings_starts_no_open_server(tmp_pat
     read_flags([f"--data-dir={tmp_path}", "--api-key=a", "--gradio-auth-path=a"])
 
 
-def test_the_chats_from_before_a_sign_in_have_one_heir(tmp_path):
+def test_the_chats_from_before_a_sign_in_have_one_owner(tmp_path):
     def default_owners(users, key):
         accounts = Accounts(
             Access(api_key=key, users=users, default_owner=settle_default_owner(tmp_path, users, bool(key))), tmp_path
@@ -72,7 +72,7 @@ def test_the_chats_from_before_a_sign_in_have_one_heir(tmp_path):
         settle_default_owner(tmp_path, (), has_key=False)
 
 
-@pytest.mark.parametrize(("has_key", "heir"), [(False, "ada"), (True, None)])
+@pytest.mark.parametrize(("has_key", "default_owner"), [(False, "ada"), (True, None)])
 def test_chats_that_went_to_a_comment_join_those_of_their_real_owner(tmp_path, has_key, default_owner):
     (tmp_path / "people").mkdir()
     (tmp_path / "people" / "heir.json").write_text('{"version": 1, "user": "# user"}')

@@ -9,6 +9,8 @@ from fastapi import Request
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from loadstone.errors import LoadstoneError
+from loadstone.models.loaders.options import ALL_OPTIONS
+from loadstone.options import described_as
 from loadstone.settings import Limits, limit_hint
 from loadstone.softprompts.mixing import Mix, Part
 
@@ -51,7 +53,7 @@ def _as_parts(value: object) -> list[object]:
 class LoadBody(BaseModel):
     model_config = ConfigDict(extra="forbid", protected_namespaces=())
     model_name: str
-    args: dict[str, Any] | None = None
+    args: Annotated[dict[str, Any], described_as(ALL_OPTIONS)] | None = None
 
 
 class UnloadBody(BaseModel):

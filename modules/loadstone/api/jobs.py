@@ -16,13 +16,15 @@ from loadstone.lab.corpus import Corpus
 from loadstone.lab.evaluation import Subject
 from loadstone.lab.jobs import LabJob
 from loadstone.lab.measurements import Measurement
-from loadstone.lab.options import CALIBRATING, METHODS, WINDOWING, parse_options
+from loadstone.lab.options import CALIBRATING, METHODS, WINDOWING, LabOptions, parse_options
 from loadstone.lab.quantizing import Made
 from loadstone.lab.windows import Windowing
+from loadstone.options import described_as, options_of
 from loadstone.people import require_admin
 from loadstone.shared import SharedState
 from loadstone.tasks import Task
 from loadstone.training.data_files import read_dataset
+from loadstone.training.options import TRAINING_OPTIONS
 from loadstone.training.runs import Run
 
 
@@ -45,7 +47,7 @@ class TrainJob(_JobBody):
     model: str
     data: Annotated[str, Field(description="Examples as JSONL, or plain text.")] = ""
     system_prompt: str = ""
-    options: dict[str, Any] = {}
+    options: Annotated[dict[str, Any], described_as(TRAINING_OPTIONS)] = {}
 
     def start(self, shared: SharedState) -> Task:
         data = read_dataset("data", self.data.encode(), replies=not self.system_prompt) if self.data else None
@@ -58,7 +60,7 @@ class TrainJob(_JobBody):
 class _LabJobBody(_JobBody):
     model: str
     text: Annotated[str, Field(description="By default, the model writes it.")] = ""
-    options: dict[str, Any] = {}
+    options: Annotated[dict[str, Any], described_as(options_of(LabOptions))] = {}
 
     def _submit(self, shared: SharedState, verb: str, work: Callable[[Corpus, Task], object]) -> Task:
         """Check the options before this, so that a mistake in them does not wait its turn to be told."""

@@ -1,6 +1,6 @@
 """Remembers what the runtime has read, so that a prompt's known start is not read again.
 
-Recent texts stay in the runtime's sequences, which share its context. Those that have to make way are swapped out to RAM.
+Recent texts stay in the runtime's sequences, which share its context. Those that make way are swapped out to RAM.
 Each has an owner, and serves nobody else: a hit shows in the reply's counts and timing, and would give the text away.
 """
 

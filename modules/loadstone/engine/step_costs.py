@@ -46,7 +46,7 @@ class StepCosts:
     def best_draft(self, chance: Callable[[int], float], most: int, drafting: float = 0.0) -> tuple[int, float]:
         """How many tokens to draft, and how many times faster than single steps that should be.
 
-        `chance(n)` is that of draft token n being right if those before it are. `drafting` is a draft token's cost, in steps.
+        `chance(n)` is that of token n being right if those before it are. `drafting` is one token's cost, in steps.
         """
         best, expected, all_right = (0, 1.0), 1.0, 1.0
         for count in range(1, min(most, max(self._checks) - 1) + 1):

@@ -55,13 +55,6 @@ class Lab:
         self._jobs.submit(job, run)
         return job
 
-    def cancel(self) -> None:
-        """Stop the lab's job that is running, if any is."""
-        for job in self._jobs.recent(LabJob):
-            if job.running and job.has_begun:
-                job.stop()
-                return
-
     def survey(
         self, name: str, corpus: Corpus, windowing: Windowing, thorough: bool, task: Task, notes: list[str]
     ) -> Iterator[Measurement]:

@@ -28,11 +28,6 @@ class Downloads:
     def __init__(self, catalog: Catalog, jobs: Jobs) -> None:
         self._catalog, self._jobs = catalog, jobs
 
-    @property
-    def task(self) -> DownloadJob | None:
-        """The download whose turn it is."""
-        return next((job for job in self._jobs.recent(DownloadJob) if job.running), None)
-
     def start(self, repository: str, gguf: str | None = None, token: str | None = None) -> DownloadJob:
         job = DownloadJob(repository_name(repository), gguf)
         self._jobs.submit(job, partial(self._work, job.repository, gguf, token))

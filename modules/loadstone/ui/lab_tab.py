@@ -97,7 +97,6 @@ class LabTab:
         on_commit("lab-method", [self._method], self._view, choices, shown)
         on_signal(changed, self._refresh, {self._model, *measuring}, {self._model, *measuring})
         clear_on_change(self._notice, fields)
-        on_signal(signal("lab-cancel"), self._lab.cancel, None, None, **AT_ONCE)
         self._button.click(self._start, {*choices, *fields}, self._notice, **AT_ONCE)
         self._results.wire(changed)
 

@@ -145,7 +145,7 @@ class ModelsTab:
                 shared.models.unload(name or None)
             elif verb == "install":
                 shared.installer.start(retry=True)
-            elif task := {"cancel-load": shared.models.task, "cancel-download": shared.downloads.task}.get(verb):
+            elif verb == "cancel-load" and (task := shared.models.task):
                 task.cancel()
         except LoadstoneError as error:
             return {self._notice: fragment("common.problem", text=error)}

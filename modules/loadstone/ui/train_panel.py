@@ -139,9 +139,7 @@ class TrainPanel:
     def _command(self, command: str) -> str:
         training, (verb, _, run) = self._shared.training, command.partition(" ")
         try:
-            if verb == "stop":
-                training.stop()
-            elif verb == "resume":
+            if verb == "resume":
                 training.resume(run, {}, in_background=True)
             elif verb == "forget":
                 training.forget(run)

@@ -7,7 +7,7 @@ import gradio as gr
 
 from loadstone.errors import LoadstoneError
 from loadstone.jobs import Result
-from loadstone.models.loaders.options import Option
+from loadstone.options import Option
 from loadstone.shared import SharedState
 from loadstone.softprompts.mixing import Part
 from loadstone.tasks import Task

@@ -8,8 +8,7 @@ from pydantic.dataclasses import dataclass
 
 from loadstone.models.memory.budget import parse_size, parse_sizes
 from loadstone.models.memory.streaming import parse_percent
-from loadstone.options import STRICT, Switch, Whole, option, options_of, parse_values, words
-from loadstone.options import Option as Option
+from loadstone.options import STRICT, Option, Switch, Whole, option, options_of, parse_values, words
 from loadstone.settings import OptionValue
 
 Device = Literal["auto", "gpu", "cpu"]
