@@ -1,5 +1,6 @@
 import os
 import shutil
+from collections import Counter
 from contextlib import ExitStack, closing
 
 import pytest
@@ -14,7 +15,7 @@ from tests.support import models
 from tests.support.data import CHECKPOINTS, DATA, copy_model
 from tests.support.hub import running_hub
 from tests.support.recurrent import write_rwkv
-from tests.support.warm_start import WarmServer, borrowing_warm_worker
+from tests.support.warm_start import WarmServer, borrowing_warm_worker, forking_short_jobs
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -24,6 +25,7 @@ pytest.register_assert_rewrite("tests.support.client", "tests.support.page")
 
 # Every server and every `shared` depends on the zoo.
 SLOW_FIXTURES = {"zoo", "starter_dir", "hub", "browser"}
+LONG_FILES = {"test_leaks.py", "test_deepspeed.py", "test_install.py"}  # few tests, each as long as many others
 
 
 def pytest_configure():
@@ -40,8 +42,14 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if not SLOW_FIXTURES.isdisjoint(item.fixturenames):
             item.add_marker(pytest.mark.slow)
-    # These take as long as many others together, so they must not be the last to start.
-    items.sort(key=lambda item: item.path.name not in ("test_leaks.py", "test_deepspeed.py"))
+    slow_tests = Counter(item.path for item in items if item.get_closest_marker("slow"))
+
+    def place(item):
+        """Long files go first, so that short ones even out the end. The browser's stay together, to start it once."""
+        is_long = item.path.name in LONG_FILES
+        return not is_long, item.path.parent.name != "browser", -slow_tests[item.path], item.path
+
+    items.sort(key=place)
 
 
 def pytest_runtest_setup(item):
@@ -121,7 +129,7 @@ def _one_warm_worker():
 
 @pytest.fixture
 def shared(app_settings):
-    with closing(SharedState(app_settings)) as state:
+    with forking_short_jobs(), closing(SharedState(app_settings)) as state:
         yield state
 
 

@@ -8,17 +8,20 @@ import multiprocessing
 import os
 import subprocess
 import sys
-from functools import cache
+from contextlib import nullcontext
+from functools import cache, partial
 from unittest.mock import patch
 
 import loadstone
-from loadstone.process import warm_worker
+from loadstone.process import parent, warm_worker
 from scripts.harness import Server, command_environment
 
 CAN_FORK = sys.platform == "linux"
 # Libraries read variables on import, so whichever test comes first must not lend its own to the rest.
 _FIRST_ENVIRONMENT = command_environment()
 _OwnForkServer = warm_worker._ForkServer
+# Jobs that are mostly imports on a tiny model. llama.cpp's workers are not among them: they never run beside PyTorch.
+_SHORT_JOBS = {"repack", "tokenizer", "inspection", "move"}
 
 
 class _BorrowedForkServer(_OwnForkServer):
@@ -36,11 +39,24 @@ def _shared_fork_server():
         return _OwnForkServer()
 
 
+def _borrow(control):
+    return _BorrowedForkServer(control or _shared_fork_server()._control)
+
+
 def borrowing_warm_worker(control=None):
     """While this patch holds, every `WarmWorker` of the process forks from the shared one."""
-    return patch.object(
-        warm_worker, "_ForkServer", lambda: _BorrowedForkServer(control or _shared_fork_server()._control)
-    )
+    return patch.object(warm_worker, "_ForkServer", partial(_borrow, control))
+
+
+def forking_short_jobs(control=None):
+    """While this patch holds, conversions fork from it too."""
+    launch = parent.launch
+
+    def fork_or_launch(module, role, environment, **options):
+        forked = CAN_FORK and role in _SHORT_JOBS and _borrow(control).fork(role, environment, None)
+        return forked or launch(module, role, environment, **options)
+
+    return patch.object(parent, "launch", fork_or_launch)
 
 
 @cache
@@ -58,7 +74,7 @@ def _serve(arguments, environment, log, control):
         for stream in (1, 2):
             os.dup2(file.fileno(), stream)
     os.environ.update(environment)
-    with borrowing_warm_worker(control):
+    with borrowing_warm_worker(control), forking_short_jobs(control) if control else nullcontext():
         sys.exit(loadstone.main(arguments))
 
 
