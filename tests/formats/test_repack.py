@@ -11,9 +11,16 @@ from safetensors.torch import load_file, save_file
 from loadstone.errors import LoadError
 from loadstone.hardware import Hardware
 from loadstone.settings import Limits
+from loadstone.tasks import Task
 from loadstone.units import GIB
 from tests.support.data import CHECKPOINTS, copy_model, edit_json
-from tests.support.planning import plan
+
+
+def prepare(shared, name, loader="auto", *, options=None, **described):
+    """The plan for a load, with its files converted."""
+    planner, entry = shared.models.planner, shared.catalog.get(name)
+    chosen, options, _ = planner.choose(entry, loader, options or {})
+    return planner.prepare(replace(planner.context(entry, chosen, options, (), Task("Preparing")), **described))
 
 
 @pytest.mark.parametrize(
@@ -29,22 +36,22 @@ from tests.support.planning import plan
 )
 def test_what_the_mapping_does_not_know_goes_to_torch(shared, tmp_path, config, words):
     copy_model(tmp_path / "models" / "m", **config)
-    route = plan(shared, "m")
+    route = prepare(shared, "m")
     assert route.runtime == "torch"
     assert words in route.reason
     with pytest.raises(LoadError, match=words):
-        plan(shared, "m", "llama.cpp")
+        prepare(shared, "m", "llama.cpp")
 
 
 def test_without_llama_cpp_it_uses_torch_and_says_why(shared):
-    route = plan(shared, "llama-fp16", unavailable={"ggml": "It is still installing."})
+    route = prepare(shared, "llama-fp16", unavailable={"ggml": "It is still installing."})
     assert (route.runtime, route.reason.endswith("It is still installing.")) == ("torch", True)
 
 
 def test_without_the_disk_space_it_uses_torch_and_says_why(shared, monkeypatch, tmp_path):
     full = shutil.disk_usage(tmp_path)._replace(free=1000)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: full)
-    route = plan(shared, "llama-fp16")
+    route = prepare(shared, "llama-fp16")
     assert route.runtime == "torch"
     assert "of disk space" in route.reason
 
@@ -52,19 +59,19 @@ def test_without_the_disk_space_it_uses_torch_and_says_why(shared, monkeypatch, 
 def test_the_cache_follows_the_source_which_is_never_touched(shared, tmp_path):
     folder = copy_model(tmp_path / "models" / "m")
     before = {path: path.read_bytes() for path in folder.iterdir()}
-    first = plan(shared, "m").runtime_config.path
+    first = prepare(shared, "m").runtime_config.path
     written = first.stat().st_ino
-    assert plan(shared, "m").runtime_config.path.stat().st_ino == written
+    assert prepare(shared, "m").runtime_config.path.stat().st_ino == written
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
     edit_json(folder / "config.json", rope_theta=5.0)
-    assert plan(shared, "m").runtime_config.path != first
+    assert prepare(shared, "m").runtime_config.path != first
 
 
 def test_the_cache_drops_what_was_used_longest_ago(shared, tmp_path):
     settings = replace(shared.settings, limits=Limits(repack_cache_bytes=2_000_000))  # two fit
     for name in "abc":
         copy_model(tmp_path / "models" / name)
-    paths = {name: plan(shared, name, settings=settings).runtime_config.path for name in "abac"}
+    paths = {name: prepare(shared, name, settings=settings).runtime_config.path for name in "abac"}
     assert set(paths["a"].parent.iterdir()) == {paths["a"], paths["c"]}
 
 
@@ -76,7 +83,7 @@ def test_bfloat16_goes_to_the_faster_type_that_holds_it(shared, tmp_path, peak, 
     state = {name: tensor.to(torch.bfloat16) for name, tensor in load_file(weights).items()}
     state["lm_head.weight"][0, 0] = peak
     save_file(state, weights)
-    route = plan(shared, "m", hardware=Hardware(2, 8 * GIB, 8 * GIB, fast_bf16=fast_bf16))
+    route = prepare(shared, "m", hardware=Hardware(2, 8 * GIB, 8 * GIB, fast_bf16=fast_bf16))
     head = next(
         tensor for tensor in gguf.GGUFReader(route.runtime_config.path).tensors if tensor.name == "output.weight"
     )
@@ -87,8 +94,8 @@ def test_bfloat16_goes_to_the_faster_type_that_holds_it(shared, tmp_path, peak, 
 def test_a_window_that_llama_cpp_lacks_matters_only_in_a_longer_context(shared, tmp_path):
     config = copy_model(tmp_path / "models" / "m", model_type="mistral", sliding_window=64) / "config.json"
     config.write_text(config.read_text().replace('"mlp_bias": false, ', ""))
-    assert "Past 64 tokens" in plan(shared, "m").reason
-    assert plan(shared, "m", options={"context_length": 64}).runtime == "ggml"
+    assert "Past 64 tokens" in prepare(shared, "m").reason
+    assert prepare(shared, "m", options={"context_length": 64}).runtime == "ggml"
 
 
 @pytest.mark.parametrize(
@@ -102,7 +109,7 @@ def test_a_window_that_llama_cpp_lacks_matters_only_in_a_longer_context(shared, 
     ],
 )
 def test_the_route_says_what_was_kept_and_what_was_rounded(shared, name, options, layers, tables):
-    route = plan(shared, name, options=options)
+    route = prepare(shared, name, options=options)
     kinds = {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(route.runtime_config.path).tensors}
     assert (kinds["blk.0.ffn_up.weight"], kinds["output.weight"]) == (layers, tables)
     assert f"repacked to {layers}" in route.summary
@@ -111,13 +118,13 @@ def test_the_route_says_what_was_kept_and_what_was_rounded(shared, name, options
 
 
 def test_with_neither_llama_cpp_nor_kernels_a_packed_model_is_unpacked(shared):
-    route = plan(shared, "llama-awq-gemv", unavailable={"ggml": "Not here.", "gptqmodel": "Still installing."})
+    route = prepare(shared, "llama-awq-gemv", unavailable={"ggml": "Not here.", "gptqmodel": "Still installing."})
     assert ("unpacked to float32" in route.summary, "Still installing." in route.notes[0]) == (True, True)
 
 
 def test_only_a_layout_that_the_kernels_refuse_is_rewritten(shared):
-    assert plan(shared, "llama-awq-gemm", "awq").runtime_config.rewritten is None
-    rewritten = load_file(plan(shared, "llama-awq-gemv-fast", "awq").runtime_config.rewritten)
+    assert prepare(shared, "llama-awq-gemm", "awq").runtime_config.rewritten is None
+    rewritten = load_file(prepare(shared, "llama-awq-gemv-fast", "awq").runtime_config.rewritten)
     by_autoawq = load_file(CHECKPOINTS / "llama-awq-gemm" / "model.safetensors")
     assert len(rewritten) == 14
     for name, words in rewritten.items():
@@ -126,5 +133,5 @@ def test_only_a_layout_that_the_kernels_refuse_is_rewritten(shared):
 
 def test_a_models_own_code_is_not_passed_over_once_it_is_trusted(shared, tmp_path):
     copy_model(tmp_path / "models" / "m", auto_map={"AutoModelForCausalLM": "own.Model"})
-    assert plan(shared, "m").runtime == "ggml"
-    assert "code of its own" in plan(shared, "m", settings=replace(shared.settings, trust_remote_code=True)).reason
+    assert prepare(shared, "m").runtime == "ggml"
+    assert "code of its own" in prepare(shared, "m", settings=replace(shared.settings, trust_remote_code=True)).reason
