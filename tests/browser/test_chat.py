@@ -1,6 +1,8 @@
 """The Chat tab, in Chromium."""
 
 import re
+import shutil
+import time
 
 import psutil
 import pytest
@@ -9,6 +11,7 @@ from playwright.sync_api import expect
 from scripts.harness import STARTER
 from tests.support import models
 from tests.support.client import complete
+from tests.support.data import DATA, read_json
 from tests.support.models import GREETING
 from tests.support.soft_prompts import write_kobold
 
@@ -183,6 +186,16 @@ def test_regenerate_versions_and_delete(chat_with):
     app.page.locator("#deleted li", has_text="Delete me").get_by_role("button", name="Restore").click()
     expect(app.page.locator(".chat-item.current")).to_have_text("Delete me")
     expect(app.replies.locator(".version")).to_have_text("1 / 2")
+
+
+def test_a_deleted_preset_can_be_restored_after_its_undo_has_gone(chat_with, server):
+    (kept := server.home / "data" / "presets" / ".deleted" / str(time.time_ns())).mkdir(parents=True)
+    shutil.copy(DATA / "stored" / "preset-v1.json", kept / "old.json")
+    name, app = read_json(kept / "old.json")["name"], chat_with("greeter")
+    app.page.get_by_role("button", name="Recently deleted").click()
+    app.page.locator("#deleted li", has_text=name).get_by_role("button", name="Restore").click()
+    app.page.click("#preset input")
+    expect(app.page.locator("#preset").get_by_role("option", name=name)).to_be_visible()
 
 
 def test_a_soft_prompt_is_checked_when_chosen_and_then_used(chat_with, server):

@@ -1,4 +1,4 @@
-"""Soft-prompt files. tests/test_contract.py checks what the runtimes make of them."""
+"""Soft-prompt files. tests/runtimes/test_contract.py checks what the runtimes make of them."""
 
 import base64
 import codecs

@@ -14,7 +14,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from loadstone.errors import BadFileError, LoadstoneError, NotFoundError
 from loadstone.files import read_object, safe_file_name, write_new, writing_to, written_aside
-from loadstone.people import require_admin
+from loadstone.people import acting, require_admin
 from loadstone.units import format_names
 
 log = logging.getLogger(__name__)
@@ -99,6 +99,13 @@ class JsonStore(Generic[Record]):
             (kept := self._folder / ".deleted" / str(time.time_ns())).mkdir(parents=True)
             (self._folder / f"{key}.json").rename(kept / f"{key}.json")
         return kept.name
+
+    def removed_since(self, moment: float) -> dict[str, str]:
+        """The names of those that were removed since then, by what `restore` takes. Only administrators have any."""
+        paths = self._folder.glob(".deleted/*/*.json") if acting().is_admin else ()
+        recent = [path for path in paths if path.parent.name.isdecimal() and int(path.parent.name) >= moment * 1e9]
+        records = {path.parent.name: self._read(path) for path in sorted(recent, reverse=True)}
+        return {removal: record.name for removal, record in records.items() if not isinstance(record, str)}
 
     def restore(self, removal: str) -> str:
         require_admin(f"bring back a {self._noun}")

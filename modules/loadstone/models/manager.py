@@ -70,7 +70,8 @@ class ModelManager:
 
     @property
     def loading(self) -> bool:
-        return any(task.running for task in self._tasks)
+        """Whether another model may be about to become the current one."""
+        return any(task.running and task not in self._aside for task in self._tasks)
 
     def find(self, name: str) -> Model | None:
         return next((model for model in self.residents if model.name == name), None)

@@ -27,6 +27,7 @@ class ChatActions:
     """`changes` reads the settings that this tab has not saved yet. An action that starts a reply takes them."""
 
     def __init__(self, shared: SharedState, chat_id: str, changes: Callable[[], dict[str, Any]]) -> None:
+        self._shared = shared
         self._chats, self._store = shared.chats, shared.chats.store
         self._chat, self._changes = chat_id, changes
 
@@ -99,6 +100,10 @@ class ChatActions:
     def restore_chat(self, id: str) -> Outcome:
         self._store.restore(id)
         return Outcome(open=id)
+
+    def restore_record(self, kind: str, removal: str) -> Outcome:
+        (self._shared.characters if kind == "Character" else self._shared.presets).restore(removal)
+        return Outcome()
 
     def _at(self, chat_id: str, message_id: int) -> Outcome:
         return Outcome(open=chat_id, window=self._window_on(chat_id, message_id))

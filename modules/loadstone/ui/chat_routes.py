@@ -17,6 +17,7 @@ from loadstone.files import safe_file_name
 from loadstone.models.loaders.registry import why_not
 from loadstone.shared import SharedState
 from loadstone.ui.attachments import read_attachment
+from loadstone.ui.chat_view import deleted_records
 from loadstone.ui.fragments import fragment
 from loadstone.ui.transcript import event_stream, live_events
 from loadstone.ui.transfers import Uploads, download_headers, file_download
@@ -89,7 +90,8 @@ def chat_routes(shared: SharedState, uploads: Uploads) -> APIRouter:
 
     @router.get("/deleted")
     def deleted() -> HTMLResponse:
-        return HTMLResponse(fragment("sheets.deleted", entries=recently_deleted(shared.chats.store.database)))
+        entries = recently_deleted(shared.chats.store.database)
+        return HTMLResponse(fragment("sheets.deleted", entries=entries, records=deleted_records(shared)))
 
     @router.get("/export")
     def export(chat: str = "", format: Literal["json", "md"] = "json") -> Response:

@@ -1,12 +1,13 @@
 """What the Chat tab shows of the store: the list of chats, and a window on one of them."""
 
+import time
 from dataclasses import dataclass
 from typing import Self
 
 from markupsafe import Markup
 
 from loadstone.chat.store.records import Chat
-from loadstone.chat.store.trash import recently_deleted
+from loadstone.chat.store.trash import KEPT_SECONDS, recently_deleted
 from loadstone.shared import SharedState
 from loadstone.ui.fragments import fragment
 from loadstone.ui.transcript import message_html
@@ -35,11 +36,17 @@ class Window:
         return f"{self.later} {self.count}"
 
 
+def deleted_records(shared: SharedState) -> list[tuple[str, str, str]]:
+    """The characters and presets that were deleted in the last day: each one's kind, its removal and its name."""
+    since, stores = time.time() - KEPT_SECONDS, {"Character": shared.characters, "Preset": shared.presets}
+    return [(kind, *one) for kind, store in stores.items() for one in store.removed_since(since).items()]
+
+
 def list_html(shared: SharedState, current: str, count: int) -> str:
     store = shared.chats.store
     chats = store.recent(count + 1)
     recent, more = [chat for chat in chats[:count] if not chat.pinned], count + LIST_STEP if chats[count:] else None
-    has_deleted = bool(recently_deleted(store.database, 1))
+    has_deleted = bool(recently_deleted(store.database, 1) or deleted_records(shared))
     return fragment(
         "chat.list", pinned=store.pinned(), recent=recent, current=current, more=more, has_deleted=has_deleted
     )
