@@ -77,10 +77,6 @@ def starter_dir(tmp_path_factory):
     return folder
 
 
-def _starts_cold(request):
-    return bool(request.node.get_closest_marker("cold_start")) or request.path.name == "test_residency.py"
-
-
 def _server(request, home, zoo, *flags, **options):
     marked = request.node.get_closest_marker
     defaults = [f"--model-dir={zoo}"] if zoo else []
@@ -90,7 +86,7 @@ def _server(request, home, zoo, *flags, **options):
         defaults.append("--no-ui")
     # A fork's libraries have read their variables already.
     has_own_variables = options or "hub" in request.fixturenames
-    kind = Server if has_own_variables or _starts_cold(request) else WarmServer
+    kind = Server if has_own_variables or marked("cold_start") else WarmServer
     shutil.copytree(DATA / "softprompts", home / "softprompts", dirs_exist_ok=True)
     return kind(home, *defaults, *flags, **options)
 

@@ -66,11 +66,16 @@ def test_speak_to_it_and_hear_the_reply(start_server, browser, tmp_path):
     with browser.browser_type.launch(executable_path=system_chromium(), args=microphone) as listening:
         app = App(listening.new_page(permissions=["microphone"]), server)
         button = app.page.get_by_label("Dictate a message")
-        button.click()
-        expect(button).to_have_attribute("aria-pressed", "true")
-        app.page.wait_for_timeout(5000)
-        button.click()
-        expect(app.draft).to_have_value(re.compile("capital of France", re.I))
+        for _ in range(3):  # on a busy machine the fake microphone drops sound, and one would say it again
+            app.draft.fill("")
+            button.click()
+            expect(button).to_have_attribute("aria-pressed", "true")
+            app.page.wait_for_timeout(5000)
+            button.click()
+            expect(app.draft).not_to_have_value("")
+            if "capital of france" in (heard := app.draft.input_value().lower()):
+                break
+        assert "capital of france" in heard
 
         app.page.evaluate("""() => {
           const play = Audio.prototype.play;

@@ -102,8 +102,7 @@ def test_what_the_model_is_told_of_a_character(shared):
     assert answer(shared, chat_id).details["soft_prompt"] == "kobold-fp32"
     assert shared.chats.store.find(chat_id).title == "Ada: ZETA?"
     shared.characters.remove("Ada")
-    with pytest.raises(LoadstoneError, match="has been deleted"):
-        shared.chats.send(chat_id, "Still there?", {})
+    assert prompt_of(shared, shared.chats.send(chat_id, "Still there?", {})).startswith("[assistant]Hi, Bo.\n[user]")
 
 
 def test_a_preset_keeps_its_name_and_stays_in_its_folder(presets, tmp_path):

@@ -263,7 +263,7 @@ def test_version_3_of_the_chats_and_version_1_of_an_export_open_whole(tmp_path):
 def test_a_word_document_with_a_table():
     document = docx.Document()
     document.add_paragraph("Café ").add_run("menu").bold = True
-    for cell, text in zip(document.add_table(1, 2).prompt_embeds[0].cells, ("Tea", "£2"), strict=True):
+    for cell, text in zip(document.add_table(1, 2).rows[0].cells, ("Tea", "£2"), strict=True):
         cell.text = text
     document.save(written := io.BytesIO())
     assert read_document("menu.DOCX", written.getvalue(), Limits()) == ("Café menu\nTea | £2", "")

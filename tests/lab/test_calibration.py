@@ -16,6 +16,7 @@ from loadstone.lab.sources import context_for, layerwise_config
 from loadstone.lab.texts import plan_draw
 from loadstone.lab.workers.layer_walk import LayerWalk
 from loadstone.models.loaders.calibrated import weights_fingerprint
+from loadstone.runtimes.opening import open_runtime
 from loadstone.tasks import Task
 from tests.support import models
 from tests.support.data import DATA, DEVICES, TOKENS, copy_model, edit_json
@@ -129,7 +130,7 @@ def test_the_8_bit_cache_takes_half_of_fp16_and_gives_nearly_the_same_scores(sha
     outcomes = []
     for switch in ("off", "on"):
         load_plan = plan(shared, name, "fp16", options={"cache_8bit": switch, "device": device})
-        runtime, vocabulary = load_plan.runtime_config.open(lambda *_: None)
+        runtime, vocabulary = open_runtime(load_plan.runtime_config, lambda *_: None)
         tokens = vocabulary.encode(CORPUS.documents[0][-2000:])[:130]
         logits = runtime.run([Span(0, 0, tokens[:128], 128)])
         runtime.restore(1, snapshot := runtime.snapshot(0))
@@ -150,7 +151,7 @@ def test_the_cache_needs_a_calibration_of_these_very_weights(shared):
 
     def refused(words):
         with pytest.raises(LoadstoneError, match=words):
-            plan(shared, "tiny", "fp32", options={"cache_8bit": "on"}).runtime_config.open(lambda *_: None)
+            open_runtime(plan(shared, "tiny", "fp32", options={"cache_8bit": "on"}).runtime_config, lambda *_: None)
 
     refused("needs the ranges")
     (kept := shared.lab.calibrations.folder("tiny")).mkdir(parents=True)

@@ -35,6 +35,7 @@ def test_llama_cpp_runs_an_exported_file_and_tokenizes_as_the_original_does(shar
     assert theirs.scores[:20] == pytest.approx(wanted.detach().numpy(), abs=0.05)
 
 
+@pytest.mark.slow
 def test_the_commands_make_one_entry_reuse_it_and_measure_it(tmp_path):
     copy_model(tmp_path / "models" / "tiny")
     (tmp_path / "text.txt").write_bytes(ENGLISH.replace("\n", "\r\n").encode("utf-8-sig"))

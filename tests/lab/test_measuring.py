@@ -63,7 +63,7 @@ def test_what_cannot_be_measured_is_refused_before_anything_is(shared, monkeypat
     for subject, text, words in [
         (Subject("other"), TEXT, "different vocabularies"),
         (good, replace(TEXT, content="Too short."), "Give more text"),
-        (good, replace(TEXT, how=Windowing(10**6)), "smaller window"),
+        (good, replace(TEXT, windowing=Windowing(10**6)), "smaller window"),
         (Subject("llama.gguf", "fp16"), TEXT, "does not open GGUF"),
         (Subject("llama.gguf", None, "narrow"), TEXT, "1 wide"),
     ]:

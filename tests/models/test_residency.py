@@ -21,6 +21,8 @@ from tests.support.models import GREETING
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
 
+pytestmark = pytest.mark.cold_start
+
 
 @pytest.fixture
 def empty(server):

@@ -69,7 +69,7 @@ def _plain(name: str, data: bytes) -> tuple[str, str]:
     try:
         text = decode_text(data, name, notes)
     except BadFileError:
-        raise BadFileError(f"{name} is damaged, or is not a kind of file that can be read. {_KINDS}") from None
+        raise BadFileError(f"{name} is not a kind of file that can be read, or is damaged. {_KINDS}") from None
     if "\0" in text[:8192]:
         raise BadFileError(f"{name} is not a kind of file that can be read. {_KINDS}")
     return text, " ".join(notes)
