@@ -10,7 +10,7 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ import httpx2
 from benchmarks.report import print_machine, spread, verdict
 from scripts.harness import STARTER, Server, link_starter
 
-TARGET, PATIENCE, ASKED = 3, 20, 15
+TARGET, PATIENCE, ASKED = 3, 20, 9
 WORDS = " ".join(pydoc_data.topics.topics.values()).split()
 PROMPT_WORDS = (8, 50)
 _draw, _numbers = random.Random(0), itertools.count()
@@ -32,19 +32,18 @@ def fresh_text(words: int) -> str:
     return f"{next(_numbers)}. " + " ".join(WORDS[start : start + words])
 
 
-def greedy_requests() -> dict[str, dict[str, Any]]:
-    endless = {"max_tokens": 200, "logit_bias": {0: -100, 2: -100}}
-    return {
-        "n: 128": {"prompt": fresh_text(20), "n": 128, **endless},
-        "256 prompts": {"prompt": [fresh_text(150) for _ in range(256)], "max_tokens": 8},
-        "echo, logprobs: 100": {"prompt": fresh_text(400), "n": 8, "echo": True, "logprobs": 100, "max_tokens": 1},
-        "A 10 MiB prompt": {"prompt": "Some words, and more. " * (10 * 2**20 // 22)},
-    }
+ENDLESS = {0: -100, 2: -100}  # the starter model's end tokens
+GREEDY: dict[str, Callable[[], dict[str, Any]]] = {
+    "n: 128": lambda: {"prompt": fresh_text(20), "n": 128, "max_tokens": 200, "logit_bias": ENDLESS},
+    "256 prompts": lambda: {"prompt": [fresh_text(150) for _ in range(256)], "max_tokens": 8},
+    "echo, logprobs: 100": lambda: {"prompt": fresh_text(400), "n": 8, "echo": True, "logprobs": 100, "max_tokens": 1},
+    "A 10 MiB prompt": lambda: {"prompt": "Some words, and more. " * (10 * 2**20 // 22)},
+}
 
 
 @contextmanager
 def stalled_reader(server: Server) -> Iterator[None]:
-    body = {"prompt": "Once", "n": 16, "logprobs": 100, "max_tokens": 400, "logit_bias": {0: -100, 2: -100}}
+    body = {"prompt": "Once", "n": 16, "logprobs": 100, "max_tokens": 400, "logit_bias": ENDLESS}
     data = json.dumps(body | {"stream": True}).encode()
     head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nx-api-key: key\r\nContent-Length: {len(data)}\r\n\r\n"
     with socket.socket() as client:
@@ -83,7 +82,7 @@ async def measure(server: Server, other: tuple[str, str]) -> list[float]:
 
         async def be_greedy(kind: str) -> None:
             while True:
-                await hog.post("/v1/completions", json=greedy_requests()[kind])
+                await hog.post("/v1/completions", json=GREEDY[kind]())
 
         async def watch_health(seconds: list[float]) -> None:
             while True:
@@ -93,7 +92,7 @@ async def measure(server: Server, other: tuple[str, str]) -> list[float]:
                 await asyncio.sleep(0.2)
 
         ratios = []
-        for kind in greedy_requests():
+        for kind in GREEDY:
             quiet, health = await waits(http), list[float]()
             with stalled_reader(server):
                 others = asyncio.gather(be_greedy(kind), watch_health(health))

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
+from loadstone.api.pacing import BodyPacer
 from loadstone.chat.documents import attachment_of
 from loadstone.errors import LoadstoneError
 from loadstone.people import Person, acting_as
@@ -90,9 +91,9 @@ def test_a_huge_message_costs_no_more_than_the_context(server, model):
     before = worker.memory_info().rss
     for route, body in [
         ("chat/completions", {"messages": [{"role": "user", "content": text}]}),
-        ("chat/completions", {"messages": [{"role": "assistant", "content": text}, *HELLO]}),
-        ("messages/count_tokens", {"messages": [{"role": "user", "content": text}]}),
-        ("completions", {"prompt": text}),
+        ("chat/completions", {"messages": [{"role": "assistant", "content": text[:MIB]}, *HELLO]}),
+        ("messages/count_tokens", {"messages": [{"role": "user", "content": text[:MIB]}]}),
+        ("completions", {"prompt": text[:MIB]}),
     ]:
         assert "The prompt has more than" in error_of(server.http.post(f"/v1/{route}", json=body))
     assert worker.memory_info().rss - before < 64 * MIB
@@ -101,6 +102,12 @@ def test_a_huge_message_costs_no_more_than_the_context(server, model):
 def test_an_attachment_that_no_model_could_be_sent_is_refused_when_it_is_attached():
     with pytest.raises(LoadstoneError, match="Attach a part of it"):
         attachment_of("log.txt", b"line\n" * 300, Limits(template_bytes=1000), None)
+
+
+def test_a_run_of_huge_requests_is_paced_and_nothing_else_is():
+    pacer = BodyPacer(lambda: 0.0)
+    assert [pacer.delay("ada", 9 * MIB) for _ in range(5)] == [0, 0, 0, 2, 4]  # 8 MiB at 4 a second, after 4 s
+    assert (pacer.delay("ada", MIB), pacer.delay("bob", 9 * MIB)) == (0, 0)
 
 
 def test_nobodys_uploads_push_out_anothers():

@@ -10,7 +10,7 @@ from playwright.sync_api import expect
 
 from scripts.harness import STARTER
 from tests.support import models
-from tests.support.client import complete
+from tests.support.client import complete, wait_until
 from tests.support.data import DATA, read_json
 from tests.support.models import GREETING
 from tests.support.soft_prompts import write_kobold
@@ -194,8 +194,10 @@ def test_a_deleted_preset_can_be_restored_after_its_undo_has_gone(chat_with, ser
     name, app = read_json(kept / "old.json")["name"], chat_with("greeter")
     app.page.get_by_role("button", name="Recently deleted").click()
     app.page.locator("#deleted li", has_text=name).get_by_role("button", name="Restore").click()
-    app.page.click("#preset input")
-    expect(app.page.locator("#preset").get_by_role("option", name=name)).to_be_visible()
+    wait_until(lambda: (kept.parents[1] / "old.json").exists())
+    app.page.get_by_text("Parameters").click()
+    app.choose("#preset", name)
+    expect(app.page.locator("#preset input")).to_have_value(name)
 
 
 def test_a_soft_prompt_is_checked_when_chosen_and_then_used(chat_with, server):

@@ -18,6 +18,7 @@ from loadstone.api.metrics import metrics_routes
 from loadstone.api.models import model_routes
 from loadstone.api.ollama import ollama_routes
 from loadstone.api.openai.routes import openai_routes
+from loadstone.api.pacing import BodyPacer
 from loadstone.api.replies import Replies
 from loadstone.api.soft_prompts import soft_prompt_routes
 from loadstone.api.tokens import token_routes
@@ -27,6 +28,7 @@ from loadstone.shared import SharedState
 
 def create_app(shared: SharedState, access: Access) -> FastAPI:
     app = FastAPI(title="Loadstone", docs_url=None, redoc_url=None, openapi_url=None)
+    app.state.body_pacer = BodyPacer()
     if access.origins:
         app.add_middleware(CORSMiddleware, allow_origins=access.origins, allow_methods=["*"], allow_headers=["*"])
     accounts = Accounts(access, shared.settings.data_dir)

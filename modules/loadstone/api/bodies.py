@@ -11,6 +11,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 from loadstone.errors import LoadstoneError
 from loadstone.models.loaders.options import ALL_OPTIONS
 from loadstone.options import described_as
+from loadstone.people import acting
 from loadstone.settings import Limits, limit_hint
 from loadstone.softprompts.mixing import Mix, Part
 
@@ -121,7 +122,10 @@ Body = TypeVar("Body", bound=BaseModel)
 
 async def read_body(kind: type[Body], request: Request, limits: Limits) -> Body:
     """Whatever type the client says that it has, and within the limits."""
-    return await anyio.to_thread.run_sync(_parse, kind, await request.body(), limits)
+    data = await request.body()
+    if seconds := request.app.state.body_pacer.delay(acting().name, len(data)):
+        await anyio.sleep(seconds)
+    return await anyio.to_thread.run_sync(_parse, kind, data, limits)
 
 
 def _parse(kind: type[Body], data: bytes, limits: Limits) -> Body:

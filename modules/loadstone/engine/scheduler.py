@@ -1,5 +1,6 @@
 """The generation loop: which requests run in each step, and how much of each. It touches no tensor."""
 
+import math
 import time
 from collections.abc import Callable
 
@@ -14,6 +15,8 @@ from loadstone.engine.step_costs import StepCosts
 _JOINING_ROOM = 64
 # It waits for a running one that is about to read this much of its own prompt.
 _WORTH_SHARING = 32
+# For this long after someone has had to share with a greedier party, steps stay short: a newcomer waits for one to end.
+_CONTENDED_SECONDS = 30
 
 
 class Scheduler:
@@ -33,7 +36,7 @@ class Scheduler:
         self._waiting: list[Sequence] = []
         self._running: dict[Sequence, Slot] = {}  # oldest first
         self._last_served: dict[Sequence, int] = {}  # the number of the step, for those that are running
-        self._steps = 0
+        self._steps, self._contended_until = 0, -math.inf
 
     @property
     def busy(self) -> bool:
@@ -87,14 +90,18 @@ class Scheduler:
         """Whoever runs more replies than someone else gets, for those, only what hardly slows the step."""
         extra, batch = surplus(self._running), dict[Sequence, Span]()
         # Those with the least to read go first, so that a long prompt holds up no reply.
-        first = sorted((one for one in self._running if one not in extra), key=self._unread)
+        in_turn = sorted(self._running, key=self._last_served.__getitem__)
+        first = sorted((one for one in in_turn if one not in extra), key=self._unread)
         budget = self._runtime.facts.step_tokens
+        if extra:
+            self._contended_until = self._clock() + _CONTENDED_SECONDS
+        if self._clock() < self._contended_until:
+            budget = min(budget, self._costs.short_step())
         if replies := sum(sequence.is_writing and self._unread(sequence) == 1 for sequence in self._running):
             budget = min(budget, replies + self._costs.chunk_beside_replies())
         budget = self._fill(batch, first, budget)
         if extra:
-            in_turn = sorted((one for one in self._running if one in extra), key=self._last_served.__getitem__)
-            self._fill(batch, in_turn, min(budget, self._costs.cheap_tokens()))
+            self._fill(batch, [one for one in in_turn if one in extra], min(budget, self._costs.cheap_tokens()))
         return batch
 
     def _fill(self, batch: dict[Sequence, Span], sequences: list[Sequence], budget: int) -> int:

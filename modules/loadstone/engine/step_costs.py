@@ -70,3 +70,7 @@ class StepCosts:
         if not (self.single and self._seconds_a_token):
             return _SMALLEST_CHUNK // 2
         return max(1, int(self.single / self._seconds_a_token))
+
+    def short_step(self) -> int:
+        """How many tokens take about as long as four single steps."""
+        return max(_SMALLEST_CHUNK, 4 * self.cheap_tokens())
