@@ -16,27 +16,25 @@ _SEQUENCES, _STEP = 8, 128
 
 
 class RwkvRuntime:
-    def __init__(self, runtime_config: RwkvConfig) -> None:
-        torch.set_num_threads(runtime_config.threads)
-        if "cuda" in runtime_config.strategy and not torch.cuda.is_available():
+    def __init__(self, config: RwkvConfig) -> None:
+        torch.set_num_threads(config.threads)
+        if "cuda" in config.strategy and not torch.cuda.is_available():
             raise LoadError(
-                f"PyTorch finds no GPU for the strategy '{runtime_config.strategy}'. Set rwkv_strategy to cpu fp32."
+                f"PyTorch finds no GPU for the strategy '{config.strategy}'. Set rwkv_strategy to cpu fp32."
             )
-        stored = load_torch_file(runtime_config.path)
+        stored = load_torch_file(config.path)
         self._first_norm = [stored[f"blocks.0.ln0.{part}"].float().clone() for part in ("weight", "bias")]
         del stored
         # Version 7's class adds the suffix whether or not it is there.
         self._model = RWKV(
-            str(runtime_config.path.with_suffix("") if runtime_config.version == 7 else runtime_config.path),
-            runtime_config.strategy,
+            str(config.path.with_suffix("") if config.version == 7 else config.path),
+            config.strategy,
         )
-        self._table = (self._model.z if runtime_config.version == 7 else self._model.w)["emb.weight"]
+        self._table = (self._model.z if config.version == 7 else self._model.w)["emb.weight"]
         self._states: dict[int, Any] = {}
         size, width = self._table.shape
         step = min(_STEP, size)
-        self.facts = RuntimeFacts(
-            runtime_config.device, runtime_config.context_length, _SEQUENCES, step, size, width, recurrent=True
-        )
+        self.facts = RuntimeFacts(config.device, config.context_length, _SEQUENCES, step, size, width, recurrent=True)
         self.run([Span(0, 0, [0], 1)])
         self.truncate(0, 0)
 

@@ -29,11 +29,11 @@ from loadstone.tasks import Report
 class FlexgenRuntime(TorchRuntime):
     _sequences = 64
 
-    def _load(self, runtime_config: TorchConfig, report: Report) -> tuple[Any, tuple[str, ...]]:
-        assert runtime_config.policy is not None
-        assert runtime_config.scratch is not None
-        self._policy, self._scratch = runtime_config.policy, runtime_config.scratch
-        hollow = load_on_meta(Builder(runtime_config, self._dtype), runtime_config.scratch, report)
+    def _load(self, config: TorchConfig, report: Report) -> tuple[Any, tuple[str, ...]]:
+        assert config.policy is not None
+        assert config.scratch is not None
+        self._policy, self._scratch = config.policy, config.scratch
+        hollow = load_on_meta(Builder(config, self._dtype), config.scratch, report)
         if not hollow.blocks:
             raise LoadError(f"{type(hollow.model).__name__} has no stack of layers to stream. Use another loader.")
         streamed = {name for block in hollow.blocks.values() for name in block}
@@ -44,10 +44,8 @@ class FlexgenRuntime(TorchRuntime):
         for name, tensor in (*hollow.model.named_parameters(), *hollow.model.named_buffers()):
             if name not in streamed and not (in_ram and tensor is table.weight):
                 tensor.data = tensor.data.to(self._device)
-        self._weights = StreamedWeights(hollow, runtime_config.policy, self._device, runtime_config.scratch, report)
-        self._parked = ParkedCache(
-            runtime_config.policy.cache_tiers(len(hollow.blocks)), self._device, runtime_config.scratch
-        )
+        self._weights = StreamedWeights(hollow, config.policy, self._device, config.scratch, report)
+        self._parked = ParkedCache(config.policy.cache_tiers(len(hollow.blocks)), self._device, config.scratch)
         self._turns: dict[greenlet, Span] = {}
         self._kept: dict[int, int] = {}  # for each sequence, how much of its cache the current pass started from
         for number, path in enumerate(hollow.blocks):
@@ -65,10 +63,10 @@ class FlexgenRuntime(TorchRuntime):
         self._turns = {greenlet(partial(self._run, span)): span for span in spans}
         return self._take_turns()
 
-    def _make_pool(self, runtime_config: TorchConfig) -> Pool | None:
+    def _make_pool(self, config: TorchConfig) -> Pool | None:
         here = ("gpu", "cpu") if self._device.type == "cpu" else ("gpu",)
         stays = not self._parked.moves_anything and self._policy.activations in here
-        return super()._make_pool(runtime_config) if stays else None
+        return super()._make_pool(config) if stays else None
 
     def _take_turns(self) -> list[Any]:
         # Each is the number of the block that a pass waits for, or its logits.

@@ -28,50 +28,46 @@ _WARNING, _ERROR = 3, 4  # ggml.h's levels; the binding's own table is out of da
 
 
 class LlamaCppRuntime:
-    def __init__(self, runtime_config: LlamaCppConfig, report: Report) -> None:
+    def __init__(self, config: LlamaCppConfig, report: Report) -> None:
         self._errors: list[str] = []
         self._log = llama.llama_log_callback(self._on_log)  # kept, because C holds only its address
         llama.llama_log_set(self._log, ctypes.c_void_p(0))
         llama.llama_backend_init()
-        on_gpu = runtime_config.gpu_layers != 0
+        on_gpu = config.gpu_layers != 0
         step = GPU_STEP if on_gpu else CPU_STEP
-        self.model = self._load(runtime_config, report)
+        self.model = self._load(config, report)
 
         settings = llama.llama_context_default_params()
-        settings.n_ctx = runtime_config.context_length
+        settings.n_ctx = config.context_length
         settings.n_batch = settings.n_ubatch = step
         recurrent = llama.llama_model_is_recurrent(self.model) or llama.llama_model_is_hybrid(self.model)
-        settings.n_seq_max = _RECURRENT_SEQUENCES if recurrent else min(_SEQUENCES, runtime_config.context_length)
-        settings.flash_attn_type = _FLASH_ATTENTION[runtime_config.flash_attention]
-        settings.type_k = _CACHE_TYPES[runtime_config.cache_type]
+        settings.n_seq_max = _RECURRENT_SEQUENCES if recurrent else min(_SEQUENCES, config.context_length)
+        settings.flash_attn_type = _FLASH_ATTENTION[config.flash_attention]
+        settings.type_k = _CACHE_TYPES[config.cache_type]
         # Only flash attention reads quantized values.
-        settings.type_v = _CACHE_TYPES["f16" if runtime_config.flash_attention == "off" else runtime_config.cache_type]
+        settings.type_v = _CACHE_TYPES["f16" if config.flash_attention == "off" else config.cache_type]
         settings.kv_unified = True  # one pool, so that a single request can use all of the context
         settings.swa_full = True  # keeps what a sliding window has passed, so that a chat can be cut back
-        settings.n_threads = settings.n_threads_batch = runtime_config.threads
+        settings.n_threads = settings.n_threads_batch = config.threads
         settings.offload_kqv = settings.op_offload = on_gpu
         context = llama.llama_init_from_model(self.model, settings)
         if not context:
             raise self._failure(
-                f"llama.cpp could not set up a context of {runtime_config.context_length:,} tokens: {self._said()} "
-                + ("Lower context_length or gpu_layers." if runtime_config.cache_type == "f16" else "Unset cache_type.")
+                f"llama.cpp could not set up a context of {config.context_length:,} tokens: {self._said()} "
+                + ("Lower context_length or gpu_layers." if config.cache_type == "f16" else "Unset cache_type.")
             )
         self._context, self._memory = context, llama.llama_get_memory(context)
-        self._threads = self._most_threads = runtime_config.threads
+        self._threads = self._most_threads = config.threads
         # A GPU's steps are not over when llama_decode returns, and a disk's take what the disk takes.
-        chooses = (
-            runtime_config.may_use_fewer_threads
-            and runtime_config.threads > 1
-            and not (on_gpu or runtime_config.from_disk)
-        )
-        self._chooser = choose_threads(runtime_config.threads) if chooses else None
+        chooses = config.may_use_fewer_threads and config.threads > 1 and not (on_gpu or config.from_disk)
+        self._chooser = choose_threads(config.threads) if chooses else None
         if self._chooser:
             next(self._chooser)
         self._window = llama.llama_model_n_swa(self.model)
         self._token_batch, self._row_batch = llama.llama_batch_init(step, 0, 1), RowBatch(self.model, step)
         self.facts = RuntimeFacts(
-            device=runtime_config.device,
-            context_length=runtime_config.context_length,
+            device=config.device,
+            context_length=config.context_length,
             sequences=settings.n_seq_max,
             recurrent=recurrent,
             verifies_drafts=not recurrent,
@@ -168,25 +164,25 @@ class LlamaCppRuntime:
             self._threads = count
             llama.llama_set_n_threads(self._context, count, self._most_threads)
 
-    def _load(self, runtime_config: LlamaCppConfig, report: Report) -> llama.llama_model_p:
+    def _load(self, config: LlamaCppConfig, report: Report) -> llama.llama_model_p:
         def on_progress(fraction: float, _: object) -> bool:
             report("Reading the weights", fraction)
             return True
 
         settings = llama.llama_model_default_params()
-        settings.n_gpu_layers = runtime_config.gpu_layers
-        if runtime_config.gpu_split:
-            self._split = (ctypes.c_float * llama.llama_max_devices())(*runtime_config.gpu_split)
+        settings.n_gpu_layers = config.gpu_layers
+        if config.gpu_split:
+            self._split = (ctypes.c_float * llama.llama_max_devices())(*config.gpu_split)
             settings.tensor_split = self._split
-        if runtime_config.from_disk:
+        if config.from_disk:
             settings.use_extra_bufts = False  # those are rearranged copies, which cannot be read again from the file
-        if runtime_config.copy_weights:
+        if config.copy_weights:
             settings.load_mode = llama.LLAMA_LOAD_MODE_NONE
         settings.progress_callback = progress = llama.llama_progress_callback(on_progress)
         self._progress = progress
-        model = llama.llama_model_load_from_file(os.fsencode(runtime_config.path), settings)
+        model = llama.llama_model_load_from_file(os.fsencode(config.path), settings)
         if not model:
-            raise self._failure(f"llama.cpp cannot load {runtime_config.path.name}: {self._said()}")
+            raise self._failure(f"llama.cpp cannot load {config.path.name}: {self._said()}")
         return model
 
     def _failure(self, message: str) -> LoadError:

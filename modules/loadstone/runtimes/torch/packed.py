@@ -26,28 +26,26 @@ Build = Callable[[dict[str, torch.Tensor]], tuple[Any, set[str]]]
 
 
 def load_packed(
-    runtime_config: TorchConfig, skeleton: Any, build: Build, device: torch.device, places: Mapping[str, Place],
+    config: TorchConfig, skeleton: Any, build: Build, device: torch.device, places: Mapping[str, Place],
     dtype: torch.dtype, report: Report,
 ) -> tuple[Any, set[str], tuple[str, ...]]:  # fmt: skip
     """The model, the tensors that it did not use, and notes. A block's packed layers compute where `places` says."""
-    checkpoint, index = runtime_config.checkpoint, ModuleIndex(skeleton)
-    reader = WeightReader(
-        {**checkpoint.tensors, **list_tensors([runtime_config.rewritten] if runtime_config.rewritten else [])}
-    )
+    checkpoint, index = config.checkpoint, ModuleIndex(skeleton)
+    reader = WeightReader({**checkpoint.tensors, **list_tensors([config.rewritten] if config.rewritten else [])})
     state = {name: stored_tensor(reader, name, dtype) for name in checkpoint.plain}
     divisors = {name: state.pop(name) for name in list(state) if name.endswith(".scales")}
     swaps, homes = {}, {}
 
     @cache
     def kernels_on(home: torch.device) -> Any:
-        if not runtime_config.kernels:
-            return Unpackers(reader, home) if runtime_config.unpack_on_use else None
+        if not config.kernels:
+            return Unpackers(reader, home) if config.unpack_on_use else None
         with quick_imports():
             from loadstone.runtimes.torch.kernels import Kernels
         return Kernels(reader, home, dtype_on(home))
 
     def dtype_on(home: torch.device) -> torch.dtype:
-        return dtype if home.type == device.type else getattr(torch, runtime_config.cpu_dtype)
+        return dtype if home.type == device.type else getattr(torch, config.cpu_dtype)
 
     for done, (name, layer) in enumerate(checkpoint.packed.items()):
         report("Reading the weights", done / len(checkpoint.packed))

@@ -35,13 +35,13 @@ class TorchRuntime:
     _sequences = 8
     _mode = torch.inference_mode
 
-    def __init__(self, runtime_config: TorchConfig, report: Report) -> None:
-        torch.set_num_threads(runtime_config.threads)
-        self._device, device_name, device_notes = choose_device(runtime_config, runtime_config.placement.main)
+    def __init__(self, config: TorchConfig, report: Report) -> None:
+        torch.set_num_threads(config.threads)
+        self._device, device_name, device_notes = choose_device(config, config.placement.main)
         report("Reading the weights", None)
-        self._dtype = getattr(torch, runtime_config.cpu_dtype if self._device.type == "cpu" else runtime_config.dtype)
-        self._model, model_notes = self._load(runtime_config, report)
-        if not runtime_config.custom:  # an extension's model may have layers of its own, which must run as they are
+        self._dtype = getattr(torch, config.cpu_dtype if self._device.type == "cpu" else config.dtype)
+        self._model, model_notes = self._load(config, report)
+        if not config.custom:  # an extension's model may have layers of its own, which must run as they are
             if self._device.type == "cpu":
                 tune_products(self._model, self._dtype)
             fuse_small_steps(self._model)
@@ -54,8 +54,8 @@ class TorchRuntime:
         rope = getattr(self._model.config.get_text_config(), "rope_parameters", None) or {}
         is_long = rope.get("rope_type") == "longrope"
         self._longrope = LongRope(rope["original_max_position_embeddings"]) if is_long else None
-        self._pool = self._make_pool(runtime_config) if can_pool(self._model) and not runtime_config.custom else None
-        if runtime_config.cache_ranges and not self._pool:
+        self._pool = self._make_pool(config) if can_pool(self._model) and not config.custom else None
+        if config.cache_ranges and not self._pool:
             kind = self._model.config.model_type
             raise LoadError(f"A model of the type {kind} keeps a cache of its own. Switch cache_8bit off.")
         # Shows a model that cannot run before it is called loaded.
@@ -67,8 +67,8 @@ class TorchRuntime:
         self.truncate(0, 0)
         self._one_at_a_time = self._recurrent and self._forgets_before_a_span()
         self.facts = RuntimeFacts(
-            device=device_name + runtime_config.beside,
-            context_length=runtime_config.context_length,
+            device=device_name + config.beside,
+            context_length=config.context_length,
             sequences=max(self._sequences, _POOLED_SEQUENCES if self._pool else 0),
             recurrent=self._recurrent,
             verifies_drafts=can_go_back and rope.get("rope_type") != "dynamic",
@@ -131,21 +131,16 @@ class TorchRuntime:
         if self._pool and self._pool.graphs:
             self._pool.graphs.forget()
 
-    def _make_pool(self, runtime_config: TorchConfig) -> Pool | None:
+    def _make_pool(self, config: TorchConfig) -> Pool | None:
         # A graph replays kernels alone: no moves between devices, and no choice of experts made on the CPU.
-        plain = not (
-            runtime_config.scratch
-            or runtime_config.placement.blocks
-            or runtime_config.bitsandbytes
-            or runtime_config.checkpoint.method
-        )
+        plain = not (config.scratch or config.placement.blocks or config.bitsandbytes or config.checkpoint.method)
         dense = not any("expert" in name for name, _ in self._model.named_parameters())
         graphs = self._device.type == "cuda" and plain and dense
-        arguments = self._model, self._forward, self._device, self._dtype, runtime_config.context_length
-        return Pool(*arguments, graphs=graphs, cache_ranges=runtime_config.cache_ranges)
+        arguments = self._model, self._forward, self._device, self._dtype, config.context_length
+        return Pool(*arguments, graphs=graphs, cache_ranges=config.cache_ranges)
 
-    def _load(self, runtime_config: TorchConfig, report: Report) -> tuple[Any, tuple[str, ...]]:
-        return load_model(runtime_config, self._device, self._dtype, report)
+    def _load(self, config: TorchConfig, report: Report) -> tuple[Any, tuple[str, ...]]:
+        return load_model(config, self._device, self._dtype, report)
 
     def _forward(self, **inputs: Any) -> Any:
         return self._model(**inputs)
