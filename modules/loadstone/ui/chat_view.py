@@ -38,8 +38,9 @@ class Window:
 
 def deleted_records(shared: SharedState) -> list[tuple[str, str, str]]:
     """The characters and presets that were deleted in the last day: each one's kind, its removal and its name."""
-    since, stores = time.time() - KEPT_SECONDS, {"Character": shared.characters, "Preset": shared.presets}
-    return [(kind, *one) for kind, store in stores.items() for one in store.removed_since(since).items()]
+    since = time.time() - KEPT_SECONDS
+    removed = {"Character": shared.characters.removed_since(since), "Preset": shared.presets.removed_since(since)}
+    return [(kind, removal, name) for kind, names in removed.items() for removal, name in names.items()]
 
 
 def list_html(shared: SharedState, current: str, count: int) -> str:

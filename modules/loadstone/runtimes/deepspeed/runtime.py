@@ -32,10 +32,10 @@ class ZeroRuntime(TorchRuntime):
 
     _mode = torch.no_grad  # DeepSpeed swaps tensors in and out of parameters, which inference mode forbids
 
-    def __init__(self, runtime_config: TorchConfig, report: Report) -> None:
-        assert runtime_config.zero is not None
-        self._zero, self._leading = runtime_config.zero, False
-        super().__init__(runtime_config, report)  # every rank makes its trial steps by itself
+    def __init__(self, config: TorchConfig, report: Report) -> None:
+        assert config.zero is not None
+        self._zero, self._leading = config.zero, False
+        super().__init__(config, report)  # every rank makes its trial steps by itself
         self._leading = self._zero.rank == 0 and self._zero.ranks > 1
         self.facts = replace(self.facts, swaps=False)  # every rank would need the copy, and memory is short
 
@@ -70,14 +70,14 @@ class ZeroRuntime(TorchRuntime):
         distributed.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), 0, self._commands)
         return bytes(buffer)
 
-    def _load(self, runtime_config: TorchConfig, report: Report) -> tuple[Any, tuple[str, ...]]:
-        assert runtime_config.scratch is not None
-        zero, folder = self._zero, runtime_config.scratch / f"rank-{self._zero.rank}"
+    def _load(self, config: TorchConfig, report: Report) -> tuple[Any, tuple[str, ...]]:
+        assert config.scratch is not None
+        zero, folder = self._zero, config.scratch / f"rank-{self._zero.rank}"
         folder.mkdir()
         if zero.offload == "nvme":
             report("Building DeepSpeed's NVMe reader, which takes up to a minute the first time", None)
             build_nvme_reader()
-        hollow = load_on_meta(Builder(runtime_config, self._dtype), folder, report)
+        hollow = load_on_meta(Builder(config, self._dtype), folder, report)
         report("Waiting for the other ranks", None)
         self._join(zero)
         report("Sharing out the weights", None)
@@ -85,12 +85,12 @@ class ZeroRuntime(TorchRuntime):
         for block in hollow.blocks.values():
             for name, extent in block.items():
                 model.get_parameter(name).data = map_tensor(extent, writable=True)
-        config = _config(
+        zero_config = _config(
             zero, self._dtype, folder, self._device.type == "cuda", [p.numel() for p in model.parameters()]
         )
-        deepspeed.zero.Init(module=model, config_dict_or_path=config, dtype=self._dtype)
+        deepspeed.zero.Init(module=model, config_dict_or_path=zero_config, dtype=self._dtype)
         hollow.converted.unlink(missing_ok=True)
-        self._engine = deepspeed.initialize(model=model, config=config)[0]
+        self._engine = deepspeed.initialize(model=model, config=zero_config)[0]
         self._engine.eval()
         return model, hollow.notes
 
