@@ -13,6 +13,7 @@ from loadstone.shared import SharedState
 from scripts.harness import Server, link_starter
 from tests.support import models
 from tests.support.data import CHECKPOINTS, DATA, copy_model
+from tests.support.families import Families
 from tests.support.hub import running_hub
 from tests.support.recurrent import write_rwkv
 from tests.support.warm_start import WarmServer, borrowing_warm_worker, forking_short_jobs
@@ -24,7 +25,7 @@ settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.support.client", "tests.support.page")
 
 # Every server and every `shared` depends on the zoo.
-SLOW_FIXTURES = {"zoo", "starter_dir", "hub", "browser"}
+SLOW_FIXTURES = {"zoo", "families", "starter_dir", "hub", "browser"}
 LONG_FILES = {"test_leaks.py", "test_deepspeed.py", "test_install.py"}  # few tests, each as long as many others
 
 
@@ -68,6 +69,11 @@ def zoo(tmp_path_factory):
     models.scripted(folder / "greeter", ["Good", " morning", " to", " you", "!!"])
     models.scripted(folder / "endless", [" tick", " tock"], endless=True, slow=True)
     return folder
+
+
+@pytest.fixture(scope="session")
+def families(tmp_path_factory):
+    return Families(tmp_path_factory.mktemp("families"))
 
 
 @pytest.fixture(scope="session")

@@ -137,7 +137,7 @@ def pieces_of(folder):
     return sentencepiece.SentencePieceProcessor(model_file=str(folder / "tokenizer.model"))
 
 
-def random_model(folder, model_type, *, dtype="float32", **settings):
+def random_model(folder, model_type, *, dtype="float32", noise=0.08, **settings):
     """A seeded model that transformers builds and saves, with the tiny Llama's tokenizer."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
@@ -151,7 +151,7 @@ def random_model(folder, model_type, *, dtype="float32", **settings):
     with torch.no_grad():
         # Fresh norms are all ones, biases all zeros and attention nearly flat, which would hide a wrong mapping.
         for parameter in model.parameters():
-            parameter += torch.randn_like(parameter) * 0.08
+            parameter += torch.randn_like(parameter) * noise
     model.to(getattr(torch, dtype)).save_pretrained(folder)
     copy_tokenizer(folder)
     return folder
