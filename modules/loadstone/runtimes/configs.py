@@ -33,6 +33,7 @@ class LlamaCppConfig:
     flash_attention: str = "auto"
     cache_type: str = "f16"
     may_use_fewer_threads: bool = False
+    swa_full: bool = True  # sliding-window layers keep the whole context, so that a chat can be cut back anywhere
 
 
 @dataclass(frozen=True)

@@ -11,17 +11,14 @@ import llama_cpp as llama
 import numpy as np
 from numpy.typing import NDArray
 
-from loadstone.engine.runtime import CPU_STEP, GPU_STEP, Adapter, FloatArray, RuntimeFacts, Span
+from loadstone.engine.runtime import Adapter, FloatArray, RuntimeFacts, Span
 from loadstone.errors import LoadError, OutOfMemoryError
 from loadstone.runtimes.configs import LlamaCppConfig
 from loadstone.runtimes.llama_cpp.embeds import RowBatch
+from loadstone.runtimes.llama_cpp.params import context_params, has_recurrent_state, model_params
 from loadstone.runtimes.llama_cpp.threads import choose_threads
 from loadstone.tasks import Report
 
-_SEQUENCES = 32  # they share the context, and cost nothing else
-_RECURRENT_SEQUENCES = 8  # each has a state of its own
-_FLASH_ATTENTION = {"auto": -1, "off": 0, "on": 1}
-_CACHE_TYPES = {"f16": llama.GGML_TYPE_F16, "q8_0": llama.GGML_TYPE_Q8_0, "q4_0": llama.GGML_TYPE_Q4_0}
 _NO_MEMORY = "(failed|unable) to allocate|out of memory|insufficient memory|Cannot allocate memory|bad_alloc"
 _BYTES = ctypes.POINTER(ctypes.c_uint8)
 _WARNING, _ERROR = 3, 4  # ggml.h's levels; the binding's own table is out of date
@@ -34,22 +31,10 @@ class LlamaCppRuntime:
         llama.llama_log_set(self._log, ctypes.c_void_p(0))
         llama.llama_backend_init()
         on_gpu = config.gpu_layers != 0
-        step = GPU_STEP if on_gpu else CPU_STEP
         self.model = self._load(config, report)
 
-        settings = llama.llama_context_default_params()
-        settings.n_ctx = config.context_length
-        settings.n_batch = settings.n_ubatch = step
-        recurrent = llama.llama_model_is_recurrent(self.model) or llama.llama_model_is_hybrid(self.model)
-        settings.n_seq_max = _RECURRENT_SEQUENCES if recurrent else min(_SEQUENCES, config.context_length)
-        settings.flash_attn_type = _FLASH_ATTENTION[config.flash_attention]
-        settings.type_k = _CACHE_TYPES[config.cache_type]
-        # Only flash attention reads quantized values.
-        settings.type_v = _CACHE_TYPES["f16" if config.flash_attention == "off" else config.cache_type]
-        settings.kv_unified = True  # one pool, so that a single request can use all of the context
-        settings.swa_full = True  # keeps what a sliding window has passed, so that a chat can be cut back
-        settings.n_threads = settings.n_threads_batch = config.threads
-        settings.offload_kqv = settings.op_offload = on_gpu
+        settings = context_params(config, self.model)
+        step, recurrent = settings.n_batch, has_recurrent_state(self.model)
         context = llama.llama_init_from_model(self.model, settings)
         if not context:
             raise self._failure(
@@ -169,17 +154,8 @@ class LlamaCppRuntime:
             report("Reading the weights", fraction)
             return True
 
-        settings = llama.llama_model_default_params()
-        settings.n_gpu_layers = config.gpu_layers
-        if config.gpu_split:
-            self._split = (ctypes.c_float * llama.llama_max_devices())(*config.gpu_split)
-            settings.tensor_split = self._split
-        if config.from_disk:
-            settings.use_extra_bufts = False  # those are rearranged copies, which cannot be read again from the file
-        if config.copy_weights:
-            settings.load_mode = llama.LLAMA_LOAD_MODE_NONE
-        settings.progress_callback = progress = llama.llama_progress_callback(on_progress)
-        self._progress = progress
+        self._model_params = settings = model_params(config)  # kept, because C holds only addresses in it
+        settings.progress_callback = llama.llama_progress_callback(on_progress)
         model = llama.llama_model_load_from_file(os.fsencode(config.path), settings)
         if not model:
             raise self._failure(f"llama.cpp cannot load {config.path.name}: {self._said()}")
