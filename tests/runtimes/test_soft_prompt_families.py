@@ -10,10 +10,10 @@ from openai import BadRequestError
 
 from loadstone.training.samples import Sample
 from loadstone.training.trainer.network import Network
-from tests.support import families
+from tests.support import embedding_families as families
 from tests.support.client import prompt_logprobs
 from tests.support.data import mean_difference, read_json
-from tests.support.families import GGUFS, PROMPT, some_rows
+from tests.support.embedding_families import GGUFS, PROMPT, some_rows
 from tests.support.models import transformers_logprobs
 from tests.support.soft_prompts import write_kobold
 
