@@ -16,8 +16,10 @@ from loadstone.errors import CancelledError, LoadstoneError
 from loadstone.files import locked, write_object
 from loadstone.hardware import detect_gpus
 from loadstone.install.environment import environment_of, is_inside, records_of
-from loadstone.install.packages import PACKAGES, Package, builds_for
-from loadstone.install.pip_job import PassingInstallError, install
+from loadstone.install.errors import PassingInstallError
+from loadstone.install.llama_source import fetch_source, source_dir
+from loadstone.install.packages import CONVERTER, PACKAGES, Package, builds_for
+from loadstone.install.pip_job import install
 from loadstone.process.parent import run_job
 from loadstone.settings import checkout_root
 from loadstone.tasks import Task
@@ -62,6 +64,12 @@ class Installer:
             return PackageStatus("unsupported", "It does not run on this operating system.")
         if (task := self._tasks.get(package)) and task.running:
             return PackageStatus("installing", task.detail or "Waiting for its turn")
+        if package == CONVERTER:
+            if source_dir().is_dir():
+                return PackageStatus("ready")
+            if task:
+                return PackageStatus("failed", task.detail)
+            return PackageStatus("missing", "Start Loadstone without --no-install to fetch it.")
         record, stamp = self._record(package), _stamp(package)
         if stamp and record.get("stamp") != stamp:  # installed by hand, and left as it is
             return PackageStatus("ready")
@@ -96,6 +104,8 @@ class Installer:
 
     def _is_due(self, package: Package, retry: bool) -> bool:
         state = self.status(package).state
+        if package == CONVERTER:
+            return state in ("missing", "failed")
         if not self.can_install or state in ("unsupported", "installing"):
             return False
         record, stamp = self._record(package), _stamp(package)
@@ -105,6 +115,9 @@ class Installer:
         return outdated or (record.get("state") == "failed" and (retry or record["passing"])) or state == "missing"
 
     def _install(self, package: Package, previous: Task | None, task: Task) -> None:
+        if package == CONVERTER:
+            fetch_source(task)
+            return
         assert self._records is not None
         if previous:
             previous.ended.wait()

@@ -32,8 +32,9 @@ class Package:
 LLAMA_CPP = Package("llama-cpp-python", "0.3.38", "llama_cpp", "GGUF files, and the fastest replies", _COMPILER)
 GPTQMODEL = Package("gptqmodel", "7.7.0", "gptqmodel", "The gptq and awq loaders", _COMPILER, ("optimum==2.3.0",))
 DEEPSPEED = Package("deepspeed", "0.20.3", "deepspeed", "The deepspeed loader", _COMPILER, platforms=("linux",))
-PACKAGES = (LLAMA_CPP, GPTQMODEL, DEEPSPEED)
-BACKENDS = {"ggml": LLAMA_CPP, "gptqmodel": GPTQMODEL, "deepspeed": DEEPSPEED}
+CONVERTER = Package("llama.cpp's converter", LLAMA_CPP.version, "conversion", "Running more families on llama.cpp", "")
+PACKAGES = (CONVERTER, LLAMA_CPP, GPTQMODEL, DEEPSPEED)
+BACKENDS = {"ggml": LLAMA_CPP, "converter": CONVERTER, "gptqmodel": GPTQMODEL, "deepspeed": DEEPSPEED}
 
 
 @dataclass(frozen=True)

@@ -8,21 +8,13 @@ from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
-from loadstone.errors import LoadstoneError
 from loadstone.install.environment import forget_half_installed
+from loadstone.install.errors import InstallError, PassingInstallError
 from loadstone.install.packages import Build, Package
 from loadstone.process.child import give_way
 from loadstone.tasks import Report
 
 _NETWORK_SIGNS = ("Retrying (Retry(", "ConnectionError", "NewConnectionError", "ReadTimeoutError", "No space left")
-
-
-class InstallError(LoadstoneError):
-    pass
-
-
-class PassingInstallError(InstallError):
-    """The network or the disk was at fault, so the next start tries again."""
 
 
 def install(package: Package, builds: Sequence[Build], log_path: Path, report: Report) -> Build:
