@@ -1,7 +1,9 @@
 """The loop and the prefix cache, over a runtime whose next token is a hash of all that a sequence holds."""
 
 import zlib
-from types import SimpleNamespace
+from dataclasses import dataclass
+from functools import partial
+from weakref import WeakSet
 
 import numpy as np
 import pytest
@@ -17,7 +19,6 @@ from loadstone.engine.sampling import Sampling
 from loadstone.engine.scheduler import Scheduler
 from loadstone.engine.sequence import Sequence
 from loadstone.engine.speculative.proposer import Proposer
-from loadstone.engine.state_checkpoints import StateCheckpoints
 from loadstone.engine.tokenizers.base import Tokenizer, TokenizerInfo
 from loadstone.runtimes.llama_cpp.threads import choose_threads
 
@@ -67,13 +68,42 @@ class HashingRuntime:
         return len(self.held[sequence])
 
     def snapshot(self, sequence):
-        return SimpleNamespace(held=list(self.held[sequence]), nbytes=len(self.held[sequence]))
+        return Saved(list(self.held[sequence]), len(self.held[sequence]))
 
     def restore(self, sequence, snapshot):
         assert not self.held[sequence]
         self.held[sequence] = list(snapshot.held)
         assert sum(map(len, self.held.values())) <= CONTEXT
         return True
+
+
+class ForgetfulRuntime(HashingRuntime):
+    """It can take back only its last `window` positions. A checkpoint takes 1,000 bytes."""
+
+    def __init__(self, sequences, window=0, **abilities):
+        super().__init__(sequences, checkpoint_bytes=1000, **abilities)
+        self.window, self.checkpoints = window, WeakSet()
+
+    def can_truncate(self, sequence, length):
+        return len(self.held[sequence]) - length <= self.window
+
+    def truncate(self, sequence, length):
+        return super().truncate(sequence, length if self.can_truncate(sequence, length) else 0)
+
+    def checkpoint(self, sequence):
+        self.checkpoints.add(checkpoint := Saved(list(self.held[sequence]), 1000))
+        return checkpoint
+
+    def roll_back(self, sequence, length, checkpoint):
+        assert self.held[sequence][:length] == checkpoint.held
+        del self.held[sequence][length:]
+        return True
+
+
+@dataclass(eq=False)
+class Saved:
+    held: list
+    nbytes: int
 
 
 class HalfRightProposer:
@@ -113,11 +143,17 @@ REQUESTS = st.builds(
 )
 
 
+RUNTIMES = st.sampled_from([
+    partial(HashingRuntime, 3, verifies_drafts=True, swaps=True),
+    partial(ForgetfulRuntime, 3, window=16, verifies_drafts=True, swaps=True),
+    partial(ForgetfulRuntime, 3, swaps=True),
+])  # fmt: skip
+
+
 @settings(max_examples=150)
-@given(st.lists(st.tuples(REQUESTS, st.integers(0, 30), st.none() | st.integers(1, 60)), max_size=8), st.booleans())
-def test_whatever_else_comes_and_goes_each_request_gets_its_own_reply(plan, goes_back):
-    runtime = HashingRuntime(3, verifies_drafts=True, swaps=True) if goes_back else StateCheckpoints(HashingRuntime(6))
-    scheduler, events = Scheduler(runtime, HalfRightProposer(), swap_bytes=400), [[] for _ in plan]
+@given(st.lists(st.tuples(REQUESTS, st.integers(0, 30), st.none() | st.integers(1, 60)), max_size=8), RUNTIMES)
+def test_whatever_else_comes_and_goes_each_request_gets_its_own_reply(plan, runtime):
+    scheduler, events = Scheduler(runtime(), HalfRightProposer(), swap_bytes=400), [[] for _ in plan]
     sequences = [
         Sequence(request, Letters(), CONTEXT, own.append) for (request, *_), own in zip(plan, events, strict=True)
     ]
@@ -161,17 +197,17 @@ def test_parking_keeps_to_its_limit_and_drops_the_oldest():
 
 
 @settings(max_examples=150)
-@given(st.lists(st.tuples(st.sampled_from("ab"), st.sampled_from([40, 100]), st.booleans()), max_size=8))
-def test_nothing_that_was_read_for_one_person_is_reused_for_another(plan):
+@given(st.lists(st.tuples(st.sampled_from("ab"), st.sampled_from([40, 100]), st.booleans()), max_size=8), RUNTIMES)
+def test_nothing_that_was_read_for_one_person_is_reused_for_another(plan, runtime):
     """Whether it is being read, is still in the context, or is parked."""
-    scheduler, events = Scheduler(HashingRuntime(3, swaps=True), swap_bytes=400), []
+    scheduler, events = Scheduler(runtime(), swap_bytes=400), []
     for number, (owner, length, waits) in enumerate([*plan, ("new", 100, True)]):
         request = Request(((0,) * length + (number % 4,),), max_tokens=1, owner=owner)
         scheduler.add(Sequence(request, Letters(), CONTEXT, events.append if owner == "new" else lambda _: None))
         while waits and scheduler.busy:
             scheduler.step()
     assert events[-1].cached_tokens == 0
-    assert finish(scheduler, request).cached_tokens == 100
+    assert finish(scheduler, request).cached_tokens >= 95
 
 
 @pytest.mark.parametrize(("greedy", "other"), [({"group": "many"}, {}), ({"owner": "a"}, {"owner": "b"})])

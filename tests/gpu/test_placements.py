@@ -77,7 +77,7 @@ def test_each_precision(device, dtype, tolerance):
 @pytest.mark.parametrize("device", DEVICES)
 def test_an_architecture_that_keeps_transformers_own_cache(tmp_path, device):
     runtime = opened(random_model(tmp_path, "gemma2", head_dim=32, sliding_window=16), device)
-    assert not runtime.facts.swaps
+    assert runtime.facts.checkpoint_bytes
     assert_matches_transformers(runtime, tmp_path, TOKENS[:40], 0.001)
 
 

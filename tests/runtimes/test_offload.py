@@ -4,7 +4,6 @@ import os
 import shutil
 import sys
 from dataclasses import replace
-from itertools import pairwise
 
 import numpy as np
 import openai
@@ -17,7 +16,6 @@ from loadstone.engine.runtime import Span
 from loadstone.errors import LoadError
 from loadstone.runtimes.flexgen import reading as flexgen_reading
 from loadstone.runtimes.flexgen.compression import compress, expand, padded_count
-from loadstone.runtimes.opening import open_runtime
 from loadstone.shared import SharedState
 from loadstone.units import GIB, MIB
 from tests.support import models
@@ -25,24 +23,10 @@ from tests.support.client import assert_matches, complete, error_of, is_running,
 from tests.support.data import DATA, TINY_LLAMA, TOKENS, copy_model, expected, mean_difference, read_json
 from tests.support.models import GREETING
 from tests.support.planning import plan
+from tests.support.runtimes import opened, scores
 
 PLAIN, SOFTENED = expected("llama-fp16"), read_json(DATA / "softprompts" / "expected.json")
 ALL_ON_DISK = "0 0 0 0 0 0"
-
-
-def opened(shared, name, loader="flexgen", **options):
-    route = plan(shared, name, loader, options={"device": "cpu", "threads": 1} | options)
-    if route.scratch:
-        route.scratch.mkdir(parents=True)
-    return open_runtime(route.runtime_config, lambda *_: None)[0]
-
-
-def scores(runtime, tokens, sequence=0, start=0):
-    """Of each token after the first. The last few are read one at a time, from the cache."""
-    cuts = [start, *range(len(tokens) - 3, len(tokens) + 1)]
-    spans = [Span(sequence, a, tokens[a:b], b - a) for a, b in pairwise(cuts)]
-    logits = torch.tensor(np.concatenate([runtime.run([span])[0] for span in spans]))
-    return logits[:-1].log_softmax(-1)[range(len(logits) - 1), tokens[start + 1 :]].tolist()
 
 
 def least(shared, name, loader, **options):
@@ -84,7 +68,7 @@ def test_on_disk_tied_weights_stay_tied_and_a_pickle_is_copied(shared):
     cap = least(shared, "tied", "fp32", device="cpu")
     for runtime in (
         opened(shared, "tied", "fp32", context_length=512, cpu_memory=cap, disk=True),
-        opened(shared, "tied", percent=ALL_ON_DISK),
+        opened(shared, "tied", "flexgen", percent=ALL_ON_DISK),
     ):
         assert runtime._model.lm_head.weight is runtime._model.get_input_embeddings().weight
         assert mean_difference(scores(runtime, TOKENS[:20]), wanted) < 1e-4
@@ -108,7 +92,7 @@ def test_on_disk_tied_weights_stay_tied_and_a_pickle_is_copied(shared):
 )
 def test_flexgen_streams_any_decoder(shared, kind, settings):
     folder = models.random_model(shared.settings.model_dirs[0] / kind, kind, **settings)
-    runtime = opened(shared, kind, percent="0 40 0 0 0 0")
+    runtime = opened(shared, kind, "flexgen", percent="0 40 0 0 0 0")
     extra = {"experts_implementation": "eager"} if kind == "mixtral" else {}
     assert (
         mean_difference(scores(runtime, TOKENS[:24]), models.transformers_logprobs(folder, TOKENS[:24], **extra)) < 1e-3
@@ -117,7 +101,7 @@ def test_flexgen_streams_any_decoder(shared, kind, settings):
 
 @pytest.mark.parametrize("cached", [True, False])
 def test_one_pass_over_the_weights_serves_every_request(shared, monkeypatch, cached):
-    runtime, asked = opened(shared, "llama-fp16", percent=ALL_ON_DISK), []
+    runtime, asked = opened(shared, "llama-fp16", "flexgen", percent=ALL_ON_DISK), []
     monkeypatch.setattr(flexgen_reading, "_is_cached", lambda extents: asked.append(len(extents)) or cached)
     assert mean_difference(scores(runtime, PLAIN["prompt_ids"]), PLAIN["prompt_logprobs"]) < 0.01
     assert bool(runtime._weights._reader._buffers) == (not cached and sys.platform == "linux")
@@ -152,7 +136,7 @@ def test_compressed_weights_are_what_is_streamed(shared):
         groups = weight.data.view(-1, 64, weight.shape[1])
         low, step = groups.amin(1, keepdim=True), (groups.amax(1, keepdim=True) - groups.amin(1, keepdim=True)) / 15
         groups.copy_(((groups - low) / step).round() * step + low)
-    runtime = opened(shared, "llama-fp16", percent="0 50 0 100 0 100", compress_weight=True, dtype="fp32")
+    runtime = opened(shared, "llama-fp16", "flexgen", percent="0 50 0 100 0 100", compress_weight=True, dtype="fp32")
     ids = PLAIN["prompt_ids"]
     assert mean_difference(scores(runtime, ids), models.transformers_logprobs(reference, ids)) < 0.003
     assert [path.name for path in offload_files(shared.settings.data_dir.parent) if path.is_file()] == ["compressed"]
@@ -168,7 +152,10 @@ def test_flexgens_own_folders(shared):
         with (converted / name).open("wb") as file:
             np.save(file, np.asfortranarray(values) if "fc2" in name else values)
     (original / "model.safetensors").unlink()
-    for runtime in (opened(shared, "opt-tiny-np", percent=ALL_ON_DISK), opened(shared, "opt-tiny-np", "auto")):
+    for runtime in (
+        opened(shared, "opt-tiny-np", "flexgen", percent=ALL_ON_DISK),
+        opened(shared, "opt-tiny-np", "auto"),
+    ):
         assert mean_difference(scores(runtime, TOKENS[:20]), wanted) < 0.01
 
     shutil.rmtree(original)

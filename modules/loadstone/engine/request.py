@@ -38,6 +38,7 @@ class Request:
     scripts: tuple[Script, ...] = ()  # the extensions whose logits hooks apply
     grammar: Grammar | None = None
     shown_tokens: frozenset[int] = frozenset()  # control tokens that stay in the text
+    boundaries: tuple[int, ...] = ()  # lengths of the prompt at which a later one is likely to differ, in rising order
     owner: str = ""  # the person. What the model has read for one is never reused for another
     group: str = ""  # the same for all the replies of one API request, which share one turn
 

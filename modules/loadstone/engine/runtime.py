@@ -34,7 +34,7 @@ class RuntimeFacts:
     vocab_size: int
     hidden_size: int  # of a soft prompt's rows. 0 if it takes none
     notes: tuple[str, ...] = ()
-    recurrent: bool = False  # it cannot cut a sequence back
+    checkpoint_bytes: int = 0  # the most that one takes, if it is also a `Checkpointing`
     verifies_drafts: bool = False  # a span gives what single steps would, and can always be cut back
     swaps: bool = False  # it is also a `Swapping`
 
@@ -79,6 +79,18 @@ class Swapping(Protocol):
 
     def restore(self, sequence: int, snapshot: Any) -> bool:
         """Into an empty sequence, which stays empty if it fails."""
+
+
+class Checkpointing(Protocol):
+    """For a model with a recurrent state or a sliding window, which `truncate` cannot always take back."""
+
+    def can_truncate(self, sequence: int, length: int) -> bool: ...
+
+    def checkpoint(self, sequence: int) -> Snapshot:
+        """A copy in RAM of those parts alone."""
+
+    def roll_back(self, sequence: int, length: int, checkpoint: Any) -> bool:
+        """Truncate to `length`, by a checkpoint of the same start. If it fails, the sequence must be emptied."""
 
 
 OpenRuntime = Callable[[Report], tuple[Runtime, Tokenizer]]

@@ -77,7 +77,8 @@ class Scheduler:
             if draft:
                 self._cache.truncate(slot, end + shared_length(draft, sequence.keys[end:]))
             if sequence.failed:  # what it has read may hold NaNs
-                self._cache.truncate(slot, 0)
+                self._cache.discard(slot)
+            self._cache.checkpoint_if_due(slot)
             if sequence.done:
                 self._leave(sequence)
             elif not len(logits):
@@ -108,11 +109,12 @@ class Scheduler:
         """Returns what is left of the budget."""
         has_first_token = False
         for sequence in sequences:
+            slot = self._running[sequence]
+            most = min(budget, slot.stops[0] - len(slot.keys)) if slot.stops else budget
             is_whole = self._unread(sequence) <= budget
             # A first token is not kept waiting for a part of another prompt.
             if budget > 0 and (is_whole or not has_first_token):
-                slot = self._running[sequence]
-                batch[sequence] = span = sequence.next_span(slot.number, len(slot.keys), budget)
+                batch[sequence] = span = sequence.next_span(slot.number, len(slot.keys), most)
                 budget -= len(span.content)
                 has_first_token |= is_whole and not sequence.is_writing
         return budget
@@ -139,7 +141,7 @@ class Scheduler:
                 break
             keys, room = sequence.keys[: sequence.reusable], self._room() - len(sequence.keys)
             self._waiting.remove(sequence)
-            self._running[sequence] = slot = self._cache.acquire(keys, sequence.owner, room)
+            self._running[sequence] = slot = self._cache.acquire(keys, sequence.owner, room, sequence.boundaries)
             self._last_served[sequence] = self._steps
             sequence.start(len(slot.keys))
         for place, sequence in enumerate(self._queue(), 1):

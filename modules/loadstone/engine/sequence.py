@@ -55,6 +55,11 @@ class Sequence:
         return self._scoring if self._scoring < self._last_of_prompt else len(self.keys) - 1
 
     @property
+    def boundaries(self) -> tuple[int, ...]:
+        """The request's, or else the end of its soft prompt."""
+        return self._request.boundaries or tuple(len(part) for part in self._request.embeds[:1])
+
+    @property
     def is_writing(self) -> bool:
         return self._written > 0
 

@@ -18,7 +18,6 @@ from loadstone.engine.scheduler import Scheduler
 from loadstone.engine.sequence import Sequence
 from loadstone.engine.speculative.draft_model import open_draft_model
 from loadstone.engine.speculative.proposer import Proposer
-from loadstone.engine.state_checkpoints import StateCheckpoints
 from loadstone.engine.tokenizers.base import Tokenizer, TokenizerInfo
 from loadstone.errors import LoadstoneError
 from loadstone.process.child import Parent
@@ -72,7 +71,6 @@ def serve(
     with freeing_at_once(for_good=scratch is not None):
         runtime, tokenizer = open_model(parent.report)
         draft_model = open_draft_model(open_draft, runtime, tokenizer, parent.report) if open_draft else None
-    runtime = StateCheckpoints(runtime) if runtime.facts.recurrent else runtime
     runtime.set_adapter(adapter)
     scheduler = Scheduler(runtime, Proposer(draft_model) if tuning.speculation else None, tuning.swap_bytes)
     sequences, outbox = dict[int, Sequence](), Outbox(parent.send)

@@ -13,6 +13,7 @@ from loadstone.engine.request import Grammar, Request
 from loadstone.engine.runtime import FloatArray
 from loadstone.engine.tokenizers.base import LITERAL_MARK, REASONING_BLOCKS, TokenizerInfo
 from loadstone.errors import LoadstoneError
+from loadstone.generation.boundaries import with_boundaries
 from loadstone.generation.fitting import fit_chat, fit_text, prompt_budget
 from loadstone.generation.parser import opened_by
 from loadstone.generation.request import GenerationRequest
@@ -69,11 +70,13 @@ class Prompter:
         if any(isinstance(part, Image) for message in request.messages for part in message.parts):
             raise LoadstoneError(f"{model.name} is run for text alone. Leave the picture out.")
         build = partial(self._chat_prompt, model, request, base)
-        if not request.fit:
-            return self._constrained(model, request, build(request.messages))
-        budget = prompt_budget(model.runtime.context_length, request.max_tokens)
-        prompt, dropped = fit_chat(request.messages, build, budget, request.dropped_before)
-        return self._constrained(model, request, replace(prompt, dropped=dropped))
+        if request.fit:
+            budget = prompt_budget(model.runtime.context_length, request.max_tokens)
+            prompt, dropped = fit_chat(request.messages, build, budget, request.dropped_before)
+        else:
+            prompt, dropped = build(request.messages), 0
+        bounded = with_boundaries(model, prompt.request, prompt.text, request.messages, dropped)
+        return self._constrained(model, request, replace(prompt, request=bounded, dropped=dropped))
 
     def prompt_embeds(self, model: Model, mix: Mix) -> FloatArray | None:
         if mix and not model.capabilities.soft_prompts:

@@ -1,6 +1,7 @@
 """RWKV's raw checkpoints, through the `rwkv` package."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,12 @@ from loadstone.formats.weights import load_torch_file
 from loadstone.runtimes.configs import RwkvConfig
 
 _SEQUENCES, _STEP = 8, 128
+
+
+@dataclass(frozen=True)
+class _State:
+    parts: list[tuple[torch.Tensor, torch.device]]  # each in RAM, with the device that it came from
+    nbytes: int
 
 
 class RwkvRuntime:
@@ -34,8 +41,9 @@ class RwkvRuntime:
         self._states: dict[int, Any] = {}
         size, width = self._table.shape
         step = min(_STEP, size)
-        self.facts = RuntimeFacts(config.device, config.context_length, _SEQUENCES, step, size, width, recurrent=True)
+        self.facts = RuntimeFacts(config.device, config.context_length, _SEQUENCES, step, size, width, swaps=True)
         self.run([Span(0, 0, [0], 1)])
+        self.facts = replace(self.facts, checkpoint_bytes=self.snapshot_bytes(0))
         self.truncate(0, 0)
 
     @torch.no_grad()
@@ -48,6 +56,26 @@ class RwkvRuntime:
 
     def copy(self, source: int, target: int) -> None:
         self._states[target] = [part.clone() for part in self._states[source]]
+
+    def snapshot_bytes(self, sequence: int) -> int:
+        return sum(part.nbytes for part in self._states[sequence])
+
+    def snapshot(self, sequence: int) -> _State:
+        parts = [(part.to("cpu", copy=True), part.device) for part in self._states[sequence]]
+        return _State(parts, self.snapshot_bytes(sequence))
+
+    def restore(self, sequence: int, snapshot: _State) -> bool:
+        self._states[sequence] = [part.to(device, copy=True) for part, device in snapshot.parts]
+        return True
+
+    def can_truncate(self, sequence: int, length: int) -> bool:
+        return False
+
+    def checkpoint(self, sequence: int) -> _State:
+        return self.snapshot(sequence)
+
+    def roll_back(self, sequence: int, length: int, checkpoint: _State) -> bool:
+        return self.restore(sequence, checkpoint)
 
     def set_adapter(self, adapter: Adapter | None) -> None:
         if adapter:

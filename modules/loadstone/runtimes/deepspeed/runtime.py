@@ -6,8 +6,10 @@ import socket
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import timedelta
+from itertools import count
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import deepspeed
 import numpy as np
@@ -17,6 +19,7 @@ import torch.distributed as distributed
 from loadstone.engine.runtime import FloatArray, Span
 from loadstone.runtimes.configs import TorchConfig, Zero
 from loadstone.runtimes.deepspeed.building import build_nvme_reader
+from loadstone.runtimes.torch.cache_copies import CacheCopy
 from loadstone.runtimes.torch.files import map_tensor
 from loadstone.runtimes.torch.loading import Builder
 from loadstone.runtimes.torch.meta_init import load_on_meta
@@ -35,6 +38,8 @@ class ZeroRuntime(TorchRuntime):
     def __init__(self, config: TorchConfig, report: Report) -> None:
         assert config.zero is not None
         self._zero, self._leading = config.zero, False
+        # Each rank keeps its own copy of a checkpoint, under a number, for as long as the first rank keeps its one.
+        self._numbers, self._next_number = WeakKeyDictionary[CacheCopy, int](), count()
         super().__init__(config, report)  # every rank makes its trial steps by itself
         self._leading = self._zero.rank == 0 and self._zero.ranks > 1
         self.facts = replace(self.facts, swaps=False)  # every rank would need the copy, and memory is short
@@ -51,11 +56,27 @@ class ZeroRuntime(TorchRuntime):
         self._tell("copy", source, target)
         super().copy(source, target)
 
+    def checkpoint(self, sequence: int) -> CacheCopy:
+        self._tell("checkpoint", sequence, number := next(self._next_number), [*self._numbers.values()])
+        self._numbers[checkpoint := super().checkpoint(sequence)] = number
+        return checkpoint
+
+    def roll_back(self, sequence: int, length: int, checkpoint: CacheCopy) -> bool:
+        self._tell("roll_back", sequence, length, self._numbers[checkpoint])
+        return super().roll_back(sequence, length, checkpoint)
+
     def follow(self) -> None:
+        checkpoints: dict[int, CacheCopy] = {}
         while True:
             verb, *arguments = json.loads(self._broadcast(None))
             if verb == "run":
                 self.run([Span(number, at, _content(values), logits) for number, at, values, logits in arguments[0]])
+            elif verb == "checkpoint":
+                sequence, number, kept = arguments
+                checkpoints = {one: checkpoints[one] for one in kept} | {number: self.checkpoint(sequence)}
+            elif verb == "roll_back":
+                sequence, length, number = arguments
+                self.roll_back(sequence, length, checkpoints[number])
             else:
                 {"truncate": self.truncate, "copy": self.copy}[verb](*arguments)
 

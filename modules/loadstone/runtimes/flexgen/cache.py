@@ -55,6 +55,13 @@ class ParkedCache:
             for part in _PARTS:
                 self._path(sequence, layer, part).unlink(missing_ok=True)
 
+    def forget_windows(self, cache: Any, sequence: int) -> None:
+        """After they have been replaced from a checkpoint. Their files hold later positions."""
+        for layer in self._on_disk():
+            for owner, part, _ in self._tensors(cache, layer):
+                if owner.is_sliding:
+                    self._path(sequence, layer, part).unlink(missing_ok=True)
+
     def _on_disk(self) -> list[int]:
         return [layer for layer, tier in self._tiers.items() if tier == "disk"]
 

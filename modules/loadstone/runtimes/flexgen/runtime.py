@@ -5,6 +5,7 @@ the cache or the activations are moved away between turns, each request has a pa
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,6 +18,7 @@ from loadstone.errors import LoadError
 from loadstone.runtimes.configs import TorchConfig
 from loadstone.runtimes.flexgen.cache import ParkedCache
 from loadstone.runtimes.flexgen.weights import StreamedWeights
+from loadstone.runtimes.torch.cache_copies import CacheCopy
 from loadstone.runtimes.torch.files import map_file, write_tensor
 from loadstone.runtimes.torch.loading import Builder
 from loadstone.runtimes.torch.meta_init import load_on_meta
@@ -28,6 +30,11 @@ from loadstone.tasks import Report
 
 class FlexgenRuntime(TorchRuntime):
     _sequences = 64
+
+    def __init__(self, config: TorchConfig, report: Report) -> None:
+        super().__init__(config, report)
+        if self._parked.moves_anything:  # its cache is out of the way already
+            self.facts = replace(self.facts, swaps=False)
 
     def _load(self, config: TorchConfig, report: Report) -> tuple[Any, tuple[str, ...]]:
         assert config.policy is not None
@@ -81,6 +88,11 @@ class FlexgenRuntime(TorchRuntime):
         if not (left := super().truncate(sequence, length)):
             self._parked.forget(sequence)
         return left
+
+    def roll_back(self, sequence: int, length: int, checkpoint: CacheCopy) -> bool:
+        super().roll_back(sequence, length, checkpoint)
+        self._parked.forget_windows(self._caches[sequence], sequence)
+        return True
 
     def _copy_cache(self, source: int, target: int) -> Any:
         return self._parked.copy(self._caches[source], source, target)

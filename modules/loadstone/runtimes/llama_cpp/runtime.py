@@ -6,25 +6,25 @@ import re
 import sys
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 
 import llama_cpp as llama
 import numpy as np
-from numpy.typing import NDArray
 
 from loadstone.engine.runtime import Adapter, FloatArray, RuntimeFacts, Span
 from loadstone.errors import LoadError, OutOfMemoryError
 from loadstone.runtimes.configs import LlamaCppConfig
 from loadstone.runtimes.llama_cpp.embeds import RowBatch
-from loadstone.runtimes.llama_cpp.params import context_params, has_recurrent_state, model_params
+from loadstone.runtimes.llama_cpp.memory import SequenceMemory
+from loadstone.runtimes.llama_cpp.params import context_params, model_params
 from loadstone.runtimes.llama_cpp.threads import choose_threads
 from loadstone.tasks import Report
 
 _NO_MEMORY = "(failed|unable) to allocate|out of memory|insufficient memory|Cannot allocate memory|bad_alloc"
-_BYTES = ctypes.POINTER(ctypes.c_uint8)
 _WARNING, _ERROR = 3, 4  # ggml.h's levels; the binding's own table is out of date
 
 
-class LlamaCppRuntime:
+class LlamaCppRuntime(SequenceMemory):
     def __init__(self, config: LlamaCppConfig, report: Report) -> None:
         self._errors: list[str] = []
         self._log = llama.llama_log_callback(self._on_log)  # kept, because C holds only its address
@@ -34,29 +34,27 @@ class LlamaCppRuntime:
         self.model = self._load(config, report)
 
         settings = context_params(config, self.model)
-        step, recurrent = settings.n_batch, has_recurrent_state(self.model)
+        step = settings.n_batch
         context = llama.llama_init_from_model(self.model, settings)
         if not context:
             raise self._failure(
                 f"llama.cpp could not set up a context of {config.context_length:,} tokens: {self._said()} "
                 + ("Lower context_length or gpu_layers." if config.cache_type == "f16" else "Unset cache_type.")
             )
-        self._context, self._memory = context, llama.llama_get_memory(context)
+        super().__init__(self.model, context)
         self._threads = self._most_threads = config.threads
         # A GPU's steps are not over when llama_decode returns, and a disk's take what the disk takes.
         chooses = config.may_use_fewer_threads and config.threads > 1 and not (on_gpu or config.from_disk)
         self._chooser = choose_threads(config.threads) if chooses else None
         if self._chooser:
             next(self._chooser)
-        self._window = llama.llama_model_n_swa(self.model)
         self._token_batch, self._row_batch = llama.llama_batch_init(step, 0, 1), RowBatch(self.model, step)
         self.facts = RuntimeFacts(
             device=config.device,
             context_length=config.context_length,
             sequences=settings.n_seq_max,
-            recurrent=recurrent,
-            verifies_drafts=not recurrent,
-            swaps=not recurrent,
+            verifies_drafts=not self._recurrent,
+            swaps=True,
             step_tokens=min(step, llama.llama_n_batch(context)),
             vocab_size=llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(self.model)),
             hidden_size=self._row_batch.hidden_size,
@@ -64,9 +62,12 @@ class LlamaCppRuntime:
         self._adapter: llama.llama_adapter_lora_p | None = None
         # Pages the weights in now, and shows a model that cannot run before it is called loaded.
         self.run([Span(0, 0, [0], 1)])
+        if self._recurrent or self._window:
+            self.facts = replace(self.facts, checkpoint_bytes=self._largest_checkpoint())
         self.truncate(0, 0)
 
     def run(self, spans: Sequence[Span]) -> list[FloatArray]:
+        self._unshare_window()
         # A llama_batch holds ids or rows, never both.
         rows = [span for span in spans if isinstance(span.content, np.ndarray)]
         tokens = [span for span in spans if not isinstance(span.content, np.ndarray)]
@@ -74,31 +75,6 @@ class LlamaCppRuntime:
             self._row_batch.fill(rows)
         logits = self._decode(self._row_batch.batch, rows) | self._decode(self._token_batch, tokens)
         return [logits[span.sequence] for span in spans]
-
-    def truncate(self, sequence: int, length: int) -> int:
-        if length and llama.llama_memory_seq_rm(self._memory, sequence, length, -1):
-            # Cells behind a sliding window may have been given to another sequence.
-            oldest = llama.llama_memory_seq_pos_min(self._memory, sequence)
-            if 0 <= oldest <= (max(0, length - self._window) if self._window else length):
-                return length
-        llama.llama_memory_seq_rm(self._memory, sequence, -1, -1)
-        return 0
-
-    def copy(self, source: int, target: int) -> None:
-        llama.llama_memory_seq_cp(self._memory, source, target, -1, -1)
-
-    def snapshot_bytes(self, sequence: int) -> int:
-        return int(llama.llama_state_seq_get_size(self._context, sequence))
-
-    def snapshot(self, sequence: int) -> NDArray[np.uint8]:
-        state = np.empty(self.snapshot_bytes(sequence), np.uint8)
-        llama.llama_state_seq_get_data(self._context, state.ctypes.data_as(_BYTES), len(state), sequence)
-        return state
-
-    def restore(self, sequence: int, snapshot: NDArray[np.uint8]) -> bool:
-        return bool(
-            llama.llama_state_seq_set_data(self._context, snapshot.ctypes.data_as(_BYTES), len(snapshot), sequence)
-        )
 
     def set_adapter(self, adapter: Adapter | None) -> None:
         self._errors.clear()
@@ -113,6 +89,14 @@ class LlamaCppRuntime:
         if self._adapter:
             llama.llama_adapter_lora_free(self._adapter)
         self._adapter = loaded
+
+    def _largest_checkpoint(self) -> int:
+        """Sequence 0 holds one token. A second shows what each position of a window adds."""
+        first = self._checkpoint_bytes(0)
+        if (positions := min(self._window, self.facts.context_length)) < 2:
+            return first
+        self.run([Span(0, 1, [0], 0)])
+        return first + (positions - 1) * (self._checkpoint_bytes(0) - first)
 
     def _decode(self, batch: llama.llama_batch, spans: Sequence[Span]) -> dict[int, FloatArray]:
         if not spans:

@@ -7,11 +7,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers.cache_utils import Cache, LinearAttentionCacheLayerMixin
 
 from loadstone.engine.runtime import CPU_STEP, GPU_STEP, Adapter, FloatArray, RuntimeFacts, Snapshot, Span
 from loadstone.errors import LoadError
 from loadstone.runtimes.configs import TorchConfig
+from loadstone.runtimes.torch.cache_copies import (
+    CacheCopy,
+    cache_bytes,
+    is_recurrent,
+    largest_checkpoint_bytes,
+    shortest_window,
+)
 from loadstone.runtimes.torch.embeds import MixedInput
 from loadstone.runtimes.torch.fusing import fuse_small_steps
 from loadstone.runtimes.torch.loading import choose_device, load_model
@@ -23,10 +29,6 @@ from loadstone.runtimes.torch.products import tune_products
 from loadstone.tasks import Report
 
 _POOLED_SEQUENCES = 32
-
-
-def _is_recurrent(cache: object) -> bool:
-    return not isinstance(cache, Cache) or any(isinstance(x, LinearAttentionCacheLayerMixin) for x in cache.layers)
 
 
 class TorchRuntime:
@@ -62,17 +64,22 @@ class TorchRuntime:
         self._input = MixedInput(self._model, self._device)
         with self._input.watching():
             (logits,) = self.run([Span(0, 0, [0], 1)])
-        self._recurrent = not self._pool and _is_recurrent(self._caches[0])
-        can_go_back = bool(self._pool) or not (self._recurrent or is_long or any(self._caches[0].is_sliding))
+        self._recurrent = not self._pool and is_recurrent(self._caches[0])
+        self._window = None if self._pool else shortest_window(self._caches[0])
+        # What LongRoPE has read depends on how long the text became, so no copy of it is kept.
+        forgets = self._recurrent or (self._window is not None and self._window <= config.context_length)
+        checkpoint_bytes = (
+            largest_checkpoint_bytes(self._caches[0], config.context_length) if forgets and not is_long else 0
+        )
         self.truncate(0, 0)
         self._one_at_a_time = self._recurrent and self._forgets_before_a_span()
         self.facts = RuntimeFacts(
             device=device_name + config.beside,
             context_length=config.context_length,
             sequences=max(self._sequences, _POOLED_SEQUENCES if self._pool else 0),
-            recurrent=self._recurrent,
-            verifies_drafts=can_go_back and rope.get("rope_type") != "dynamic",
-            swaps=bool(self._pool),
+            checkpoint_bytes=checkpoint_bytes,
+            verifies_drafts=not (forgets or is_long) and rope.get("rope_type") != "dynamic",
+            swaps=not is_long,
             step_tokens=CPU_STEP if self._device.type == "cpu" else GPU_STEP,
             vocab_size=logits.shape[1],
             hidden_size=getattr(table := self._model.get_input_embeddings(), "embedding_dim", 0)
@@ -87,12 +94,11 @@ class TorchRuntime:
     def truncate(self, sequence: int, length: int) -> int:
         if self._pool:
             return self._pool.truncate(sequence, length)
-        same_rope = not (length and self._longrope) or self._longrope.can_cut(self._lengths[sequence], length)
-        if length and same_rope and not self._recurrent:
+        if length and self.can_truncate(sequence, length):
             try:
                 with self._mode():
                     self._caches[sequence].crop(length - self._lengths[sequence])
-            except (AttributeError, RuntimeError):  # a sliding window has already dropped what is needed
+            except (AttributeError, RuntimeError):  # a cache of a model's own may have no way back
                 pass
             else:
                 self._lengths[sequence] = length
@@ -110,18 +116,35 @@ class TorchRuntime:
             self._longrope.copy(source, target)
 
     def snapshot_bytes(self, sequence: int) -> int:
-        assert self._pool is not None
-        return self._pool.snapshot_bytes(sequence)
+        return self._pool.snapshot_bytes(sequence) if self._pool else cache_bytes(self._caches[sequence])
 
     def snapshot(self, sequence: int) -> Snapshot:
-        assert self._pool is not None
         with self._mode():
-            return self._pool.snapshot(sequence)
+            if self._pool:
+                return self._pool.snapshot(sequence)
+            return CacheCopy(self._caches[sequence], self._lengths[sequence], partial=False)
 
     def restore(self, sequence: int, snapshot: Any) -> bool:
-        assert self._pool is not None
         with self._mode():
-            return self._pool.restore(sequence, snapshot)
+            if self._pool:
+                return self._pool.restore(sequence, snapshot)
+            self._caches[sequence], self._lengths[sequence] = snapshot.restored(), snapshot.length
+        return True
+
+    def can_truncate(self, sequence: int, length: int) -> bool:
+        held = self._lengths[sequence]
+        if self._recurrent or (self._window is not None and held >= self._window):
+            return False
+        return not self._longrope or self._longrope.can_cut(held, length)
+
+    def checkpoint(self, sequence: int) -> CacheCopy:
+        with self._mode():
+            return CacheCopy(self._caches[sequence], self._lengths[sequence], partial=True)
+
+    def roll_back(self, sequence: int, length: int, checkpoint: CacheCopy) -> bool:
+        with self._mode():
+            self._caches[sequence], self._lengths[sequence] = checkpoint.restored(self._caches[sequence]), length
+        return True
 
     def set_adapter(self, adapter: Adapter | None) -> None:
         hooks = attach_lora(self._model, adapter, self._device, self._dtype) if adapter else []

@@ -1,0 +1,124 @@
+"""Recurrent and windowed models go back by state checkpoints, and then compute what they would have from the start."""
+
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from transformers import AutoModelForCausalLM
+
+from loadstone.engine.runtime import Span
+from loadstone.engine.speculative.proposer import Proposer
+from loadstone.runtimes.configs import LlamaCppConfig
+from loadstone.runtimes.opening import open_runtime
+from tests.support import models
+from tests.support.client import chat
+from tests.support.data import DATA, TOKENS, copy_model, edit_json, mean_difference
+from tests.support.runtimes import opened
+from tests.support.soft_prompts import write_kobold
+from tests.support.traffic import run_traffic
+
+SYSTEM = {"role": "system", "content": "You keep the harbour's log, and answer in a few plain words. " * 4}
+# As Qwen3.5's does, it opens the reasoning itself, and leaves that of earlier turns out.
+REASONING_TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content.split('</think>')[-1] }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n<think>\n{% endif %}"
+)
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def assert_reads_little_again(server, soft_prompt=None):
+    def ask(*messages):
+        options = {"max_tokens": 6, "logprobs": True, "extra_body": {"soft_prompt": soft_prompt}}
+        reply = chat(server, [SYSTEM, *messages], logit_bias={0: -100, 1: -100, 2: -100}, **options)
+        share = reply.usage.prompt_tokens_details.cached_tokens / reply.usage.prompt_tokens
+        return share, [token.logprob for token in reply.choices[0].logprobs.content]
+
+    earlier = user("When is high water? " * 6), {"role": "assistant", "content": "<think>Hm.</think>At noon."}
+    ask(earlier[0])
+    next_turn, edited, new_chat = (*earlier, user("And the next day?")), (*earlier, user("Why?")), (user("Hello"),)
+    shares, scores = zip(*(ask(*messages) for messages in (next_turn, next_turn, edited, new_chat)), strict=True)
+    assert min(shares) > 0.7
+    assert mean_difference(scores[0], scores[1]) < 0.002
+
+
+@pytest.fixture(scope="module")
+def reasoning_tokenizer(server):
+    folder = copy_model(server.models / "reasoning")
+    edit_json(folder / "tokenizer_config.json", chat_template=REASONING_TEMPLATE)
+    return folder.name
+
+
+@pytest.mark.parametrize("name", ["qwen35.gguf", "gemma4.gguf", "qwen3_5_text", "gemma4_text"])
+def test_a_next_turn_a_regenerate_an_edit_and_a_new_chat_read_little(server, families, reasoning_tokenizer, name):
+    if is_gguf := name.endswith(".gguf"):
+        shutil.copy(DATA / "gguf" / name, server.models)
+    else:
+        copy_model(server.models / name, families[name])
+    server.load(name, loader="auto" if is_gguf else "fp32", device="cpu", tokenizer=reasoning_tokenizer)
+    rows = np.random.default_rng(0).normal(size=(40, 32 if is_gguf else 128))
+    write_kobold(server.home / "softprompts" / f"{name}.zip", rows)
+    assert_reads_little_again(server)
+    assert_reads_little_again(server, name)
+
+
+def read_whole(runtime, tokens):
+    """The log-probability of each token after the first, in a sequence that is never cut."""
+    runtime.truncate(0, 0)
+    parts = [(at, tokens[at : at + 128]) for at in range(0, len(tokens), 128)]
+    logits = np.concatenate([runtime.run([Span(0, at, part, len(part))])[0] for at, part in parts])[:-1]
+    return (logits - np.log(np.exp(logits).sum(-1, keepdims=True)))[range(len(logits)), tokens[1:]]
+
+
+def assert_traffic_is_right(runtime, logprobs_of=None, rounds=6, **options):
+    sizes, take = [], runtime.checkpoint
+    runtime.checkpoint = lambda sequence: sizes.append((state := take(sequence)).nbytes) or state
+    results = run_traffic(runtime, rounds, **options)
+    for sequence in range(runtime.facts.sequences):
+        runtime.truncate(sequence, 0)
+    for prompt, reply, found, _ in results:
+        wanted = logprobs_of(prompt + reply) if logprobs_of else read_whole(runtime, prompt + reply)
+        assert mean_difference(found, wanted[-len(reply) :]) < 0.002
+    assert sum(cached for *_, cached in results) > 0.4 * sum(len(prompt) for prompt, *_ in results)
+    assert 0.9 * runtime.facts.checkpoint_bytes <= max(sizes) <= runtime.facts.checkpoint_bytes
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe_text", "gemma4_text", "gpt_oss", "lfm2", "granitemoehybrid"])
+def test_pytorch_computes_what_transformers_does_whatever_was_cached(shared, families, family):
+    copy_model(shared.settings.model_dirs[0] / family, families[family])
+    model = AutoModelForCausalLM.from_pretrained(families[family], dtype="float32", attn_implementation="eager")
+    runtime = opened(shared, family, context_length=256)
+    assert_traffic_is_right(runtime, lambda tokens: models.transformers_logprobs(model, tokens))
+
+
+def test_a_cache_that_flexgen_keeps_on_disk(shared):
+    """Its window is longer than some of the checkpoints."""
+    models.random_model(shared.settings.model_dirs[0] / "gemma2", "gemma2", head_dim=32, sliding_window=64)
+    assert_traffic_is_right(opened(shared, "gemma2", "flexgen", percent="0 100 0 0 0 100"), rounds=8)
+
+
+def on_llama_cpp(name, context):
+    """The context may be longer than a loader would allow."""
+    config = LlamaCppConfig(DATA / "gguf" / name, None, context, 1, gpu_layers=0, device="CPU", copy_weights=False)
+    return open_runtime(replace(config, swa_full=False), lambda *_: None)[0]
+
+
+@pytest.mark.parametrize("name", ["qwen35.gguf", "gemma4.gguf"])
+@pytest.mark.parametrize("context", [256, 4096])
+def test_llama_cpp_computes_the_same_whatever_was_cached(name, context):
+    runtime = on_llama_cpp(name, context)
+    assert_traffic_is_right(runtime, rounds=20, longest_turn=60 if context == 256 else 200, proposer=Proposer())
+
+
+def test_a_copy_goes_on_when_its_source_has_filled_the_window_cache():
+    runtime, tokens = on_llama_cpp("gemma4.gguf", 8192), TOKENS[:128]
+    for position in range(0, 2560, 128):
+        runtime.run([Span(0, position, tokens, 0)])
+    assert not runtime.can_truncate(0, 100)
+    runtime.copy(0, 1)
+    runtime.copy(0, 2)
+    first, *others = (runtime.run([Span(sequence, 2560, tokens, 1)])[0] for sequence in range(3))
+    np.testing.assert_allclose(others, [first, first], atol=0.01)
