@@ -23,14 +23,14 @@ def _whole(value: object) -> object:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _on_or_off(value: object) -> object:
+def on_or_off(value: object) -> object:
     if isinstance(value, bool):
         return "on" if value else "off"
     return value
 
 
 Whole = Annotated[int, BeforeValidator(_whole)]  # JSON may write 512 as 512.0
-Switch = Annotated[Literal["off", "on"], BeforeValidator(_on_or_off)]
+Switch = Annotated[Literal["off", "on"], BeforeValidator(on_or_off)]
 
 
 def words(check: Callable[[str], object]) -> BeforeValidator:

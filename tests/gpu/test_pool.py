@@ -12,9 +12,10 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from loadstone.engine.runtime import Span
+from loadstone.runtimes.configs import POOLED_TYPES
 from loadstone.runtimes.torch.fusing import fuse_small_steps
 from loadstone.runtimes.torch.graphs import Graphs
-from loadstone.runtimes.torch.pool import POOLED_TYPES, Pool, can_pool
+from loadstone.runtimes.torch.pool import Pool, can_pool
 from loadstone.runtimes.torch.products import tune_products
 from tests.support.models import random_model
 

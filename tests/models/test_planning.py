@@ -91,11 +91,11 @@ def test_the_cache_follows_the_context_and_the_context_the_memory(on):
     def cache(route):
         return sum(share.cache for share in route.memory.shares)
 
-    assert cache(on("24 GB", "8B", "fp16")) == GIB  # 128 KiB a token, for 8,192
+    assert cache(on("24 GB", "8B", "fp16", context_length=8192)) == GIB  # 128 KiB a token
     assert cache(on("24 GB", "8B", "llama.cpp", context_length=32768)) == 4 * GIB
     tight = on(machine(64), "8B", cpu_memory="15.4GiB")
-    assert (tight.memory.context_length, "rounded" in tight.summary) == (2048, False)
-    assert "2,048 tokens, not 8,192" in tight.notes[0]
+    assert (tight.memory.context_length, "rounded" in tight.summary) == (3072, False)
+    assert "3,072 tokens, not 32,768" in tight.notes[0]
 
 
 def test_precision_is_lowered_no_further_than_needed_and_not_against_a_wish(on):

@@ -217,7 +217,7 @@ def test_running_out_of_memory_brings_one_smaller_plan(start_server):
     # The planner does not know of this limit, which workers inherit.
     psutil.Process(server.process.pid).rlimit(psutil.RLIMIT_DATA, (7 * GIB // 4, psutil.RLIM_INFINITY))
     info = server.load("wide")
-    assert (info["context_length"], info["notes"][0][:34]) == (4096, "Memory ran out with the first plan")
+    assert (info["context_length"], info["notes"][0][:34]) == (5120, "Memory ran out with the first plan")
     assert complete(server, "Hi", max_tokens=1).usage.completion_tokens == 1
     server.load("llama.gguf")
     problem = error_of(server.try_load("wide", context_length=8192))
@@ -230,7 +230,7 @@ def test_running_out_of_memory_brings_one_smaller_plan(start_server):
     with pytest.raises(openai.APIError, match=r"ran out of memory.*with a smaller plan"):
         complete(server, [5] * 2000)
     assert complete(server, "Hi", max_tokens=1).usage.completion_tokens == 1
-    assert (server.info()["context_length"], server.info()["notes"][0][:14]) == (4096, "Memory ran out")
+    assert (server.info()["context_length"], server.info()["notes"][0][:14]) == (5120, "Memory ran out")
 
 
 @pytest.mark.gpu

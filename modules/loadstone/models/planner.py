@@ -25,6 +25,7 @@ from loadstone.models.loaders.llama_cpp import reaches_a_gpu
 from loadstone.models.loaders.options import resolve_options
 from loadstone.models.loaders.registry import LOADERS, find_loader, why_not
 from loadstone.models.loaders.repack_cache import convert, source_identity
+from loadstone.models.loaders.rope_scaling import with_rope_scaling
 from loadstone.models.loaders.tokenizer import tokenizer_files
 from loadstone.models.loaders.tuning import plan_tuned
 from loadstone.models.model import Model
@@ -104,7 +105,7 @@ class Planner:
         asks_ggml = may_use_gpu and "ggml" not in unavailable and loader.name in ("auto", "llama.cpp")
         unread = TokenizerFiles(entry.path, entry.path / "tokenizer.json")
         return LoadContext(
-            entry=entry,
+            entry=with_rope_scaling(entry, options),
             loader=loader.name,
             options=options,
             tokenizer=self._tokenizer(entry, options, task) if task and entry.kind != "remote" else unread,

@@ -10,6 +10,24 @@ from loadstone.extension.script import Script
 from loadstone.formats.checkpoint import Checkpoint
 from loadstone.runtimes.placement import Placement, Policy
 
+# The PyTorch runtime runs these over one shared cache. Their tokens meet only in plain attention, and learn their
+# positions only from position_ids. Each is tested.
+POOLED_TYPES = frozenset({
+    "cohere", "gemma", "gemma3_text", "glm4", "gpt2", "gpt_neox", "granite", "llama", "mistral", "mixtral", "olmo",
+    "olmo2", "opt", "phi", "phi3", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "smollm3", "stablelm", "starcoder2",
+})  # fmt: skip
+
+
+@dataclass(frozen=True)
+class RopeScaling:
+    kind: str  # yarn or linear
+    factor: float
+    original: int  # the context that is stretched
+
+    @property
+    def context_length(self) -> int:
+        return round(self.original * self.factor)
+
 
 @dataclass(frozen=True)
 class TokenizerSource:
@@ -34,6 +52,9 @@ class LlamaCppConfig:
     cache_type: str = "f16"
     may_use_fewer_threads: bool = False
     swa_full: bool = True  # sliding-window layers keep the whole context, so that a chat can be cut back anywhere
+    sequences: int = 8  # each costs a recurrent state, and a window's cells unless swa_full is on
+    n_cpu_moe: int = 0  # the experts of so many layers, from the first, stay in RAM
+    rope_scaling: RopeScaling | None = None
 
 
 @dataclass(frozen=True)
@@ -72,6 +93,7 @@ class TorchConfig:
     policy: Policy | None = None
     zero: Zero | None = None
     cache_ranges: Path | None = None  # a calibration, by which the cache is kept in 8 bits
+    rope_scaling: RopeScaling | None = None
     custom: tuple[Script, str] | None = None  # an extension, and the name of its loader that builds the model
 
 

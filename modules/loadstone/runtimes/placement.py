@@ -7,6 +7,7 @@ from typing import Literal
 Place = int | Literal["cpu", "disk"]  # a number is a GPU's. These are also accelerate's names
 Tier = Literal["gpu", "cpu", "disk"]
 COMPRESSION_GROUP = 64
+GGUF_EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch)?exps"  # in a tensor's name. Shared experts are not among them
 
 
 @dataclass(frozen=True)
@@ -20,10 +21,16 @@ class Share:
     cache: int = 0
     working: int = 0
     holds: str = ""  # such as "layers 1 to 20"
+    experts: int = 0  # of the weights, the experts of layers that are otherwise on a GPU
+    checkpoints: int = 0  # copies of recurrent states and sliding windows, in RAM
 
     @property
     def total(self) -> int:
-        return self.weights + self.cache + self.working
+        return self.weights + self.cache + self.working + self.checkpoints
+
+    @property
+    def spare(self) -> int:
+        return self.room - self.total
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from loadstone.models.catalog.entry import ModelEntry
 from loadstone.models.loaders.adapters import find_adapters
 from loadstone.models.loaders.base import PACKED, Loader
 from loadstone.models.loaders.memory_budget import NoRoomError
-from loadstone.models.loaders.options import ALL_OPTIONS, HINTS, PLACEMENT
+from loadstone.models.loaders.options import ALL_OPTIONS, EXPERTS, HINTS, PLACEMENT, ROPE
 from loadstone.models.loaders.registry import find_loader, why_not
 from loadstone.options import Option
 from loadstone.shared import SharedState
@@ -185,6 +185,10 @@ def _hidden(loader: Loader, entry: ModelEntry | None) -> set[str]:
     if kind == "rwkv":
         hidden |= {option.name for option in PLACEMENT}
         hidden |= {"speculation", "draft_model", "flash_attention", "cache_type"}
+    if entry and entry.experts_used == 1:
+        hidden |= {option.name for option in EXPERTS}
+    if entry and entry.rope != "plain" and not entry.needs_base:
+        hidden |= {option.name for option in ROPE}
     if kind != "float":
         hidden |= {"precision", "disk"}
     if loader.name == "llama.cpp":

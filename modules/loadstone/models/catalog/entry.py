@@ -9,9 +9,12 @@ from typing import Any, Literal
 
 from loadstone.formats.blocks import find_blocks
 from loadstone.formats.checkpoint import Checkpoint
+from loadstone.models.catalog.layer_cache import LayerCache
+from loadstone.runtimes.configs import RopeScaling
 from loadstone.settings import Remote
 
 Format = Literal["safetensors", "pytorch", "gguf", "ggml", "rwkv", "flexgen", "remote"]
+Rope = Literal["plain", "scaled"] | None  # rotary position embeddings, and whether the model stretches them itself
 NEEDS_BASE = (
     "These weights have no config.json, so they need a base model. Set base_model (or --base-model) to the folder or "
     "repository that they were made from."
@@ -50,7 +53,11 @@ class ModelEntry:
     needs_base: bool = False
     base: Path | None = None  # the folder that lends it a config
     layers: int = 0
-    cache_values_per_token: int = 0  # keys and values, over all layers
+    cache: tuple[LayerCache, ...] = field(default=(), repr=False)
+    converted_cache: tuple[LayerCache, ...] = field(default=(), repr=False)  # a folder's, as llama.cpp will keep it
+    experts_used: float = 1  # the share of a layer's experts that a token needs. 1 if it has none
+    rope: Rope = None
+    rope_scaling: RopeScaling | None = None  # the user's, which context_length then includes
     shape: Shape = Shape()
     gguf_sizes: Mapping[str, int] = field(default_factory=dict, repr=False)  # each tensor's bytes
     served: Served | None = None
@@ -101,6 +108,10 @@ def first_count(values: Mapping[str, Any], *keys: str) -> int:
         if isinstance(value, int) and value > 0:
             return value
     return 0
+
+
+def share_used(used: int, experts: int) -> float:
+    return used / experts if 0 < used < experts else 1
 
 
 def numbers_in(values: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, float]:

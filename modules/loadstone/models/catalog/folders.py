@@ -14,6 +14,7 @@ from loadstone.formats.rwkv_header import is_rwkv, rwkv_version
 from loadstone.formats.tensors import FLOAT_TYPES, TensorInfo
 from loadstone.formats.weight_files import expected_files, one_for_each_tensor
 from loadstone.formats.weights import list_tensors
+from loadstone.models.catalog.config_facts import with_planning_facts
 from loadstone.models.catalog.entry import Format, ModelEntry, Shape, commonest, first_count, numbers_in, shape_of
 from loadstone.units import format_names
 
@@ -87,16 +88,13 @@ def _claims(folder: Path, config: Mapping[str, Any]) -> list[Claim]:
 def _with_config(entry: ModelEntry, config: Mapping[str, Any]) -> ModelEntry:
     text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
     layers = first_count(text, "num_hidden_layers", "n_layer", "n_layers", "num_layers")
-    heads = first_count(text, "num_attention_heads", "n_head", "n_heads", "num_heads")
-    head_size = first_count(text, "head_dim") or first_count(text, "hidden_size", "n_embd", "d_model") // (heads or 1)
     length = first_count(text, "max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "context_length")
     return replace(
-        entry,
+        with_planning_facts(entry, text),
         architecture=str(config.get("model_type", "unknown")),
         context_length=length or None,
         layers=layers,
         shape=Shape(first_count(text, "hidden_size", "n_embd", "d_model")),
-        cache_values_per_token=2 * layers * head_size * (first_count(text, "num_key_value_heads") or heads),
     )
 
 
@@ -122,7 +120,7 @@ def _as_rwkv(entry: ModelEntry, tensors: Mapping[str, TensorInfo]) -> ModelEntry
         parameters=sum(info.elements for info in tensors.values()),
         precision=_float_type(tensors),
         context_length=None,
-        cache_values_per_token=0,
+        cache=(),
         shape=shape_of({name: info.shape for name, info in tensors.items()}, tensors["emb.weight"].shape[-1]),
         end_tokens=frozenset({0}),
     )

@@ -2,8 +2,10 @@
 
 import math
 import re
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from gguf import LlamaFileType
 
@@ -11,7 +13,9 @@ from loadstone.errors import BadFileError
 from loadstone.formats.gguf_header import GgufHeader, read_gguf_header
 from loadstone.formats.old_ggml import read_old_ggml
 from loadstone.formats.signatures import first_bytes, is_old_ggml
-from loadstone.models.catalog.entry import ModelEntry, commonest, first_count, numbers_in, shape_of
+from loadstone.models.catalog.entry import ModelEntry, Rope, commonest, first_count, numbers_in, shape_of, share_used
+from loadstone.models.catalog.gguf_cache import gguf_cache
+from loadstone.models.catalog.layer_cache import LayerCache
 from loadstone.units import format_names
 
 _SPLIT = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
@@ -63,7 +67,8 @@ def _with_old_header(entry: ModelEntry) -> ModelEntry:
         layers=old.layers,
         shape=shape_of({name: t.shape for name, t in old.tensors.items()}, old.tensors["token_embd.weight"].shape[-1]),
         gguf_sizes={name: tensor.size for name, tensor in old.tensors.items()},
-        cache_values_per_token=2 * sum(t.shape[0] for name, t in old.tensors.items() if ".attn_k." in name),
+        cache=tuple(LayerCache(t.shape[0], t.shape[0]) for name, t in old.tensors.items() if ".attn_k." in name),
+        rope="plain",
         has_tokenizer=True,
     )
 
@@ -74,8 +79,7 @@ def _with_headers(entry: ModelEntry, headers: list[GgufHeader]) -> ModelEntry:
     tensors = [*named.values()]
     architecture = str(metadata.get("general.architecture", "unknown"))
     own = {key.removeprefix(f"{architecture}."): value for key, value in metadata.items()}
-    layers, heads = first_count(own, "block_count"), first_count(own, "attention.head_count")
-    head_size = first_count(own, "attention.key_length") or first_count(own, "embedding_length") // (heads or 1)
+    layers = first_count(own, "block_count")
     try:
         precision: str | None = LlamaFileType(metadata["general.file_type"]).name.split("_", 1)[-1]
     except (KeyError, ValueError):
@@ -109,8 +113,19 @@ def _with_headers(entry: ModelEntry, headers: list[GgufHeader]) -> ModelEntry:
         layers=layers,
         shape=shape_of({name: tensor.shape for name, tensor in named.items()}, first_count(own, "embedding_length")),
         gguf_sizes={name: tensor.size for name, tensor in named.items()},
-        cache_values_per_token=2 * layers * head_size * (first_count(own, "attention.head_count_kv") or heads),
+        cache=gguf_cache(metadata),
+        experts_used=share_used(first_count(own, "expert_used_count"), first_count(own, "expert_count")),
+        rope=_rope(own, named),
         has_tokenizer=metadata.get("tokenizer.ggml.model", "none") not in ("none", "no_vocab"),
         sampling_defaults=numbers_in(metadata, _SAMPLING_KEYS),
         problem=what and f"{entry.path.name} {what}",
     )
+
+
+def _rope(own: Mapping[str, Any], tensors: Iterable[str]) -> Rope:
+    if str(own.get("general.architecture")).startswith("granite") and own.get("rope.scaling.finetuned") is False:
+        return None  # Granite uses that key to switch RoPE off
+    has_factors = any(name.startswith(("rope_freqs", "rope_factors")) for name in tensors)
+    if has_factors or own.get("rope.scaling.type", "none") != "none" or own.get("rope.scale_linear", 1) != 1:
+        return "scaled"
+    return "plain" if own.keys() & {"rope.freq_base", "rope.dimension_count"} else None

@@ -20,7 +20,7 @@ from loadstone.models.plan import LoadPlan
 
 _OWNERS = {
     "rwkv_strategy": ("rwkv",),
-    **dict.fromkeys(("embeddings", "flash_attention", "cache_type"), ("ggml",)),
+    **dict.fromkeys(("embeddings", "flash_attention", "cache_type", "cpu_moe", "n_cpu_moe"), ("ggml",)),
     **dict.fromkeys(("gpu_layers", "gpu_memory", "cpu_memory", "disk", "precision"), ("ggml", "torch")),
 }
 

@@ -4,11 +4,12 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Annotated, Literal
 
+from pydantic import BeforeValidator
 from pydantic.dataclasses import dataclass
 
 from loadstone.models.memory.budget import parse_size, parse_sizes
 from loadstone.models.memory.streaming import parse_percent
-from loadstone.options import STRICT, Option, Switch, Whole, option, options_of, parse_values, words
+from loadstone.options import STRICT, Option, Switch, Whole, on_or_off, option, options_of, parse_values, words
 from loadstone.settings import OptionValue
 
 Device = Literal["auto", "gpu", "cpu"]
@@ -20,13 +21,17 @@ _ONLY_AT_START = {"trust_remote_code", "disk_cache_dir", "nvme_offload_dir", "ur
 
 @dataclass(frozen=True, config=STRICT)
 class LoaderOptions:
-    context_length: Whole | None = option(None, "Context length", "Default: the model's, up to 8,192.", (16, 2**24))
+    context_length: Whole | None = option(None, "Context length", "Default: what fits, up to 32,768.", (16, 2**24))
     threads: Whole | None = option(None, "CPU threads", "Default: up to one for each physical core.", (1, 1024))
     device: Device = option("auto", "Device", "Default: the GPU, if there is one.")
     precision: Literal["auto", "keep", "8bit", "4bit"] = option(
         "auto", "Precision", "auto rounds the weights only to make them fit."
     )
     gpu_layers: Whole | None = option(None, "GPU layers", "Default: as many as fit. -1 is all.", (-1, 10_000))
+    cpu_moe: Annotated[Literal["auto", "on", "off"], BeforeValidator(on_or_off)] = option(
+        "auto", "Experts in RAM", "auto puts some there if that is the faster fit."
+    )
+    n_cpu_moe: Whole | None = option(None, "Layers with experts in RAM", "Counted from the first.", (0, 10_000))
     auto_devices: Switch = option("off", "Spread over devices", "What one GPU cannot hold goes on.")
     gpu_memory: _GpuSizes | None = option(
         None, "GPU memory", "A cap for each card, such as 10 3500MiB. A bare number is GiB."
@@ -52,6 +57,9 @@ class LoaderOptions:
     flash_attention: Literal["auto", "on", "off"] = option("auto", "Flash attention", "auto uses it wherever it runs.")
     cache_type: Literal["f16", "q8_0", "q4_0"] = option("f16", "Cache type", "q8_0 halves the cache's memory.")
     cache_8bit: Switch = option("off", "8-bit cache", "For a model that the lab has calibrated.")
+    rope_scaling: Literal["off", "yarn", "linear"] = option("off", "RoPE scaling", "For more than the model's context.")
+    rope_scale: float | None = option(None, "RoPE scale", "Default: what the context length needs.", (1, 1024))
+    yarn_orig_ctx: Whole | None = option(None, "Context to scale from", "Default: the model's.", (16, 2**24))
     wbits: Whole | None = option(None, "GPTQ bits", "Only a hint: the tensors decide.", (1, 16))
     groupsize: Whole | None = option(None, "GPTQ group size", "Only a hint: the tensors decide.", (-1, 2**20))
 
@@ -62,6 +70,8 @@ def loader_options(*names: str) -> tuple[Option, ...]:
 
 ALL_OPTIONS = options_of(LoaderOptions)
 PLACEMENT = loader_options("gpu_layers", "auto_devices", "gpu_memory", "cpu_memory", "disk")
+EXPERTS = loader_options("cpu_moe", "n_cpu_moe")
+ROPE = loader_options("rope_scaling", "rope_scale", "yarn_orig_ctx")
 HINTS = loader_options("wbits", "groupsize")
 
 

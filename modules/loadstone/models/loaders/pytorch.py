@@ -9,19 +9,22 @@ from loadstone.formats.weight_files import one_for_each_tensor, reads_in_place
 from loadstone.models.loaders.base import PACKED, LoadContext, Loader, opening
 from loadstone.models.loaders.calibrated import cache_ranges
 from loadstone.models.loaders.memory_budget import budget_of, check_room
-from loadstone.models.loaders.options import HINTS, PLACEMENT, loader_options
+from loadstone.models.loaders.options import HINTS, PLACEMENT, ROPE, loader_options
+from loadstone.models.loaders.rope_scaling import rope_notes
 from loadstone.models.loaders.weight_formats import WeightFormat, float_weights, footprint_of
 from loadstone.models.memory.budget import Budget
 from loadstone.models.memory.context import fit_context
-from loadstone.models.memory.footprint import TORCH_PROGRAM, has_experts
+from loadstone.models.memory.footprint import TORCH_PROGRAM, has_experts, torch_caches
 from loadstone.models.memory.layers import Spread, place_torch
 from loadstone.models.plan import LoadPlan
 from loadstone.process.scratch import new_scratch
 from loadstone.runtimes.configs import TorchConfig
 from loadstone.runtimes.placement import MemoryPlan, Placement
 
-TORCH_OPTIONS = loader_options(
-    "context_length", "threads", "device", "tokenizer", "base_model", "lora", "lora_scale", "speculation"
+TORCH_OPTIONS = (
+    *loader_options("context_length", "threads", "device", "tokenizer", "base_model", "lora", "lora_scale"),
+    *loader_options("speculation"),
+    *ROPE,
 )
 CUSTOM_OPTIONS = loader_options("context_length", "threads", "device", "tokenizer")  # of an extension's loader
 PLACED_OPTIONS = (*TORCH_OPTIONS, *PLACEMENT, *loader_options("draft_model", "cache_8bit"))
@@ -35,7 +38,7 @@ def plan_torch(context: LoadContext, weight_format: WeightFormat, **quantization
     used = weight_format.gpu_dtype if budget.gpus else weight_format.cpu_dtype
     spread, footprint = _spread(context, weight_format, budget, used), footprint_of(context, weight_format, used)
     if context.options.get("cache_8bit") == "on":
-        footprint = replace(footprint, cache_per_token=context.entry.cache_values_per_token)
+        footprint = replace(footprint, caches=torch_caches(context.entry, 1))
         quantization["cache_ranges"] = cache_ranges(context)
         notes.append("Its cache is rounded to 8 bits.")
     place = partial(place_torch, footprint, budget, spread)
@@ -66,6 +69,7 @@ def torch_plan(
     used = weight_format.cpu_dtype if main == "cpu" else weight_format.gpu_dtype
     if entry.kind == "float" and not weight_format.label and used != "float32" and entry.precision not in (used, None):
         notes = [*notes, f"The weights are stored as {entry.precision}, and are rounded to {used}."]
+    notes = [*notes, *rope_notes(entry, context.options)]
     others = [share.name for share in plan.shares if share.weights and share.place != main]
     runtime_config = TorchConfig(
         folder=entry.base or entry.path,
@@ -83,6 +87,7 @@ def torch_plan(
         placement=placement,
         beside="".join(f" and {'disk' if name == 'Disk' else name}" for name in others),
         scratch=new_scratch(context.offload_home) if scratch else None,
+        rope_scaling=entry.rope_scaling,
         **more,
     )
     return replace(context.make_plan("torch", summary, runtime_config, notes, plan), scratch=runtime_config.scratch)

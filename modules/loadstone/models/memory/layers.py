@@ -1,4 +1,4 @@
-"""Shares out whole blocks, as accelerate and llama.cpp run them."""
+"""Shares out whole blocks, as accelerate runs them."""
 
 from dataclasses import dataclass
 
@@ -35,16 +35,17 @@ def place_torch(footprint: Footprint, budget: Budget, spread: Spread, context: i
 def _torch_ledger(
     footprint: Footprint, budget: Budget, spread: Spread, context: int, on_gpus: int
 ) -> tuple[Ledger, list[Place]]:
-    ledger, main, places = Ledger(budget, context), budget.main, list[Place]()
-    cache, working = footprint.block_cache(context), footprint.working(context, main != "cpu")
+    ledger, main, places = Ledger(budget, context, footprint.checkpoints(context)), budget.main, list[Place]()
+    caches, working = footprint.block_caches(context, main != "cpu"), footprint.working(context, main != "cpu")
     offloaded = (spread.offloaded if budget.gpus else None) or footprint.weights
     rest = offloaded.blocks[on_gpus:]
     # accelerate fetches a block one module at a time.
     visiting = max((min(sum(sizes), 2 * max(sizes)) for sizes in offloaded.tensors[on_gpus:]), default=0)
-    ledger.add(main, footprint.weights.outer, cache * len(rest), working, holds="embeddings and head")
+    ledger.add(main, footprint.weights.outer, sum(caches[on_gpus:]), working, holds="embeddings and head")
     ledger.add(main, working=visiting if budget.gpus and not spread.in_place else 0)
     cards = budget.gpus if spread.devices else budget.gpus[:1]
     for number, size in enumerate(footprint.weights.blocks[:on_gpus]):
+        cache = caches[number]
         while cards[1:] and ledger.left(cards[0]) < size + cache + (0 if cards[0] in (main, *places) else working):
             cards = cards[1:]
         ledger.add(cards[0], size, working=0 if cards[0] in (main, *places) else working, holds=number)
@@ -57,42 +58,3 @@ def _torch_ledger(
         places.append("disk" if spills and (places[-1:] == ["disk"] or size > ledger.left("cpu")) else "cpu")
         ledger.add(places[-1], size, holds=number)
     return ledger, places
-
-
-def place_ggml(
-    footprint: Footprint, budget: Budget, gpu_layers: int | None, context: int
-) -> tuple[MemoryPlan, tuple[int, ...]]:
-    """Also how many layers each card takes. llama.cpp gives them the last ones, and counts the head as a layer."""
-    most = len(footprint.weights.blocks) + 1 if budget.gpus else 0
-    most = most if gpu_layers is None or gpu_layers < 0 else min(most, gpu_layers)
-    for on_gpus in range(most, -1 if gpu_layers is None else most - 1, -1):
-        ledger, counts = _ggml_ledger(footprint, budget, context, on_gpus)
-        if all(ledger.left(gpu) >= 0 for gpu in budget.gpus):
-            break
-    return ledger.plan(), counts
-
-
-def _ggml_ledger(footprint: Footprint, budget: Budget, context: int, on_gpus: int) -> tuple[Ledger, tuple[int, ...]]:
-    ledger, weights, cache = Ledger(budget, context), footprint.weights, footprint.block_cache(context)
-    ledger.add("cpu", weights.table, working=footprint.working(context, False), holds="embeddings")
-    head = weights.outer - weights.table
-    if on_gpus and weights.tied:  # a GPU needs a copy of its own
-        head += weights.table
-    items: list[tuple[int, int, int | str]] = [(size, cache, number) for number, size in enumerate(weights.blocks)]
-    items.append((head, 0, "head"))
-    working, wanted = (
-        footprint.working(context, True),
-        sum(size + own for size, own, _ in items[len(items) - on_gpus :]),
-    )
-    # One card is faster than several. It fills them from the last, so that their layers are in order.
-    cards = [budget.main] if budget.gpus and wanted + working <= ledger.left(budget.main) else sorted(budget.gpus)[::-1]
-    counts = dict.fromkeys(range(max(budget.gpus, default=-1) + 1), 0)
-    for taken, (size, own_cache, holds) in enumerate(reversed(items)):
-        if taken >= on_gpus:
-            ledger.add("cpu", size, own_cache, holds=holds)
-            continue
-        while cards[1:] and ledger.left(cards[0]) < size + own_cache + (0 if counts[int(cards[0])] else working):
-            cards = cards[1:]
-        ledger.add(cards[0], size, own_cache, 0 if counts[int(cards[0])] else working, holds=holds)
-        counts[int(cards[0])] += 1
-    return ledger, tuple(counts.values())

@@ -1,17 +1,20 @@
 """Adds up what a plan puts in each place."""
 
 from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import replace
 
 from loadstone.models.memory.budget import Budget
 from loadstone.runtimes.placement import MemoryPlan, Place, Share
 
 
 class Ledger:
-    def __init__(self, budget: Budget, context: int) -> None:
-        self._budget, self._context = budget, context
+    def __init__(self, budget: Budget, context: int, checkpoints: int = 0) -> None:
+        self._budget, self._context, self._checkpoints = budget, context, checkpoints
         self._sums: defaultdict[Place, list[int]] = defaultdict(lambda: [0, 0, 0])
         self._layers: defaultdict[Place, list[int]] = defaultdict(list)
         self._parts: defaultdict[Place, list[str]] = defaultdict(list)
+        self._experts: dict[int, int] = {}
 
     def add(self, place: Place, weights: int = 0, cache: int = 0, working: int = 0, *, holds: int | str = "") -> None:
         """`holds` is a layer's number, or words."""
@@ -21,12 +24,17 @@ class Ledger:
         elif holds:
             self._parts[place].append(holds)
 
+    def add_experts(self, layer: int, size: int) -> None:
+        """In RAM, of a layer that is otherwise on a GPU."""
+        self.add("cpu", size)
+        self._experts[layer + 1] = size
+
     def make_room_to_load(self, size: int) -> None:
         """That RAM is free again before the cache and the working memory are needed."""
-        self.add("cpu", working=max(0, size - sum(self._sums["cpu"][1:])))
+        self.add("cpu", working=max(0, size - sum(self._sums["cpu"][1:]) - self._checkpoints))
 
     def left(self, place: Place) -> int:
-        return self._room(place) - sum(self._sums[place])
+        return self._room(place) - sum(self._sums[place]) - (self._checkpoints if place == "cpu" else 0)
 
     def plan(self, written: int = 0) -> MemoryPlan:
         shares = map(self._share, self._budget.rooms)
@@ -35,7 +43,10 @@ class Ledger:
 
     def _share(self, place: Place) -> Share:
         weights, cache, working = self._sums[place]
-        return Share(place, self._budget.names[place], self._room(place), weights, cache, working, self._holds(place))
+        share = Share(place, self._budget.names[place], self._room(place), weights, cache, working, self._holds(place))
+        if place != "cpu":
+            return share
+        return replace(share, experts=sum(self._experts.values()), checkpoints=self._checkpoints)
 
     def _room(self, place: Place) -> int:
         rooms = self._budget.rooms
@@ -43,9 +54,18 @@ class Ledger:
             return rooms[place]
         if place == "cpu":
             return max(0, rooms["cpu"] - sum(self._sums[self._budget.main]))
-        return min(rooms[place], rooms["cpu"] - self._sums["cpu"][2])
+        return min(rooms[place], rooms["cpu"] - self._sums["cpu"][2] - self._checkpoints)
 
     def _holds(self, place: Place) -> str:
-        first, last = min(self._layers[place], default=0), max(self._layers[place], default=0)
-        layers = [f"layers {first} to {last}" if first < last else f"layer {first}"] if first else []
-        return ", ".join([*layers, *self._parts[place]])
+        layers = _span(self._layers[place])
+        if place == "cpu" and self._experts:
+            return ", ".join(filter(None, [layers, f"the experts of {_span(self._experts)}", *self._parts[place]]))
+        if moved := self._experts.keys() & self._layers[place]:
+            layers += " without their experts" if len(moved) == len(self._layers[place]) else ", some without experts"
+        return ", ".join(filter(None, [layers, *self._parts[place]]))
+
+
+def _span(layers: Collection[int]) -> str:
+    if not layers:
+        return ""
+    return f"layers {min(layers)} to {max(layers)}" if len(layers) > 1 else f"layer {min(layers)}"

@@ -16,7 +16,7 @@ def place_zero(
     footprint: Footprint, budget: Budget, zero: Zero, devices: Sequence[Place], converted: int, context: int
 ) -> MemoryPlan:
     """`devices` are where this machine's ranks compute. Each rank has the whole cache."""
-    ledger, weights = Ledger(budget, context), footprint.weights
+    ledger, weights = Ledger(budget, context, footprint.checkpoints(context)), footprint.weights
     offloaded: Place = "disk" if zero.offload == "nvme" else "cpu"
     homes = [device if zero.offload == "none" else offloaded for device in devices]
     small = sum(size for sizes in weights.tensors for size in sizes if size < _SMALLEST_SWAPPED * zero.ranks)
@@ -26,9 +26,9 @@ def place_zero(
         ledger.add("cpu", unswapped // zero.ranks)
         # A weight is gathered whole to compute. On a GPU the next one is fetched meanwhile.
         gathered = weights.largest * (3 if device != "cpu" else 2 if zero.ranks > 1 else 1)
-        ledger.add(
-            device, cache=footprint.cache(context), working=footprint.working(context, device != "cpu") + gathered
-        )
+        on_gpu = device != "cpu"
+        cache = sum(footprint.caches(context, on_gpu))
+        ledger.add(device, cache=cache, working=footprint.working(context, on_gpu) + gathered)
         if zero.offload == "nvme":
             ledger.add("cpu", working=zero.BUFFERS * weights.largest // zero.ranks + 48 * MIB)
         ledger.add("disk", working=converted)

@@ -53,7 +53,8 @@ def without_gpu(policy: Policy) -> Policy:
 
 
 def cost(model: Streamed, budget: Budget, policy: Policy, context: int) -> MemoryPlan:
-    footprint, main, ledger = model.footprint, budget.main, Ledger(budget, context)
+    footprint, main = model.footprint, budget.main
+    ledger = Ledger(budget, context, footprint.checkpoints(context))
     places: dict[Tier, Place] = {"gpu": main, "cpu": "cpu", "disk": "disk"}
     weights = footprint.weights
     ledger.add(main if weights.tied or budget.unified else "cpu", weights.table, holds="embeddings")
@@ -63,17 +64,18 @@ def cost(model: Streamed, budget: Budget, policy: Policy, context: int) -> Memor
         fetched = max(fetched, sum(size for size, tier in zip(sizes, own_tiers, strict=True) if places[tier] != main))
         for size, tier in zip(sizes, own_tiers, strict=True):
             stored[tier] += size
-    cache_tiers, cache = policy.cache_tiers(len(tiers)), footprint.block_cache(context)
+    caches = [*zip(footprint.block_caches(context, main != "cpu"), policy.cache_tiers(len(tiers)), strict=True)]
+    cached = {tier: sum(size for size, at in caches if at == tier) for tier in places}
     for tier, place in places.items():
         if stored[tier]:
             ledger.add(place, stored[tier], holds=f"{stored[tier] / sum(stored.values()):.0%} of each layer")
-        ledger.add(place, cache=cache * cache_tiers.count(tier))
+        ledger.add(place, cache=cached[tier])
     expanded = max(footprint.weights.blocks, default=0) if policy.compressed else 0
-    visiting_cache = cache if any(places[tier] != main for tier in cache_tiers) else 0
+    visiting_cache = max((size for size, tier in caches if places[tier] != main), default=0)
     ledger.add(main, working=2 * fetched + expanded + visiting_cache)  # this block, and the next
     ledger.add("cpu", working=fetched if main != "cpu" and stored["disk"] else 0)  # on its way to the GPU
     ledger.make_room_to_load(footprint.loading)
-    written = cache * cache_tiers.count("disk") + (stored["disk"] if policy.compressed or model.converted else 0)
+    written = cached["disk"] + (stored["disk"] if policy.compressed or model.converted else 0)
     # While it loads, the disk holds every converted block.
     ledger.add("disk", working=model.converted - (stored["disk"] if model.converted and not policy.compressed else 0))
     return ledger.plan(written + ledger.plan().at("disk").working)

@@ -5,9 +5,11 @@ from pathlib import Path
 
 from loadstone.hardware import Hardware
 from loadstone.models.catalog.entry import ModelEntry, Shape
+from loadstone.models.catalog.layer_cache import LayerCache
 from loadstone.models.memory.budget import make_budget
+from loadstone.models.memory.cache import GgmlCache
 from loadstone.models.memory.footprint import GGML_PROGRAM, Weights, ggml_footprint
-from loadstone.models.memory.layers import place_ggml
+from loadstone.models.memory.ggml_layers import place_ggml
 
 _CONTEXT = 4096
 _Q4_K_M = 4.9  # bits for each weight, over a whole file
@@ -52,9 +54,10 @@ def suggest(hardware: Hardware) -> list[tuple[Known, str]]:
 def _where(known: Known, hardware: Hardware) -> str | None:
     table = int(known.shape.vocab_size * known.shape.hidden_size * known.bits / 8)
     weights = Weights((((known.size - 2 * table) // known.layers,),) * known.layers, 2 * table, table, table)
-    entry = ModelEntry("", Path(), "gguf", shape=known.shape, cache_values_per_token=2 * known.layers * known.key_width)
+    cache = GgmlCache([LayerCache(known.key_width, known.key_width)] * known.layers)
+    footprint = ggml_footprint(ModelEntry("", Path(), "gguf", shape=known.shape), weights, cache)
     budget = make_budget(hardware, {}, GGML_PROGRAM, use_gpus=True)
-    plan, split = place_ggml(ggml_footprint(entry, weights), budget, None, _CONTEXT)
+    plan, offload = place_ggml(footprint, budget, _CONTEXT)
     if plan.overdrawn or known.size > budget.rooms["disk"]:
         return None
-    return "GPU" if sum(split) > known.layers else "GPU and RAM" if sum(split) else "RAM"
+    return "GPU" if offload.layers > known.layers else "GPU and RAM" if offload.layers else "RAM"

@@ -3,14 +3,21 @@
 import ctypes
 
 import llama_cpp as llama
+from llama_cpp._ctypes_extensions import load_shared_library
 
 from loadstone.engine.runtime import CPU_STEP, GPU_STEP
 from loadstone.runtimes.configs import LlamaCppConfig
+from loadstone.runtimes.placement import GGUF_EXPERTS
 
-_SEQUENCES = 32  # they share the context, and cost nothing else
-_RECURRENT_SEQUENCES = 8  # each has a state of its own
 _FLASH_ATTENTION = {"auto": -1, "off": 0, "on": 1}
 _CACHE_TYPES = {"f16": llama.GGML_TYPE_F16, "q8_0": llama.GGML_TYPE_Q8_0, "q4_0": llama.GGML_TYPE_Q4_0}
+_ROPE_SCALINGS = {"linear": llama.LLAMA_ROPE_SCALING_TYPE_LINEAR, "yarn": llama.LLAMA_ROPE_SCALING_TYPE_YARN}
+
+
+class _BufferOverride(ctypes.Structure):
+    """llama_model_tensor_buft_override, which the binding lacks."""
+
+    _fields_ = (("pattern", ctypes.c_char_p), ("buft", ctypes.c_void_p))
 
 
 def has_recurrent_state(model: llama.llama_model_p) -> bool:
@@ -23,6 +30,8 @@ def model_params(config: LlamaCppConfig) -> llama.llama_model_params:
     params.n_gpu_layers = config.gpu_layers
     if config.gpu_split:
         params.tensor_split = (ctypes.c_float * llama.llama_max_devices())(*config.gpu_split)
+    if config.n_cpu_moe:
+        params.tensor_buft_overrides = ctypes.cast(_experts_in_ram(config.n_cpu_moe), ctypes.c_void_p)
     if config.from_disk:
         params.use_extra_bufts = False  # those are rearranged copies, which cannot be read again from the file
     if config.copy_weights:
@@ -30,12 +39,12 @@ def model_params(config: LlamaCppConfig) -> llama.llama_model_params:
     return params
 
 
-def context_params(config: LlamaCppConfig, model: llama.llama_model_p) -> llama.llama_context_params:
+def context_params(config: LlamaCppConfig) -> llama.llama_context_params:
     on_gpu = config.gpu_layers != 0
     params = llama.llama_context_default_params()
     params.n_ctx = config.context_length
     params.n_batch = params.n_ubatch = GPU_STEP if on_gpu else CPU_STEP
-    params.n_seq_max = _RECURRENT_SEQUENCES if has_recurrent_state(model) else min(_SEQUENCES, config.context_length)
+    params.n_seq_max = min(config.sequences, config.context_length)
     params.flash_attn_type = _FLASH_ATTENTION[config.flash_attention]
     params.type_k = _CACHE_TYPES[config.cache_type]
     # Only flash attention reads quantized values.
@@ -44,4 +53,15 @@ def context_params(config: LlamaCppConfig, model: llama.llama_model_p) -> llama.
     params.swa_full = config.swa_full
     params.n_threads = params.n_threads_batch = config.threads
     params.offload_kqv = params.op_offload = on_gpu
+    if scaling := config.rope_scaling:
+        params.rope_scaling_type = _ROPE_SCALINGS[scaling.kind]
+        params.rope_freq_scale, params.yarn_orig_ctx = 1 / scaling.factor, scaling.original
     return params
+
+
+def _experts_in_ram(layers: int) -> ctypes.Array[_BufferOverride]:
+    cpu_buffer_type = load_shared_library("ggml-base", llama.llama_cpp._base_path).ggml_backend_cpu_buffer_type
+    cpu_buffer_type.restype = ctypes.c_void_p
+    numbers = "|".join(map(str, range(layers)))
+    pattern = rf"^blk\.({numbers}){GGUF_EXPERTS}"
+    return (_BufferOverride * 2)(_BufferOverride(pattern.encode(), cpu_buffer_type()))  # an empty one ends the list

@@ -33,7 +33,7 @@ class LlamaCppRuntime(SequenceMemory):
         on_gpu = config.gpu_layers != 0
         self.model = self._load(config, report)
 
-        settings = context_params(config, self.model)
+        settings = context_params(config)
         step = settings.n_batch
         context = llama.llama_init_from_model(self.model, settings)
         if not context:

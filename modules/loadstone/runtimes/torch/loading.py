@@ -23,6 +23,7 @@ from loadstone.runtimes.placement import Place
 from loadstone.runtimes.torch.files import Deferred, read_tensor
 from loadstone.runtimes.torch.modules import device_map, parameter_blocks
 from loadstone.runtimes.torch.packed import load_packed
+from loadstone.runtimes.torch.rope_scaling import scale_rope
 from loadstone.tasks import Report
 from loadstone.units import format_names
 
@@ -115,6 +116,8 @@ class Builder:
         warnings.filterwarnings("ignore", module="bitsandbytes")
         self._runtime_config, self._dtype = runtime_config, dtype
         self._class, self._config = _class_and_config(runtime_config)
+        if runtime_config.rope_scaling:
+            scale_rope(self._config.get_text_config(), runtime_config.rope_scaling)
 
     def skeleton(self) -> Any:
         with torch.device("meta"):

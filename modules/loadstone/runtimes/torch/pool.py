@@ -11,16 +11,11 @@ import torch
 from transformers import AttentionInterface, DynamicCache
 
 from loadstone.engine.runtime import FloatArray, Span
+from loadstone.runtimes.configs import POOLED_TYPES
 from loadstone.runtimes.torch.attention import Layout, SharedAttention
 from loadstone.runtimes.torch.cells import Cells
 from loadstone.runtimes.torch.graphs import Graphs
 from loadstone.runtimes.torch.quantized_cache import CacheGrids
-
-# Their tokens meet only in plain attention, and learn their positions only from position_ids. Each is tested.
-POOLED_TYPES = frozenset({
-    "cohere", "gemma", "gemma3_text", "glm4", "gpt2", "gpt_neox", "granite", "llama", "mistral", "mixtral", "olmo",
-    "olmo2", "opt", "phi", "phi3", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "smollm3", "stablelm", "starcoder2",
-})  # fmt: skip
 
 
 def can_pool(model: Any) -> bool:
