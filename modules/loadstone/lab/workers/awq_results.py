@@ -32,7 +32,7 @@ def apply(
 ) -> list[str]:
     """Write the AWQ copy, and return notes. The clips' own group size overrides `group_size`, unless it `is_wanted`."""
     torch.set_num_threads(runtime_config.threads)
-    dtype, skeleton = half_type(runtime_config.dtype), Builder(runtime_config, torch.float32).skeleton()
+    dtype, skeleton = half_type(runtime_config.dtype), Builder(runtime_config, torch.float32, whole=True).skeleton()
     changes = _Changes(name, data, skeleton)
     if changes.group_sizes - {group_size} and (is_wanted or len(changes.group_sizes) > 1):
         sizes = " and ".join(map(str, sorted(changes.group_sizes)))

@@ -14,7 +14,7 @@ def quantize(runtime_config: TorchConfig, folder: Path, report: Report) -> list[
     device, _, device_notes = choose_device(runtime_config, runtime_config.placement.main)
     report("Quantizing it with bitsandbytes", None)
     # In 16 bits on a CPU too, or the embeddings would be saved at twice their size.
-    model, notes = load_model(runtime_config, device, getattr(torch, runtime_config.dtype), report)
+    model, notes = load_model(runtime_config, device, getattr(torch, runtime_config.dtype), report, whole=True)
     report("Saving it", None)
     model.save_pretrained(folder)
     (folder / "generation_config.json").unlink(missing_ok=True)  # the loader's empty one

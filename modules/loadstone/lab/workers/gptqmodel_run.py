@@ -40,7 +40,7 @@ def quantize(
     report("Reading the weights", None)
     source = _plain_folder(runtime_config, work / "source")
     # It can leave the weights on disk only if transformers renames none of them, and finds that out only as it saves.
-    names = {name for name, _ in Builder(runtime_config, torch.float32).skeleton().named_parameters()}
+    names = {name for name, _ in Builder(runtime_config, torch.float32, whole=True).skeleton().named_parameters()}
     is_lazy = names <= runtime_config.checkpoint.tensors.keys()
     config = (gptqmodel.GPTQConfig if method == "gptq" else gptqmodel.AWQConfig)(
         bits=settings["bits"],
@@ -96,7 +96,7 @@ def _plain_folder(runtime_config: TorchConfig, scratch: Path) -> Path:
         )
         if is_plain and is_whole and "_implementation" not in str(config):
             return runtime_config.folder
-    builder = Builder(runtime_config, getattr(torch, runtime_config.dtype))
+    builder = Builder(runtime_config, getattr(torch, runtime_config.dtype), whole=True)
     model, unused = builder.build("cpu", builder.state())
     builder.notes_on(unused)
     model.save_pretrained(scratch)

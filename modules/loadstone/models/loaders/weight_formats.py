@@ -44,8 +44,8 @@ def footprint_of(context: LoadContext, weight_format: WeightFormat, dtype: str) 
     def size(name: str, shape: tuple[int, ...]) -> int | None:
         if checkpoint.bitsandbytes:
             return None if checkpoint.tensors[name].dtype.endswith("16") else checkpoint.tensors[name].size
-        # transformers joins experts into tensors that no kernel takes.
-        quantized = len(shape) == 2 and ".experts." not in name and (name in checkpoint.packed or not checkpoint.packed)
+        # transformers joins float experts into tensors that bitsandbytes does not take.
+        quantized = name in checkpoint.packed if checkpoint.packed else len(shape) == 2 and ".experts." not in name
         return int(math.prod(shape) * weight_format.bits / 8) if quantized else None
 
     weights, matrix = (

@@ -65,7 +65,7 @@ class SequenceMemory:
 
     def _has_window_at(self, sequence: int, length: int) -> bool:
         """Cells behind a sliding window are used again, by any sequence."""
-        oldest = llama.llama_memory_seq_pos_min(self._memory, sequence)
+        oldest: int = llama.llama_memory_seq_pos_min(self._memory, sequence)
         return 0 <= oldest <= (max(0, length - self._window + 1) if self._window else length)
 
     def _unshare_window(self) -> None:

@@ -44,7 +44,7 @@ def is_recurrent(cache: object) -> bool:
     return not isinstance(cache, Cache) or any(isinstance(x, LinearAttentionCacheLayerMixin) for x in cache.layers)
 
 
-def shortest_window(cache: Any) -> int | None:
+def shortest_window(cache: object) -> int | None:
     return min(filter(None, map(_window, getattr(cache, "layers", ()))), default=None)
 
 

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from loadstone.runtimes.torch.modules import forward_name
+
 # These compute the same norm. Gemma's, for one, does not.
 _PLAIN_NORMS = frozenset(
     f"{family}RMSNorm"
@@ -27,9 +29,7 @@ def fuse_small_steps(model: Any) -> None:
         return
     for module in model.modules():
         if type(module).__name__ in _PLAIN_NORMS:
-            # accelerate's hook calls the method that it found under another name.
-            name = "_old_forward" if hasattr(module, "_old_forward") else "forward"
-            setattr(module, name, partial(_norm, module._parameters, module.variance_epsilon))
+            setattr(module, forward_name(module), partial(_norm, module._parameters, module.variance_epsilon))
     source: Any = sys.modules[type(model).__module__]
     if model.config.model_type in _PLAIN_ROTATIONS and not isinstance(source.apply_rotary_pos_emb, _Rotation):
         source.apply_rotary_pos_emb = _Rotation(source.apply_rotary_pos_emb)

@@ -3,24 +3,26 @@
 import copy
 import logging
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
 
 import torch
 import transformers.modeling_utils  # noqa: F401 (the slow part of transformers, which would otherwise come later)
-from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, BitsAndBytesConfig, GenerationConfig
-from transformers.dynamic_module_utils import get_class_from_dynamic_module
+from transformers import BitsAndBytesConfig, GenerationConfig
 
 from loadstone.errors import LoadError
 from loadstone.extension import ModelFiles
 from loadstone.extension.script import Script, ScriptLoadError, describe, extension_in, import_script
 from loadstone.formats.extents import Extent, locate
+from loadstone.formats.text_part import is_beside_text
 from loadstone.formats.weight_files import reads_in_place
 from loadstone.formats.weights import load_torch_file
 from loadstone.runtimes.configs import TorchConfig
 from loadstone.runtimes.placement import Place
 from loadstone.runtimes.torch.files import Deferred, read_tensor
+from loadstone.runtimes.torch.model_classes import choose_class
 from loadstone.runtimes.torch.modules import device_map, parameter_blocks
 from loadstone.runtimes.torch.packed import load_packed
 from loadstone.runtimes.torch.rope_scaling import scale_rope
@@ -65,15 +67,16 @@ def choose_device(runtime_config: DeviceWish, planned: Place = "cpu") -> tuple[t
 
 
 def load_model(
-    runtime_config: TorchConfig, device: torch.device, dtype: torch.dtype, report: Report
+    runtime_config: TorchConfig, device: torch.device, dtype: torch.dtype, report: Report, *, whole: bool = False
 ) -> tuple[Any, tuple[str, ...]]:
     if runtime_config.custom:
         return _from_extension(*runtime_config.custom, ModelFiles(runtime_config.folder, str(device), dtype)), ()
-    builder, notes = Builder(runtime_config, dtype), tuple[str, ...]()
+    builder, notes = Builder(runtime_config, dtype, whole=whole), tuple[str, ...]()
     places = _places(runtime_config, builder, device)
     if runtime_config.checkpoint.packed:
         build = partial(builder.build, "cpu")
-        model, unused, notes = load_packed(runtime_config, builder.skeleton(), build, device, places, dtype, report)
+        needed = replace(runtime_config, checkpoint=builder.checkpoint)
+        model, unused, notes = load_packed(needed, builder.skeleton(), build, device, places, dtype, report)
     elif places:
         # Given the folder, accelerate reads blocks on disk from the model's own files. Otherwise it copies them.
         state = (
@@ -110,14 +113,22 @@ def _places(runtime_config: TorchConfig, builder: "Builder", device: torch.devic
 
 
 class Builder:
-    def __init__(self, runtime_config: TorchConfig, dtype: torch.dtype) -> None:
+    def __init__(self, runtime_config: TorchConfig, dtype: torch.dtype, *, whole: bool = False) -> None:
+        """Unless it is to be `whole`, a vision model is built without its encoders."""
         # bitsandbytes says the same thing at every matrix product: that it casts the input.
         logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
         warnings.filterwarnings("ignore", module="bitsandbytes")
         self._runtime_config, self._dtype = runtime_config, dtype
-        self._class, self._config = _class_and_config(runtime_config)
+        chosen = choose_class(runtime_config, whole=whole)
+        self._class, self._config, self._renames = chosen.kind, chosen.config, chosen.renames
         if runtime_config.rope_scaling:
             scale_rope(self._config.get_text_config(), runtime_config.rope_scaling)
+        stored = runtime_config.checkpoint
+        self.checkpoint = replace(
+            stored,
+            tensors={name: info for name, info in stored.tensors.items() if self._needs(name)},
+            packed={name: layer for name, layer in stored.packed.items() if self._needs(name)},
+        )
 
     def skeleton(self) -> Any:
         with torch.device("meta"):
@@ -125,7 +136,7 @@ class Builder:
 
     def state(self, read: Callable[[Extent], torch.Tensor] = read_tensor) -> dict[str, Any]:
         """Each tensor is read when its turn comes. A mapped file would stay in memory beside what is made of it."""
-        tensors = self._runtime_config.checkpoint.tensors
+        tensors = self.checkpoint.tensors
         extents = locate(tensors)
         others = dict.fromkeys(info.path for name, info in tensors.items() if name not in extents)
         state = {name: tensor for path in others for name, tensor in load_torch_file(path).items()}
@@ -135,6 +146,8 @@ class Builder:
         """On a device or a device map. Also returns the names that the model had no place for."""
         runtime_config = self._runtime_config
         options: dict[str, Any] = {} if state is None else {"state_dict": state}
+        if self._renames:
+            options["key_mapping"] = dict(self._renames)
         if runtime_config.bitsandbytes:
             options["quantization_config"] = BitsAndBytesConfig(
                 **runtime_config.bitsandbytes, bnb_4bit_compute_dtype=self._dtype,
@@ -160,7 +173,7 @@ class Builder:
                 f"config.json calls for other shapes than {runtime_config.entry_file.name} has "
                 f"({format_names(mismatched, 3)}). Use the config.json that came with these weights."
             )
-        return model, set(outcome["unexpected_keys"])
+        return model, set(filter(self._needs, outcome["unexpected_keys"]))
 
     def notes_on(self, unused: set[str]) -> tuple[str, ...]:
         surplus = f"config.json has no place for these tensors: {format_names(sorted(unused), 3)}."
@@ -168,47 +181,5 @@ class Builder:
             raise LoadError(f"{surplus} Use the config.json, or the base model, that goes with these weights.")
         return (surplus,) if unused else ()
 
-
-def _class_and_config(runtime_config: TorchConfig) -> tuple[Any, Any]:
-    stored = _with_special_floats(runtime_config.checkpoint.config)
-    kind, own_code = stored.get("model_type"), stored.get("auto_map") or {}
-    config_class = CONFIG_MAPPING[kind] if kind in CONFIG_MAPPING else None  # noqa: SIM401 (its `get` finds nothing)
-    if runtime_config.trust_remote_code and "AutoModelForCausalLM" in own_code:
-        model_class = get_class_from_dynamic_module(own_code["AutoModelForCausalLM"], runtime_config.folder)
-        if "AutoConfig" in own_code:
-            config_class = get_class_from_dynamic_module(own_code["AutoConfig"], runtime_config.folder)
-        return model_class, (config_class or model_class.config_class).from_dict(dict(stored))
-    if config_class is None or config_class not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise LoadError(
-            "This model needs to run Python code from its own folder. If you trust its author, start Loadstone "
-            "with --trust-remote-code."
-            if own_code
-            else f"transformers has no text generator for the model_type '{kind}' in config.json. Try a GGUF of it."
-        )
-    config, model_class = (
-        config_class.from_dict(_without_code_choices(stored)),
-        MODEL_FOR_CAUSAL_LM_MAPPING[config_class],
-    )
-    # Some models with vision are run by a class for their text part alone.
-    is_text_part = model_class.config_class is config.sub_configs.get("text_config")
-    return model_class, config.get_text_config() if is_text_part else config
-
-
-def _with_special_floats(value: Any) -> Any:
-    """JSON has no infinity, so transformers writes {"__float__": "Infinity"}, as in Mamba 2's time_step_limit."""
-    if isinstance(value, list):
-        return [_with_special_floats(item) for item in value]
-    if not isinstance(value, Mapping):
-        return value
-    if value.get("__float__") in ("Infinity", "-Infinity", "NaN"):
-        return float(value["__float__"])
-    return {key: _with_special_floats(item) for key, item in value.items()}
-
-
-def _without_code_choices(config: Mapping[str, Any]) -> dict[str, Any]:
-    """A config can name kernels for transformers to fetch and run."""
-    return {
-        key: _without_code_choices(value) if isinstance(value, dict) else value
-        for key, value in config.items()
-        if "_implementation" not in key and key != "auto_map"
-    }
+    def _needs(self, name: str) -> bool:
+        return not (self._renames and is_beside_text(name))

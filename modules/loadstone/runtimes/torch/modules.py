@@ -51,6 +51,11 @@ def compute_elsewhere(module: Any, there: tuple[Any, ...], here: tuple[Any, ...]
     module.register_forward_hook(lambda _, __, output: output.to(*here))
 
 
+def forward_name(module: Any) -> str:
+    """The attribute to replace. accelerate's hook calls the method that it found under another name."""
+    return "_old_forward" if hasattr(module, "_old_forward") else "forward"
+
+
 def cache_argument(model: Any) -> str:
     accepted = inspect.signature(model.forward).parameters
     if (name := next((name for name in _CACHE_ARGUMENTS if name in accepted), None)) is None:

@@ -17,7 +17,9 @@ from loadstone.formats.weights import WeightReader, list_tensors
 from loadstone.imports import quick_imports
 from loadstone.runtimes.configs import TorchConfig
 from loadstone.runtimes.placement import Place
+from loadstone.runtimes.torch.experts import separate
 from loadstone.runtimes.torch.modules import ModuleIndex, compute_elsewhere, linear_shape
+from loadstone.runtimes.torch.stored_experts import StoredExperts, float_linear
 from loadstone.runtimes.torch.unpacking import Unpackers
 from loadstone.tasks import Report
 
@@ -34,7 +36,8 @@ def load_packed(
     reader = WeightReader({**checkpoint.tensors, **list_tensors([config.rewritten] if config.rewritten else [])})
     state = {name: stored_tensor(reader, name, dtype) for name in checkpoint.plain}
     divisors = {name: state.pop(name) for name in list(state) if name.endswith(".scales")}
-    swaps, homes = {}, {}
+    experts = StoredExperts(config, skeleton)
+    swaps, homes, unpacked = {}, {}, 0
 
     @cache
     def kernels_on(home: torch.device) -> Any:
@@ -47,25 +50,35 @@ def load_packed(
     def dtype_on(home: torch.device) -> torch.dtype:
         return dtype if home.type == device.type else getattr(torch, config.cpu_dtype)
 
+    def home_of(path: str | None) -> torch.device:
+        return next((torch.device(at) for block, at in places.items() if f"{path}".startswith(f"{block}.")), device)
+
     for done, (name, layer) in enumerate(checkpoint.packed.items()):
         report("Reading the weights", done / len(checkpoint.packed))
-        grid, path = read_grid(layer, reader), index.find(layer.path)
-        # Experts that transformers fuses have no module of their own to swap.
-        fits = path and linear_shape(skeleton.get_submodule(path)) == (layer.outputs, layer.inputs)
-        home = next((torch.device(at) for block, at in places.items() if f"{path}".startswith(f"{block}.")), device)
+        grid, is_expert = read_grid(layer, reader), layer.path in experts.paths
+        path = experts.paths[layer.path] if is_expert else index.find(layer.path)
+        fits = is_expert or (path and linear_shape(skeleton.get_submodule(path)) == (layer.outputs, layer.inputs))
         if fits:
-            homes[path] = home
-        if fits and (kernels := kernels_on(home)) and (kernel := kernels.choose(layer, grid)):
+            homes[path] = home_of(path)
+        if fits and (kernels := kernels_on(homes[path])) and (kernel := kernels.choose(layer, grid)):
             swaps[path] = kernels.build(kernel, layer, grid, state.get(f"{layer.path}.bias"))
-            weight = torch.zeros(1, dtype=dtype).expand(layer.outputs, layer.inputs)
+            weight = _stand_in((layer.outputs, layer.inputs), dtype)
         else:
             weight = torch.from_numpy(grid.weights(read_codes(layer, reader))).to(dtype)
+            unpacked += 1
         state[name] = weight.T if checkpoint.stores_linears_transposed and layer.path != "lm_head" else weight
     reader.close()
-    unpacked = len(checkpoint.packed) - len(swaps)
+    for stored_path, path in experts.paths.items():
+        weight, bias = state.pop(f"{stored_path}.weight"), state.pop(f"{stored_path}.bias", None)
+        if path not in swaps:
+            homes[path] = home = home_of(path)
+            swaps[path] = float_linear(weight, bias).to(home, dtype_on(home))
+    state |= {name: _stand_in(shape, dtype) for name, shape in experts.fused_shapes.items()}
 
     biases = {layer.path: state.get(f"{layer.path}.bias") for layer in checkpoint.packed.values()}
     model, unused = build(state)
+    for path in experts.modules:
+        separate(model.get_submodule(path))
     for stored_path, bias in biases.items():
         # Early GPTQ tools gave every layer a bias, and ran it, whatever the config said.
         if bias is not None and (path := index.find(stored_path)):
@@ -98,6 +111,10 @@ def stored_tensor(reader: WeightReader, name: str, dtype: torch.dtype) -> torch.
     if reader.tensors[name].dtype == "bfloat16":
         return torch.tensor(values.view(np.int16)).view(torch.bfloat16).to(dtype)
     return torch.tensor(values, dtype=dtype if values.dtype.kind == "f" else None)
+
+
+def _stand_in(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    return torch.zeros(1, dtype=dtype).expand(shape)
 
 
 def _divide(divisor: torch.Tensor, _: object, __: object, output: torch.Tensor) -> torch.Tensor:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from transformers import DynamicCache
 
 from loadstone.engine.runtime import CPU_STEP, GPU_STEP, Adapter, FloatArray, RuntimeFacts, Snapshot, Span
 from loadstone.errors import LoadError
@@ -22,7 +23,7 @@ from loadstone.runtimes.torch.embeds import MixedInput
 from loadstone.runtimes.torch.fusing import fuse_small_steps
 from loadstone.runtimes.torch.loading import choose_device, load_model
 from loadstone.runtimes.torch.longrope import LongRope
-from loadstone.runtimes.torch.lora import attach_lora
+from loadstone.runtimes.torch.lora import Lora
 from loadstone.runtimes.torch.modules import cache_argument
 from loadstone.runtimes.torch.pool import Pool, can_pool
 from loadstone.runtimes.torch.products import tune_products
@@ -47,7 +48,7 @@ class TorchRuntime:
             if self._device.type == "cpu":
                 tune_products(self._model, self._dtype)
             fuse_small_steps(self._model)
-        self._hooks: list[Any] = []
+        self._lora: Lora | None = None
         self._accepts = inspect.signature(self._model.forward).parameters
         self._cache_argument = cache_argument(self._model)
         self._caches: dict[int, Any] = {}
@@ -56,7 +57,7 @@ class TorchRuntime:
         rope = getattr(self._model.config.get_text_config(), "rope_parameters", None) or {}
         is_long = rope.get("rope_type") == "longrope"
         self._longrope = LongRope(rope["original_max_position_embeddings"]) if is_long else None
-        self._pool = self._make_pool(config) if can_pool(self._model) and not config.custom else None
+        self._pool = self._make_pool(config) if self._can_pool(config) else None
         if config.cache_ranges and not self._pool:
             kind = self._model.config.model_type
             raise LoadError(f"A model of the type {kind} keeps a cache of its own. Switch cache_8bit off.")
@@ -147,12 +148,21 @@ class TorchRuntime:
         return True
 
     def set_adapter(self, adapter: Adapter | None) -> None:
-        hooks = attach_lora(self._model, adapter, self._device, self._dtype) if adapter else []
-        for hook in self._hooks:
-            hook.remove()
-        self._hooks = hooks
+        lora = Lora(self._model, adapter, self._device, self._dtype) if adapter else None
+        if self._lora:
+            self._lora.detach()
+        if lora:
+            lora.attach()
+        self._lora = lora
         if self._pool and self._pool.graphs:
             self._pool.graphs.forget()
+
+    def _can_pool(self, config: TorchConfig) -> bool:
+        if config.custom or not can_pool(self._model):
+            return False
+        # A pool keeps the whole context for a sliding window too. The plan for a vision model does not allow for that.
+        is_wrapped = config.checkpoint.config.get("model_type") != self._model.config.model_type
+        return not (is_wrapped and shortest_window(DynamicCache(config=self._model.config)))
 
     def _make_pool(self, config: TorchConfig) -> Pool | None:
         # A graph replays kernels alone: no moves between devices, and no choice of experts made on the CPU.

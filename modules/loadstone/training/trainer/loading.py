@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM, GgufConfig
 
 from loadstone.errors import LoadError
 from loadstone.runtimes.torch.loading import choose_device, load_model
-from loadstone.runtimes.torch.lora import attach_lora
+from loadstone.runtimes.torch.lora import Lora
 from loadstone.tasks import Report
 from loadstone.training.plans import GgufWeights, TrainingLoadPlan
 
@@ -29,7 +29,7 @@ def open_model(load_plan: TrainingLoadPlan, report: Report) -> tuple[Any, str, t
         model, model_notes = load_model(weights, device, dtype, report)
         notes += model_notes
     if load_plan.adapter:
-        attach_lora(model, load_plan.adapter, device, dtype)
+        Lora(model, load_plan.adapter, device, dtype).attach()
         notes += (f"The LoRA {load_plan.adapter.name} is applied, as it is in the chat.",)
     return model, device_name, notes
 
