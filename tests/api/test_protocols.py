@@ -15,7 +15,7 @@ from transformers import AutoTokenizer
 
 from tests.support import models
 from tests.support.client import HELLO, chat, complete, error_of, say, wait_until
-from tests.support.data import DATA, TINY_LLAMA
+from tests.support.data import DATA, TINY_LLAMA, copy_model
 from tests.support.lab import ENGLISH
 from tests.support.models import GREETING
 from tests.support.tools import CITY, CLOCK, SCHEMA, WEATHER, fits_schema, write_callers
@@ -169,6 +169,26 @@ def test_anthropics_client(server, claude):
     with pytest.raises(anthropic.BadRequestError, match="Only text") as caught:
         claude.create(model="", messages=[{"role": "user", "content": [{"type": "image", "source": {}}]}], max_tokens=1)
     assert caught.value.body["type"] == "error"
+
+
+def test_clients_are_told_the_context_that_they_get_and_ollamas_can_ask_for_more(server, llama):
+    def told():
+        listed = server.http.get("/v1/models/long").json()
+        assert listed["max_context_length"] == 40000
+        assert llama.show("long").modelinfo["llama.context_length"] == listed["context_length"]
+        return listed["context_length"]
+
+    def ask(num_ctx):
+        body = {"model": "long", "prompt": "Hi", "stream": False, "options": {"num_ctx": num_ctx, "num_predict": 1}}
+        return server.http.post("/api/generate", json=body).raise_for_status().headers
+
+    copy_model(server.models / "long", max_position_embeddings=40000)
+    assert told() == 32768
+    assert not {"x-loadstone-ignored", "x-loadstone-warning"} & {*ask(2048)}
+    assert told() == server.info()["context_length"] == 32768
+    llama.generate("long", options={"num_ctx": 36000})
+    assert told() == {model.model: model.context_length for model in llama.ps().models}["long"] == 36000
+    assert ask(50000)["X-Loadstone-Warning"] == "The context is 40,000 tokens, not 50,000."
 
 
 def test_ollamas_client(server, llama):

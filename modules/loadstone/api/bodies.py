@@ -92,6 +92,9 @@ class GenerationBody(BaseModel):
     def mix(self) -> Mix:
         return tuple(part.part() for part in self.soft_prompt)
 
+    def wanted_context(self) -> int | None:
+        return None
+
     def unknown_fields(self) -> list[str]:
         """Clients send other servers' extensions, so these are reported, not refused."""
         extra = {name: value for name, value in (self.model_extra or {}).items() if value is not None}

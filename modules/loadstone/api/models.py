@@ -29,15 +29,18 @@ def model_routes(shared: SharedState) -> APIRouter:
     # Threads of their own, so that requests waiting for a load cannot starve the UI.
     waiting = anyio.CapacityLimiter(limits.waiting_requests)
 
+    def listed(entries: Sequence[ModelEntry]) -> list[dict[str, Any]]:
+        lengths = shared.selection.context_lengths.of(entries)
+        return [_listed(entry, models.is_loaded(entry), length) for entry, length in zip(entries, lengths, strict=True)]
+
     @router.get("/v1/models")
     def list_models() -> dict[str, Any]:
         """Every model in the model folders, as the disk is now."""
-        return {"object": "list", "data": [_listed(entry, models.is_loaded(entry)) for entry in shared.catalog.scan()]}
+        return {"object": "list", "data": listed(shared.catalog.scan())}
 
     @router.get("/v1/models/{name:path}")
     def one_model(name: str) -> dict[str, Any]:
-        entry = shared.selection.entry_of(name)
-        return _listed(entry, models.is_loaded(entry))
+        return listed([shared.selection.entry_of(name)])[0]
 
     @router.post("/v1/internal/model/load", **described(LoadBody))
     async def load(request: Request) -> dict[str, Any]:
@@ -98,7 +101,7 @@ def modified(entry: ModelEntry) -> int:
     return 0
 
 
-def _listed(entry: ModelEntry, is_loaded: bool) -> dict[str, Any]:
+def _listed(entry: ModelEntry, is_loaded: bool, context_length: int | None) -> dict[str, Any]:
     usable = "needs_base_model" if entry.needs_base else "ready"
     return {
         "id": entry.name,
@@ -110,7 +113,8 @@ def _listed(entry: ModelEntry, is_loaded: bool) -> dict[str, Any]:
         "parameters": entry.parameters,
         "precision": entry.precision,
         "size": entry.size,
-        "context_length": entry.context_length,
+        "context_length": context_length,
+        "max_context_length": entry.context_length,
         "status": "incomplete" if entry.incomplete else "unusable" if entry.problem else usable,
         "problem": NEEDS_BASE if entry.needs_base else entry.problem,
         "loaded": is_loaded,

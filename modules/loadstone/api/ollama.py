@@ -34,6 +34,7 @@ _VERSION = "0.9.0"  # of Ollama's API. Clients look at it before they use tools 
 
 class OllamaOptions(OllamaSampling):
     model_config = ConfigDict(extra="allow")
+    num_ctx: int | None = None
     num_predict: int | None = None
     stop: list[str] | None = None
     seed: int | None = None
@@ -54,6 +55,9 @@ class OllamaBody(GenerationBody):
     think: bool | str | None = None
     keep_alive: float | str | None = None
 
+    def wanted_context(self) -> int | None:
+        return self.options.num_ctx if self.options else None
+
     def unknown_fields(self) -> list[str]:
         extra = (self.options.model_extra if self.options else None) or {}
         refuse_constraints(extra, "options.")
@@ -62,7 +66,7 @@ class OllamaBody(GenerationBody):
 
     def request(self, prompt: list[Message] | str, tools: Sequence[ToolBody]) -> GenerationRequest:
         options = self.options or OllamaOptions()
-        sampling = {name: getattr(options, name) for name in OllamaOptions.model_fields}
+        sampling = {name: getattr(options, name) for name in OllamaOptions.model_fields if name != "num_ctx"}
         most, stop = sampling.pop("num_predict"), tuple(sampling.pop("stop") or ())
         schema = {"type": "object"} if self.format == "json" else self.format if isinstance(self.format, dict) else None
         return GenerationRequest(
@@ -150,7 +154,7 @@ def ollama_routes(shared: SharedState, replies: Replies) -> APIRouter:
             if not body.model or any(model.name == body.model for model in models.residents):
                 await anyio.to_thread.run_sync(shared.selection.unload, body.model)
         else:
-            wire.model = await replies.with_model(body.model, lambda model: model.name)
+            wire.model = await replies.with_model(body.model, lambda model: model.name, body.wanted_context())
         return JSONResponse(wire.shaped(ParsedDelta()) | {"done": True, "done_reason": "unload" if unloads else "load"})
 
     @router.post("/chat", **described(OllamaChatBody))
@@ -176,8 +180,9 @@ def ollama_routes(shared: SharedState, replies: Replies) -> APIRouter:
     @router.get("/ps")
     def running() -> Json:
         """The models that are loaded."""
-        entries = filter(None, (shared.catalog.find(model.name) for model in models.residents))
-        return {"models": [_listed(entry) for entry in entries if models.is_loaded(entry)]}
+        found = [(shared.catalog.find(model.name), model.runtime.context_length) for model in models.residents]
+        loaded = [(entry, length) for entry, length in found if entry and models.is_loaded(entry)]
+        return {"models": [_listed(entry) | {"context_length": length} for entry, length in loaded]}
 
     @router.post("/show", **described(OllamaShowBody))
     async def show(http: HttpRequest) -> Json:
@@ -185,13 +190,15 @@ def ollama_routes(shared: SharedState, replies: Replies) -> APIRouter:
         entry = await anyio.to_thread.run_sync(
             shared.selection.entry_of, (await read_body(OllamaShowBody, http, limits)).model
         )
+        (length,) = await anyio.to_thread.run_sync(shared.selection.context_lengths.of, [entry])
+        parameters = {**entry.sampling_defaults, **({"num_ctx": length} if length else {})}
         listed, family = _listed(entry), entry.architecture or "unknown"
         facts = {"general.architecture": family, "general.parameter_count": entry.parameters}
-        facts |= {f"{family}.context_length": entry.context_length, f"{family}.block_count": entry.layers}
+        facts |= {f"{family}.context_length": length, f"{family}.block_count": entry.layers}
         facts |= {f"{family}.embedding_length": entry.shape.hidden_size}
         return {
             "modified_at": listed["modified_at"], "details": listed["details"], "template": "", "modelfile": "",
-            "parameters": "\n".join(f"{name} {value}" for name, value in entry.sampling_defaults.items()),
+            "parameters": "\n".join(f"{name} {value}" for name, value in parameters.items()),
             "model_info": facts, "capabilities": ["completion", "tools"],
         }  # fmt: skip
 

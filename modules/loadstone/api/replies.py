@@ -53,14 +53,16 @@ class Replies:
         self, body: GenerationBody, requests: Sequence[GenerationRequest], wire: Wire, copies: int = 1
     ) -> Response:
         """The `requests` differ in their prompts alone, and each is answered `copies` times."""
-        headers = {}
+        headers, wanted = {}, body.wanted_context()
         if unknown := body.unknown_fields():
             headers["X-Loadstone-Ignored"] = ",".join(quote(name[:64]) for name in unknown[:64])
             log.warning("A request had fields that mean nothing here: %s", headers["X-Loadstone-Ignored"])
         with ExitStack() as held:
             at_once = self._admit(copies * len(requests), held)
-            lease, choices = await self._in_thread(partial(self._prepare, body.model, requests, held))
+            lease, choices = await self._in_thread(partial(self._prepare, body.model, requests, held, wanted))
             warnings = await self._in_thread(partial(self._check, lease.model, choices, copies, requests[0].mix))
+            if (length := lease.model.runtime.context_length) < (wanted or 0):
+                warnings.append(f"The context is {length:,} tokens, not {wanted:,}.")
             wire.model = lease.model.name
             wire.choices = [one for choice in choices for one in _copies(choice, copies)]
             admission = Admission(lease, at_once, held.pop_all().close)
@@ -74,8 +76,9 @@ class Replies:
                 lease.model.check(request)  # refuses a prompt that was not counted to its end
             return request.length
 
-    async def with_model(self, name: str | None, work: Callable[[Model], T]) -> T:
+    async def with_model(self, name: str | None, work: Callable[[Model], T], context: int | None = None) -> T:
         def run() -> T:
+            self._shared.selection.widen(name, context)
             with self._shared.selection.lease(name) as model, self._share.prompting:
                 return work(model)
 
@@ -107,13 +110,14 @@ class Replies:
         return places
 
     def _prepare(
-        self, name: str | None, requests: Sequence[GenerationRequest], held: ExitStack
+        self, name: str | None, requests: Sequence[GenerationRequest], held: ExitStack, context: int | None = None
     ) -> tuple[Lease, list[Choice]]:
         shared, group, choices = self._shared, uuid.uuid4().hex, []
         with self._share.prompting:
             requests[0].check()
         for soft_prompt in names_in(requests[0].mix):
             shared.soft_prompts.get(soft_prompt)
+        shared.selection.widen(name, context)
         model = held.enter_context(lease := shared.selection.lease(name))
         embeds = shared.prompter.prompt_embeds(model, requests[0].mix)
         for request in requests:

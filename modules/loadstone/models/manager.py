@@ -103,6 +103,15 @@ class ModelManager:
                 raise NoModelError
             return self._load(task, model.name, model.load_plan.loader, {}, _GRACE_SECONDS, afresh=True)
 
+    def widen(self, name: str, loader_name: str | None, context_length: int) -> None:
+        """Loads it with at least that context, which is not remembered. Replies in progress end first."""
+        with self._new_turn(name) as task:
+            model = self.find(name)
+            if model is None or model.asleep or model.runtime.context_length < context_length:
+                context = self._context(task, name, loader_name, {"context_length": context_length})
+                self._host.choose(self._starter.start(context, self.planner.prepare(context), None))
+                self.remembered.use(name)
+
     def reconsider(self) -> None:
         """Move a model that `auto` placed to a faster runtime that has just become available."""
 

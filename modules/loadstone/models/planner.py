@@ -12,6 +12,7 @@ from loadstone.errors import LoadError, NotFoundError
 from loadstone.files import read_object
 from loadstone.formats.flexgen_folder import TOKENIZER_REPOSITORY
 from loadstone.formats.rwkv_header import PILE_ROWS, WORLD_ROWS
+from loadstone.hardware import Hardware
 from loadstone.install.installer import Installer
 from loadstone.install.packages import BACKENDS, LLAMA_CPP
 from loadstone.models.catalog.entry import NEEDS_BASE, ModelEntry, first_count
@@ -93,6 +94,7 @@ class Planner:
         task: Task | None,
         *,
         replacing: bool = True,
+        hardware: Hardware | None = None,
     ) -> LoadContext:
         """With a `task`, a config or a tokenizer that is lacking is fetched. With none, it is good only for `plan`."""
         entry, unavailable = self._completed(entry, options, task), self.unavailable()
@@ -100,7 +102,8 @@ class Planner:
             raise LoadError(f"{entry.name} cannot be loaded. {entry.problem or NEEDS_BASE}")
         if why := why_not(loader, entry, unavailable):
             raise LoadError(why)
-        hardware = hardware_without(residents if replacing else (), self._settings.offload_home(loader.name))
+        offload_home = self._settings.offload_home(loader.name)
+        hardware = hardware or hardware_without(residents if replacing else (), offload_home)
         may_use_gpu = hardware.gpus or options.get("device") == "gpu" or options.get("gpu_layers")
         asks_ggml = may_use_gpu and "ggml" not in unavailable and loader.name in ("auto", "llama.cpp")
         unread = TokenizerFiles(entry.path, entry.path / "tokenizer.json")

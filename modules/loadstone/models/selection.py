@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 
 from loadstone.errors import ForbiddenError, LoadstoneError, NoModelError, NotFoundError
 from loadstone.models.catalog.entry import ModelEntry
+from loadstone.models.context_lengths import ContextLengths
 from loadstone.models.manager import ModelManager
 from loadstone.models.model import Model
 from loadstone.models.residency import Lease
@@ -20,6 +21,7 @@ class ModelSelection:
 
     def __init__(self, manager: ModelManager, aliases: Sequence[Alias] = ()) -> None:
         self.manager, self._catalog, self._aliases = manager, manager.catalog, aliases
+        self.context_lengths = ContextLengths(manager)
         self._chosen: dict[Person, str] = {}
 
     @property
@@ -63,6 +65,14 @@ class ModelSelection:
                 raise NoModelError("No model is loaded. Ask an administrator to load one.")
             if lease := self.manager.lease_resident(model, cancelled):
                 return lease
+
+    def widen(self, name: str | None, context_length: int | None) -> None:
+        """Before a lease, for a client that wants at least that context. Only an administrator's wish loads a model."""
+        if not (context_length and acting().is_admin):
+            return
+        wanted = self.resolve(name) or (self.current.name if self.current else None)
+        if wanted and (entry := self._catalog.find(wanted)):
+            self.context_lengths.widen(entry, context_length)
 
     def lease_as(self, name: str, loader_name: str, cancelled: threading.Event | None = None) -> Lease:
         """As `ModelManager.lease_as`."""

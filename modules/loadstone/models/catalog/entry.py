@@ -14,7 +14,7 @@ from loadstone.runtimes.configs import RopeScaling
 from loadstone.settings import Remote
 
 Format = Literal["safetensors", "pytorch", "gguf", "ggml", "rwkv", "flexgen", "remote"]
-Rope = Literal["plain", "scaled"] | None  # rotary position embeddings, and whether the model stretches them itself
+Rope = Literal["plain", "scaled", "unscalable"] | None  # rotary position embeddings. Users may scale plain ones
 NEEDS_BASE = (
     "These weights have no config.json, so they need a base model. Set base_model (or --base-model) to the folder or "
     "repository that they were made from."

@@ -21,6 +21,7 @@ from loadstone.units import format_names
 _SPLIT = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
 _IMAGE_GENERATORS = {"flux", "sd1", "sd3", "sdxl", "aura", "hidream", "cosmos", "ltxv", "hyvid", "wan", "lumina2",
                      "qwen_image"}  # fmt: skip
+_OWN_ROPE_FOR_WINDOWS = {"gemma3", "gemma3n", "olmo2"}
 _SAMPLING_KEYS = {
     f"general.sampling.{key}": name
     for key, name in (
@@ -79,7 +80,7 @@ def _with_headers(entry: ModelEntry, headers: list[GgufHeader]) -> ModelEntry:
     tensors = [*named.values()]
     architecture = str(metadata.get("general.architecture", "unknown"))
     own = {key.removeprefix(f"{architecture}."): value for key, value in metadata.items()}
-    layers = first_count(own, "block_count")
+    layers, cache = first_count(own, "block_count"), gguf_cache(metadata)
     try:
         precision: str | None = LlamaFileType(metadata["general.file_type"]).name.split("_", 1)[-1]
     except (KeyError, ValueError):
@@ -113,19 +114,22 @@ def _with_headers(entry: ModelEntry, headers: list[GgufHeader]) -> ModelEntry:
         layers=layers,
         shape=shape_of({name: tensor.shape for name, tensor in named.items()}, first_count(own, "embedding_length")),
         gguf_sizes={name: tensor.size for name, tensor in named.items()},
-        cache=gguf_cache(metadata),
+        cache=cache,
         experts_used=share_used(first_count(own, "expert_used_count"), first_count(own, "expert_count")),
-        rope=_rope(own, named),
+        rope=_rope(architecture, own, named, cache),
         has_tokenizer=metadata.get("tokenizer.ggml.model", "none") not in ("none", "no_vocab"),
         sampling_defaults=numbers_in(metadata, _SAMPLING_KEYS),
         problem=what and f"{entry.path.name} {what}",
     )
 
 
-def _rope(own: Mapping[str, Any], tensors: Iterable[str]) -> Rope:
-    if str(own.get("general.architecture")).startswith("granite") and own.get("rope.scaling.finetuned") is False:
+def _rope(architecture: str, own: Mapping[str, Any], tensors: Iterable[str], layers: Iterable[LayerCache]) -> Rope:
+    if architecture.startswith("granite") and own.get("rope.scaling.finetuned") is False:
         return None  # Granite uses that key to switch RoPE off
     has_factors = any(name.startswith(("rope_freqs", "rope_factors")) for name in tensors)
     if has_factors or own.get("rope.scaling.type", "none") != "none" or own.get("rope.scale_linear", 1) != 1:
         return "scaled"
+    # transformers and llama.cpp scale these differently.
+    if any(layer.is_latent or (layer.window and architecture not in _OWN_ROPE_FOR_WINDOWS) for layer in layers):
+        return "unscalable"
     return "plain" if own.keys() & {"rope.freq_base", "rope.dimension_count"} else None

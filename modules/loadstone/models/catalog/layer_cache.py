@@ -18,6 +18,10 @@ class LayerCache:
     def per_token(self) -> int:
         return self.keys + self.values
 
+    @property
+    def is_latent(self) -> bool:
+        return bool(self.keys) and not self.values
+
 
 def ssm_state(kernel: int, inner: int, state_size: int, groups: int) -> int:
     """Of a Mamba or a gated DeltaNet layer: its convolution's last inputs, and the state proper."""

@@ -11,6 +11,7 @@ _NAMES = {"yarn": "YaRN", "linear": "linear scaling"}
 _WHY_NOT = {
     None: "states no rotary position embeddings to scale",
     "scaled": "scales its rotary position embeddings already, in a way of its own",
+    "unscalable": "cannot be scaled reliably, because of its sliding windows or its latent attention",
 }
 
 

@@ -27,12 +27,21 @@ def plan_tuned(loader: Loader, context: LoadContext) -> LoadPlan:
 
 
 def _with_draft(loader: Loader, context: LoadContext, its_context: LoadContext) -> LoadPlan:
-    alone, name = loader.plan(context), str(context.options["draft_model"])
+    alone = loader.plan(context)
     if alone.runtime not in ("ggml", "torch"):
         raise LoadError(f"{context.entry.name} cannot check a draft on this route. Unset draft_model.")
+    length = alone.memory.context_length
+    # The draft's cache comes out of the main model's room, and is of no use past that model's context.
+    while (together := _beside(loader, context, its_context, alone, length)).memory.context_length < length:
+        length = max(together.memory.context_length, length * 3 // 4)
+    return together
+
+
+def _beside(loader: Loader, context: LoadContext, its_context: LoadContext, alone: LoadPlan, length: int) -> LoadPlan:
+    name = str(context.options["draft_model"])
     on_gpu = any(share.total for share in alone.memory.shares if isinstance(share.place, int))
     its_loader = find_loader("llama.cpp" if alone.runtime == "ggml" else "fp16" if on_gpu else "fp32")
-    length = min(alone.memory.context_length, its_context.entry.context_length or alone.memory.context_length)
+    length = min(length, its_context.entry.context_length or length)
     options = {key: value for key, value in context.options.items() if key == "threads"}
     options |= {"device": context.device if on_gpu else "cpu", "context_length": length}
     try:

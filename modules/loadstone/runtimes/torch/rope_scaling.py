@@ -15,3 +15,5 @@ def scale_rope(config: Any, scaling: RopeScaling) -> None:
         scaled["original_max_position_embeddings"] = scaling.original
     parameters.get("full_attention", parameters).update(scaled)
     config.max_position_embeddings = scaling.context_length
+    if getattr(config, "head_dim", 0) is None:  # as Mixtral's is, which transformers' YaRN does not expect
+        config.head_dim = config.hidden_size // config.num_attention_heads
