@@ -87,6 +87,7 @@ def test_a_longer_context_moves_few_more_experts(on):
 
 def test_llama_cpp_keeps_just_the_planned_tensors_in_ram(on):
     config = on(machine(32, 24), "flash.gguf", n_cpu_moe=3, context_length=256).runtime_config
-    moved = re.findall(r"tensor (\S+) \(.*overridden to CPU", llama_cpp_log(config))
+    moved = re.findall(r"tensor (\S+) \(.*overridden to CPU", log := llama_cpp_log(config))
     # The first layer is dense. Layers 10 to 29 only begin with the same digits, and shared experts serve every token.
     assert {*moved} == {f"blk.{layer}.ffn_{part}_exps.weight" for layer in (1, 2) for part in ("gate", "up", "down")}
+    assert ("overridden to CPU_REPACK" in log) == ("CPU_REPACK model buffer" in log)  # the fast kernels still serve

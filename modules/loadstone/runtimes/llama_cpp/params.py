@@ -1,6 +1,7 @@
 """llama.cpp's model and context parameters, made from a config. The memory plan counts on these values."""
 
 import ctypes
+import sys
 
 import llama_cpp as llama
 from llama_cpp._ctypes_extensions import load_shared_library
@@ -60,7 +61,11 @@ def context_params(config: LlamaCppConfig) -> llama.llama_context_params:
 
 
 def _experts_in_ram(layers: int) -> ctypes.Array[_BufferOverride]:
-    cpu_buffer_type = load_shared_library("ggml-base", llama.llama_cpp._base_path).ggml_backend_cpu_buffer_type
+    # llama.cpp knows the CPU's buffer type by its address. A wheel has several copies of ggml, so the one in use is
+    # reached through llama.cpp's own library. Windows cannot do that, and has one copy.
+    binding = llama.llama_cpp
+    ggml = load_shared_library("ggml-base", binding._base_path) if sys.platform == "win32" else binding._lib
+    cpu_buffer_type = ggml.ggml_backend_cpu_buffer_type
     cpu_buffer_type.restype = ctypes.c_void_p
     numbers = "|".join(map(str, range(layers)))
     pattern = rf"^blk\.({numbers}){GGUF_EXPERTS}"
