@@ -29,6 +29,10 @@ SETTINGS = {
     "qwen2_moe": {"shared_expert_intermediate_size": 32, **EXPERTS}, "qwen3_moe": EXPERTS,
     "smollm3": {"no_rope_layer_interval": 2}, "granite": {"attention_multiplier": 0.1, "embedding_multiplier": 3.0},
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
+    "glm4_moe": {"head_dim": 32, "n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    # Its queries grow with their position, past the original length.
+    "ministral3": {"head_dim": 32, "rope_parameters": {
+        "rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 16, "llama_4_scaling_beta": 0.5}},
 }  # fmt: skip
 
 

@@ -100,25 +100,25 @@ def test_a_cache_that_flexgen_keeps_on_disk(shared):
     assert_traffic_is_right(opened(shared, "gemma2", "flexgen", percent="0 100 0 0 0 100"), rounds=8)
 
 
-def on_llama_cpp(name, context):
+def on_llama_cpp(name, context, swa_full=False):
     """The context may be longer than a loader would allow."""
     config = LlamaCppConfig(DATA / "gguf" / name, None, context, 1, gpu_layers=0, device="CPU", copy_weights=False)
-    return open_runtime(replace(config, swa_full=False), lambda *_: None)[0]
+    return open_runtime(replace(config, swa_full=swa_full, sequences=4), lambda *_: None)[0]
 
 
-@pytest.mark.parametrize("name", ["qwen35.gguf", "gemma4.gguf"])
+@pytest.mark.parametrize(("name", "swa_full"), [("qwen35.gguf", False), ("gemma4.gguf", False), ("gemma4.gguf", True)])
 @pytest.mark.parametrize("context", [256, 4096])
-def test_llama_cpp_computes_the_same_whatever_was_cached(name, context):
-    runtime = on_llama_cpp(name, context)
+def test_llama_cpp_computes_the_same_whatever_was_cached(name, swa_full, context):
+    runtime = on_llama_cpp(name, context, swa_full)
     assert_traffic_is_right(runtime, rounds=20, longest_turn=60 if context == 256 else 200, proposer=Proposer())
 
 
 def test_a_copy_goes_on_when_its_source_has_filled_the_window_cache():
-    runtime, tokens = on_llama_cpp("gemma4.gguf", 8192), TOKENS[:128]
-    for position in range(0, 2560, 128):
+    runtime, tokens = on_llama_cpp("gemma4.gguf", 4096), TOKENS[:128]
+    for position in range(0, 640, 128):
         runtime.run([Span(0, position, tokens, 0)])
     assert not runtime.can_truncate(0, 100)
     runtime.copy(0, 1)
     runtime.copy(0, 2)
-    first, *others = (runtime.run([Span(sequence, 2560, tokens, 1)])[0] for sequence in range(3))
+    first, *others = (runtime.run([Span(sequence, 640, tokens, 1)])[0] for sequence in range(3))
     np.testing.assert_allclose(others, [first, first], atol=0.01)

@@ -13,8 +13,9 @@ from loadstone.runtimes.placement import Placement, Policy
 # The PyTorch runtime runs these over one shared cache. Their tokens meet only in plain attention, and learn their
 # positions only from position_ids. Each is tested.
 POOLED_TYPES = frozenset({
-    "cohere", "gemma", "gemma3_text", "glm4", "gpt2", "gpt_neox", "granite", "llama", "mistral", "mixtral", "olmo",
-    "olmo2", "opt", "phi", "phi3", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "smollm3", "stablelm", "starcoder2",
+    "cohere", "gemma", "gemma3_text", "glm4", "glm4_moe", "gpt2", "gpt_neox", "granite", "llama", "ministral3",
+    "mistral", "mixtral", "olmo", "olmo2", "opt", "phi", "phi3", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "smollm3",
+    "stablelm", "starcoder2",
 })  # fmt: skip
 
 

@@ -17,9 +17,10 @@ _WHOLE, _PARTIAL = 0, llama.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY  # recurrent stat
 class SequenceMemory:
     """The part of a runtime that needs no forward pass."""
 
-    def __init__(self, model: llama.llama_model_p, context: llama.llama_context_p) -> None:
+    def __init__(self, model: llama.llama_model_p, context: llama.llama_context_p, *, swa_full: bool) -> None:
         self._context, self._memory = context, llama.llama_get_memory(context)
         self._recurrent, self._window = has_recurrent_state(model), llama.llama_model_n_swa(model)
+        self._has_small_window = bool(self._window) and not swa_full
         self._borrower: int | None = None  # a copy that still shares its source's window
 
     def can_truncate(self, sequence: int, length: int) -> bool:
@@ -36,7 +37,7 @@ class SequenceMemory:
     def copy(self, source: int, target: int) -> None:
         self._unshare_window()
         llama.llama_memory_seq_cp(self._memory, source, target, -1, -1)
-        self._borrower = target if self._window else None
+        self._borrower = target if self._has_small_window else None
 
     def snapshot_bytes(self, sequence: int) -> int:
         return self._size(sequence, _WHOLE)

@@ -41,7 +41,7 @@ class LlamaCppRuntime(SequenceMemory):
                 f"llama.cpp could not set up a context of {config.context_length:,} tokens: {self._said()} "
                 + ("Lower context_length or gpu_layers." if config.cache_type == "f16" else "Unset cache_type.")
             )
-        super().__init__(self.model, context)
+        super().__init__(self.model, context, swa_full=config.swa_full)
         self._threads = self._most_threads = config.threads
         # A GPU's steps are not over when llama_decode returns, and a disk's take what the disk takes.
         chooses = config.may_use_fewer_threads and config.threads > 1 and not (on_gpu or config.from_disk)
