@@ -1,5 +1,6 @@
 """Each layer's cache in a plan, beside what llama.cpp and transformers really keep."""
 
+import re
 import shutil
 from contextlib import closing
 
@@ -12,7 +13,14 @@ from loadstone.models.catalog.gguf_cache import gguf_cache
 from loadstone.units import GIB, MIB
 from tests.support.data import DATA
 from tests.support.described import machine
-from tests.support.described_gguf import allocated_cache, write_gemma4, write_gemma4_e2b, write_glm_flash
+from tests.support.described_gguf import (
+    allocated_cache,
+    llama_cpp_log,
+    write_gemma4,
+    write_gemma4_e2b,
+    write_glm_flash,
+    write_qwen35,
+)
 from tests.support.families import FAMILIES, random_family
 from tests.support.planning import described_state, plan_on
 
@@ -33,8 +41,8 @@ def shared(tmp_path_factory):
         write_gemma4(models / "12B.gguf")
         write_gemma4_e2b(models / "E2B.gguf")
         write_glm_flash(models / "flash.gguf")
-        for name in ("qwen35.gguf", "minicpm3.gguf"):
-            shutil.copy(DATA / "gguf" / name, models)
+        write_qwen35(models / "9B.gguf")
+        shutil.copy(DATA / "gguf" / "minicpm3.gguf", models)
         yield state
 
 
@@ -60,7 +68,8 @@ def cache_of(route):
         ("12B.gguf", 16, {"cache_type": "q8_0", "flash_attention": "off", "context_length": 5000}),
         ("E2B.gguf", 8, {}),
         ("flash.gguf", 32, {"cache_type": "q4_0"}),
-        ("qwen35.gguf", 8, {}),
+        ("9B.gguf", 8, {}),
+        ("9B.gguf", 64, {}),
         ("minicpm3.gguf", 8, {}),
     ],
 )
@@ -77,6 +86,14 @@ def test_gemma_4_12b_fills_a_12_gb_card_with_its_layers_and_not_with_window_cach
         assert (config.gpu_layers, config.context_length) == (-1, options.get("context_length", 32768))
     assert not config.swa_full  # that would be 10 GiB
     assert allocated_cache(config) < 2.6 * GIB
+
+
+@pytest.mark.parametrize("name", ["12B.gguf", "E2B.gguf", "9B.gguf", "flash.gguf"])
+def test_a_gpus_working_memory_covers_llama_cpps_graph(shared, name):
+    """With no GPU here, llama.cpp lays the same graph out for the CPU."""
+    route = plan_on(shared, machine(32, 24), name)
+    graph = sum(map(float, re.findall(r"compute buffer size = +([\d.]+)", llama_cpp_log(route.runtime_config)))) * MIB
+    assert 0.5 < graph / route.memory.at(0).working < 1.1
 
 
 def test_state_checkpoints_count_in_ram(shared):

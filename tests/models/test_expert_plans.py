@@ -45,7 +45,7 @@ def test_they_stay_with_their_layers_where_moving_them_gains_nothing(on):
 
 
 def test_layers_go_too_when_the_experts_are_not_enough(on):
-    route = on(machine(32, 2), "flash.gguf", gpu_memory="1.2")
+    route = on(machine(32, 2), "flash.gguf", gpu_memory="1")
     assert (route.runtime_config.n_cpu_moe, 0 < route.runtime_config.gpu_layers < 48) == (48, True)
     assert route.memory.overdrawn is None
 

@@ -7,11 +7,9 @@ import re
 import gguf
 import numpy as np
 
-_KINDS = {1: gguf.GGMLQuantizationType.F32, 2: gguf.GGMLQuantizationType.Q4_0, 3: gguf.GGMLQuantizationType.Q4_0}
-
 
 def write_hollow(path, architecture, values, shapes):
-    """Matrices are Q4_0."""
+    """Matrices are Q4_0, but for narrow ones."""
     writer = gguf.GGUFWriter(path, architecture)
     writer.add_tokenizer_model("none")
     for key, value in values.items():
@@ -19,9 +17,11 @@ def write_hollow(path, architecture, values, shapes):
         writer.add_key_value(f"{architecture}.{key}", value, kind)
     size = 0
     for name, shape in shapes.items():
-        block, block_bytes = gguf.GGML_QUANT_SIZES[kind := _KINDS[len(shape)]]
+        kind = gguf.GGMLQuantizationType["Q4_0" if shape[1:] and shape[-1] >= 32 else "F32"]
+        block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+        own = math.prod(shape) // block * block_bytes
         writer.add_tensor_info(
-            f"{name}.weight", shape, np.float32, own := math.prod(shape) // block * block_bytes, kind
+            name if name.endswith(("ssm_a", ".bias")) else f"{name}.weight", shape, np.float32, own, kind
         )
         size += own + 32
     writer.write_header_to_file()
@@ -91,6 +91,26 @@ def write_qwen3_moe(path, *, used=8):
     shapes = {"token_embd": (151936, 2048), "output": (151936, 2048), "output_norm": (2048,)}
     shapes |= {f"blk.{at}.{name}": shape for at in range(48) for name, shape in block.items()}
     return write_hollow(path, "qwen3moe", values, shapes)
+
+
+def write_qwen35(path):
+    """Qwen3.5 9B, a hybrid."""
+    values = _common(32, 4096, 16, 248320) | {"feed_forward_length": 12288, "attention.head_count_kv": 4}
+    values |= {"attention.key_length": 256, "attention.value_length": 256, "full_attention_interval": 4}
+    values |= {"rope.dimension_count": 64, "rope.dimension_sections": [11, 11, 10, 0]}
+    ssm = {"conv_kernel": 4, "state_size": 128, "group_count": 16, "time_step_rank": 32, "inner_size": 4096}
+    values |= {f"ssm.{key}": value for key, value in ssm.items()}
+    block = {"attn_norm": (4096,), "post_attention_norm": (4096,), "ffn_gate": (12288, 4096), "ffn_up": (12288, 4096),
+             "ffn_down": (4096, 12288)}  # fmt: skip
+    full = {"attn_q": (8192, 4096), "attn_k": (1024, 4096), "attn_v": (1024, 4096), "attn_output": (4096, 4096),
+            "attn_q_norm": (256,), "attn_k_norm": (256,)}  # fmt: skip
+    recurrent = {"attn_qkv": (8192, 4096), "attn_gate": (4096, 4096), "ssm_conv1d": (8192, 4), "ssm_dt.bias": (32,),
+                 "ssm_a": (32,), "ssm_beta": (32, 4096), "ssm_alpha": (32, 4096), "ssm_norm": (128,),
+                 "ssm_out": (4096, 4096)}  # fmt: skip
+    shapes = {"token_embd": (248320, 4096), "output": (248320, 4096), "output_norm": (4096,)}
+    for at in range(32):
+        shapes |= {f"blk.{at}.{name}": one for name, one in (block | (full if at % 4 == 3 else recurrent)).items()}
+    return write_hollow(path, "qwen35", values, shapes)
 
 
 def write_glm_flash(path):

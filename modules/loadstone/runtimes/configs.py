@@ -10,6 +10,9 @@ from loadstone.extension.script import Script
 from loadstone.formats.checkpoint import Checkpoint
 from loadstone.runtimes.placement import Placement, Policy
 
+# The tokens whose logits llama.cpp sets GPU memory aside for. A whole step's would take 1 GiB with Gemma's vocabulary.
+GGML_OUTPUTS = 256
+
 # The PyTorch runtime runs these over one shared cache. Their tokens meet only in plain attention, and learn their
 # positions only from position_ids. Each is tested.
 POOLED_TYPES = frozenset({

@@ -11,7 +11,7 @@ from loadstone.formats.blocks import find_blocks
 from loadstone.formats.checkpoint import Checkpoint
 from loadstone.models.catalog.entry import ModelEntry
 from loadstone.models.memory.cache import GgmlCache, checkpoint_bytes, torch_cache
-from loadstone.runtimes.configs import POOLED_TYPES
+from loadstone.runtimes.configs import GGML_OUTPUTS, POOLED_TYPES
 from loadstone.runtimes.placement import GGUF_EXPERTS
 from loadstone.units import MIB
 
@@ -123,11 +123,9 @@ def ggml_footprint(entry: ModelEntry, weights: Weights, cache: GgmlCache) -> Foo
 
     def working(context: int, on_gpu: bool) -> int:
         step = min(context, GPU_STEP if on_gpu else CPU_STEP)
-        # Room for a whole step's logits is set aside. In RAM it costs nothing until it is used.
-        values = max(
-            3 * shape.inner + 4 * shape.hidden_size + context, shape.vocab_size + shape.hidden_size if on_gpu else 0
-        )
+        values = 3 * shape.inner + 4 * shape.hidden_size + context
         scores = context * shape.hidden_size // 64 if flash == "off" else 0  # for every head, which is seldom narrower
-        return 4 * step * (values + scores) + 8 * 4 * shape.vocab_size + 8 * MIB
+        logits = GGML_OUTPUTS if on_gpu else 8  # in RAM, the room for them costs nothing until it is used
+        return 4 * (step * (values + scores) + logits * shape.vocab_size) + 8 * MIB
 
     return Footprint(weights, cache.sizes, working, cache.checkpoints, experts_used=entry.experts_used)

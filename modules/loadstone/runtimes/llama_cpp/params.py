@@ -7,7 +7,7 @@ import llama_cpp as llama
 from llama_cpp._ctypes_extensions import load_shared_library
 
 from loadstone.engine.runtime import CPU_STEP, GPU_STEP
-from loadstone.runtimes.configs import LlamaCppConfig
+from loadstone.runtimes.configs import GGML_OUTPUTS, LlamaCppConfig
 from loadstone.runtimes.placement import GGUF_EXPERTS
 
 _FLASH_ATTENTION = {"auto": -1, "off": 0, "on": 1}
@@ -45,6 +45,7 @@ def context_params(config: LlamaCppConfig) -> llama.llama_context_params:
     params = llama.llama_context_default_params()
     params.n_ctx = config.context_length
     params.n_batch = params.n_ubatch = GPU_STEP if on_gpu else CPU_STEP
+    params.n_outputs_max = GGML_OUTPUTS
     params.n_seq_max = min(config.sequences, config.context_length)
     params.flash_attn_type = _FLASH_ATTENTION[config.flash_attention]
     params.type_k = _CACHE_TYPES[config.cache_type]

@@ -13,9 +13,10 @@ import numpy as np
 
 from loadstone.engine.runtime import Adapter, FloatArray, RuntimeFacts, Span
 from loadstone.errors import LoadError, OutOfMemoryError
-from loadstone.runtimes.configs import LlamaCppConfig
+from loadstone.runtimes.configs import GGML_OUTPUTS, LlamaCppConfig
 from loadstone.runtimes.llama_cpp.embeds import RowBatch
 from loadstone.runtimes.llama_cpp.memory import SequenceMemory
+from loadstone.runtimes.llama_cpp.outputs import batches_within
 from loadstone.runtimes.llama_cpp.params import context_params, model_params
 from loadstone.runtimes.llama_cpp.threads import choose_threads
 from loadstone.tasks import Report
@@ -68,6 +69,15 @@ class LlamaCppRuntime(SequenceMemory):
 
     def run(self, spans: Sequence[Span]) -> list[FloatArray]:
         self._unshare_window()
+        if sum(span.logits for span in spans) <= GGML_OUTPUTS:
+            return self._run(spans)
+        parts: dict[int, list[FloatArray]] = {span.sequence: [] for span in spans}
+        for batch in batches_within(spans, GGML_OUTPUTS):
+            for span, logits in zip(batch, self._run(batch), strict=True):
+                parts[span.sequence].append(logits)
+        return [np.concatenate(own) for own in parts.values()]
+
+    def _run(self, spans: Sequence[Span]) -> list[FloatArray]:
         # A llama_batch holds ids or rows, never both.
         rows = [span for span in spans if isinstance(span.content, np.ndarray)]
         tokens = [span for span in spans if not isinstance(span.content, np.ndarray)]
