@@ -10,6 +10,7 @@ from tests.support.adapters import with_lora
 from tests.support.client import wait_until
 from tests.support.data import CHECKPOINTS, TINY_LLAMA
 from tests.support.described import write_described
+from tests.support.described_gguf import write_qwen3_moe
 from tests.support.hub import TOKEN
 
 pytestmark = pytest.mark.browser
@@ -89,6 +90,20 @@ def test_other_loaded_models_can_be_used_and_unloaded(server, open_app):
     others.get_by_role("button", name="Unload").click()
     expect(others).to_have_count(0)
     assert (server.info()["model_name"], server.info()["worker_pid"]) == ("greeter", pid)
+
+
+def test_a_model_is_offered_the_options_for_its_experts_and_its_rope(server, open_app):
+    write_qwen3_moe(server.models / "30B.gguf")
+    page = models_tab(open_app, server)
+    plan = page.locator("#load-plan")
+    select(page, "30B.gguf")
+    page.fill("#option-n_cpu_moe input", "3")
+    expect(plan).to_contain_text("n_cpu_moe has no effect, as no GPU is used.")
+    select(page, "gpt2-fp16")
+    for name in ("n_cpu_moe", "rope_scale"):
+        expect(page.locator(f"#option-{name}")).to_be_hidden()
+    expect(plan).not_to_contain_text("n_cpu_moe")
+    (server.models / "30B.gguf").unlink()
 
 
 def test_the_plan_follows_the_options(server, open_app):

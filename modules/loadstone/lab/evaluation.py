@@ -24,6 +24,7 @@ from loadstone.models.loaders.base import LoadContext, Loader
 from loadstone.models.loaders.gguf_source import tokenizer_source
 from loadstone.models.local import LocalModel
 from loadstone.models.manager import ModelManager
+from loadstone.models.memory.cache import cache_growth
 from loadstone.models.usage import measure_usage
 from loadstone.process.parent import run_job
 from loadstone.process.scratch import Scratch, new_scratch
@@ -164,8 +165,10 @@ class Evaluation:
         perplexity = math.exp(min(statistics.fmean(losses), 700))
         replies = [reply for _, reply in speeds if reply]
         gpu_bytes = sum(size for place, size in used.items() if isinstance(place, int))
-        cache_per_token = sum(share.cache for share in load_plan.memory.shares) // facts.context_length
-        further = max(0, min(CHAT_CONTEXT, one.context.entry.context_length or CHAT_CONTEXT) - facts.context_length)
+        cache, entry = sum(share.cache for share in load_plan.memory.shares), one.context.entry
+        growth = cache_growth(
+            entry.cache, facts.context_length, min(CHAT_CONTEXT, entry.context_length or CHAT_CONTEXT)
+        )
         measurement = Measurement(
             model=load_plan.model_name,
             loader=load_plan.loader,
@@ -188,7 +191,7 @@ class Evaluation:
             load_seconds=load_seconds,
             peak_ram_bytes=ram,
             gpu_bytes=gpu_bytes,
-            chat_bytes=(gpu_bytes or ram) + cache_per_token * further,
+            chat_bytes=(gpu_bytes or ram) + int(cache * growth),
             options=one.options,
             file_bytes=_file_bytes(one.context, load_plan.runtime_config),
             measured=datetime.now().astimezone().isoformat(timespec="seconds"),

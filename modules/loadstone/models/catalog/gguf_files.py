@@ -132,4 +132,4 @@ def _rope(architecture: str, own: Mapping[str, Any], tensors: Iterable[str], lay
     # transformers and llama.cpp scale these differently.
     if any(layer.is_latent or (layer.window and architecture not in _OWN_ROPE_FOR_WINDOWS) for layer in layers):
         return "unscalable"
-    return "plain" if own.keys() & {"rope.freq_base", "rope.dimension_count"} else None
+    return "plain" if architecture == "llama" or own.keys() & {"rope.freq_base", "rope.dimension_count"} else None

@@ -29,7 +29,7 @@ class LoaderOptions:
     )
     gpu_layers: Whole | None = option(None, "GPU layers", "Default: as many as fit. -1 is all.", (-1, 10_000))
     cpu_moe: Annotated[Literal["auto", "on", "off"], BeforeValidator(on_or_off)] = option(
-        "auto", "Experts in RAM", "auto puts some there if that is the faster fit."
+        "auto", "Experts in RAM", "auto: as many as it takes to fit."
     )
     n_cpu_moe: Whole | None = option(None, "Layers with experts in RAM", "Counted from the first.", (0, 10_000))
     auto_devices: Switch = option("off", "Spread over devices", "What one GPU cannot hold goes on.")

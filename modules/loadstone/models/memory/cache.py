@@ -67,3 +67,9 @@ def checkpoint_bytes(layers: Sequence[LayerCache], value_bytes: float, context: 
     """Of the state checkpoints that are always kept. Each holds one sequence's states and windows."""
     windows = sum(min(layer.window, context) * layer.per_token for layer in layers) * value_bytes
     return RESERVED_CHECKPOINTS * int(windows + sum(layer.state for layer in layers) * _STATE_BYTES)
+
+
+def cache_growth(layers: Sequence[LayerCache], context: int, longer: int) -> float:
+    """About the share by which a cache grows with a longer context. Recurrent states do not grow."""
+    before, after = (sum(torch_cache(layers, 2, True, length)) for length in (context, longer))
+    return max(0, after / before - 1) if before else 0
