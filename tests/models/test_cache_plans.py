@@ -1,5 +1,6 @@
 """Each layer's cache in a plan, beside what llama.cpp and transformers really keep."""
 
+import json
 import re
 import shutil
 from contextlib import closing
@@ -139,6 +140,9 @@ def test_on_pytorch_a_window_saves_memory_only_outside_the_pool(shared, folder, 
     layer = 2 * 2 * 32 * 2  # keys and values, heads, their size, bytes
     assert cache_of(plan_on(shared, machine(16), name, "fp16")) == layer * (2048 + 3 * 8 * 16)
     random_family(folder.with_name("mistral"), "mistral", head_dim=32, sliding_window=16)
+    assert cache_of(plan_on(shared, machine(16), "mistral", "fp16")) == layer * 4 * 2048
+    config = folder.with_name("mistral") / "config.json"  # its language model is pooled inside a vision model too
+    config.write_text(json.dumps({"model_type": "mistral3", "text_config": json.loads(config.read_text())}))
     assert cache_of(plan_on(shared, machine(16), "mistral", "fp16")) == layer * 4 * 2048
 
 

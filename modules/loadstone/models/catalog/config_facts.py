@@ -16,6 +16,7 @@ def with_planning_facts(entry: ModelEntry, config: Config) -> ModelEntry:
         entry,
         cache=config_cache(config),
         converted_cache=converted,
+        text_type=str(config.get("model_type")),
         experts_used=share_used(used, experts),
         rope=_rope(config, converted),
     )

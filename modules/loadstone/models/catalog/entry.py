@@ -55,6 +55,7 @@ class ModelEntry:
     layers: int = 0
     cache: tuple[LayerCache, ...] = field(default=(), repr=False)
     converted_cache: tuple[LayerCache, ...] = field(default=(), repr=False)  # a folder's, as llama.cpp will keep it
+    text_type: str = ""  # a folder's model_type or, if it also sees, that of its language model
     experts_used: float = 1  # the share of a layer's experts that a token needs. 1 if it has none
     rope: Rope = None
     rope_scaling: RopeScaling | None = None  # the user's, which context_length then includes

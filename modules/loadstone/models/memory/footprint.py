@@ -110,12 +110,12 @@ def torch_footprint(
         attention = context * (widest + 2 * shape.hidden_size + step)
         return activations + attention * value_bytes + 8 * 4 * shape.vocab_size + extra + (64 if on_gpu else 24) * MIB
 
-    checkpoints = partial(checkpoint_bytes, () if entry.architecture in POOLED_TYPES else entry.cache, value_bytes)
+    checkpoints = partial(checkpoint_bytes, () if entry.text_type in POOLED_TYPES else entry.cache, value_bytes)
     return Footprint(weights, torch_caches(entry, value_bytes), working, checkpoints, loading)
 
 
 def torch_caches(entry: ModelEntry, value_bytes: int) -> Callable[[int, bool], list[int]]:
-    return lambda context, _: torch_cache(entry.cache, value_bytes, entry.architecture in POOLED_TYPES, context)
+    return lambda context, _: torch_cache(entry.cache, value_bytes, entry.text_type in POOLED_TYPES, context)
 
 
 def ggml_footprint(entry: ModelEntry, weights: Weights, cache: GgmlCache) -> Footprint:
