@@ -14,7 +14,7 @@ class Text:
 
 @dataclass(frozen=True)
 class Reasoning:
-    """It is not sent back to the model: models are trained on chats from which it has been taken out."""
+    """It goes back to the template, which keeps it where its model was trained with it: mostly between tool calls."""
 
     text: str
 
@@ -60,6 +60,10 @@ class Message:
     def content(self) -> str:
         """What the model reads as text."""
         return "".join(part.text for part in self.parts if isinstance(part, Text | ToolResult))
+
+    @property
+    def reasoning(self) -> str:
+        return "\n\n".join(part.text for part in self.parts if isinstance(part, Reasoning))
 
     @property
     def calls(self) -> list[ToolCall]:

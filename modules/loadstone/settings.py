@@ -81,6 +81,7 @@ class Settings:
     rwkv_cuda_kernel: bool = False
     # For any model that has none: a name, or an absolute path.
     tokenizer: str | None = None
+    chat_template: str | None = None
     base_model: str | None = None
     disk_cache_dir: Path | None = None
     nvme_offload_dir: Path | None = None

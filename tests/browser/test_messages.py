@@ -7,6 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.chats import TURNS, pdf, with_template
+from tests.support.dialects import HARMONY_ANSWER, published, speaker
 from tests.support.models import GREETING
 
 pytestmark = [pytest.mark.browser, pytest.mark.no_torch]
@@ -191,6 +192,21 @@ def test_reasoning_is_shown_as_such_from_the_first_token_and_can_be_switched_off
     expect(app.ask("Quick").locator(".reasoning")).to_have_count(0)
     app.switch_to("greeter")
     expect(app.page.get_by_label("Think before answering")).to_be_hidden()
+
+
+def test_a_gpt_oss_gguf_shows_no_marks_and_keeps_to_the_chats_effort_and_budget(chat_with, server):
+    speaker(server.models / "oss", published("openai-gpt-oss-120b"), HARMONY_ANSWER)
+    app = chat_with("oss.gguf")
+    for question in ("Rain?", "And then?"):
+        reply = app.ask(question)
+        expect(reply.locator(".body")).to_have_text("It is dry.")
+        expect(reply.locator(".reasoning .prose")).to_have_text("They ask about rain.")
+    app.choose_by_keys("#reasoning-effort", "High")
+    app.page.get_by_label("Longest reasoning").fill("2")
+    reply = app.ask("Briefly?")
+    expect(reply.locator(".reasoning .prose")).to_have_text("They ask")
+    expect(reply.locator(".body")).to_contain_text("It is dry.")
+    assert app.stored_settings().items() >= {"reasoning_effort": "high", "thinking_budget": 2}.items()
 
 
 def test_scrolling_follows_the_reply_until_the_reader_scrolls_up(chat_with, server):

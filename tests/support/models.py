@@ -107,11 +107,15 @@ def finish_gguf(writer, path):
 def add_byte_pairs(writer, folder):
     import gguf
 
-    model = read_json(folder / "tokenizer.json")["model"]
+    tokenizer, kinds = read_json(folder / "tokenizer.json"), gguf.TokenType
+    model = tokenizer["model"]
+    tokens = {number: (text, kinds.NORMAL) for text, number in model["vocab"].items()}
+    for token in tokenizer["added_tokens"]:
+        tokens[token["id"]] = token["content"], kinds.CONTROL if token["special"] else kinds.USER_DEFINED
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-2")
-    writer.add_token_list(sorted(model["vocab"], key=model["vocab"].get))
-    writer.add_token_types([gguf.TokenType.CONTROL] * 3 + [gguf.TokenType.NORMAL] * (len(model["vocab"]) - 3))
+    writer.add_token_list([tokens[number][0] for number in sorted(tokens)])
+    writer.add_token_types([tokens[number][1] for number in sorted(tokens)])
     writer.add_token_merges([pair if isinstance(pair, str) else " ".join(pair) for pair in model["merges"]])
     writer.add_bos_token_id(0)
     writer.add_eos_token_id(END)

@@ -3,6 +3,7 @@
 import json
 import uuid
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
 from fastapi import APIRouter
@@ -10,21 +11,22 @@ from fastapi import Request as HttpRequest
 from pydantic import BaseModel, Field
 from starlette.responses import Response
 
-from loadstone.api.bodies import GenerationBody, described, read_body, text_of
+from loadstone.api.bodies import GenerationBody, described, read_body, text_of, thinking_fields
 from loadstone.api.errors import anthropic_error
 from loadstone.api.replies import Replies
-from loadstone.api.wire import Json, Wire
+from loadstone.api.wire import Json, Wire, joined_pieces
 from loadstone.errors import LoadstoneError
-from loadstone.generation.parser import ParsedDelta
+from loadstone.generation.parser import CallPiece, ParsedDelta
 from loadstone.generation.request import GenerationRequest
 from loadstone.generation.tools import Function, Toolbox
-from loadstone.message import Message, ToolCall, ToolResult
+from loadstone.message import Message, Reasoning, ToolCall, ToolResult
 from loadstone.settings import Limits
 
 
 class AnthropicBlock(BaseModel):
     type: str
     text: str | None = None
+    thinking: str | None = None
     id: str = ""
     name: str = ""
     input: dict[str, Any] = {}
@@ -40,13 +42,13 @@ class AnthropicMessage(BaseModel):
     def messages(self) -> Iterator[Message]:
         blocks = [AnthropicBlock(type="text", text=self.content)] if isinstance(self.content, str) else self.content
         own = "tool_use" if self.role == "assistant" else "tool_result"
-        # Earlier reasoning is left out, as models are trained so.
         parts = [
             {"type": b.type, "text": b.text} for b in blocks if b.type not in (own, "thinking", "redacted_thinking")
         ]
         text, tool_blocks = text_of(parts), [block for block in blocks if block.type == own]
-        if tool_blocks and self.role == "assistant":
-            yield Message("assistant", text, [ToolCall(one.id, one.name, one.input) for one in tool_blocks])
+        if self.role == "assistant":
+            reasoning = [Reasoning(block.thinking) for block in blocks if block.thinking]
+            yield Message("assistant", text, [*reasoning, *(ToolCall(b.id, b.name, b.input) for b in tool_blocks)])
             return
         for one in tool_blocks:
             result = f"Error: {text_of(one.content)}" if one.is_error else text_of(one.content)
@@ -71,6 +73,7 @@ class AnthropicToolChoice(BaseModel):
 
 class AnthropicThinking(BaseModel):
     type: str
+    budget_tokens: int | None = None
 
 
 class AnthropicFormat(BaseModel):
@@ -80,6 +83,7 @@ class AnthropicFormat(BaseModel):
 
 class AnthropicOutput(BaseModel):
     format: AnthropicFormat | None = None
+    effort: str | None = None
 
 
 class MessagesBody(GenerationBody):
@@ -111,7 +115,11 @@ class MessagesBody(GenerationBody):
             stop=tuple(self.stop_sequences or ()),
             tools=self._toolbox(),
             schema=wanted.schema_ if wanted else None,
-            thinking=self.thinking.type != "disabled" if self.thinking else None,
+            **thinking_fields(
+                self.thinking.type != "disabled" if self.thinking else None,
+                self.output_config.effort if self.output_config else None,
+                self.thinking.budget_tokens if self.thinking else None,
+            ),
         )
 
     def _toolbox(self) -> Toolbox | None:
@@ -130,7 +138,7 @@ class MessagesBody(GenerationBody):
 class _MessagesWire(Wire):
     def __init__(self, stop_sequences: Sequence[str]) -> None:
         self._stop_sequences, self._id = stop_sequences, f"msg_{uuid.uuid4().hex}"
-        self._index, self._open = -1, ""  # of the block that is being streamed
+        self._index, self._open = -1, ""  # of the block that is being streamed: its type, or a call's id
 
     def whole(self) -> Json:
         return self._message([*_blocks(self.choices[0].found)], self._usage()) | self._stop()
@@ -140,16 +148,20 @@ class _MessagesWire(Wire):
         return [_event("message_start", message=self._message([], usage))]
 
     def part(self, index: int, found: ParsedDelta) -> list[str]:
-        lines = []
-        for block in _blocks(found):
-            if (kind := block["type"]) == "tool_use":
-                delta = {"type": "input_json_delta", "partial_json": json.dumps(block["input"], ensure_ascii=False)}
+        lines, pieces = [], joined_pieces(found.pieces)
+        # The rest of a call comes before any text that follows it.
+        going_on = [pieces.pop(0)] if pieces and pieces[0].id == self._open else []
+        parts: list[Json | CallPiece] = [*going_on, *_blocks(replace(found, calls=[])), *pieces]
+        for one in parts:
+            if isinstance(one, CallPiece):
+                key, delta = one.id, {"type": "input_json_delta", "partial_json": one.arguments}
+                empty: Json = {"type": "tool_use", "id": one.id, "name": one.name, "input": {}}
             else:
-                delta = {"type": f"{kind}_delta", kind: block[kind]}
-            if kind != self._open or kind == "tool_use":
+                key = one["type"]
+                delta, empty = {"type": f"{key}_delta", key: one[key]}, {**one, key: ""}
+            if key != self._open:
                 lines += self._close_block()
-                self._index, self._open = self._index + 1, kind
-                empty = {**block, "input": {}} if kind == "tool_use" else {**block, kind: ""}
+                self._index, self._open = self._index + 1, key
                 lines.append(_event("content_block_start", index=self._index, content_block=empty))
             lines.append(_event("content_block_delta", index=self._index, delta=delta))
         return lines

@@ -105,6 +105,15 @@ class GenerationBody(BaseModel):
         return sorted(extra.keys() - self.WITHOUT_EFFECT - self.UNSUPPORTED.keys())
 
 
+def thinking_fields(switch: bool | None, effort: str | None, budget: int | None = None) -> dict[str, Any]:
+    """For a `GenerationRequest`. An effort of "none" turns thinking off, and a budget of -1 is no limit."""
+    return {
+        "thinking": False if switch is None and effort == "none" else switch,
+        "reasoning_effort": None if effort in ("none", "default", "auto", "") else effort,
+        "thinking_budget": None if budget == -1 else budget,
+    }
+
+
 def text_of(content: str | list[dict[str, Any]] | None) -> str:
     parts = content if isinstance(content, list) else [{"type": "text", "text": content or ""}]
     for part in parts:

@@ -169,7 +169,13 @@ class GenerationResponse(Response):
                     )
                 if isinstance(event, End):
                     backlog.add(wire.end(index))
-                elif (new := self._choices[index].take(event)).reasoning or new.answer or new.calls or new.scores:
+                elif (
+                    (new := self._choices[index].take(event)).reasoning
+                    or new.answer
+                    or new.pieces
+                    or new.calls
+                    or new.scores
+                ):
                     backlog.add(await _spell(partial(wire.part, index, new), count_scores(new.scores)))
             backlog.add(wire.closing())
         except LoadstoneError as error:

@@ -13,7 +13,7 @@ from fastapi import Request as HttpRequest
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 from starlette.responses import JSONResponse, Response
 
-from loadstone.api.bodies import GenerationBody, described, read_body, refuse_constraints
+from loadstone.api.bodies import GenerationBody, described, read_body, refuse_constraints, thinking_fields
 from loadstone.api.errors import ollama_error
 from loadstone.api.models import modified
 from loadstone.api.openai.bodies import ChatMessage, ToolBody
@@ -78,7 +78,7 @@ class OllamaBody(GenerationBody):
             stop=stop,
             tools=Toolbox(tuple(tool.as_function() for tool in tools)) if tools else None,
             schema=schema,
-            thinking=None if self.think is None else bool(self.think),
+            **(thinking_fields(None, self.think) if isinstance(self.think, str) else thinking_fields(self.think, None)),
         )
 
 
@@ -112,7 +112,9 @@ class _OllamaWire(Wire):
         return self.shaped(self.choices[0].found) | self._figures()
 
     def part(self, index: int, found: ParsedDelta) -> list[str]:
-        return [json.dumps(self.shaped(found) | {"done": False}) + "\n"]
+        """A call comes whole, as its arguments are an object here."""
+        is_empty = not (found.reasoning or found.answer or found.calls)
+        return [] if is_empty else [json.dumps(self.shaped(found) | {"done": False}) + "\n"]
 
     def end(self, index: int) -> list[str]:
         return [json.dumps(self.shaped(ParsedDelta()) | self._figures()) + "\n"]

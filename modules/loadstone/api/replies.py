@@ -19,6 +19,7 @@ from loadstone.api.generation import Admission, GenerationResponse, too_many_log
 from loadstone.api.wire import Choice, Wire
 from loadstone.errors import BusyError, TooLargeError
 from loadstone.generation.request import GenerationRequest
+from loadstone.generation.steering import check_request
 from loadstone.models.model import Model
 from loadstone.models.residency import Lease
 from loadstone.people import acting
@@ -114,7 +115,7 @@ class Replies:
     ) -> tuple[Lease, list[Choice]]:
         shared, group, choices = self._shared, uuid.uuid4().hex, []
         with self._share.prompting:
-            requests[0].check()
+            check_request(requests[0])
         for soft_prompt in names_in(requests[0].mix):
             shared.soft_prompts.get(soft_prompt)
         shared.selection.widen(name, context)

@@ -4,11 +4,12 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import Any, ClassVar
 
 from loadstone.engine.events import End, TokenScore, Waiting
 from loadstone.errors import LoadstoneError
-from loadstone.generation.parser import ParsedDelta
+from loadstone.generation.parser import CallPiece, ParsedDelta
 from loadstone.generation.pipeline import Generation
 
 Json = dict[str, Any]
@@ -22,6 +23,12 @@ def count_scores(scores: Sequence[TokenScore]) -> int:
 def to_json(value: Json, scores: int) -> str:
     """For many scores it takes the slower encoder, since no other thread can run during `json.dumps`."""
     return json.dumps(value) if scores <= FEW_SCORES else "".join(json.JSONEncoder().iterencode(value))
+
+
+def joined_pieces(pieces: Sequence[CallPiece]) -> list[CallPiece]:
+    """One for each call."""
+    groups = ([*group] for _, group in groupby(pieces, lambda piece: piece.id))
+    return [replace(group[0], arguments="".join(piece.arguments for piece in group)) for group in groups]
 
 
 @dataclass

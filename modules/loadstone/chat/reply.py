@@ -16,7 +16,6 @@ from loadstone.errors import LoadstoneError
 from loadstone.generation.parser import ParsedDelta
 from loadstone.generation.pipeline import Generation, Pipeline, ReplyEvent
 from loadstone.generation.request import GenerationRequest
-from loadstone.generation.templates import thinking_switch
 from loadstone.models.model import Model
 from loadstone.models.residency import Lease
 
@@ -77,7 +76,6 @@ class Reply:
             "options": dict(model.load_plan.options),
             "soft_prompt": " + ".join(map(str, request.mix)),
             "context_length": model.runtime.context_length,
-            **({"thinking": request.thinking} if thinking_switch(model.tokenizer) else {}),
         }
         generation = pipeline(model, replace(request, logprobs=_ALTERNATIVES if model.capabilities.logits else None))
         own = self._store.message(self.id) if generation.typed else None
@@ -87,8 +85,9 @@ class Reply:
             self._store.save_reply(asked.id, shown, "done", asked.details | {"for_model": for_model})
         sent = generation.prompt.request
         limits = {"max_tokens": sent.max_tokens, "stop": list(request.stop), "dropped": generation.prompt.dropped}
-        self.details = self.details | {"sampling": asdict(sent.sampling), **limits}
-        self._control_tokens = model.tokenizer.control_tokens.keys() - REASONING_TAGS
+        self.details = self.details | {"sampling": asdict(sent.sampling), **limits, **generation.prompt.thinking}
+        # A branch from one of the reply's tokens needs the marks that came before it.
+        self._control_tokens = model.tokenizer.control_tokens.keys() - REASONING_TAGS - {*generation.prompt.controls}
         return generation
 
     def _generate(self, generation: Generation) -> None:

@@ -129,6 +129,9 @@ def run_settings(flags: argparse.Namespace) -> tuple[Settings, Options]:
     chosen = _loader_values(flags)
     lent = {name: _folder_or_name(chosen.pop(name, None), settings) for name in ("tokenizer", "base_model")}
     settings = replace(settings, tokenizer=lent["tokenizer"], base_model=lent["base_model"])
+    if (template := chosen.get("chat_template")) and (path := Path(template).expanduser()).is_file():
+        chosen["chat_template"] = str(path.absolute())
+        settings = replace(settings, chat_template=chosen["chat_template"])
     if flags.model:
         chosen |= {name: value for name, value in lent.items() if value is not None}
     if extensions and flags.loader and all(loader.name != flags.loader for loader in LOADERS):

@@ -19,8 +19,25 @@ LONGEST_STOP_STRING = 1024
 @dataclass(frozen=True)
 class Grammar:
     source: str  # llguidance's
-    after: str = ""  # it holds only once the reply has this in it
-    is_optional: bool = False  # the reply need not come to that, and goes on freely after each match
+    after_reasoning: str = ""  # if there is one, reasoning is free, and this holds from where it ends
+    # With any of these, the reply is free but for each match of the source, which begins with one of them.
+    triggers: tuple[str, ...] = ()
+    first_triggers: tuple[str, ...] = ()  # they count only at the start of the reply, or of its answer
+
+
+@dataclass(frozen=True)
+class ThinkingBlock:
+    opening: str
+    closing: str
+    ending: str  # what is written for the model, to close it
+
+
+@dataclass(frozen=True)
+class Thinking:
+    blocks: tuple[ThinkingBlock, ...] = ()  # with which the reply may start
+    later_blocks: tuple[ThinkingBlock, ...] = ()  # that may follow straight after another
+    opened: ThinkingBlock | None = None  # the prompt ends inside it
+    budget: int | None = None  # the most tokens inside them all
 
 
 @dataclass(frozen=True)
@@ -37,6 +54,7 @@ class Request:
     source: str | tuple[tuple[str, str], ...] | None = None  # text, or roles and texts, for a server that tokenizes
     scripts: tuple[Script, ...] = ()  # the extensions whose logits hooks apply
     grammar: Grammar | None = None
+    thinking: Thinking = Thinking()
     shown_tokens: frozenset[int] = frozenset()  # control tokens that stay in the text
     boundaries: tuple[int, ...] = ()  # lengths of the prompt at which a later one is likely to differ, in rising order
     owner: str = ""  # the person. What the model has read for one is never reused for another

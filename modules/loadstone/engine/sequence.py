@@ -12,6 +12,7 @@ from loadstone.engine.request import Request
 from loadstone.engine.runtime import FloatArray, Span
 from loadstone.engine.sampler import Sampler, highest, log_total
 from loadstone.engine.text_stream import TextStream
+from loadstone.engine.thinking import ThinkingWatch
 from loadstone.engine.tokenizers.base import REASONING_TAGS, Tokenizer
 from loadstone.errors import LoadstoneError
 
@@ -36,7 +37,10 @@ class Sequence:
         self._text = TextStream(request.stop, drop_first_space=request.starts_text)
         self._control = {token for text, token in tokenizer.facts.control_tokens.items() if text not in REASONING_TAGS}
         self._control -= request.shown_tokens
-        self._constraint = request.grammar and Constraint(request.grammar, tokenizer, request.end_tokens)
+        self._thinking = ThinkingWatch(request.thinking, tokenizer)
+        self._constraint = request.grammar and Constraint(
+            request.grammar, tokenizer, request.end_tokens, self._thinking
+        )
         self._prompt_scores: list[TokenScore] = []
         self._scoring = last = (
             len(self.keys) - 1
@@ -142,8 +146,7 @@ class Sequence:
         if self._budget == 0:
             self.end("length")
             return
-        scores, constraint = self._hooks.apply(logits, self.keys), self._constraint
-        token = self._sampler.sample(constraint.apply(scores) if constraint else scores)
+        token, constraint = self._choose(logits), self._constraint
         self._last_token = time.perf_counter()
         if self._written == 0:
             self._first_token = self._last_token
@@ -151,6 +154,7 @@ class Sequence:
         if token in self._request.end_tokens:
             self.end("stop")
             return
+        self._thinking.accept(token)
         if constraint:
             constraint.accept(token)
         self.keys.append(token)
@@ -160,6 +164,18 @@ class Sequence:
             self.end("stop")
         elif self._written == self._budget:
             self.end("length")
+
+    def _choose(self, logits: FloatArray) -> int:
+        constraint = self._constraint
+        if not (constraint and constraint.is_on) and (forced := self._thinking.forced_token()) is not None:
+            self._sampler.accept(forced, 1)
+            return forced
+        scores = self._hooks.apply(logits, self.keys)
+        token = self._sampler.sample(constraint.apply(scores) if constraint else scores)
+        if token in self._request.end_tokens and constraint and constraint.is_owed:  # only the reasoning may end
+            forced = self._thinking.forced_token(must_end=True)
+            return token if forced is None else forced
+        return token
 
     def _echo(self) -> None:
         facts, tokens = self._tokenizer.facts, self._request.tokens

@@ -95,8 +95,6 @@ class Chain:
 
     def run_tool(self, call: ToolCall) -> str:
         """A mistake in the call is its result, so that the model can try again."""
-        if not call.name:
-            return 'Error: write one call, as JSON with "name" and "arguments".'
         if (tool := self.tools.get(call.name)) is None or not tool.owner.is_on:
             return f"Error: there is no function named {call.name}."
         try:

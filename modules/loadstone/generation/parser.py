@@ -3,29 +3,52 @@
 import json
 import re
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
 
 from loadstone.engine.events import TokenScore
 from loadstone.engine.tokenizers.base import REASONING_BLOCKS
-from loadstone.files import whole_text
-from loadstone.generation.tools import CallFormat, Toolbox
+from loadstone.generation.dialects.arguments import UnreadableError, end_of_arguments, read_arguments, read_value
+from loadstone.generation.dialects.dialect import ID, NAME, TAG, CallFormat, Dialect, Literals, Tags
+from loadstone.generation.dialects.schemas import Schema
+from loadstone.generation.dialects.source import SPACE, Found, Mark, Marks, Reading, Source, exact, spaced
+from loadstone.generation.tools import Toolbox
 from loadstone.message import ToolCall
 
-_BARE_STARTS = ('{"name"', '{"type":"function"')
+# Reasoning that came between other marks is stored between these.
+OPENING, CLOSING = "<think>", "</think>"
+_NAME_KEYS, _ARGUMENTS_KEYS = ("name", "tool_name"), ("arguments", "parameters", "args", "input")
+_WRAPPER = re.compile(rf'\{{[^{{}}]*:\s*"{NAME}"[^{{}}]*$')  # a JSON object that holds the name and the arguments
+
+
+@dataclass(frozen=True)
+class CallPiece:
+    """Some more of a call's arguments, as JSON. A call that is never finished has pieces too."""
+
+    id: str
+    name: str
+    arguments: str
+
+    @classmethod
+    def whole(cls, call: ToolCall) -> "CallPiece":
+        return cls(call.id, call.name, json.dumps(call.arguments, ensure_ascii=False))
 
 
 @dataclass
 class ParsedDelta:
     reasoning: str = ""
     answer: str = ""
-    calls: list[ToolCall] = field(default_factory=list)
-    text: str = ""  # the reasoning and the answer as they were written, with their tags and white space
+    calls: list[ToolCall] = field(default_factory=list)  # those that have just been finished
+    pieces: list[CallPiece] = field(default_factory=list)
+    text: str = ""  # the reasoning, between tags, and the answer: what a chat stores
     scores: Sequence[TokenScore] = ()
     echo: bool = False  # the prompt, not the reply
 
     def __bool__(self) -> bool:
-        return bool(self.reasoning or self.answer or self.calls or self.text or self.scores)
+        return bool(self.reasoning or self.answer or self.calls or self.pieces or self.text or self.scores)
 
     def add(self, more: "ParsedDelta") -> None:
         self.reasoning += more.reasoning
@@ -41,172 +64,251 @@ class Parts:
 
 
 def split_reasoning(text: str) -> Parts:
-    """Of a whole reply, or of as much as there is."""
-    found = (parser := ReplyParser()).finish(text)
-    return Parts(found.reasoning if parser.has_reasoning else None, found.answer, parser.is_reasoning)
+    """Of a stored reply, or of as much as there is. Reasoning counts only at the start: a reply may be about it."""
+    start = text.lstrip()
+    for opening, closing in REASONING_BLOCKS.items():
+        if start.startswith(opening):
+            reasoning, closed, answer = start.removeprefix(opening).partition(closing)
+            return Parts(reasoning.strip(), answer.lstrip(), is_open=not closed)
+    return Parts(None, text)
 
 
-def opened_by(prompt: str) -> str:
-    """The end of a prompt, if that opens a block of reasoning."""
-    end = prompt.rstrip()
-    return next((prompt[len(end) - len(tag) :] for tag in REASONING_BLOCKS if end.endswith(tag)), "")
+class PlainText:
+    """For free text, in which marks mean nothing."""
+
+    def begin(self, given: str) -> str:
+        return given
+
+    def push(self, text: str) -> ParsedDelta:
+        return ParsedDelta(answer=text, text=text)
+
+    def finish(self, text: str = "") -> ParsedDelta:
+        return self.push(text)
 
 
 class ReplyParser:
-    """The result is the same however the text is cut. Reasoning counts only at the start: a reply may be about it."""
+    """The result is the same however the text is cut."""
 
-    def __init__(self, form: CallFormat | None = None, tools: Toolbox | None = None, *, is_strict: bool = True) -> None:
-        """What turns out to be no call of one of the `tools` is given as answer.
+    def __init__(
+        self, dialect: Dialect, tools: Toolbox | None = None, *, controls: Sequence[str] = (), is_strict: bool = True
+    ) -> None:
+        """What turns out to be no call of one of the `tools` is given as answer, less any `controls` in it.
 
-        Unless it `is_strict`, all that follows the form's marker is a call, so that the model can be told of its
+        Unless it `is_strict`, all that follows the format's marker is a call, so that the model can be told of its
         mistake. One that cannot be read has no name, and its text as the argument `written`.
         """
-        self._form, self._forced = form, bool(tools and tools.forced)  # a forced call has no marker before it
-        self._names = {function.name for function in tools.functions} if tools else set()
-        self._takes_any = not is_strict and bool(form and form.marker)
+        self._dialect, self._form, self._controls = dialect, dialect.calls, controls
+        self._schemas = {one.name: one.parameters for one in tools.functions} if tools else {}
+        self._takes_any = bool(tools and not is_strict and _opening_tag(dialect))
         self._takes_one = bool(tools and not tools.parallel)
-        self._held = self._closing = ""
-        self._step: Callable[[ParsedDelta], bool] = self._start
-        self._is_fresh = True  # nothing of this part has been given out
-        self._trims = False  # white space before it only sets it apart from the last part
-        self._is_last = self._has_called = False
+        letters = "".join(sorted(set(re.sub(r"[\w.\-]", "", "".join(self._schemas))))) if tools else None
+        self._marks = _marks(dialect, letters, tuple(controls), self._takes_any)
+        self._source, self._found = Source(), ParsedDelta()
+        self._given = 0  # how many characters of the text the model did not write
+        self._owed = ""  # the tag that closes the reasoning, held back while more reasoning may follow
+        self._gap = ""  # goes before the next text, in the place of the white space that it starts with
+        self._trims = self._has_reasoned = self._has_answered = self._has_called = False
+        self._reading = self._reply()
 
-    @property
-    def has_reasoning(self) -> bool:
-        return bool(self._closing)
-
-    @property
-    def is_reasoning(self) -> bool:
-        return self._step == self._reasoning
-
-    def skip_reasoning(self) -> None:
-        """For free text, in which the tags mean nothing."""
-        self._step = self._answer
+    def begin(self, given: str) -> str:
+        """With what the prompt has of the reply. Returns its `text`."""
+        self._given = len(given)
+        return self.push(given).text
 
     def push(self, text: str) -> ParsedDelta:
-        self._held += text
-        found = ParsedDelta()
-        while self._step(found):
-            pass
-        return found
+        self._found = ParsedDelta()
+        self._source.add(text)
+        next(self._reading, None)
+        return self._found
 
     def finish(self, text: str = "") -> ParsedDelta:
-        self._is_last = True
-        found = self.push(text)
-        found.text += self._take(len(self._held))
-        return found
+        self._source.has_ended = True
+        return self.push(text)
 
-    # Each step takes what it can from the held text, and returns whether another step has taken over.
+    def _reply(self) -> Reading[None]:
+        marks, source = self._marks, self._source
+        found = yield from source.match(marks.at_start)
+        while found or not source.is_spent:
+            if not found:
+                self._close_reasoning()
+                found = yield from source.until(marks.in_answer, self._answer)
+                continue
+            if found.kind == "reasoning":
+                yield from self._reasoning(found)
+            elif found.kind in ("call", "object", "marker"):
+                self._close_reasoning()
+                if not (yield from self._call(found)):
+                    found = None
+                    continue
+            elif found.kind in ("answer", "control"):
+                if found.kind == "answer":
+                    self._trims, self._gap = True, "\n\n" if self._has_answered else ""
+                found = None
+                continue
+            found = yield from source.match(marks.after_call if self._has_called else marks.between)
+        self._close_reasoning()
 
-    def _start(self, found: ParsedDelta) -> bool:
-        text = self._held.lstrip()
-        for opening, closing in REASONING_BLOCKS.items():
-            if text.startswith(opening):
-                found.text += self._take(self._held.index(opening) + len(opening))
-                self._closing, self._step = closing, self._reasoning
-                return True
-        if not self._is_last and any(opening.startswith(text) for opening in REASONING_BLOCKS):
-            return False
-        self._step = self._answer
-        return True
+    def _reasoning(self, opening: Found) -> Reading[None]:
+        is_common, is_fresh = opening.text.strip() in REASONING_BLOCKS, True
+        is_stored = not (self._has_answered or self._has_called)  # a stored reply has its reasoning at the start
+        gap = "\n\n" if self._has_reasoned else ""
+        if is_stored:
+            self._found.text += gap if self._owed else opening.text if is_common else OPENING
 
-    def _reasoning(self, found: ParsedDelta) -> bool:
-        before, closed, after = self._held.partition(self._closing)
-        text = self._take(len(before.rstrip()) if closed else self._safe_end(self._closing, trim=True))
-        found.text += text
-        found.reasoning += text.lstrip() if self._is_fresh else text
-        self._is_fresh = bool(closed) or (self._is_fresh and not text)
-        if closed:
-            found.text += self._take(len(self._held) - len(after))
-            self._trims, self._step = True, self._answer
-        return bool(closed)
+        def give(text: str, stored: str = "") -> None:
+            nonlocal is_fresh
+            self._found.text += (stored or text) if is_stored else ""
+            if text := text.lstrip() if is_fresh else text:
+                self._found.reasoning += self._new(gap + text if is_fresh else text)
+                is_fresh, self._has_reasoned = False, True
 
-    def _answer(self, found: ParsedDelta) -> bool:
-        form, end = self._form, len(self._held)
-        if form and (self._forced or not form.marker):
-            start = re.sub(r"\s", "", self._held[:200])
-            if self._is_fresh and not start and not self._is_last:
-                return False
-            if self._is_fresh and start and (self._forced or start.startswith(_BARE_STARTS)):
-                self._step = self._call
-                return True
-            if self._is_fresh and not self._is_last and any(known.startswith(start) for known in _BARE_STARTS):
-                return False
-        elif form:
-            before, marked, _ = self._held.partition(form.marker)
-            end = len(before.rstrip()) if marked else self._safe_end(form.marker, trim=self._has_called)
-            if marked:
-                self._give(self._take(end), found)
-                self._step = self._call
-                return True
-        self._give(self._take(end), found)
-        return False
+        self._owed = ""
+        ends = self._marks.in_reasoning[opening.text.strip() if is_common else ""]
+        while (found := (yield from self._source.until(ends, give))) and found.kind not in ("end", "space"):
+            if found.kind == "quoted":  # an invisible word joiner keeps it from closing the stored reasoning
+                give(found.text, found.text.replace("<", "<\u2060"))
+        if found and is_stored:
+            is_as_written = found.kind == "space" or (is_common and found.text.strip() in REASONING_BLOCKS.values())
+            self._owed = found.text if is_as_written else REASONING_BLOCKS.get(opening.text.strip(), CLOSING)
+            if not self._dialect.reopenings:
+                self._close_reasoning()
+        self._trims = True
 
-    def _call(self, found: ParsedDelta) -> bool:
-        assert self._form is not None
-        if not (self._is_last or "}" in self._held[-256:]):
-            return False
-        marker = re.escape(self._form.marker)
-        lead = re.match(rf"\s*(?:{marker})?[\s\[]*", self._held)
+    def _close_reasoning(self) -> None:
+        self._found.text += self._owed
+        self._owed = ""
+
+    def _answer(self, text: str) -> None:
+        shown = text.lstrip() if self._trims else text
+        if self._gap:
+            text = shown = shown and self._gap + shown
+        self._found.text += text
+        if shown:
+            self._found.answer += self._new(shown)
+            self._trims, self._gap, self._has_answered = False, "", True
+
+    def _new(self, text: str) -> str:
+        """The part of the text that has just been read which the model wrote itself."""
+        return text[max(0, len(text) - (self._source.position - self._given)) :] if self._given else text
+
+    def _call(self, head: Found) -> Reading[bool]:
+        """Whether it was one."""
+        source = self._source
+        source.record = record = [head.text]
         try:
-            written, end = json.JSONDecoder().raw_decode(self._held, lead.end() if lead else 0)
-        except (ValueError, RecursionError):
-            if self._is_last:
-                self._no_call(self._take(len(self._held)), found)
-            return False
-        if (call := self._as_call(written)) is None:
-            self._no_call(self._take(end), found)
-            self._forced, self._step = False, self._answer
-            return True
-        if not (self._takes_one and self._has_called):
-            found.calls.append(call)
-        self._held, self._has_called, self._step = self._held[end:], True, self._after_call
+            if head.kind == "object":
+                yield from self._whole_call(head)
+            else:
+                yield from self._streamed_call(head.name, source, self._form)
+        except UnreadableError:
+            if not self._takes_any or self._has_called:
+                self._answer(re.sub("|".join(map(re.escape, self._controls)), "", "".join(record)))
+                return False
+            yield from source.until(Marks([]), len)
+            written = "".join(record).lstrip().removeprefix(self._form.marker).removesuffix(self._form.last_tag)
+            self._found.calls.append(ToolCall("", "", {"written": written}))
+        finally:
+            source.record = None
+        self._has_called = self._trims = True
         return True
 
-    def _after_call(self, _: ParsedDelta) -> bool:
-        assert self._form is not None
-        closing, rest = self._form.closing.strip(), self._held.lstrip(" \t\r\n,;]")
-        if not self._is_last and (closing.startswith(rest) or not rest):
-            return False
-        self._held = "" if closing.startswith(rest) else rest.removeprefix(closing)
-        self._is_fresh = self._trims = True
-        self._step = self._call if rest.startswith("{") else self._answer
-        return True
+    def _streamed_call(self, name: str, source: Source, form: CallFormat) -> Reading[None]:
+        if name not in self._schemas and not (self._takes_any and name):
+            raise UnreadableError
+        call_id, parts = f"call_{uuid.uuid4().hex[:24]}", list[str]()
+        is_wanted = not (self._takes_one and self._has_called)
 
-    def _as_call(self, written: object) -> ToolCall | None:
-        if not (isinstance(written, dict) and isinstance(name := written.get("name"), str)):
-            return None
-        keys = (self._form.arguments_key if self._form else "", "arguments", "parameters")
-        arguments = next((written[key] for key in keys if key in written), None) or {}
-        try:
-            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-            arguments = json.loads(whole_text(json.dumps(arguments, ensure_ascii=False, allow_nan=False)))
-        except (ValueError, RecursionError):
-            return None
-        is_call = (name in self._names or (self._takes_any and name)) and isinstance(arguments, dict)
-        return ToolCall(f"call_{uuid.uuid4().hex[:24]}", name, arguments) if is_call else None
+        def write(text: str) -> None:
+            parts.append(text)
+            if is_wanted and text:
+                self._found.pieces.append(CallPiece(call_id, name, text))
 
-    def _no_call(self, text: str, found: ParsedDelta) -> None:
-        if self._form and self._takes_any and not self._has_called:
-            found.calls.append(ToolCall("", "", {"written": text.lstrip().removeprefix(self._form.marker)}))
-            self._has_called = True
-        else:
-            self._give(text, found)
+        # An extension's tool converts JSON's values itself, and the model then reads its call again as it wrote it.
+        is_as_written = self._takes_any and isinstance(form.arguments, Literals) and form.arguments.is_json
+        schema: Schema = {} if is_as_written else self._schemas.get(name, {})
+        yield from read_arguments(source, form, schema, write)
+        if is_wanted:
+            self._found.calls.append(ToolCall(call_id, name, json.loads("".join(parts))))
 
-    def _give(self, text: str, found: ParsedDelta) -> None:
-        found.text += text
-        text = text.lstrip() if self._is_fresh and self._trims else text
-        found.answer += text
-        self._is_fresh = self._is_fresh and not text
+    def _whole_call(self, head: Found) -> Reading[None]:
+        """A JSON object that is not laid out as the template's are. It may have its arguments before its name."""
+        self._source.put_back(len(head.text) - head.text.rindex("{"))
+        written: dict[str, Any] = yield from read_value(self._source, Literals())
+        name = next((written[key] for key in _NAME_KEYS if key in written), None)
+        arguments = next((written[key] for key in _ARGUMENTS_KEYS if key in written), None) or {}
+        if isinstance(arguments, str):
+            with suppress(UnreadableError):
+                arguments = yield from read_value(Source.of(arguments), Literals())
+        if not (isinstance(name, str) and isinstance(arguments, dict)):
+            raise UnreadableError
+        yield from self._streamed_call(name, Source.of(json.dumps(arguments)[1:]), CallFormat(""))
 
-    def _safe_end(self, mark: str, *, trim: bool) -> int:
-        """Before anything that may yet become the mark, or the white space in front of it."""
-        held = self._held
-        if self._is_last:
-            return len(held.rstrip() if trim else held)
-        starts = range(max(0, len(held) - len(mark) + 1), len(held) + 1)
-        return len(held[: next(at for at in starts if mark.startswith(held[at:]))].rstrip())
 
-    def _take(self, count: int) -> str:
-        text, self._held = self._held[:count], self._held[count:]
-        return text
+@dataclass(frozen=True)
+class _ReplyMarks:
+    """What may come next, at each place in a reply."""
+
+    at_start: Marks
+    in_reasoning: dict[str, Marks]  # by the common tag that opened it, or "" for the dialect's own
+    between: Marks
+    in_answer: Marks
+    after_call: Marks
+
+
+@lru_cache(maxsize=32)
+def _marks(dialect: Dialect, name_letters: str | None, controls: tuple[str, ...], takes_any: bool) -> _ReplyMarks:
+    """`name_letters` are the unusual ones in the tools' names. With None, there are no tools."""
+    strays = [Mark("control", exact(text)) for text in controls]
+    answers = [spaced("answer", text) for text in dialect.answer_openings]
+    closings = [spaced("closing", text, may_be_cut=True) for text in dialect.answer_closings]
+    reopenings = [spaced("reasoning", text) for text in dialect.reopenings]
+    heads = [] if name_letters is None else [*_heads(dialect.calls, name_letters)]
+    marker = [spaced("marker", _opening_tag(dialect))] if takes_any else []
+    parts = [*reopenings, *answers, *(mark for mark, _ in heads), *marker, *closings]
+    between = [*parts, *(Mark("noise", exact(text)) for text in controls)]
+
+    def in_reasoning(opening: str) -> Marks:
+        own = [dialect.reasoning_closing] if dialect.has_own_tags else []
+        ends = [spaced("end", text) for text in (*own, *([REASONING_BLOCKS[opening]] if opening else []))]
+        quoted = [] if opening else [Mark("quoted", exact(CLOSING))]
+        return Marks([*ends, *quoted, *strays, Mark("space", [r"\s", SPACE, r"\Z"])])
+
+    return _ReplyMarks(
+        at_start=Marks([*(spaced("reasoning", text) for text in dialect.blocks), *between]),
+        in_reasoning={opening: in_reasoning(opening) for opening in ("", *REASONING_BLOCKS)},
+        between=Marks(between),
+        in_answer=Marks([*(mark for mark, stands_out in heads if stands_out), *marker, *closings, *strays]),
+        after_call=Marks([*between, *_after_call(dialect)]),
+    )
+
+
+def _heads(form: CallFormat, name_letters: str) -> Iterator[tuple[Mark, bool]]:
+    """Each with whether it can be told from an answer's text. The others count only where a part begins."""
+    bracket = form.arguments.brackets[0] if isinstance(form.arguments, Literals) else ""
+    for head in form.heads:
+        lead = head.partition(NAME)[0].strip()
+        stands_out = bool(TAG.search(lead)) or lead.startswith(("<", ">>"))
+        yield spaced("call", head + bracket, name_letters), stands_out
+        if wrapper := _WRAPPER.search(head):
+            before = head[: wrapper.start()]
+            for start in ("{",) if before.strip() else ('{"name"', '{"type": "function"'):
+                yield spaced("object", before + start, name_letters), stands_out
+            if before.rstrip().endswith("[") and stands_out:  # one call may come without its list
+                yield spaced("object", before.rstrip()[:-1] + "{", name_letters), stands_out
+
+
+def _after_call(dialect: Dialect) -> Iterator[Mark]:
+    """What is passed over. A model may leave some of it out."""
+    form, closing = dialect.calls, dialect.calls.closing
+    if isinstance(form.arguments, Tags):
+        closing = closing.removeprefix(end_of_arguments(form.arguments, closing))
+    turn_ends = (text[tag.start() :] for text in dialect.answer_closings for tag in TAG.finditer(text))
+    texts = (closing, form.ending, *turn_ends, *TAG.findall(closing + form.ending), *",;]}", f', "id": "{ID}"')
+    yield from (spaced("noise", text, may_be_cut=True) for text in texts if text.strip())
+    yield Mark("noise", [r"\s", SPACE, r"\Z"])
+
+
+def _opening_tag(dialect: Dialect) -> str:
+    """The tag that opens calls and nothing else."""
+    marker = dialect.calls.marker
+    return "" if any(marker in text for text in dialect.marks(with_calls=False)) else marker

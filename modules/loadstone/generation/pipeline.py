@@ -14,12 +14,13 @@ from typing import Any, Self
 from loadstone.engine.events import Delta, End, Event, Failure, TokenScore, Waiting
 from loadstone.errors import LoadstoneError, WorkerError
 from loadstone.extension.host import Extensions
+from loadstone.generation.beginnings import in_common_tags
 from loadstone.generation.metrics import counting
-from loadstone.generation.parser import ParsedDelta, ReplyParser
+from loadstone.generation.parser import CallPiece, ParsedDelta, Parts, PlainText, ReplyParser, split_reasoning
 from loadstone.generation.prompts import Prompt, Prompter
 from loadstone.generation.request import GenerationRequest
-from loadstone.generation.tools import GENERIC, Function, Toolbox, response_text
-from loadstone.message import Message, ToolCall, ToolResult
+from loadstone.generation.tools import Function, Toolbox, correction, response_text
+from loadstone.message import Message, Part, Reasoning, ToolCall, ToolResult
 from loadstone.models.model import Model
 
 log = logging.getLogger(__name__)
@@ -53,11 +54,15 @@ class Generation:
         self.tool_uses: tuple[ToolUse, ...] = ()
         self._model, self._prompter = model, prompter
         request = self.chain.review(request)
+        if request.messages is not None and request.beginning:  # a branch from a token has the model's own marks in it
+            request = replace(request, beginning=in_common_tags(request.beginning, prompter.chat_format(model)))
+        if request.thinking_budget is not None and not model.capabilities.logits:
+            self.chain.notes.append("The thinking budget was not kept to, as the model is on another server.")
         self._clients_tools = {function.name for function in request.tools.functions} if request.tools else set()
         self._request = self._hooked_text(request) if request.messages is None else self._hooked_chat(request)
         prefix = "" if request.continues or request.messages is None else self.chain.reply_prefix()
         self.prompt = self._build(prefix + request.beginning)  # the last that was sent
-        self.beginning = self.prompt.opening + request.beginning  # what the reply holds before the model writes
+        self.beginning = self.prompt.beginning.tag + request.beginning  # what the reply holds before the model writes
 
     def with_seed(self, seed: int | None) -> Self:
         twin, sent = copy.copy(self), self.prompt.request
@@ -112,9 +117,12 @@ class Generation:
     def _run_model(self, listener: Listener, given: str) -> Callable[[], None]:
         """Sends the prompt, and parses what comes of it. `given` is what the prompt has of the reply."""
         is_first = not self.tool_uses
-        parser = ReplyParser(self.prompt.form, self._request.tools, is_strict=bool(self._clients_tools))
-        if self._request.messages is None:
-            parser.skip_reasoning()
+        prompt, request = self.prompt, self._request
+        parser: ReplyParser | PlainText = PlainText()
+        if request.messages is not None:
+            parser = ReplyParser(
+                prompt.dialect, request.tools, controls=prompt.controls, is_strict=bool(self._clients_tools)
+            )
 
         def take(new: ParsedDelta) -> ParsedDelta:
             if is_first:
@@ -134,11 +142,14 @@ class Generation:
                 new.scores = event.scores
                 listener(new)
                 return
-            if not isinstance(event, Waiting) and (rest := take(parser.finish())):
+            # The engine holds back the string that stopped it, and that may be the end of a call.
+            stop = event.stop_string if isinstance(event, End) and event.stop_string not in request.stop else None
+            is_closing = stop and request.tools and stop.startswith(tag := prompt.dialect.calls.last_tag)
+            if not isinstance(event, Waiting) and (rest := take(parser.finish(tag if is_closing else ""))):
                 listener(rest)
             listener(event)
 
-        take(parser.push(given))
+        take(ParsedDelta(text=parser.begin(given)))
         return self._model.generate(self.prompt.request, listen)
 
     def _drive(self, listener: Listener, hold: bool) -> None:
@@ -163,9 +174,9 @@ class Generation:
             ending = Failure(WorkerError(f"{type(error).__name__}: {error}"))
         if hold and isinstance(ending, End):
             text = self.text if self.shown is None else self.shown
-            whole = ParsedDelta(answer=text) if self._request.messages is None else ReplyParser().finish(text)
-            answer = whole.answer.removeprefix(self._request.beginning)
-            listener(replace(whole, answer=answer, calls=calls, scores=scores))
+            parts = Parts(None, text) if self._request.messages is None else split_reasoning(text)
+            answer, pieces = parts.answer.removeprefix(self._request.beginning), [*map(CallPiece.whole, calls)]
+            listener(ParsedDelta(parts.reasoning or "", answer, calls, pieces, text, scores))
         listener(ending)
 
     def _tool_loop(self, listener: Listener) -> End:
@@ -185,7 +196,7 @@ class Generation:
             if is_spent := len(self.tool_uses) + len(own) > MOST_TOOL_CALLS:
                 self.chain.notes.append(f"A reply may call {MOST_TOOL_CALLS} tools, so the last call was not made.")
             if is_spent or end.reason != "stop" or end.reply_tokens == most:
-                unmade = "".join(map((self.prompt.form or GENERIC).spelt, own))
+                unmade = "".join(map(self.prompt.dialect.calls.spelt, own))
                 self.text += unmade
                 listener(ParsedDelta(answer=unmade))
                 return total
@@ -194,16 +205,16 @@ class Generation:
             for call, result in zip(own, results, strict=True):
                 arguments = json.dumps(call.arguments, ensure_ascii=False) if call.name else call.arguments["written"]
                 self.tool_uses += (ToolUse(call.name, arguments, result, len(self.text)),)
-            said = found.answer if given == self.prompt.opening else self._request.beginning + found.answer
+            said = found.answer if given == self.prompt.beginning.tag else self._request.beginning + found.answer
             self._request = replace(
                 self._request,
-                messages=[*(self._request.messages or ()), *self._tool_turns(said, own, results)],
+                messages=[*(self._request.messages or ()), *self._tool_turns(found.reasoning, said, own, results)],
                 sampling={**self._request.sampling, "seed": self.prompt.request.sampling.seed},
                 max_tokens=most and most - end.reply_tokens,
                 dropped_before=self.prompt.dropped,
             )
             self.prompt = self._build("")
-            given = self.prompt.opening
+            given = self.prompt.beginning.tag
 
     def _round(self, listener: Listener, given: str) -> tuple[End, ParsedDelta]:
         """How it ended, and all that the model wrote. The listener is shown only the client's calls."""
@@ -215,7 +226,10 @@ class Generation:
                 return
             if isinstance(event, ParsedDelta):
                 found.add(event)
-                event = replace(event, calls=[call for call in event.calls if call.name in self._clients_tools])
+                calls = [call for call in event.calls if call.name in self._clients_tools]
+                event = replace(
+                    event, calls=calls, pieces=[one for one in event.pieces if one.name in self._clients_tools]
+                )
             listener(event)
 
         cancel = self._run_model(listen, given)
@@ -228,14 +242,15 @@ class Generation:
         return replace(ending, reason="cancelled") if was_cancelled and found.calls else ending, found
 
     def _run_tools(self, calls: Sequence[ToolCall]) -> list[str]:
-        return [self.chain.run_tool(call) for call in calls]
+        return [self.chain.run_tool(call) if call.name else correction(self.prompt.dialect.calls) for call in calls]
 
-    def _tool_turns(self, said: str, calls: Sequence[ToolCall], results: Sequence[str]) -> list[Message]:
+    def _tool_turns(self, thought: str, said: str, calls: Sequence[ToolCall], results: Sequence[str]) -> list[Message]:
         if not calls[0].name:  # no template can show what was no call, so it goes back as it was written
-            written = (self.prompt.form or GENERIC).spelt(calls[0])
+            written = self.prompt.dialect.calls.spelt(calls[0])
             return [Message("assistant", said + written), Message("user", response_text(results[0]))]
         answers = [ToolResult(call.id, result) for call, result in zip(calls, results, strict=True)]
-        return [Message("assistant", said, calls), *(Message("user", parts=[answer]) for answer in answers)]
+        parts: Sequence[Part] = [Reasoning(thought), *calls] if thought else calls
+        return [Message("assistant", said, parts), *(Message("user", parts=[answer]) for answer in answers)]
 
     def _unless_cancelled(self, work: Callable[[], Any]) -> Any:
         """An extension's code cannot be stopped, but it need not be waited for."""

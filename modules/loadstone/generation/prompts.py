@@ -4,22 +4,24 @@ import json
 import logging
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
 from weakref import WeakKeyDictionary
 
-from loadstone.engine.request import Grammar, Request
+from loadstone.engine.request import Request
 from loadstone.engine.runtime import FloatArray
-from loadstone.engine.tokenizers.base import LITERAL_MARK, REASONING_BLOCKS, TokenizerInfo
+from loadstone.engine.tokenizers.base import LITERAL_MARK, REASONING_TAGS, TokenizerInfo
 from loadstone.errors import LoadstoneError
+from loadstone.generation.beginnings import Beginning, begun, with_reasoning_apart
 from loadstone.generation.boundaries import with_boundaries
+from loadstone.generation.dialects.dialect import HERMES, Dialect
 from loadstone.generation.fitting import fit_chat, fit_text, prompt_budget
-from loadstone.generation.parser import opened_by
+from loadstone.generation.learning import ChatFormat, learn
 from loadstone.generation.request import GenerationRequest
-from loadstone.generation.sandbox import TemplateRefusalError, TemplateSandbox
-from loadstone.generation.templates import as_plain_text, closing_token, plain_stops, render_chat
-from loadstone.generation.tools import GENERIC, CallFormat, in_generic_format, own_format
+from loadstone.generation.sandbox import TemplateError, TemplateRefusalError, TemplateSandbox
+from loadstone.generation.steering import grammar_for, thinking_for
+from loadstone.generation.templates import Template, as_text, as_text_throughout, plain_stops, without_marks
+from loadstone.generation.tools import spelt_out, stop_strings
 from loadstone.message import Image, Message
 from loadstone.models.model import Model
 from loadstone.settings import Settings
@@ -39,8 +41,10 @@ _STARTS_OF_TURN = ("<|im_start|>", "<|start_header_id|>", "<start_of_turn>", "<|
 class Prompt:
     request: Request
     text: str  # as the model reads it; for a remote server, the messages that it is sent
-    opening: str = ""  # the tag with which the template has opened the reply's reasoning
-    form: CallFormat | None = None  # in which it has been told to call tools
+    beginning: Beginning = field(default_factory=Beginning)
+    dialect: Dialect = field(default_factory=Dialect)  # in which the reply is expected
+    controls: tuple[str, ...] = ()  # the tokens among its marks that are no text
+    thinking: Mapping[str, object] = field(default_factory=dict)  # those of its settings that bear on this model
     dropped: int = 0  # the oldest messages, or a text's first tokens, that did not fit
 
 
@@ -48,9 +52,16 @@ class Prompter:
     def __init__(self, settings: Settings, soft_prompts: SoftPromptLibrary) -> None:
         self.sandbox = TemplateSandbox(settings.limits)
         self._soft_prompts, self._verbose = soft_prompts, settings.verbose
-        # Each takes a rendering or two of the model's template to find.
-        self._ends = WeakKeyDictionary[Model, frozenset[int]]()
-        self._forms = WeakKeyDictionary[Model, CallFormat]()
+        self._formats = WeakKeyDictionary[Model, dict[str | None, ChatFormat]]()  # by the template
+        self._ends = WeakKeyDictionary[Model, frozenset[int]]()  # of free text
+
+    def chat_format(self, model: Model, *, with_tools: bool = False) -> ChatFormat:
+        """It takes up to some thirty renderings to learn, the first time."""
+        tokenizer, known = model.tokenizer, self._formats.setdefault(model, {})
+        source = (tokenizer.tool_template if with_tools else None) or tokenizer.chat_template
+        if source not in known:
+            known[source] = learn(Template(self.sandbox, replace(tokenizer, chat_template=source)))
+        return known[source]
 
     def prompt(self, model: Model, request: GenerationRequest) -> Prompt:
         embeds = request.soft_prompt
@@ -69,14 +80,15 @@ class Prompter:
             return self._text_prompt(model, request, base)
         if any(isinstance(part, Image) for message in request.messages for part in message.parts):
             raise LoadstoneError(f"{model.name} is run for text alone. Leave the picture out.")
-        build = partial(self._chat_prompt, model, request, base)
+        chat = self.chat_format(model, with_tools=_has_tools(request, request.messages))
+        build = partial(self._chat_prompt, model, chat, request, base)
         if request.fit:
             budget = prompt_budget(model.runtime.context_length, request.max_tokens)
             prompt, dropped = fit_chat(request.messages, build, budget, request.dropped_before)
         else:
             prompt, dropped = build(request.messages), 0
         bounded = with_boundaries(model, prompt.request, prompt.text, request.messages, dropped)
-        return self._constrained(model, request, replace(prompt, request=bounded, dropped=dropped))
+        return _steered(model, chat, request, replace(prompt, request=bounded, dropped=dropped))
 
     def prompt_embeds(self, model: Model, mix: Mix) -> FloatArray | None:
         if mix and not model.capabilities.soft_prompts:
@@ -90,10 +102,10 @@ class Prompter:
         return [warning for name in names_in(mix) if (warning := self._soft_prompts.get(name).warning(model.name))]
 
     def reworded(self, model: Model, prompt: Prompt, text: str, messages: Sequence[Message]) -> Prompt:
-        """With another text, in which the control tokens that `messages` spell are still read as plain text."""
-        marked = text
-        for content in (message.content.strip() for message in messages):
-            marked = marked.replace(content, as_plain_text(model.tokenizer, content))
+        """With another text, in which the marks that `messages` spell are still read as plain text."""
+        marked, marks = text, self.chat_format(model).marks | {*prompt.controls}
+        for message, plain in zip(messages, without_marks(messages, marks), strict=True):
+            marked = marked.replace(message.content.strip(), plain.content.strip())
         return replace(prompt, request=prompt.request.with_tokens(self._encode(model, marked)), text=text)
 
     def close(self) -> None:
@@ -101,7 +113,7 @@ class Prompter:
 
     def _text_prompt(self, model: Model, request: GenerationRequest, base: Request) -> Prompt:
         text, dropped = request.text, 0
-        base = replace(base, grammar=Grammar(source) if (source := request.grammar(GENERIC)) else None)
+        base = replace(base, grammar=grammar_for(request, Dialect(), {}, "answer"))
         tokens: tuple[int, ...]
         if not isinstance(text, str):
             tokens, text = tuple(text), ""
@@ -118,72 +130,48 @@ class Prompter:
         return Prompt(replace(base.with_tokens(tokens), end_tokens=self._end_tokens(model)), text, dropped=dropped)
 
     def _chat_prompt(
-        self, model: Model, request: GenerationRequest, base: Request, messages: Sequence[Message]
+        self, model: Model, chat: ChatFormat, request: GenerationRequest, base: Request, messages: Sequence[Message]
     ) -> Prompt:
-        """Tools are in the template's own format, if it has one that takes these messages, or else the generic one."""
-        functions = request.tools.functions if request.tools else ()
-        if not (functions or any(message.is_tool_turn for message in messages)):
-            return self._rendered(model, request, base, messages)
-        if model not in self._forms:
-            self._forms[model] = own_format(self.sandbox, model.tokenizer)
-        if (form := self._forms[model]).is_native:
+        """Tools are in the template's own format, if it has one that takes these messages, or else in Hermes's."""
+        if _has_tools(request, messages) and chat.dialect.calls is not HERMES:
             with suppress(TemplateRefusalError):
-                described = [function.described for function in functions]
-                return replace(self._rendered(model, request, base, messages, described), form=form)
-        return replace(self._rendered(model, request, base, in_generic_format(messages, functions)), form=GENERIC)
+                return self._rendered(model, chat, request, base, messages)
+            chat = replace(chat, dialect=replace(chat.dialect, calls=HERMES))
+        return self._rendered(model, chat, request, base, messages)
 
     def _rendered(
-        self,
-        model: Model,
-        request: GenerationRequest,
-        base: Request,
-        messages: Sequence[Message],
-        tools: Sequence[Mapping[str, Any]] = (),
+        self, model: Model, chat: ChatFormat, request: GenerationRequest, base: Request, messages: Sequence[Message]
     ) -> Prompt:
-        tokenizer, beginning = model.tokenizer, request.beginning
+        tokenizer, dialect = chat.template.tokenizer, chat.dialect
+        tools = [function.described for function in request.tools.functions] if request.tools else []
         if not model.capabilities.tokenizer:
-            if beginning:
+            if request.beginning:
                 raise model.cannot("the beginning of a reply to carry on from")
-            source = tuple((message.role, message.content) for message in messages)
+            source = tuple((message.role, message.content) for message in spelt_out(messages, tools, HERMES))
             sent = [{"role": role, "content": content} for role, content in source]
             return Prompt(replace(base, source=source), json.dumps(sent, indent=2, ensure_ascii=False))
         if tokens := _far_too_long(model, messages):  # it cannot run, so the template is spared it
             return Prompt(base.with_tokens(tokens), "")
-        text = render_chat(self.sandbox, tokenizer, messages, request.thinking, tools)
+        tools, messages = (
+            as_text_throughout(tools, chat.marks),
+            without_marks([*map(with_reasoning_apart, messages)], chat.marks),
+        )
+        variables = dict(chat.switches.variables(request.thinking, request.reasoning_effort, request.thinking_budget))
+        if tools and dialect.calls.is_listed:
+            variables["tools"] = [{"type": "function", "function": tool} for tool in tools]
+        text = chat.template.prompt(spelt_out(messages, tools, dialect.calls), variables)
         is_plain = tokenizer.chat_template is None
-        has_space, opening = is_plain or tokenizer.adds_first_space, opened_by(text)
-        if opening and beginning.lstrip().startswith(opening.strip()):
-            text, opening = text.removesuffix(opening), ""
-        if beginning and has_space and not (text[-1:].isspace() or beginning[0].isspace()):
-            text += " "
-        text += as_plain_text(tokenizer, beginning)
+        has_space = is_plain or tokenizer.adds_first_space
+        # Whoever begins a reply may begin a call. An earlier reply may have quoted anything.
+        marks = chat.marks if request.continues else tokenizer.control_tokens.keys()
+        plain = partial(as_text, marks=marks - REASONING_TAGS)
+        text, beginning = begun(text, request.beginning, dialect, plain, has_space=has_space)
         rendered = replace(
             base.with_tokens(self._encode(model, text)),
             stop=base.stop + (plain_stops(tokenizer) if is_plain else ()),
-            end_tokens=self._end_tokens(model) | _known(tokenizer, _STARTS_OF_TURN),
-            starts_text=has_space and not beginning,
+            starts_text=has_space and not request.beginning,
         )
-        return Prompt(rendered, text.replace(LITERAL_MARK, ""), opening)
-
-    def _constrained(self, model: Model, request: GenerationRequest, prompt: Prompt) -> Prompt:
-        """With what keeps the reply to its schema, and lets its calls be read."""
-        tools, form, is_local = request.tools, prompt.form or GENERIC, model.capabilities.logits
-        source, end_of_reasoning = request.grammar(form), REASONING_BLOCKS.get(prompt.opening.strip(), "")
-        grammar = Grammar(source, end_of_reasoning) if source else None
-        if tools is None:
-            return replace(prompt, request=replace(prompt.request, grammar=grammar), form=None)
-        if tools.forced:
-            prompt = _begun(model, prompt, form.opening) if is_local and not end_of_reasoning else prompt
-        elif request.schema is not None:  # the reply is the answer, or else a call with nothing around it
-            form = replace(form, opening="", closing="")
-        elif source:  # strict tools, which the model may or may not call
-            grammar = Grammar(source, form.marker, is_optional=True) if form.marker and is_local else None
-        controls = model.tokenizer.control_tokens
-        shown = frozenset(token for text, token in controls.items() if text and text in form.opening + form.closing)
-        stop = prompt.request.stop + form.stops(tools.parallel)
-        return replace(
-            prompt, request=replace(prompt.request, grammar=grammar, shown_tokens=shown, stop=stop), form=form
-        )
+        return Prompt(rendered, text.replace(LITERAL_MARK, ""), beginning, dialect)
 
     def _encode(self, model: Model, text: str) -> tuple[int, ...]:
         if self._verbose:
@@ -196,11 +184,37 @@ class Prompter:
         return self._ends[model]
 
 
-def _begun(model: Model, prompt: Prompt, text: str) -> Prompt:
-    """With the first words of the reply, which may spell control tokens."""
-    anchor = model.encode("\n")  # or they would be read as the start of a text
-    tokens = prompt.request.tokens + model.encode(f"\n{text}")[len(anchor) :]
-    return replace(prompt, request=prompt.request.with_tokens(tokens), text=prompt.text + text)
+def _has_tools(request: GenerationRequest, messages: Sequence[Message]) -> bool:
+    return bool(request.tools) or any(message.is_tool_turn for message in messages)
+
+
+def _steered(model: Model, chat: ChatFormat, request: GenerationRequest, prompt: Prompt) -> Prompt:
+    """With what ends the reply, keeps it to its schema and its budget, and lets its marks be read."""
+    tokenizer, tools, dialect, place = model.tokenizer, request.tools, prompt.dialect, prompt.beginning.place
+    chat, asked = replace(chat, dialect=dialect), request
+    if request.thinking is False and not chat.switches.off and dialect.reasoning_opening:
+        request = replace(request, thinking_budget=0)  # the template has no switch, so the engine is it
+    controls = chat.controls(with_calls=bool(tools))
+    shown = {
+        text: tokenizer.control_tokens[text] for text in tokenizer.control_tokens.keys() & {*controls, *REASONING_TAGS}
+    }
+    grammar = grammar_for(request, dialect, shown, place)
+    is_free = grammar is None or bool(grammar.triggers or grammar.first_triggers)
+    steered = replace(
+        prompt.request,
+        grammar=None if is_free and not model.capabilities.logits else grammar,
+        thinking=thinking_for(request, dialect, place, prompt.beginning.mark),
+        shown_tokens=frozenset(shown.values()),
+        end_tokens=_ends(chat, with_calls=bool(tools)) | _known(tokenizer, _STARTS_OF_TURN),
+        stop=prompt.request.stop + (stop_strings(dialect, tools) if tools and is_free else ()),
+    )
+    thinking = {
+        "thinking": asked.thinking if chat.thinks else None,
+        "reasoning_effort": request.reasoning_effort if chat.switches.efforts else None,
+        "thinking_budget": asked.thinking_budget,
+    }
+    thinking = {name: value for name, value in thinking.items() if value is not None}
+    return replace(prompt, request=steered, controls=controls, thinking=thinking)
 
 
 def _far_too_long(model: Model, messages: Sequence[Message]) -> tuple[int, ...]:
@@ -225,9 +239,14 @@ def count_tokens(model: Model | None, text: str) -> int:
 
 
 def end_tokens(sandbox: TemplateSandbox, tokenizer: TokenizerInfo) -> frozenset[int]:
-    """Those that a model's configs may have forgotten."""
-    closing = closing_token(sandbox, tokenizer)
-    return _known(tokenizer, _ENDS_OF_TURN) | (set() if closing is None else {closing})
+    """Those that a model's configs may have forgotten. Free text needs no template that works."""
+    with suppress(TemplateError):
+        return _ends(learn(Template(sandbox, tokenizer)))
+    return _known(tokenizer, _ENDS_OF_TURN)
+
+
+def _ends(chat: ChatFormat, *, with_calls: bool = False) -> frozenset[int]:
+    return _known(chat.template.tokenizer, [*_ENDS_OF_TURN, *chat.ends(with_calls=with_calls)])
 
 
 def _known(tokenizer: TokenizerInfo, spellings: Sequence[str]) -> frozenset[int]:

@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from loadstone.engine.constraint import checked_gbnf, checked_grammar, json_rule
 from loadstone.engine.runtime import FloatArray
 from loadstone.engine.sampling import Sampling
 from loadstone.errors import LoadstoneError
-from loadstone.generation.tools import GENERIC, CallFormat, Toolbox
+from loadstone.generation.dialects.switches import check_effort
+from loadstone.generation.tools import Toolbox
 from loadstone.message import Message
 from loadstone.softprompts.mixing import Mix
 
@@ -33,6 +33,8 @@ class GenerationRequest:
     schema: dict[str, Any] | None = None  # of the answer
     gbnf: str | None = None  # a grammar for it, in the place of a schema
     thinking: bool | None = None
+    reasoning_effort: str | None = None
+    thinking_budget: int | None = None  # the most tokens of reasoning
     beginning: str = ""  # the model carries on from this, as if it had written it
 
     # A prompt that is too long is refused, unless it may be fitted to the context.
@@ -52,24 +54,10 @@ class GenerationRequest:
         return self.soft_prompt if isinstance(self.soft_prompt, tuple) else ()
 
     def check(self) -> None:
-        """Raises on whatever can be refused before a model is loaded for it."""
+        """Raises on values that no model could take."""
         Sampling.of({name: value for name, value in self.sampling.items() if value is not None})
         if self.gbnf and (self.tools or self.schema is not None):
             raise LoadstoneError("A `grammar` cannot be combined with tools or a JSON schema. Give one of them.")
-        self.grammar(GENERIC)
-
-    def grammar(self, form: CallFormat) -> str:
-        """llguidance's, for a model that writes its calls in this form. Empty if the model is left to itself."""
-        if self.gbnf:
-            return checked_gbnf(self.gbnf)
-        tools = self.tools or Toolbox(())
-        rules = {} if self.schema is None or tools.forced else {"answer": json_rule(self.schema)}
-        choices = [*rules]
-        if rules or tools.forced or any(function.is_strict for function in tools.functions):
-            for at, function in enumerate(tools.callable):
-                choices.append(f'{form.call_head(function.name)} arguments{at} "}}"')
-                rules[f"arguments{at}"] = json_rule(function.closed_schema)
-        if not choices:
-            return ""
-        start = f"/[ \\n]{{0,2}}/ ({' | '.join(choices)})"  # SentencePiece models begin with a space
-        return checked_grammar("\n".join(f"{name}: {rule}" for name, rule in {"start": start, **rules}.items()))
+        check_effort(self.reasoning_effort)
+        if self.thinking_budget is not None and self.thinking_budget < 0:
+            raise LoadstoneError("The thinking budget must be 0 or more. Leave it out for no limit.")

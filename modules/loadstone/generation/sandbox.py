@@ -4,6 +4,7 @@ The sandbox stops a template from reaching Python. Only a process can stop it fr
 """
 
 import json
+import re
 import threading
 from collections.abc import Callable, Mapping
 from datetime import datetime
@@ -13,13 +14,16 @@ from typing import Any, NoReturn
 import jinja2
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import SandboxedEnvironment
 
+from loadstone.engine.tokenizers.base import LITERAL_MARK
 from loadstone.errors import LoadstoneError, WorkerError
 from loadstone.process.child import Parent, limit_memory
 from loadstone.process.parent import Child
 from loadstone.settings import Limits, limit_hint
 from loadstone.units import MIB, format_bytes
+
+_NOT_ASCII = re.compile(f"[^\0-\x7e{LITERAL_MARK}]+")
 
 
 class TemplateError(LoadstoneError):
@@ -117,13 +121,13 @@ def _refuse(message: str) -> NoReturn:
 
 def _to_json(value: object, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
     # Jinja's own filter escapes HTML, which the models were not trained on.
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
+    text = json.dumps(value, ensure_ascii=False, indent=indent, default=list, **options)  # `map` gives a generator
+    return _NOT_ASCII.sub(lambda letters: json.dumps(letters[0])[1:-1], text) if ensure_ascii else text
 
 
 def _environment() -> jinja2.Environment:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
-    )
+    # Some templates append to lists of their own. All that they can change is a copy, made for one rendering.
+    environment = SandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
     environment.filters["tojson"] = _to_json
     environment.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
     return environment

@@ -15,7 +15,7 @@ from loadstone.runtimes.configs import TorchConfig
 from loadstone.runtimes.placement import MemoryPlan, Placement
 from loadstone.tasks import Task
 
-_LENT = ("base_model", "tokenizer", "groupsize")
+_LENT = ("base_model", "tokenizer", "chat_template", "groupsize")
 
 
 def context_for(

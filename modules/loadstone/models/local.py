@@ -70,7 +70,11 @@ class LocalModel(Model):
             cause = self._cause or error
             self._clear_up()
             raise (LoadError(str(cause)) if isinstance(cause, WorkerError) else cause) from None
-        self.pid, self.runtime, self.tokenizer = ready.pid, ready.runtime, ready.tokenizer
+        self.pid, self.runtime, self.tokenizer = (
+            ready.pid,
+            ready.runtime,
+            ready.tokenizer.with_template(load_plan.chat_template),
+        )
         self._child.route_to(self._deliver)
 
     @property
@@ -148,7 +152,8 @@ class LocalModel(Model):
         self.check(request)
         # Control tokens leave no text, so a stop string that spells one has to match the token itself.
         spelled = {self.tokenizer.control_tokens[s] for s in request.stop if s in self.tokenizer.control_tokens}
-        ends = request.end_tokens | self.load_plan.end_tokens | self.tokenizer.end_tokens | spelled
+        ends = request.end_tokens | self.load_plan.end_tokens | self.tokenizer.end_tokens
+        ends |= spelled - request.shown_tokens
         number = self._ask(replace(request, end_tokens=ends, owner=acting().name), listener)
         return partial(self._child.send, (number, None))
 

@@ -61,6 +61,7 @@ class LoadPlan:
     conversions: tuple[Conversion, ...] = ()
     # The last step of preparing it, for what cannot be planned: asking a server, or gathering ranks.
     finish: Callable[["LoadPlan"], "LoadPlan"] | None = None
+    chat_template: str | None = None  # in the place of the model's own
     is_variant: bool = False  # on another loader than the one in force, for a comparison. It answers nobody else
 
     @property

@@ -22,6 +22,7 @@ from loadstone.models.loaders.adapters import prepare_adapter
 from loadstone.models.loaders.auto import AUTO
 from loadstone.models.loaders.base import LoadContext, Loader, UnsuitableError
 from loadstone.models.loaders.borrowed import borrowed_folder
+from loadstone.models.loaders.chat_template import chosen_template
 from loadstone.models.loaders.llama_cpp import reaches_a_gpu
 from loadstone.models.loaders.options import resolve_options
 from loadstone.models.loaders.registry import LOADERS, find_loader, why_not
@@ -120,11 +121,13 @@ class Planner:
             ggml_reaches_gpu=bool(asks_ggml) and self._ggml_reaches_gpu(task or Task("Planning")),
             cluster=self._cluster,
             draft=self._draft_context(str(options["draft_model"]), task) if "draft_model" in options else None,
+            chat_template=self._chat_template(entry, options),
         )
 
     def plan(self, context: LoadContext) -> LoadPlan:
         """It only reads, so the memory bar in the UI and the load itself come from the same code."""
-        return replace(plan_tuned(self.loader_of(context), context), fingerprint=fingerprint_of(context.entry))
+        plan = plan_tuned(self.loader_of(context), context)
+        return replace(plan, fingerprint=fingerprint_of(context.entry), chat_template=context.chat_template)
 
     def prepare(self, context: LoadContext) -> LoadPlan:
         """A plan that is ready to start, with its files converted."""
@@ -199,10 +202,18 @@ class Planner:
             raise LoadError(f"{entry.name} needs {_PILE_FILE} beside it, which could not be fetched. {error}") from None
         return tokenizer_files(folder, self._settings, task)
 
+    def _chat_template(self, entry: ModelEntry, options: Options) -> str | None:
+        if not (name := str(options.get("chat_template", ""))):
+            return None
+        folders = [entry.path if entry.path.is_dir() else entry.path.parent, *self._catalog.roots]
+        return chosen_template(name, folders, trusted=self._is_trusted(entry, "chat_template", name))
+
     def _folder(self, entry: ModelEntry, option: str, name: str, task: Task | None) -> Path:
-        # A path is honoured only if it came from the command line, in this run or an earlier one.
-        trusted = name in (getattr(self._settings, option), self._remembered.choice(entry.name)[1].get(option))
-        return borrowed_folder(name, trusted, self._catalog, self._settings, task)
+        return borrowed_folder(name, self._is_trusted(entry, option, name), self._catalog, self._settings, task)
+
+    def _is_trusted(self, entry: ModelEntry, option: str, name: str) -> bool:
+        """A path is honoured only if it came from the command line, in this run or an earlier one."""
+        return name in (getattr(self._settings, option), self._remembered.choice(entry.name)[1].get(option))
 
 
 def unavailable_backends(installer: Installer) -> dict[str, str]:

@@ -39,6 +39,7 @@ class TokenizerSource:
 
     files: TokenizerFiles | None
     gguf: Path | None
+    chat_template: str | None = None  # in the place of its own
 
 
 @dataclass(frozen=True)

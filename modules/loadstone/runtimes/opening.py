@@ -27,11 +27,15 @@ def open_runtime(config: RuntimeConfig, report: Report) -> tuple[Runtime, Tokeni
 
 
 def open_tokenizer(source: TokenizerSource) -> Tokenizer:
+    tokenizer: Tokenizer
     if source.gguf is None:
-        return HuggingFaceTokenizer(source.files) if source.files else WorldTokenizer()
-    from loadstone.runtimes.llama_cpp.tokenizer import read_tokenizer
+        tokenizer = HuggingFaceTokenizer(source.files) if source.files else WorldTokenizer()
+    else:
+        from loadstone.runtimes.llama_cpp.tokenizer import read_tokenizer
 
-    return read_tokenizer(source.gguf)
+        tokenizer = read_tokenizer(source.gguf)
+    tokenizer.facts = tokenizer.facts.with_template(source.chat_template)
+    return tokenizer
 
 
 def start_ranks(configs: Sequence[TorchConfig], environment: Mapping[str, str], on_failure: OnFailure) -> LocalRanks:

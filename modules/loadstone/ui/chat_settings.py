@@ -11,12 +11,12 @@ import gradio as gr
 from loadstone.chat.store.records import ChatSettings
 from loadstone.engine.request import Request
 from loadstone.errors import LoadstoneError
-from loadstone.generation.templates import thinking_switch
 from loadstone.shared import SharedState
-from loadstone.ui.controls import name_list, on_commit, or_none
+from loadstone.ui.controls import digits, name_list, on_commit, or_none, whole_number
 from loadstone.ui.fragments import fragment
 from loadstone.ui.mix_controls import MixControls
 from loadstone.ui.sampling_controls import SamplingControls
+from loadstone.ui.thinking_controls import ThinkingControls
 from loadstone.ui.transfers import Uploads
 from loadstone.ui.unsaved import UnsavedEdits
 from loadstone.ui.wiring import Updates, panel, signal
@@ -34,9 +34,7 @@ class SettingsPanel:
             label="System prompt", lines=4, max_lines=12, placeholder="How the model should behave",
             elem_id="system-prompt",
         )  # fmt: skip
-        self._thinking = gr.Checkbox(
-            True, label="Think before answering", visible="hidden", elem_id="thinking", elem_classes="field"
-        )
+        self._thinking = ThinkingControls(shared)
         self.character = name_list("Character", "chat-character", value="")
         self._mix = MixControls(shared)
         with gr.Accordion("Parameters", open=False, elem_id="parameters"):
@@ -56,7 +54,7 @@ class SettingsPanel:
         self._chat = signal("settings-chat")
         # That chat's id, and the settings that this tab last knew to be in force. Only what differs is saved.
         self._accepted = signal("settings-accepted")
-        self._own = [self._system_prompt, self._thinking, self._max_tokens, self._seed, self._stop, self._start]
+        self._own = [self._system_prompt, self._max_tokens, self._seed, self._stop, self._start, *self._thinking.inputs]
         self.inputs = {*self._own, self.character, self._chat, self._accepted}
         self.inputs |= self._mix.inputs | self._sampling.inputs
         self.outputs = self.inputs | self._mix.outputs | self._sampling.outputs | {self._notice, self._unsaved.signal}
@@ -109,10 +107,9 @@ class SettingsPanel:
     def show(self, chat_id: str, settings: ChatSettings) -> Updates:
         updates = self._sampling.show(settings.sampling) | self._mix.show(settings) | self._texts(settings)
         updates |= self._accept(chat_id, settings) | self._unsaved.shown(chat_id, self._texts(settings))
-        return updates | self._show_character(settings.character) | {
-            self._thinking: settings.thinking,
-            self._max_tokens: _digits(settings.max_tokens),
-            self._seed: _digits(settings.seed),
+        return updates | self._thinking.show(settings) | self._show_character(settings.character) | {
+            self._max_tokens: digits(settings.max_tokens),
+            self._seed: digits(settings.seed),
             self._chat: chat_id,
             self._notice: "",
         }  # fmt: skip
@@ -124,10 +121,8 @@ class SettingsPanel:
 
     def refresh(self, values: Updates, stored: ChatSettings) -> Updates:
         """For when the model, or what is on the disk, has changed."""
-        model = self._shared.selection.current
-        updates = self._mix.refresh(values) | self._sampling.choices()
+        updates = self._mix.refresh(values) | self._sampling.choices() | self._thinking.refresh()
         updates[self.character] = self._characters(stored.character)
-        updates[self._thinking] = gr.update(visible=bool(model and thinking_switch(model.tokenizer)) or "hidden")
         # `values` may have been sent before the chat that is being opened was shown.
         uses_defaults = values[self._sampling.defaults] and not stored.sampling
         return updates | (self._sampling.show_defaults(values) if uses_defaults else {})
@@ -175,7 +170,6 @@ class SettingsPanel:
         plain = {
             "system_prompt": values[self._system_prompt] or "",
             "reply_start": values[self._start] or "",
-            "thinking": bool(values[self._thinking]),
         }
         return [
             (lambda: plain, dict),
@@ -185,13 +179,14 @@ class SettingsPanel:
                 lambda: self._show_character(before.character),
             ),
             (
-                lambda: {"max_tokens": _whole_number(values[self._max_tokens], "The longest reply", 1)},
-                lambda: {self._max_tokens: _digits(before.max_tokens)},
+                lambda: {"max_tokens": whole_number(values[self._max_tokens], "The longest reply", 1)},
+                lambda: {self._max_tokens: digits(before.max_tokens)},
             ),
             (
-                lambda: {"seed": _whole_number(values[self._seed], "The seed", 0)},
-                lambda: {self._seed: _digits(before.seed)},
+                lambda: {"seed": whole_number(values[self._seed], "The seed", 0)},
+                lambda: {self._seed: digits(before.seed)},
             ),
+            (lambda: self._thinking.read(values), lambda: self._thinking.show(before)),
             (lambda: {"sampling": self._sampling.read(values)}, lambda: self._sampling.show(before.sampling)),
             (lambda: self._mix.read(values), lambda: self._mix.show(before)),
         ]
@@ -210,18 +205,3 @@ def _stop_strings(text: str | None) -> list[str]:
     stop = [line.replace("\\n", "\n") for line in (text or "").splitlines() if line]
     Request((), stop=tuple(stop))  # raises on too many
     return stop
-
-
-def _digits(number: int | None) -> str:
-    return "" if number is None else str(number)
-
-
-def _whole_number(text: str | None, label: str, lowest: int) -> int | None:
-    digits = (text or "").strip().replace(",", "")
-    if not digits:
-        return None
-    if not (digits.isdecimal() and len(digits) <= 15 and int(digits) >= lowest):  # what JavaScript holds exactly
-        raise LoadstoneError(
-            f"{label} must be a whole number from {lowest} up, of at most 15 digits, or empty. '{text}' is not."
-        )
-    return int(digits)

@@ -7,6 +7,7 @@ from typing import Any
 import gradio as gr
 from gradio.component_meta import ComponentMeta
 
+from loadstone.errors import LoadstoneError
 from loadstone.options import Option
 from loadstone.ui.wiring import IN_ORDER, signal
 
@@ -54,6 +55,21 @@ def name_list(label: str, element_id: str, **more: Any) -> gr.Dropdown:
 
 def or_none(names: list[str]) -> list[tuple[str, str]]:
     return [("None", ""), *((name, name) for name in names)]
+
+
+def digits(number: int | None) -> str:
+    return "" if number is None else str(number)
+
+
+def whole_number(text: str | None, label: str, lowest: int) -> int | None:
+    typed = (text or "").strip().replace(",", "")
+    if not typed:
+        return None
+    if not (typed.isdecimal() and len(typed) <= 15 and int(typed) >= lowest):  # what JavaScript holds exactly
+        raise LoadstoneError(
+            f"{label} must be a whole number from {lowest} up, of at most 15 digits, or empty. '{text}' is not."
+        )
+    return int(typed)
 
 
 def option_control(option: Option, prefix: str, *, named: bool = False) -> Any:

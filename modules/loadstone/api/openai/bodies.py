@@ -4,16 +4,18 @@ import json
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AliasChoices, BaseModel, Field, StrictInt
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, StrictInt
 
-from loadstone.api.bodies import GenerationBody, text_of
+from loadstone.api.bodies import GenerationBody, text_of, thinking_fields
 from loadstone.api.sampling import OpenAISampling
 from loadstone.engine.sampling import PARAMETERS
 from loadstone.errors import LoadstoneError
 from loadstone.generation.request import GenerationRequest
 from loadstone.generation.tools import Function, Toolbox
-from loadstone.message import Message, ToolCall, ToolResult
+from loadstone.message import Message, Reasoning, ToolCall, ToolResult
 
+# As llama.cpp, vLLM and Qwen's service name it.
+_BUDGET_NAMES = ("thinking_budget_tokens", "reasoning_budget_tokens", "thinking_token_budget", "thinking_budget")
 _MOST_PROMPTS = 65536  # far past any limit on replies, and still quick to refuse
 
 
@@ -141,6 +143,9 @@ class CallBody(BaseModel):
 class ChatMessage(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[dict[str, Any]] | None = None
+    reasoning: Annotated[
+        str | None, Field(validation_alias=AliasChoices("reasoning_content", "reasoning", "thinking"))
+    ] = None
     tool_calls: list[CallBody] | None = None
     tool_call_id: Annotated[str | None, Field(validation_alias=AliasChoices("tool_call_id", "tool_name", "name"))] = (
         None
@@ -154,9 +159,25 @@ class ChatMessage(BaseModel):
             return Message("user", parts=[ToolResult(self.tool_call_id or "", text)])
         if self.tool_calls and self.role != "assistant":
             raise LoadstoneError(f"A {self.role} message cannot have `tool_calls`.")
-        if self.tool_calls:
-            return Message("assistant", text, [one.call() for one in self.tool_calls])
+        if self.role == "assistant":
+            reasoning = [Reasoning(self.reasoning)] if self.reasoning else []
+            return Message("assistant", text, [*reasoning, *(one.call() for one in self.tool_calls or ())])
         return Message("system" if self.role == "developer" else self.role, text)
+
+
+class ReasoningBody(BaseModel):
+    """OpenRouter's."""
+
+    enabled: bool | None = None
+    effort: str | None = None
+    max_tokens: int | None = None
+
+
+class TemplateBody(BaseModel):
+    model_config = ConfigDict(extra="allow")
+    enable_thinking: Annotated[bool | None, Field(validation_alias=AliasChoices("enable_thinking", "thinking"))] = None
+    reasoning_effort: str | None = None
+    thinking_budget: int | None = None
 
 
 class ChatBody(SampledBody):
@@ -169,17 +190,21 @@ class ChatBody(SampledBody):
     tool_choice: Literal["none", "auto", "required"] | ToolBody | AllowedChoice | None = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: str | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
+    reasoning: ReasoningBody | None = None
+    thinking_budget_tokens: Annotated[int | None, Field(validation_alias=AliasChoices(*_BUDGET_NAMES))] = None
+    chat_template_kwargs: TemplateBody | None = None
 
-    def thinking(self) -> bool | None:
-        given = self.chat_template_kwargs or {}
-        switch = given.get("enable_thinking", given.get("thinking"))
-        if switch is None and self.reasoning_effort:
-            return self.reasoning_effort != "none"
-        return None if switch is None else bool(switch)
+    def thinking(self) -> dict[str, Any]:
+        template, routed = self.chat_template_kwargs or TemplateBody(), self.reasoning or ReasoningBody()
+        budgets = (self.thinking_budget_tokens, routed.max_tokens, template.thinking_budget)
+        return thinking_fields(
+            routed.enabled if template.enable_thinking is None else template.enable_thinking,
+            self.reasoning_effort or routed.effort or template.reasoning_effort,
+            next((budget for budget in budgets if budget is not None), None),
+        )
 
     def unknown_fields(self) -> list[str]:
-        others = (self.chat_template_kwargs or {}).keys() - {"enable_thinking", "thinking"}
+        others = ((self.chat_template_kwargs and self.chat_template_kwargs.model_extra) or {}).keys() - {"thinking"}
         return [*super().unknown_fields(), *(f"chat_template_kwargs.{name}" for name in sorted(others))]
 
     def _toolbox(self) -> Toolbox | None:
@@ -206,5 +231,5 @@ class ChatBody(SampledBody):
             max_tokens=self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens,
             logprobs=(self.top_logprobs or 0) if self.logprobs else None,
             tools=self._toolbox(),
-            thinking=self.thinking(),
+            **self.thinking(),
         )

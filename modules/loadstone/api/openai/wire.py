@@ -4,15 +4,16 @@ import json
 import time
 import uuid
 from abc import abstractmethod
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import ClassVar
 
 from loadstone.api.errors import openai_error
 from loadstone.api.openai.bodies import SampledBody, StreamOptions
-from loadstone.api.wire import Choice, Json, Wire, count_scores, to_json
+from loadstone.api.wire import Choice, Json, Wire, count_scores, joined_pieces, to_json
 from loadstone.engine.events import End, TokenScore, Waiting
 from loadstone.errors import LoadstoneError
-from loadstone.generation.parser import ParsedDelta
+from loadstone.generation.parser import CallPiece, ParsedDelta
 
 _DONE = "data: [DONE]\n\n"
 
@@ -103,15 +104,25 @@ class CompletionWire(_OpenAiWire):
 class ChatWire(_OpenAiWire):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
+    def __init__(self, body: SampledBody, with_logprobs: bool) -> None:
+        super().__init__(body, with_logprobs)
+        self._begun = defaultdict[int, list[str]](list)  # the ids of each choice's calls
+
     def _whole(self, found: ParsedDelta) -> Json:
-        return {"message": {"role": "assistant", "content": None if found.calls else ""} | _message(found)}
+        calls = [_call(CallPiece.whole(call)) for call in found.calls]
+        return {"message": {"role": "assistant", "content": None if calls else ""} | _message(found, calls)}
 
     def _delta(self, index: int, found: ParsedDelta) -> Json:
-        delta: Json = ({} if index in self._started else {"role": "assistant", "content": ""}) | _message(found)
-        first = len(self.choices[index].found.calls) - len(found.calls)
-        for number, call in enumerate(delta.get("tool_calls", ()), first):
-            call["index"] = number
-        return {"delta": delta}
+        begun, calls = self._begun[index], []
+        for piece in joined_pieces(found.pieces):
+            is_new = piece.id not in begun[-1:]
+            begun += [piece.id] if is_new else []
+            calls.append(
+                {"index": len(begun) - 1} | (_call(piece) if is_new else {"function": {"arguments": piece.arguments}})
+            )
+        return {
+            "delta": ({} if index in self._started else {"role": "assistant", "content": ""}) | _message(found, calls)
+        }
 
     def _logprobs(self, scores: Sequence[TokenScore]) -> Json:
         def entry(piece: bytes, logprob: float | None) -> Json:
@@ -125,12 +136,11 @@ class ChatWire(_OpenAiWire):
         }
 
 
-def _message(found: ParsedDelta) -> Json:
-    calls = [
-        {"id": call.id, "type": "function"}
-        | {"function": {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}}
-        for call in found.calls
-    ]
+def _call(piece: CallPiece) -> Json:
+    return {"id": piece.id, "type": "function", "function": {"name": piece.name, "arguments": piece.arguments}}
+
+
+def _message(found: ParsedDelta, calls: list[Json]) -> Json:
     parts = {"content": found.answer, "reasoning_content": found.reasoning, "tool_calls": calls}
     return {name: part for name, part in parts.items() if part}
 

@@ -31,6 +31,8 @@ class ChatSettings:
     character: str = ""  # its id
     reply_start: str = ""
     thinking: bool = True  # where the template has a switch for it
+    reasoning_effort: str = ""  # where the template takes one. Empty: its own default
+    thinking_budget: int | None = None
 
     @property
     def mix(self) -> Mix:
@@ -90,14 +92,14 @@ class StoredMessage:
         if self.role == "user":
             yield from [Message("user", text)] if (text := self.for_model) else ()
             return
-        start = 0
+        start, thought = 0, ""  # only the first part of its reasoning is in its text
         for number, use in enumerate(self.details.get("tool_calls", ())):
             if call := _call_of(use, f"call_{self.id}_{number}"):
                 end = max(start, use.get("at", 0))  # with no place, the call came before all of the text
-                yield _reply(self.own_words[start:end], call)
+                yield _reply(self.own_words[start:end], thought, call)
                 yield Message("user", parts=[ToolResult(call.id, use["result"])])
-                start = end
-        if (rest := _reply(self.own_words[start:].lstrip() if start else self.own_words)).content:
+                start, thought = end, use.get("reasoning", "")
+        if (rest := _reply(self.own_words[start:].lstrip() if start else self.own_words, thought)).content:
             yield rest
 
 
@@ -110,9 +112,9 @@ def _call_of(use: dict[str, Any], call_id: str) -> ToolCall | None:
     return None
 
 
-def _reply(text: str, *calls: ToolCall) -> Message:
+def _reply(text: str, thought: str, *calls: ToolCall) -> Message:
     parts = split_reasoning(text)
-    reasoning = [Reasoning(parts.reasoning)] if parts.reasoning else []
+    reasoning = [Reasoning(thought)] if (thought := parts.reasoning or thought) else []
     return Message("assistant", parts=[*reasoning, Text(parts.answer), *calls])
 
 

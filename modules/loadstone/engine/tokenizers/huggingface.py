@@ -45,13 +45,16 @@ class HuggingFaceTokenizer(Tokenizer):
 
         wrapped = self._tokenizer.encode("a")
         eos = self._tokenizer.token_to_id(named.get("eos_token", ""))
+        templates = _chat_templates(files.folder, config)
         self.facts = TokenizerInfo(
             control_tokens={token.content: number for number, token in self._added.items() if token.special},
             named_tokens=named,
             end_tokens=frozenset() if eos is None else frozenset({eos}),
             automatic_bos=wrapped.ids[0] if wrapped.special_tokens_mask[:1] == [1] else None,
             adds_first_space=b"".join(map(self.piece, self._anchor)) == b" a",
-            chat_template=_chat_template(files.folder, config),
+            chat_template=templates.get("default", next(iter(templates.values()), None)),
+            added_tokens=frozenset(token.content for token in self._added.values() if not token.special),
+            tool_template=templates.get("tool_use"),
         )
 
     def definition(self) -> dict[str, Any]:
@@ -103,14 +106,16 @@ def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
     return {key: value for key, value in values.items() if isinstance(value, str)}
 
 
-def _chat_template(folder: Path, config: dict[str, Any]) -> str | None:
-    if (folder / "chat_template.jinja").is_file():
-        return read_text(folder / "chat_template.jinja")
+def _chat_templates(folder: Path, config: dict[str, Any]) -> dict[str, str]:
+    """By name."""
+    files = {"default": folder / "chat_template.jinja", "tool_use": folder / "additional_chat_templates/tool_use.jinja"}
+    if files["default"].is_file():
+        return {name: read_text(path) for name, path in files.items() if path.is_file()}
     template = (read_object(folder / "chat_template.json", optional=True) | config).get("chat_template")
-    if isinstance(template, list):
-        named = {item["name"]: item["template"] for item in template}
-        template = named.get("default", next(iter(named.values()), None))
-    return template if isinstance(template, str) else None
+    named = (
+        {item["name"]: item["template"] for item in template} if isinstance(template, list) else {"default": template}
+    )
+    return {name: text for name, text in named.items() if isinstance(text, str)}
 
 
 def _byte_level_alphabet() -> dict[str, int]:

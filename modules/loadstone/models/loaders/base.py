@@ -40,6 +40,7 @@ class LoadContext:
     ggml_reaches_gpu: bool = False
     cluster: Cluster | None = None  # the ranks that a launcher has started
     draft: "LoadContext | None" = None  # of the draft model
+    chat_template: str | None = None  # the text of one that takes the place of the model's own
     strict: bool = False  # a plan that is short of room is refused, not run with a warning
     tighter: Mapping[Place, int] = field(default_factory=dict)  # caps for a second try, after memory ran out
 

@@ -49,7 +49,7 @@ def tokenizer_source(context: LoadContext) -> TokenizerSource:
     inside_gguf = context.tokenizer is None and context.entry.kind == "gguf"
     if inside_gguf:
         context.require("ggml")
-    return TokenizerSource(context.tokenizer, prepare_gguf(context) if inside_gguf else None)
+    return TokenizerSource(context.tokenizer, prepare_gguf(context) if inside_gguf else None, context.chat_template)
 
 
 def _repacked(context: LoadContext, bits: int) -> GgufSource:

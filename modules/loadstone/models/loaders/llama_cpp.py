@@ -174,7 +174,9 @@ LLAMA_CPP = Loader(
     "llama.cpp",
     "GGUF files, and float, GPTQ or AWQ folders after a repack. The fastest on a CPU.",
     (
-        *loader_options("context_length", "threads", "device", "tokenizer", "base_model", "lora", "lora_scale"),
+        *loader_options(
+            "context_length", "threads", "device", "tokenizer", "chat_template", "base_model", "lora", "lora_scale"
+        ),
         *loader_options("embeddings", "precision"),
         *PLACEMENT,
         *EXPERTS,

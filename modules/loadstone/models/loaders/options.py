@@ -50,6 +50,7 @@ class LoaderOptions:
     rwkv_strategy: str = option("", "RWKV strategy", "Such as cpu fp32, or cuda fp16i8.")
     base_model: str = option("", "Base model", "A folder or repository with the config.")
     tokenizer: str = option("", "Tokenizer", "A folder or repository to take it from.")
+    chat_template: str = option("", "Chat template", "A .jinja file beside the model, or in the models folder.")
     lora: str = option("", "LoRA", "An adapter in the LoRA folder.")
     lora_scale: float = option(1.0, "LoRA scale", "Default: 1. It changes with no reload.", (-100, 100))
     speculation: Switch = option("on", "Speculation", "Checks several likely tokens in a step.")

@@ -23,10 +23,11 @@ from loadstone.runtimes.placement import MemoryPlan, Placement
 
 TORCH_OPTIONS = (
     *loader_options("context_length", "threads", "device", "tokenizer", "base_model", "lora", "lora_scale"),
-    *loader_options("speculation"),
+    *loader_options("chat_template", "speculation"),
     *ROPE,
 )
-CUSTOM_OPTIONS = loader_options("context_length", "threads", "device", "tokenizer")  # of an extension's loader
+# Those of an extension's loader.
+CUSTOM_OPTIONS = loader_options("context_length", "threads", "device", "tokenizer", "chat_template")
 PLACED_OPTIONS = (*TORCH_OPTIONS, *PLACEMENT, *loader_options("draft_model", "cache_8bit"))
 
 

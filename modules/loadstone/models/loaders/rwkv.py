@@ -93,7 +93,7 @@ def _memory(context: LoadContext, budget: Budget, strategy: str, length: int) ->
 RWKV = Loader(
     "rwkv",
     "RWKV's own .pth files, of versions 4 to 7.",
-    loader_options("context_length", "threads", "device", "tokenizer", "rwkv_strategy"),
+    loader_options("context_length", "threads", "device", "tokenizer", "chat_template", "rwkv_strategy"),
     plan_rwkv,
     opening("rwkv"),
     ("torch", "rwkv"),

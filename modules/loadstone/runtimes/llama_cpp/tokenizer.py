@@ -18,23 +18,30 @@ def read_tokenizer(path: Path) -> Tokenizer:
     return GgufTokenizer(model)
 
 
+def _template(model: llama.llama_model_p, name: bytes | None) -> str | None:
+    template = llama.llama_model_chat_template(model, name)
+    # RWKV's files hold the name of a format there, not Jinja.
+    return template.decode(errors="replace") if template and b"{" in template else None
+
+
 class GgufTokenizer(Tokenizer):
     def __init__(self, model: llama.llama_model_p) -> None:
         self._vocabulary = vocabulary = llama.llama_model_get_vocab(model)
         tokens = range(llama.llama_vocab_n_tokens(vocabulary))
         bos = llama.llama_vocab_bos(vocabulary)
         named = {"bos_token": bos, "eos_token": llama.llama_vocab_eos(vocabulary)}
-        template = llama.llama_model_chat_template(model, None)
+        kinds = [llama.llama_vocab_get_attr(vocabulary, token) for token in tokens]
         is_world = llama.llama_vocab_type(vocabulary) == llama.LLAMA_VOCAB_TYPE_RWKV
         self.facts = TokenizerInfo(
-            control_tokens={self._spelling(t): t for t in tokens if llama.llama_vocab_is_control(vocabulary, t)},
+            control_tokens={self._spelling(t): t for t in tokens if kinds[t] & llama.LLAMA_TOKEN_ATTR_CONTROL},
             named_tokens={name: self._spelling(token) for name, token in named.items() if token in tokens},
             end_tokens=frozenset(token for token in tokens if llama.llama_vocab_is_eog(vocabulary, token)),
             automatic_bos=bos if llama.llama_vocab_get_add_bos(vocabulary) and bos in tokens else None,
             adds_first_space=b"".join(map(self.piece, self.split("a"))) == b" a",
-            # RWKV's files hold the name of a format there, not Jinja.
-            chat_template=template.decode(errors="replace") if template and b"{" in template else None,
+            chat_template=_template(model, None),
             turn_gap="\n\n" if is_world else "\n",
+            added_tokens=frozenset(self._spelling(t) for t in tokens if kinds[t] & llama.LLAMA_TOKEN_ATTR_USER_DEFINED),
+            tool_template=_template(model, b"tool_use"),
         )
 
     def split(self, text: str) -> list[int]:

@@ -1,0 +1,1 @@
+"""How each model writes its reasoning and its tool calls, and the readers of those."""
