@@ -1,5 +1,6 @@
 """Each layer's cache in a plan, beside what llama.cpp and transformers really keep."""
 
+import copy
 import json
 import re
 import shutil
@@ -133,6 +134,31 @@ def test_a_folders_layers_keep_what_transformers_keeps(shared, folder, name):
         states = [*getattr(layer, "recurrent_states", {}).values()]
         states += [state[..., 1:] for state in getattr(layer, "conv_states", {}).values()]  # its oldest is not needed
         assert sum(state.numel() for state in states if state is not None) == planned.state
+
+
+@pytest.mark.parametrize(
+    ("kind", "published"),
+    [
+        ("gemma4_text", {"layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 16,
+                         "head_dim": 32, "global_head_dim": 128, "attention_k_eq_v": True,
+                         "num_global_key_value_heads": 1}),
+        ("lfm2", {"full_attn_idxs": [2], "conv_L_cache": 3}),
+        ("falcon", {"multi_query": True, "num_key_value_heads": ...}),
+        ("nemotron_h", {"hybrid_override_pattern": "M-*E", "head_dim": 32, "mamba_num_heads": 8, "mamba_head_dim": 32,
+                        "ssm_state_size": 16, "n_groups": 2, "conv_kernel": 4}),
+        ("kimi_linear", {"kv_lora_rank": 64, "qk_rope_head_dim": 32, "linear_attn_config": {"full_attn_layers": [3],
+                         "kda_layers": [1, 2, 4], "head_dim": 16, "num_heads": 2, "short_conv_kernel_size": 4}}),
+    ],
+)  # fmt: skip
+def test_a_published_config_means_what_transformers_makes_of_it(kind, published):
+    from transformers import AutoConfig
+
+    shape = {"hidden_size": 128, "num_hidden_layers": 4, "num_attention_heads": 4, "num_key_value_heads": 2}
+    stated = {key: value for key, value in (shape | published).items() if value is not ...}
+    rewritten = AutoConfig.for_model(kind, **copy.deepcopy(stated)).to_dict()
+    for key in ("global_head_dim", "full_attn_idxs", "multi_query", "hybrid_override_pattern", "linear_attn_config"):
+        rewritten.pop(key, None)
+    assert config_cache(stated | {"model_type": kind}) == config_cache(rewritten)
 
 
 @pytest.mark.parametrize("name", ["olmo3"])

@@ -1,27 +1,22 @@
 """Each layer's cache, from a transformers text config that has its defaults filled in."""
 
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
+from loadstone.models.catalog.config_spellings import Config, layer_configs
 from loadstone.models.catalog.entry import first_count
-from loadstone.models.catalog.layer_cache import MOST_LAYERS, LayerCache, kda_state, ssm_state
-
-Config = Mapping[str, Any]
+from loadstone.models.catalog.layer_cache import LayerCache, kda_state, ssm_state
 
 _RECURRENT = ("linear_attention", "mamba", "conv")
 _NO_CACHE = ("moe", "mlp")
-_TYPE_OF_EVERY_LAYER = {"mamba": "mamba", "mamba2": "mamba", "falcon_mamba": "mamba", "falcon_h1": "hybrid"}
 # These name layers with a window, which llama.cpp runs as if they had none.
 _WINDOWS_LOST_IN_LLAMA_CPP = ("qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "smollm3", "ministral", "dots1")
 
 
 def config_cache(config: Config) -> tuple[LayerCache, ...]:
     """As transformers keeps it."""
-    types = _layer_types(config)
-    own = len(types) - first_count(config, "num_kv_shared_layers")
-    layers = (_layer(_config_of_layer(config, number), kind) for number, kind in enumerate(types))
-    return tuple(layer if number < own else LayerCache() for number, layer in enumerate(layers))
+    layers = [_layer(own, kind) for kind, own in layer_configs(config)]
+    owners = len(layers) - first_count(config, "num_kv_shared_layers")
+    return tuple(layer if number < owners else LayerCache() for number, layer in enumerate(layers))
 
 
 def converted_cache(config: Config) -> tuple[LayerCache, ...]:
@@ -36,31 +31,6 @@ def converted_cache(config: Config) -> tuple[LayerCache, ...]:
     return layers
 
 
-def _layer_types(config: Config) -> list[str]:
-    listed = config.get("layer_types") or config.get("layers_block_type")
-    if isinstance(listed, list):
-        return [str(kind) for kind in listed[:MOST_LAYERS]]
-    numbers = range(min(first_count(config, "num_hidden_layers", "n_layer", "n_layers", "num_layers"), MOST_LAYERS))
-    if period := first_count(config, "attn_layer_period"):  # Jamba's
-        offset = first_count(config, "attn_layer_offset")
-        return ["full_attention" if number % period == offset else "mamba" for number in numbers]
-    if "attn_layer_indices" in config:  # Bamba's
-        attending = indices if isinstance(indices := config["attn_layer_indices"], list) else []
-        return ["full_attention" if number in attending else "mamba" for number in numbers]
-    windowed = first_count(config, "sliding_window") and config.get("use_sliding_window") is not False
-    usual = "sliding_attention" if windowed else "full_attention"
-    return [_TYPE_OF_EVERY_LAYER.get(str(config.get("model_type")), usual)] * len(numbers)
-
-
-def _config_of_layer(config: Config, number: int) -> Config:
-    """The keys of per_layer_config are numbers, which may be padded with zeros."""
-    overrides = config.get("per_layer_config")
-    for key, own in overrides.items() if isinstance(overrides, dict) else ():
-        if str(key).lstrip("0") == str(number).lstrip("0") and isinstance(own, dict):
-            return {**config, **own}
-    return config
-
-
 def _layer(config: Config, kind: str) -> LayerCache:
     if kind in _NO_CACHE:
         return LayerCache()
@@ -71,8 +41,7 @@ def _layer(config: Config, kind: str) -> LayerCache:
     else:
         heads, head_dim = first_count(config, "num_key_value_heads") or _heads(config), _head_dim(config)
         keys, values = heads * head_dim, heads * (first_count(config, "v_head_dim") or head_dim)
-    if kind == "indexed_attention":
-        keys += first_count(config, "index_head_dim")
+    keys += first_count(config, "index_head_dim")  # of sparse attention
     window = 0
     if "sliding" in kind or kind == "chunked_attention":
         window = first_count(config, "sliding_window" if "sliding" in kind else "attention_chunk_size")

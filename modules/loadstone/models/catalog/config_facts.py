@@ -3,9 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from loadstone.models.catalog.config_cache import Config, config_cache, converted_cache
+from loadstone.models.catalog.config_cache import config_cache, converted_cache
+from loadstone.models.catalog.config_spellings import Config
 from loadstone.models.catalog.entry import ModelEntry, Rope, first_count, share_used
 from loadstone.models.catalog.layer_cache import LayerCache
+
+_OWN_ROPE_FOR_WINDOWS = ("gemma3_text", "gemma3n_text", "olmo3")
 
 
 def with_planning_facts(entry: ModelEntry, config: Config) -> ModelEntry:
@@ -26,11 +29,15 @@ def _rope(config: Config, layers: Sequence[LayerCache]) -> Rope:
     if config.get("position_embedding_type") == "nope" or config.get("alibi"):
         return None
     parameters = config.get("rope_scaling") or config.get("rope_parameters")
+    kind = config.get("model_type")
     if not isinstance(parameters, dict):
-        return "plain" if "rope_theta" in config else None
-    own = parameters["full_attention"] if isinstance(parameters.get("full_attention"), dict) else parameters
-    if own.get("rope_type", own.get("type")) not in (None, "default", "mrope"):
+        if "rope_theta" not in config and kind not in ("llama", *_OWN_ROPE_FOR_WINDOWS):  # these may leave it out
+            return None
+        parameters = {}
+    if isinstance(parameters.get("full_attention"), dict):
+        parameters = parameters["full_attention"]
+    if parameters.get("rope_type", parameters.get("type")) not in (None, "default", "mrope"):
         return "scaled"
     # transformers and llama.cpp scale these differently.
-    differs = any(layer.is_latent or (layer.window and own is parameters) for layer in layers)
+    differs = any(layer.is_latent or (layer.window and kind not in _OWN_ROPE_FOR_WINDOWS) for layer in layers)
     return "unscalable" if differs else "plain"
