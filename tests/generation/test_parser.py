@@ -126,6 +126,15 @@ def test_arguments_come_while_they_are_written(name, start):
     )
 
 
+@pytest.mark.parametrize("name", [XML, GEMMA, HARMONY])
+def test_an_extensions_caller_is_told_of_a_wrong_name_and_a_clients_gets_text_with_no_control_marks(name):
+    chat = learnt(published(name))
+    text = chat.dialect.calls.spelt(ToolCall("", "rm", {"path": "a"}))
+    assert parse(chat, text, TOOLS, is_strict=False) == ("", "", [("rm", {"path": "a"})])
+    _, answer, calls = parse(chat, text, TOOLS)
+    assert ("rm" in answer, "<|" in answer, calls) == (True, False, [])
+
+
 def test_a_chat_stores_any_dialects_reasoning_between_common_tags():
     chat = learnt(published(HARMONY))
     text = "<|channel|>analysis<|message|>Why </think>?<|end|><|start|>assistant<|channel|>final<|message|>So."

@@ -18,6 +18,7 @@ from loadstone.message import Message, Reasoning, Text, ToolCall, ToolResult
 from loadstone.shared import SharedState
 from tests.support.chats import answer, prompt_of, with_template, write_extension
 from tests.support.data import TINY_LLAMA
+from tests.support.dialects import HARMONY_ANSWER, HARMONY_CALL, published, speaker
 
 EXTENSION = '''
     @extension.tool
@@ -82,6 +83,35 @@ def test_an_extensions_tool_works_beside_a_clients(caller):
     assert [call.name for delta in deltas for call in delta.calls] == ["weather"]
     assert ("".join(delta.answer for delta in deltas), [use.result for use in generation.tool_uses]) == ("", ["42"])
     assert generation.prompt.text.startswith("[weather][add]")
+
+
+def test_a_chat_with_gpt_oss_runs_tools_and_carries_on_and_branches_in_harmonys_marks(app_settings, tmp_path):
+    tool = '''
+        @extension.tool
+        def get_weather(city: str, days: int) -> str:
+            """Rain."""
+            return city * days
+    '''
+    write_extension(tmp_path, "weather", tool)
+    for name, script in (("caller", HARMONY_CALL), ("talker", HARMONY_ANSWER)):
+        speaker(tmp_path / "models" / name, published("openai-gpt-oss-120b"), script)
+    thought = "<|start|>assistant<|channel|>analysis<|message|>They ask about rain.<|end|><|start|>assistant"
+    with closing(SharedState(replace(app_settings, extensions=("weather",), spare_worker=False))) as shared:
+        shared.models.load("caller.gguf")
+        chat_id = shared.chats.send(None, "Rain?", {})
+        assert answer(shared, chat_id).details["tool_calls"][0]["result"] == "123412341234"
+        assert "<|" not in answer(shared, chat_id).content
+        assert prompt_of(shared, chat_id).count(f"{thought} to=functions.get_weather<|channel|>commentary") == 5
+
+        shared.models.load("talker.gguf")
+        chat_id = shared.chats.send(None, "Rain?", {})
+        reply = answer(shared, chat_id)
+        assert reply.content == "<think>They ask about rain.</think>It is dry."
+        trace = shared.chats.store.trace(reply.id)
+        for text in ("<think>They ask about rain.</think>It is", trace.up_to(HARMONY_ANSWER.index("It is"), 0)):
+            shared.chats.carry_on(chat_id, {}, text=text)
+            assert prompt_of(shared, chat_id).endswith(f"{thought}<|channel|>final<|message|>It is")
+            assert answer(shared, chat_id).content.startswith("<think>They ask about rain.</think>It is")
 
 
 @pytest.mark.parametrize(("place", "before", "after"), [({"at": 22}, "Wait.", "Done."), ({}, "", "Wait.\n\nDone.")])

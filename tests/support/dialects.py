@@ -11,7 +11,7 @@ from safetensors.numpy import load_file, save_file
 from loadstone.engine.tokenizers.base import TokenizerInfo
 from loadstone.engine.tokenizers.huggingface import _byte_level_alphabet
 from loadstone.generation import sandbox
-from loadstone.generation.learning import learn
+from loadstone.generation.learning.chat_format import learn
 from loadstone.generation.parser import ParsedDelta, ReplyParser
 from loadstone.generation.templates import Template
 from loadstone.install.llama_source import source_dir

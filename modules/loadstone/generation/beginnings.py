@@ -6,8 +6,9 @@ from typing import Literal
 
 from loadstone.engine.tokenizers.base import REASONING_BLOCKS
 from loadstone.generation.dialects.dialect import Dialect
-from loadstone.generation.learning import ChatFormat
-from loadstone.generation.parser import OPENING, ReplyParser, split_reasoning
+from loadstone.generation.dialects.reply_marks import OPENING
+from loadstone.generation.learning.chat_format import ChatFormat
+from loadstone.generation.parser import ReplyParser, split_reasoning
 from loadstone.message import Message, Reasoning
 
 # Where a prompt leaves the reply: before all of it, inside its reasoning, past its reasoning, or inside its answer.

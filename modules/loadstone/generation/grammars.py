@@ -37,6 +37,8 @@ _FORMATS = {
     "uri": r"[a-zA-Z][a-zA-Z0-9+.\-]*:([a-zA-Z0-9\-._~:/?@!$&'()*+,;=#]|%[0-9a-fA-F]{2})+",
 }
 _STRING_KEYS = {"minLength", "maxLength", "pattern", "format"}
+_NOT_AT_THE_TOP = {"anyOf", "oneOf", "allOf", "not", "if", "$ref", "enum", "const", "minProperties", "maxProperties"}
+_NOT_AT_THE_TOP |= {"patternProperties", "propertyNames", "dependentRequired", "dependentSchemas", "dependencies"}
 _DEEPEST = 8  # values below that are written as JSON, which also ends a schema that refers to itself
 
 
@@ -103,7 +105,7 @@ class _Arguments:
 
     def whole(self) -> str:
         schema, syntax = resolved(self._root, self._root), self._syntax
-        if unknown := _keywords(schema) - {"properties", "required", "additionalProperties"}:
+        if unknown := _keywords(schema) & _NOT_AT_THE_TOP:
             raise unenforceable(
                 "JSON schema", f"this model's format for calls has no room for {min(unknown)} at the top"
             )

@@ -3,25 +3,22 @@
 import json
 import re
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import Any
 
 from loadstone.engine.events import TokenScore
 from loadstone.engine.tokenizers.base import REASONING_BLOCKS
-from loadstone.generation.dialects.arguments import UnreadableError, end_of_arguments, read_arguments, read_value
-from loadstone.generation.dialects.dialect import ID, NAME, TAG, CallFormat, Dialect, Literals, Tags
+from loadstone.generation.dialects.arguments import UnreadableError, read_arguments, read_value
+from loadstone.generation.dialects.dialect import TAG, CallFormat, Dialect, Literals
+from loadstone.generation.dialects.reply_marks import CLOSING, OPENING, opening_tag, reply_marks
 from loadstone.generation.dialects.schemas import Schema
-from loadstone.generation.dialects.source import SPACE, Found, Mark, Marks, Reading, Source, exact, spaced
+from loadstone.generation.dialects.source import Found, Marks, Reading, Source
 from loadstone.generation.tools import Toolbox
 from loadstone.message import ToolCall
 
-# Reasoning that came between other marks is stored between these.
-OPENING, CLOSING = "<think>", "</think>"
 _NAME_KEYS, _ARGUMENTS_KEYS = ("name", "tool_name"), ("arguments", "parameters", "args", "input")
-_WRAPPER = re.compile(rf'\{{[^{{}}]*:\s*"{NAME}"[^{{}}]*$')  # a JSON object that holds the name and the arguments
 
 
 @dataclass(frozen=True)
@@ -99,10 +96,11 @@ class ReplyParser:
         """
         self._dialect, self._form, self._controls = dialect, dialect.calls, controls
         self._schemas = {one.name: one.parameters for one in tools.functions} if tools else {}
-        self._takes_any = bool(tools and not is_strict and _opening_tag(dialect))
+        self._takes_any = bool(tools and not is_strict and opening_tag(dialect))
+        self._takes_any_name = not is_strict and bool(TAG.search(dialect.calls.head))
         self._takes_one = bool(tools and not tools.parallel)
         letters = "".join(sorted(set(re.sub(r"[\w.\-]", "", "".join(self._schemas))))) if tools else None
-        self._marks = _marks(dialect, letters, tuple(controls), self._takes_any)
+        self._marks = reply_marks(dialect, letters, tuple(controls), self._takes_any)
         self._source, self._found = Source(), ParsedDelta()
         self._given = 0  # how many characters of the text the model did not write
         self._owed = ""  # the tag that closes the reasoning, held back while more reasoning may follow
@@ -213,7 +211,7 @@ class ReplyParser:
         return True
 
     def _streamed_call(self, name: str, source: Source, form: CallFormat) -> Reading[None]:
-        if name not in self._schemas and not (self._takes_any and name):
+        if name not in self._schemas and not (self._takes_any_name and name):
             raise UnreadableError
         call_id, parts = f"call_{uuid.uuid4().hex[:24]}", list[str]()
         is_wanted = not (self._takes_one and self._has_called)
@@ -224,7 +222,7 @@ class ReplyParser:
                 self._found.pieces.append(CallPiece(call_id, name, text))
 
         # An extension's tool converts JSON's values itself, and the model then reads its call again as it wrote it.
-        is_as_written = self._takes_any and isinstance(form.arguments, Literals) and form.arguments.is_json
+        is_as_written = self._takes_any_name and isinstance(form.arguments, Literals) and form.arguments.is_json
         schema: Schema = {} if is_as_written else self._schemas.get(name, {})
         yield from read_arguments(source, form, schema, write)
         if is_wanted:
@@ -242,73 +240,3 @@ class ReplyParser:
         if not (isinstance(name, str) and isinstance(arguments, dict)):
             raise UnreadableError
         yield from self._streamed_call(name, Source.of(json.dumps(arguments)[1:]), CallFormat(""))
-
-
-@dataclass(frozen=True)
-class _ReplyMarks:
-    """What may come next, at each place in a reply."""
-
-    at_start: Marks
-    in_reasoning: dict[str, Marks]  # by the common tag that opened it, or "" for the dialect's own
-    between: Marks
-    in_answer: Marks
-    after_call: Marks
-
-
-@lru_cache(maxsize=32)
-def _marks(dialect: Dialect, name_letters: str | None, controls: tuple[str, ...], takes_any: bool) -> _ReplyMarks:
-    """`name_letters` are the unusual ones in the tools' names. With None, there are no tools."""
-    strays = [Mark("control", exact(text)) for text in controls]
-    answers = [spaced("answer", text) for text in dialect.answer_openings]
-    closings = [spaced("closing", text, may_be_cut=True) for text in dialect.answer_closings]
-    reopenings = [spaced("reasoning", text) for text in dialect.reopenings]
-    heads = [] if name_letters is None else [*_heads(dialect.calls, name_letters)]
-    marker = [spaced("marker", _opening_tag(dialect))] if takes_any else []
-    parts = [*reopenings, *answers, *(mark for mark, _ in heads), *marker, *closings]
-    between = [*parts, *(Mark("noise", exact(text)) for text in controls)]
-
-    def in_reasoning(opening: str) -> Marks:
-        own = [dialect.reasoning_closing] if dialect.has_own_tags else []
-        ends = [spaced("end", text) for text in (*own, *([REASONING_BLOCKS[opening]] if opening else []))]
-        quoted = [] if opening else [Mark("quoted", exact(CLOSING))]
-        return Marks([*ends, *quoted, *strays, Mark("space", [r"\s", SPACE, r"\Z"])])
-
-    return _ReplyMarks(
-        at_start=Marks([*(spaced("reasoning", text) for text in dialect.blocks), *between]),
-        in_reasoning={opening: in_reasoning(opening) for opening in ("", *REASONING_BLOCKS)},
-        between=Marks(between),
-        in_answer=Marks([*(mark for mark, stands_out in heads if stands_out), *marker, *closings, *strays]),
-        after_call=Marks([*between, *_after_call(dialect)]),
-    )
-
-
-def _heads(form: CallFormat, name_letters: str) -> Iterator[tuple[Mark, bool]]:
-    """Each with whether it can be told from an answer's text. The others count only where a part begins."""
-    bracket = form.arguments.brackets[0] if isinstance(form.arguments, Literals) else ""
-    for head in form.heads:
-        lead = head.partition(NAME)[0].strip()
-        stands_out = bool(TAG.search(lead)) or lead.startswith(("<", ">>"))
-        yield spaced("call", head + bracket, name_letters), stands_out
-        if wrapper := _WRAPPER.search(head):
-            before = head[: wrapper.start()]
-            for start in ("{",) if before.strip() else ('{"name"', '{"type": "function"'):
-                yield spaced("object", before + start, name_letters), stands_out
-            if before.rstrip().endswith("[") and stands_out:  # one call may come without its list
-                yield spaced("object", before.rstrip()[:-1] + "{", name_letters), stands_out
-
-
-def _after_call(dialect: Dialect) -> Iterator[Mark]:
-    """What is passed over. A model may leave some of it out."""
-    form, closing = dialect.calls, dialect.calls.closing
-    if isinstance(form.arguments, Tags):
-        closing = closing.removeprefix(end_of_arguments(form.arguments, closing))
-    turn_ends = (text[tag.start() :] for text in dialect.answer_closings for tag in TAG.finditer(text))
-    texts = (closing, form.ending, *turn_ends, *TAG.findall(closing + form.ending), *",;]}", f', "id": "{ID}"')
-    yield from (spaced("noise", text, may_be_cut=True) for text in texts if text.strip())
-    yield Mark("noise", [r"\s", SPACE, r"\Z"])
-
-
-def _opening_tag(dialect: Dialect) -> str:
-    """The tag that opens calls and nothing else."""
-    marker = dialect.calls.marker
-    return "" if any(marker in text for text in dialect.marks(with_calls=False)) else marker

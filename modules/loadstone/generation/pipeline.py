@@ -15,6 +15,7 @@ from loadstone.engine.events import Delta, End, Event, Failure, TokenScore, Wait
 from loadstone.errors import LoadstoneError, WorkerError
 from loadstone.extension.host import Extensions
 from loadstone.generation.beginnings import in_common_tags
+from loadstone.generation.dialects.dialect import HERMES
 from loadstone.generation.metrics import counting
 from loadstone.generation.parser import CallPiece, ParsedDelta, Parts, PlainText, ReplyParser, split_reasoning
 from loadstone.generation.prompts import Prompt, Prompter
@@ -196,7 +197,8 @@ class Generation:
             if is_spent := len(self.tool_uses) + len(own) > MOST_TOOL_CALLS:
                 self.chain.notes.append(f"A reply may call {MOST_TOOL_CALLS} tools, so the last call was not made.")
             if is_spent or end.reason != "stop" or end.reply_tokens == most:
-                unmade = "".join(map(self.prompt.dialect.calls.spelt, own))
+                form = HERMES if self.prompt.controls else self.prompt.dialect.calls  # control marks are never shown
+                unmade = "".join(map(form.spelt, own))
                 self.text += unmade
                 listener(ParsedDelta(answer=unmade))
                 return total

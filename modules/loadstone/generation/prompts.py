@@ -16,7 +16,7 @@ from loadstone.generation.beginnings import Beginning, begun, with_reasoning_apa
 from loadstone.generation.boundaries import with_boundaries
 from loadstone.generation.dialects.dialect import HERMES, Dialect
 from loadstone.generation.fitting import fit_chat, fit_text, prompt_budget
-from loadstone.generation.learning import ChatFormat, learn
+from loadstone.generation.learning.chat_format import ChatFormat, learn
 from loadstone.generation.request import GenerationRequest
 from loadstone.generation.sandbox import TemplateError, TemplateRefusalError, TemplateSandbox
 from loadstone.generation.steering import grammar_for, thinking_for

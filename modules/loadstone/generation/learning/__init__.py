@@ -1,0 +1,1 @@
+"""Learns a model's dialect from its chat template."""
