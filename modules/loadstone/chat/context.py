@@ -48,7 +48,7 @@ def chat_request(
         messages=[Message("system", system), *messages] if system else messages,
         thinking=settings.thinking,
         reasoning_effort=settings.reasoning_effort or None,
-        thinking_budget=settings.thinking_budget,
+        thinking_budget=settings.thinking_budget if model.capabilities.logits else None,
         beginning=settings.reply_start if continued is None else continued,
         dropped_before=next((one.details["dropped"] for one in reversed(past) if "dropped" in one.details), 0),
         is_new=is_new,
