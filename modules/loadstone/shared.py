@@ -44,7 +44,7 @@ class SharedState:
         make_private(settings.data_dir)
         self.settings = settings
         self.installer = installer or Installer(managed_records())
-        self.catalog = Catalog(settings.model_dirs, settings.remotes)
+        self.catalog = Catalog(settings.model_dirs, settings.remotes, settings.trust_remote_code)
         self.jobs = Jobs()
         self.downloads = Downloads(self.catalog, self.jobs)
         self.models = ModelManager(settings, self.catalog, self.installer)
@@ -53,7 +53,7 @@ class SharedState:
         self.prompter = Prompter(settings, self.soft_prompts)
         read_text = partial(read_for_extension, settings.limits)
         self.extensions = Extensions(settings, self.installer, self._model_name, read_text)
-        self.models.planner.added_loaders = self.extensions.loaders
+        self.models.planner.added_loaders = self.catalog.has_added_loaders = self.extensions.loaders
         self.pipeline: Pipeline = partial(Generation, self.prompter, self.extensions)
         self.presets = Presets(settings.data_dir / "presets")
         self.characters = Characters(settings.data_dir / "characters")

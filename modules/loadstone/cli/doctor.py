@@ -62,7 +62,7 @@ def _folders(settings: Settings) -> list[tuple[str, str]]:
             return f"{folder} cannot be written to. Change its permissions, or choose another {flag}."
         return f"{folder}, with {format_bytes(shutil.disk_usage(existing).free)} free"
 
-    entries = Catalog(settings.model_dirs).scan()
+    entries = Catalog(settings.model_dirs, trusts_code=settings.trust_remote_code).scan()
     rows = [("Data", described(settings.data_dir, "--data-dir"))]
     rows += [("Models", described(folder, "--model-dir")) for folder in settings.model_dirs]
     rows.append(

@@ -36,7 +36,7 @@ class Rank:
         """`options` are from its own command line. Those of rank 0's orders outrank them."""
         assert settings.launch is not None
         self._settings, self._launch, self._options = settings, settings.launch, options
-        self._catalog = Catalog(settings.model_dirs)
+        self._catalog = Catalog(settings.model_dirs, trusts_code=settings.trust_remote_code)
         remembered = Remembered(settings.data_dir / "models.json")
         self._planner = Planner(settings, self._catalog, Installer(managed_records()), remembered)
         self._empty = detect_hardware(settings.offload_home(DEEPSPEED.name))  # as it is with no model

@@ -1,5 +1,6 @@
 """A transformers-style model as its headers describe it: a config, float tensors and packed layers."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,11 +10,13 @@ from loadstone.errors import BadFileError
 from loadstone.formats.packed.claims import Claim
 from loadstone.formats.packed.detection import find_packed_layers
 from loadstone.formats.packed.layer import PackedLayer
+from loadstone.formats.scaled_floats import float_shapes, scaled_method
 from loadstone.formats.tensors import TensorInfo
 from loadstone.units import format_names
 
 # Old checkpoints store causal masks and rotary frequencies, which are computed anew.
 _BUFFERS = (".attn.bias", ".attention.bias", ".masked_bias", ".inv_freq")
+_SCALED_BITS = {"fp8": 8, "mxfp4": 4}
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,7 @@ class Checkpoint:
     bitsandbytes: int = 0  # its bits, if that library saved the weights
     symmetric: bool = False  # these two are only what the config says, for estimates
     act_order: bool = False
+    scaled: str = ""  # fp8 or mxfp4. The config then keeps its quantization_config
 
     @property
     def plain(self) -> dict[str, TensorInfo]:
@@ -32,24 +36,29 @@ class Checkpoint:
         return {name: info for name, info in self.tensors.items() if name not in parts and not name.endswith(_BUFFERS)}
 
     @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of every weight as a float. A packed layer's is [outputs, inputs]."""
+        plain = float_shapes(self.plain) if self.scaled else {name: info.shape for name, info in self.plain.items()}
+        return plain | {name: (layer.outputs, layer.inputs) for name, layer in self.packed.items()}
+
+    @property
     def method(self) -> str | None:
         if self.bitsandbytes:
             return f"{self.bitsandbytes}bit"
-        return next((layer.layout.method for layer in self.packed.values()), None)
+        return next((layer.layout.method for layer in self.packed.values()), self.scaled or None)
 
     @property
     def bits(self) -> int:
         """Of most packed layers."""
         counts = Counter(layer.bits for layer in self.packed.values())
-        return counts.most_common(1)[0][0] if counts else self.bitsandbytes
+        return counts.most_common(1)[0][0] if counts else _SCALED_BITS.get(self.scaled, self.bitsandbytes)
 
     @property
     def parameters(self) -> int:
         if self.bitsandbytes:  # 4-bit weights are stored two to a byte
             weights = (info for name, info in self.plain.items() if name.endswith((".weight", ".bias")))
             return sum(info.elements * (2 if info.dtype == "uint8" else 1) for info in weights)
-        packed = sum(layer.outputs * layer.inputs for layer in self.packed.values())
-        return packed + sum(info.elements for info in self.plain.values())
+        return sum(map(math.prod, self.shapes.values()))
 
     @property
     def stores_linears_transposed(self) -> bool:
@@ -67,6 +76,8 @@ def describe_checkpoint(
 ) -> Checkpoint:
     if bits := _bitsandbytes_bits(tensors, claims):
         return Checkpoint({**config, "quantization_config": claims[-1].values}, tensors, bitsandbytes=bits)
+    if scaled := scaled_method(tensors, claims):
+        return Checkpoint({**config, "quantization_config": claims[-1].values}, tensors, scaled=scaled)
     for claim in claims:
         claim.refuse_if_unsupported()
     embeddings = [info.shape[1] for info in tensors.values() if len(info.shape) == 2 and info.dtype != "int32"]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 FLOAT_TYPES = ("float16", "bfloat16", "float32")
 TYPE_BYTES = {
     "float64": 8, "float32": 4, "float16": 2, "bfloat16": 2, "int64": 8, "int32": 4, "int16": 2, "int8": 1, "uint8": 1,
-    "bool": 1,
+    "bool": 1, "float8_e4m3fn": 1, "float8_e5m2": 1,
 }  # fmt: skip
 
 

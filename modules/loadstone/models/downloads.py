@@ -1,12 +1,15 @@
 """Model downloads, as jobs that take turns. One that is cancelled can be resumed."""
 
 import logging
+import tempfile
 from functools import partial
 from pathlib import Path
 
+from loadstone.files import read_object
 from loadstone.jobs import Job, Jobs
-from loadstone.models.catalog.download import download_model
-from loadstone.models.catalog.hub import look_up, repository_name
+from loadstone.models.catalog.download import download_files, download_model
+from loadstone.models.catalog.support import why_unloadable
+from loadstone.models.catalog.hub import DownloadError, Repository, look_up, repository_name
 from loadstone.models.catalog.scan import Catalog
 from loadstone.process.parent import run_job
 from loadstone.tasks import Report, Task
@@ -41,15 +44,27 @@ class Downloads:
         task.report("Looking it up")
         folder = self._folder(name)
         log.info("Downloading %s to %s", name, folder)
-        return run_job(partial(_download, name, gguf, token, folder), "download", task, online=True)
+        any_type = bool(self._catalog.has_added_loaders())
+        return run_job(partial(_download, name, gguf, token, folder, any_type), "download", task, online=True)
 
     def _folder(self, name: str) -> Path:
         folders = [root / name for root in self._catalog.roots]
         return next((folder for folder in folders if folder.is_dir()), folders[0])
 
 
-def _download(name: str, gguf: str | None, token: str | None, folder: Path, report: Report) -> str:
+def _download(name: str, gguf: str | None, token: str | None, folder: Path, any_type: bool, report: Report) -> str:
     repository = look_up(name, token, report)
     variant = repository.variant(gguf)
+    if not (variant.gguf or any_type or (folder / "config.json").is_file()):
+        _refuse_unloadable(repository, token, report)
     download_model(repository, variant, folder, token, report)
     return f"{name}/{variant.gguf}" if variant.gguf else name
+
+
+def _refuse_unloadable(repository: Repository, token: str | None, report: Report) -> None:
+    """By its config.json, before any weights are fetched."""
+    with tempfile.TemporaryDirectory() as folder:
+        download_files(repository, [repository.files["config.json"]], Path(folder), token, report)
+        config = read_object(Path(folder, "config.json"))
+    if why := why_unloadable(config):
+        raise DownloadError(f"{repository.name} is not downloaded, because it could not be loaded. {why}")

@@ -21,7 +21,7 @@ def map_checkpoint(checkpoint: Checkpoint) -> GgufMapping:
     kind = str(checkpoint.config.get("model_type"))
     if checkpoint.bitsandbytes:
         raise UnmappableError("GGUF has no blocks for bitsandbytes' weights")
-    if kind not in _MAPPERS:
+    if kind not in _MAPPERS or checkpoint.scaled:
         raise UnmappableError(f"there is no tested mapping for the {kind} architecture")
     config = Config(checkpoint.config, {*checkpoint.plain, *checkpoint.packed})
     try:

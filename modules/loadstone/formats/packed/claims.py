@@ -53,7 +53,7 @@ class Claim:
         return isinstance(meta, dict) and "gptqmodel" in str(meta.get("quantizer")).lower()
 
     def refuse_if_unsupported(self) -> None:
-        if what := self._unsupported():
+        if what := self.unsupported():
             raise BadFileError(f"{self.file} describes {what}, which Loadstone does not read. {OTHER_VERSION}")
 
     def check(self, layer: PackedLayer, file: str) -> None:
@@ -77,10 +77,12 @@ class Claim:
         if size and layer.group_size and (layer.inputs if size < 0 else min(size, layer.inputs)) != layer.group_size:
             raise contradiction(f"groups of {size}", f"has groups of {layer.group_size}")
 
-    def _unsupported(self) -> str | None:
+    def unsupported(self) -> str | None:
         values = self.values
         if values.get("is_marlin_format") or "marlin" in (self.format, self.method):
             return "Marlin's layout"
+        if self.method in ("fp8", "mxfp4"):  # a checkpoint that has such tensors does not come this far
+            return f"{self.method} quantization for weights of another type"
         if self.method not in ("", *_METHODS):
             return f"{self.method} quantization"
         if self.format not in _KNOWN_FORMATS:

@@ -9,6 +9,7 @@ from loadstone.errors import BadFileError
 from loadstone.files import read_object
 from loadstone.formats.checkpoint import Checkpoint, describe_checkpoint
 from loadstone.formats.flexgen_folder import flexgen_files, published_config
+from loadstone.formats.model_types import text_config
 from loadstone.formats.packed.claims import Claim
 from loadstone.formats.rwkv_header import is_rwkv, rwkv_version
 from loadstone.formats.tensors import FLOAT_TYPES, TensorInfo
@@ -16,10 +17,10 @@ from loadstone.formats.weight_files import expected_files, one_for_each_tensor
 from loadstone.formats.weights import list_tensors
 from loadstone.models.catalog.config_facts import with_planning_facts
 from loadstone.models.catalog.entry import Format, ModelEntry, Shape, commonest, first_count, numbers_in, shape_of
+from loadstone.models.catalog.support import why_no_generator
 from loadstone.units import format_names
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "spiece.model")
-_GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 _SAMPLING_KEYS = {key: key for key in ("temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty")}
 _METHOD_NAMES = {"gptq": "GPTQ", "awq": "AWQ", "8bit": "bitsandbytes", "4bit": "bitsandbytes"}
 
@@ -54,7 +55,7 @@ def describe_weights(
             _check_named_for_their_tensors(present, tensors)
         if is_rwkv(tensors):
             return _as_rwkv(entry, tensors)
-        if why := _why_no_generator(config):
+        if why := why_no_generator(config):
             raise BadFileError(why)
         claims = _claims(folder, {} if base else config)
         entry = _with_checkpoint(entry, describe_checkpoint(config, tensors, claims, group_hint))
@@ -86,7 +87,7 @@ def _claims(folder: Path, config: Mapping[str, Any]) -> list[Claim]:
 
 
 def _with_config(entry: ModelEntry, config: Mapping[str, Any]) -> ModelEntry:
-    text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
+    text = text_config(config)
     layers = first_count(text, "num_hidden_layers", "n_layer", "n_layers", "num_layers")
     length = first_count(text, "max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "context_length")
     return replace(
@@ -103,9 +104,8 @@ def _with_checkpoint(entry: ModelEntry, checkpoint: Checkpoint) -> ModelEntry:
     precision = (
         f"{_METHOD_NAMES.get(method, method)} {checkpoint.bits}-bit" if method else _float_type(checkpoint.plain)
     )
-    shapes = {name: info.shape for name, info in checkpoint.plain.items()}
-    shapes |= {name: (layer.outputs, layer.inputs) for name, layer in checkpoint.packed.items()}
-    shape = shape_of(shapes, entry.shape.hidden_size)
+    precision = checkpoint.scaled.upper() or precision
+    shape = shape_of(checkpoint.shapes, entry.shape.hidden_size)
     if checkpoint.bitsandbytes == 4:  # its matrices are stored as one long column
         shape = replace(shape, inner=2 * shape.inner // max(1, shape.hidden_size))
     return replace(entry, checkpoint=checkpoint, parameters=checkpoint.parameters, precision=precision, shape=shape)
@@ -139,14 +139,3 @@ def _end_tokens(*sources: object) -> frozenset[int]:
     values = [source.get("eos_token_id") for source in sources if isinstance(source, dict)]
     tokens = [token for value in values for token in (value if isinstance(value, list) else [value])]
     return frozenset(token for token in tokens if isinstance(token, int))
-
-
-def _why_no_generator(config: Mapping[str, Any]) -> str | None:
-    kind = config.get("model_type", "unknown")
-    if config.get("is_encoder_decoder"):
-        return f"config.json describes an encoder-decoder model ({kind}). Choose a decoder-only language model."
-    classes = config.get("architectures")
-    generates = not isinstance(classes, list) or not classes or any(str(c).endswith(_GENERATORS) for c in classes)
-    if generates or "AutoModelForCausalLM" in str(config.get("auto_map")):
-        return None
-    return f"config.json describes a model that does not write text ({kind}). Choose a language model."

@@ -3,15 +3,16 @@
 import math
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from loadstone.errors import NotFoundError
 from loadstone.files import whole_text
 from loadstone.models.catalog.entry import ModelEntry
+from loadstone.models.catalog.support import why_unsupported
 from loadstone.models.catalog.remotes import RemoteCatalog
 from loadstone.models.catalog.walk import Folder, Tree, walk
 from loadstone.settings import Remote
@@ -29,8 +30,10 @@ class _Found(NamedTuple):
 class Catalog:
     """`scan` looks at every file. `find` looks at the model's own, and for an unknown name at each folder's date."""
 
-    def __init__(self, roots: Sequence[Path], remotes: Sequence[Remote] = ()) -> None:
+    def __init__(self, roots: Sequence[Path], remotes: Sequence[Remote] = (), trusts_code: bool = False) -> None:
         self.roots, self._remotes = tuple(roots), RemoteCatalog(remotes)
+        self._trusts_code = trusts_code
+        self.has_added_loaders: Callable[[], object] = bool  # of extensions, which may open any type of model
         self._tree, self._scanned = Tree(), -math.inf
         self._walking = threading.Lock()  # only to replace the tree: a known model is found during a scan
 
@@ -58,6 +61,10 @@ class Catalog:
         near = _similar(shown, names) or names
         cure = f"Try {format_names(near)}." if near else "Download one in the Models tab."
         raise NotFoundError(f"There is no model named '{shown}' in the model folders. {cure}")
+
+    def why_unsupported(self, config: Mapping[str, Any]) -> str | None:
+        why = why_unsupported(config, self._trusts_code)
+        return why if why and not self.has_added_loaders() else None
 
     def original_of(self, converted: ModelEntry) -> str | None:
         """The folder that FlexGen's `name-np` was made from, if that still has its config."""
@@ -99,6 +106,8 @@ class Catalog:
         named = {entry.name: _Found(entry, None) for entry in self._remotes.entries()}
         for folder in tree.with_models:
             for entry in folder.models:
+                if entry.checkpoint and (why := self.why_unsupported(entry.checkpoint.config)):
+                    entry = replace(entry, problem=why)
                 name, copy = entry.name, 1
                 while name in named:  # the same name under two model folders
                     copy += 1

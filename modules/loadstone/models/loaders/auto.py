@@ -147,6 +147,7 @@ def _plan_torch_on(context: LoadContext, bits: int) -> LoadPlan:
 
 def _float_way(context: LoadContext) -> WeightFormat:
     stored = "float16" if context.checkpoint.method else context.entry.precision or "float32"
+    stored = "bfloat16" if context.checkpoint.scaled else stored  # the rest of such a checkpoint is
     # Without bfloat16 instructions a CPU computes faster in float32, which loses nothing.
     narrow_is_fast = stored == "bfloat16" and context.hardware.fast_bf16
     room = budget_of(context, TORCH_PROGRAM, use_gpus=False)[0].rooms["cpu"]

@@ -18,6 +18,7 @@ from loadstone.settings import Options, Settings
 from loadstone.tasks import Task
 
 PACKED = ("gptq", "awq", "compressed-tensors")
+SCALED = ("fp8", "mxfp4")
 
 
 class UnsuitableError(LoadError):

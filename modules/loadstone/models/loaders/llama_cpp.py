@@ -7,7 +7,7 @@ from loadstone.formats.blocks import find_blocks
 from loadstone.formats.gguf_header import read_gguf_header
 from loadstone.models.catalog.gguf_cache import gguf_cache
 from loadstone.models.catalog.layer_cache import LayerCache
-from loadstone.models.loaders.base import PACKED, LoadContext, Loader, opening
+from loadstone.models.loaders.base import PACKED, SCALED, LoadContext, Loader, opening
 from loadstone.models.loaders.gguf_source import GgufSource, gguf_source
 from loadstone.models.loaders.memory_budget import budget_of, check_room
 from loadstone.models.loaders.options import EXPERTS, HINTS, PLACEMENT, ROPE, loader_options
@@ -185,6 +185,6 @@ LLAMA_CPP = Loader(
         *HINTS,
     ),
     plan_ggml,
-    opening("gguf", "float", *PACKED),
+    opening("gguf", "float", *PACKED, *SCALED),
     ("ggml",),
 )

@@ -6,7 +6,7 @@ from typing import Any
 
 from loadstone.errors import LoadError
 from loadstone.formats.weight_files import one_for_each_tensor, reads_in_place
-from loadstone.models.loaders.base import PACKED, LoadContext, Loader, opening
+from loadstone.models.loaders.base import PACKED, SCALED, LoadContext, Loader, opening
 from loadstone.models.loaders.calibrated import cache_ranges
 from loadstone.models.loaders.memory_budget import budget_of, check_room
 from loadstone.models.loaders.options import HINTS, PLACEMENT, ROPE, loader_options
@@ -54,7 +54,7 @@ def plan_torch(context: LoadContext, weight_format: WeightFormat, **quantization
     summary = f"PyTorch, {used}"
     if weight_format.label:
         summary = f"PyTorch, {weight_format.label}, computing in {used}"
-    elif context.checkpoint.packed:
+    elif context.checkpoint.packed or context.checkpoint.scaled:
         summary = f"PyTorch, {context.entry.precision} unpacked to {used}"
     return torch_plan(
         context, weight_format, summary, plan, placement, notes, scratch="disk" in placement.blocks, **quantization
@@ -139,7 +139,7 @@ def _describe(placement: Placement, spread: Spread, weight_format: WeightFormat)
 
 def _loader(name: str, dtype: str, description: str) -> Loader:
     plan = partial(plan_torch, weight_format=WeightFormat(dtype, dtype))
-    return Loader(name, description, (*PLACED_OPTIONS, *HINTS), plan, opening("float", *PACKED), ("torch",))
+    return Loader(name, description, (*PLACED_OPTIONS, *HINTS), plan, opening("float", *PACKED, *SCALED), ("torch",))
 
 
 FP16 = _loader("fp16", "float16", "PyTorch in float16. The usual choice on a GPU.")

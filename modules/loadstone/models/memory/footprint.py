@@ -87,10 +87,10 @@ def weights_of(sizes: Mapping[str, int]) -> Weights:
 
 def shapes_of(checkpoint: Checkpoint) -> dict[str, tuple[int, ...]]:
     """Of every weight as a float, once each."""
-    shapes = {name: info.shape for name, info in checkpoint.plain.items()}
+    shapes = checkpoint.shapes
     if checkpoint.config.get("tie_word_embeddings") and any(map(_INPUT_TABLE.search, shapes)):
         shapes.pop("lm_head.weight", None)
-    return shapes | {name: (layer.outputs, layer.inputs) for name, layer in checkpoint.packed.items()}
+    return shapes
 
 
 def has_experts(checkpoint: Checkpoint) -> bool:
