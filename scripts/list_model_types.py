@@ -40,7 +40,8 @@ def describe(model_type: str) -> dict[str, Any]:
 def model_types() -> dict[str, Any]:
     generators = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     types = {name: describe(name) for name in {*generators, *modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES}}
-    types |= {text: describe(text) for one in types.values() if (text := one.get("text_type")) in CONFIG_MAPPING}
+    nested = {one["text_type"] for one in types.values() if "text_type" in one}
+    types |= {name: describe(name) for name in nested if name in CONFIG_MAPPING}
     for name, generator in generators.items():
         types[name]["generator"] = generator
     return dict(sorted(types.items()))

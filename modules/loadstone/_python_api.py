@@ -116,7 +116,11 @@ def load(
     )  # fmt: skip
     with ExitStack() as held:
         models, task = (
-            ModelManager(settings, Catalog(settings.model_dirs, trusts_code=settings.trust_remote_code), Installer(managed_records())),
+            ModelManager(
+                settings,
+                Catalog(settings.model_dirs, trusts_code=settings.trust_remote_code),
+                Installer(managed_records()),
+            ),
             Task("Loading"),
         )
         held.callback(models.close)

@@ -8,39 +8,29 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from loadstone.errors import LoadError
 from loadstone.hardware import Hardware
 from loadstone.settings import Limits
-from loadstone.tasks import Task
 from loadstone.units import GIB
 from tests.support.data import CHECKPOINTS, copy_model, edit_json
-
-
-def prepare(shared, name, loader="auto", *, options=None, **described):
-    """The plan for a load, with its files converted."""
-    planner, entry = shared.models.planner, shared.catalog.get(name)
-    chosen, options, _ = planner.choose(entry, loader, options or {})
-    return planner.prepare(replace(planner.context(entry, chosen, options, (), Task("Preparing")), **described))
+from tests.support.planning import plan, prepare
 
 
 @pytest.mark.parametrize(
-    ("config", "words"),
+    "config",
     [
-        ({"hidden_act": "relu"}, "hidden_act"),
-        ({"a_new_trick": 1}, "a_new_trick"),
-        ({"rope_scaling": {"rope_type": "proportional"}}, "proportional rope"),
-        ({"rope_scaling": {"rope_type": "yarn", "factor": 2.0, "mscale": 0.7}}, "mscale"),
-        ({"partial_rotary_factor": 0.5}, "part of each head"),
-        ({"model_type": "olmo"}, "olmo architecture"),
+        {"hidden_act": "relu"},
+        {"a_new_trick": 1},
+        {"rope_scaling": {"rope_type": "proportional"}},
+        {"rope_scaling": {"rope_type": "yarn", "factor": 2.0, "mscale": 0.7}},
+        {"partial_rotary_factor": 0.5},
+        {"model_type": "olmo"},
     ],
 )
-def test_what_the_mapping_does_not_know_goes_to_torch(shared, tmp_path, config, words):
+def test_what_the_mapping_does_not_know_is_left_to_the_converter_and_its_check(shared, tmp_path, config):
     copy_model(tmp_path / "models" / "m", **config)
-    route = prepare(shared, "m")
-    assert route.runtime == "torch"
-    assert words in route.reason
-    with pytest.raises(LoadError, match=words):
-        prepare(shared, "m", "llama.cpp")
+    assert [conversion.backend for conversion in plan(shared, "m").conversions] == ["converter"]
+    without = plan(shared, "m", unavailable={"converter": "It is still installing."})
+    assert (without.runtime, without.reason.endswith("It is still installing.")) == ("torch", True)
 
 
 def test_without_llama_cpp_it_uses_torch_and_says_why(shared):

@@ -1,5 +1,6 @@
 """Downloads, from a hub on loopback."""
 
+import json
 import shutil
 from email.utils import formatdate
 
@@ -190,3 +191,19 @@ def test_offline_it_starts_and_says_how_to_add_a_model(start_server, hub):
     line = server.http.get("/ui/status").json()["html"]["model-line"]
     assert "cannot be reached" in line
     assert f"put its folder or GGUF file in {server.models}" in line
+
+
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [
+        ({"model_type": "of-next-year"}, "no text generator"),
+        ({"architectures": ["BertModel"]}, "does not write text"),
+        ({"quantization_config": {"quant_method": "exl2"}}, "exl2 quantization"),
+    ],
+)
+def test_a_model_that_could_not_be_loaded_is_refused_before_its_weights(catalog, hub, config, words):
+    files = hub.repositories["org/tiny"]
+    files["config.json"] = json.dumps(json.loads(files["config.json"]) | config).encode()
+    task = download(catalog, "org/tiny")
+    assert (task.state, words in str(task.error)) == ("failed", True)
+    assert (hub.fetched, catalog.scan()) == ([("config.json", 0)], [])

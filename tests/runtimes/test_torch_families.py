@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from loadstone.engine.runtime import Adapter, Span
 from loadstone.errors import LoadError
-from loadstone.runtimes.torch.model_classes import WRAPPER_TYPES
+from loadstone.formats.text_part import WRAPPER_TYPES
 from loadstone.training.samples import Sample
 from loadstone.training.trainer.loading import open_model
 from loadstone.training.trainer.network import Network

@@ -21,3 +21,17 @@ def with_lora(base, target, scale=1.0, **settings):
         if hasattr(module, "set_scale"):
             module.set_scale("default", scale)
     return models.transformers_logprobs(model, IDS)
+
+
+def with_lora_everywhere(model, target):
+    """Saves a random adapter for every linear layer, router and expert. Returns PEFT's log-probabilities with it."""
+    torch.manual_seed(0)
+    linears = [path for path, module in model.named_modules() if type(module) is torch.nn.Linear and "layers." in path]
+    fused = ("experts.gate_up_proj", "experts.down_proj", "mlp.gate.weight", "mlp.router.weight")
+    found = [target for target in fused if any(name.endswith(target) for name, _ in model.named_parameters())]
+    adapted = get_peft_model(model, LoraConfig(r=4, lora_alpha=8, target_modules=linears, target_parameters=found))
+    for name, parameter in adapted.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(parameter, std=0.03)
+    adapted.save_pretrained(target)
+    return models.transformers_logprobs(adapted, IDS)

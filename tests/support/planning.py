@@ -33,3 +33,10 @@ def plan_on(shared, hardware, name, loader="llama.cpp", **options):
     job = replace(planner.context(found, chosen, options, (), None), hardware=hardware)
     described = {"ggml_reaches_gpu": bool(hardware.gpus)}
     return plan_tuned(chosen, replace(job, draft=job.draft and replace(job.draft, **described), **described))
+
+
+def prepare(shared, name, loader="auto", *, options=None, **described):
+    """The plan for a load, with its files converted."""
+    planner, entry = shared.models.planner, shared.catalog.get(name)
+    chosen, options, _ = planner.choose(entry, loader, options or {})
+    return planner.prepare(replace(planner.context(entry, chosen, options, (), Task("Preparing")), **described))

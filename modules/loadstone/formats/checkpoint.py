@@ -27,6 +27,7 @@ class Checkpoint:
     bitsandbytes: int = 0  # its bits, if that library saved the weights
     symmetric: bool = False  # these two are only what the config says, for estimates
     act_order: bool = False
+    by_gptqmodel: bool = False
     scaled: str = ""  # fp8 or mxfp4. The config then keeps its quantization_config
 
     @property
@@ -92,7 +93,14 @@ def describe_checkpoint(
         )
     own = {key: value for key, value in config.items() if key not in ("quantization_config", "compression_config")}
     packed = {f"{path}.weight": layer for path, layer in layers.items()}
-    return Checkpoint(own, tensors, packed, 0, any(c.symmetric for c in claims), any(c.act_order for c in claims))
+    return Checkpoint(
+        own,
+        tensors,
+        packed,
+        symmetric=any(claim.symmetric for claim in claims),
+        act_order=any(claim.act_order for claim in claims),
+        by_gptqmodel=any(claim.by_gptqmodel for claim in claims),
+    )
 
 
 def _bitsandbytes_bits(tensors: Mapping[str, TensorInfo], claims: list[Claim]) -> int:

@@ -11,6 +11,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from loadstone.formats.text_part import WRAPPER_TYPES
+
 _MOST_LAYERS = 1000
 _FULL = "full_attention"
 
@@ -54,9 +56,13 @@ def generator_of(config: Mapping[str, Any]) -> str | None:
 
 def converter_architecture(config: Mapping[str, Any]) -> str | None:
     """The name under which llama.cpp's converter knows the language model. Only what transformers can check counts."""
-    stated = config.get("architectures")
-    names = [generator_of(stated_text_config(config)), *(stated[:1] if isinstance(stated, list) else ())]
-    return next((name for name in names if name in _table()["converter"]), None) if _facts(config) else None
+    known, stated, facts = _table()["converter"], config.get("architectures"), _facts(config)
+    whole = stated[0] if isinstance(stated, list) and stated and stated[0] in known else None
+    # Other wrappers may change how their language model reads a text.
+    if not facts or ("text_type" in facts and not whole and config["model_type"] not in WRAPPER_TYPES):
+        return None
+    alone = generator_of(stated_text_config(config))
+    return alone if alone in known else whole
 
 
 def can_generate(config: Mapping[str, Any]) -> bool:

@@ -23,7 +23,7 @@ def scaled_method(tensors: Mapping[str, TensorInfo], claims: list[Claim]) -> str
 
 def float_shapes(tensors: Mapping[str, TensorInfo]) -> dict[str, tuple[int, ...]]:
     """Of each weight once it is unpacked, under the name that it then has."""
-    shapes = {}
+    shapes: dict[str, tuple[int, ...]] = {}
     for name, info in tensors.items():
         if name.endswith("_blocks") and len(info.shape) == 4:
             experts, outputs, blocks, _ = info.shape

@@ -9,9 +9,10 @@ from loadstone.engine.tokenizers.huggingface import TokenizerFiles
 from loadstone.errors import LoadstoneError
 from loadstone.files import writing_to
 from loadstone.formats.gguf_header import read_gguf_header
+from loadstone.formats.gguf_types import SUMMARY_KEY, Storage
 from loadstone.formats.mapping import map_checkpoint
 from loadstone.formats.mapping.rules import UnmappableError
-from loadstone.formats.repack import SUMMARY_KEY, Repack
+from loadstone.formats.repack import Repack
 from loadstone.lab.options import KEEP
 from loadstone.lab.sources import already_quantized
 from loadstone.lab.staging import CopyPlan, beside
@@ -44,7 +45,7 @@ def plan_gguf_copy(context: LoadContext, kind: str | None) -> CopyPlan:
         write = partial(_round, entry.path, kind, context.threads)
         return CopyPlan(kind, {"type": kind}, rounded, 0, partial(_make, context, kind, write))
     try:
-        repack = Repack(context.checkpoint, map_checkpoint(context.checkpoint), prefer_bf16=False, small_tables=False)
+        repack = Repack(context.checkpoint, map_checkpoint(context.checkpoint), Storage())
     except UnmappableError as why:
         raise LoadstoneError(f"{entry.name} cannot be written as GGUF, because {why}. Use it as it is.") from None
     assert context.tokenizer is not None

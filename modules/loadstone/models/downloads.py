@@ -8,9 +8,9 @@ from pathlib import Path
 from loadstone.files import read_object
 from loadstone.jobs import Job, Jobs
 from loadstone.models.catalog.download import download_files, download_model
-from loadstone.models.catalog.support import why_unloadable
 from loadstone.models.catalog.hub import DownloadError, Repository, look_up, repository_name
 from loadstone.models.catalog.scan import Catalog
+from loadstone.models.catalog.support import why_unloadable
 from loadstone.process.parent import run_job
 from loadstone.tasks import Report, Task
 

@@ -14,6 +14,7 @@ from loadstone.models.housekeeping import Housekeeper
 from loadstone.models.loaders.adapters import ADAPTER_OPTIONS, is_replaced, prepare_adapter
 from loadstone.models.loaders.auto import AUTO
 from loadstone.models.loaders.base import LoadContext
+from loadstone.models.loaders.gguf_source import lora_needs_torch
 from loadstone.models.model import Model
 from loadstone.models.plan import LoadPlan, variant_key
 from loadstone.models.planner import Planner, fingerprint_of
@@ -352,4 +353,4 @@ def _is_running(model: Model, context: LoadContext) -> bool:
     plan, options = model.load_plan, context.options
     changed = {name for name in (*plan.options, *options) if plan.options.get(name) != options.get(name)}
     same = (plan.fingerprint, plan.loader, model.failure) == (fingerprint_of(context.entry), context.loader, None)
-    return same and changed <= {*ADAPTER_OPTIONS}
+    return same and changed <= {*ADAPTER_OPTIONS} and not (plan.runtime == "ggml" and lora_needs_torch(context))

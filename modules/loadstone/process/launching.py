@@ -17,6 +17,7 @@ from loadstone.process.{module} import main
 main()"""
 _ENVIRONMENT = {
     "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # as nvidia-smi, and so every plan, numbers the cards
+    "GGML_NO_BACKTRACE": "1",  # or an abort starts a debugger, whose output buries the reason
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "OPENBLAS_NUM_THREADS": "1",  # NumPy's idle threads would spin against the runtime's

@@ -1,7 +1,7 @@
 """How a transformers checkpoint's config and tensors become a GGUF model's.
 
-A mapping is all or nothing. Whatever it does not understand raises `UnmappableError`, so that the caller can use
-torch and never runs a model that is silently wrong.
+These mappings need no PyTorch. Each is all or nothing: whatever it does not understand raises `UnmappableError`, and
+the model is left to llama.cpp's converter.
 """
 
 from dataclasses import replace
@@ -14,18 +14,18 @@ from loadstone.formats.mapping.rules import Config, GgufMapping, UnmappableError
 from loadstone.formats.tensors import FLOAT_TYPES
 from loadstone.units import format_names
 
-_MAPPERS = DECODERS | {"gpt2": map_gpt2}
+MAPPERS = DECODERS | {"gpt2": map_gpt2}
 
 
 def map_checkpoint(checkpoint: Checkpoint) -> GgufMapping:
     kind = str(checkpoint.config.get("model_type"))
     if checkpoint.bitsandbytes:
         raise UnmappableError("GGUF has no blocks for bitsandbytes' weights")
-    if kind not in _MAPPERS or checkpoint.scaled:
-        raise UnmappableError(f"there is no tested mapping for the {kind} architecture")
+    if kind not in MAPPERS or checkpoint.scaled:
+        raise UnmappableError(f"there is no tested mapping for {checkpoint.scaled or f'the {kind} architecture'}")
     config = Config(checkpoint.config, {*checkpoint.plain, *checkpoint.packed})
     try:
-        mapping = _MAPPERS[kind](config)
+        mapping = MAPPERS[kind](config)
     except (KeyError, TypeError, ValueError, ZeroDivisionError, AttributeError, OverflowError) as error:
         raise UnmappableError(f"its config.json has a missing or unusable value ({error})") from None
     config.finish()

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 from loadstone.formats.mapping.rules import Config, Metadata, UnmappableError
 
+LONGROPE_LIMIT = "llama.cpp cannot change its rope factors as a text grows"
+
 
 @dataclass
 class Rope:
@@ -75,4 +77,4 @@ def _add_longrope(rope: Rope, own: Config, config: Config, size: int) -> None:
     short = np.array(own.get("short_factor"), np.float32).reshape(size // 2)
     rope.metadata["rope.scaling.attn_factor"] = float(own.get("attention_factor") or strength)
     rope.computed = {"rope_factors_short.weight": short, "rope_factors_long.weight": short}
-    rope.holds_up_to = original, "llama.cpp cannot change its rope factors as a text grows"
+    rope.holds_up_to = original, LONGROPE_LIMIT

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 from loadstone.errors import NotFoundError
 from loadstone.files import whole_text
 from loadstone.models.catalog.entry import ModelEntry
-from loadstone.models.catalog.support import why_unsupported
 from loadstone.models.catalog.remotes import RemoteCatalog
+from loadstone.models.catalog.support import why_unsupported
 from loadstone.models.catalog.walk import Folder, Tree, walk
 from loadstone.settings import Remote
 from loadstone.units import format_names

@@ -5,12 +5,17 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from loadstone.converter.job import TESTED_TYPES, ConverterJob
 from loadstone.files import read_object
+from loadstone.formats.checkpoint import Checkpoint
 from loadstone.formats.gguf_header import read_gguf_header
-from loadstone.formats.mapping import map_checkpoint
+from loadstone.formats.gguf_types import SUMMARY_KEY, Storage
+from loadstone.formats.mapping import MAPPERS, map_checkpoint
 from loadstone.formats.mapping.rules import Metadata, UnmappableError
+from loadstone.formats.model_types import stated_text_config
 from loadstone.formats.old_ggml import convert_old_ggml
-from loadstone.formats.repack import REPACK_VERSION, SUMMARY_KEY, Repack
+from loadstone.formats.repack import REPACK_VERSION, Repack
+from loadstone.install.packages import LLAMA_CPP
 from loadstone.models.loaders.base import LoadContext, UnsuitableError
 from loadstone.models.loaders.repack_cache import convert, plan_conversion, source_identity, unmappable
 from loadstone.models.memory.context import wanted_context
@@ -52,23 +57,50 @@ def tokenizer_source(context: LoadContext) -> TokenizerSource:
     return TokenizerSource(context.tokenizer, prepare_gguf(context) if inside_gguf else None, context.chat_template)
 
 
+def lora_needs_torch(context: LoadContext) -> bool:
+    """Whether a folder's LoRA is of a family for which its place in the GGUF is not known."""
+    lora, checkpoint = str(context.options.get("lora", "")), context.entry.checkpoint
+    if not checkpoint or not lora or lora.lower().endswith(".gguf"):
+        return False
+    return stated_text_config(checkpoint.config).get("model_type") not in (*MAPPERS, *TESTED_TYPES)
+
+
 def _repacked(context: LoadContext, bits: int) -> GgufSource:
     if context.settings.trust_remote_code and "AutoModelForCausalLM" in str(context.checkpoint.config.get("auto_map")):
         raise UnmappableError("it has code of its own, which --trust-remote-code lets run")
-    checkpoint, mapping = context.checkpoint, map_checkpoint(context.checkpoint)
-    length, why = mapping.holds_up_to or (0, "")
+    if lora_needs_torch(context):
+        raise UnsuitableError("A PEFT LoRA cannot be converted for this architecture. Use a PyTorch loader for it.")
+    checkpoint = context.checkpoint
+    small_tables = bool(bits or 0 < checkpoint.bits <= 4) and context.options.get("embeddings") != "keep"
+    storage = Storage(context.hardware.fast_bf16, small_tables, bits)
+    writer, holds_up_to = _writer(checkpoint, storage)
+    length, why = holds_up_to or (0, "")
     if 0 < length < wanted_context(context.entry, context.options.get("context_length")):
         raise UnsuitableError(f"Past {length:,} tokens, {why}. With a context_length of {length:,}, it can be used.")
-    small_tables = bool(bits or 0 < checkpoint.bits <= 4) and context.options.get("embeddings") != "keep"
-    repack = Repack(checkpoint, mapping, context.hardware.fast_bf16, small_tables, bits)
-    choices = checkpoint.config, checkpoint.packed, repack.prefer_bf16, small_tables, REPACK_VERSION
+    is_own = isinstance(writer, Repack)
+    version = REPACK_VERSION if is_own else (REPACK_VERSION, LLAMA_CPP.version)
+    choices = checkpoint.config, checkpoint.packed, storage.prefer_bf16, small_tables, version
     name = f"{source_identity(list(context.entry.files), *choices)}{f'-{bits}' if bits else ''}.gguf"
-    conversion = plan_conversion(context, name, sum(repack.sizes.values()), repack.write, "ggml")
-    sizes, summary = repack.sizes, f"repacked and rounded to {bits} bits" if bits else "repacked"
+    sizes, summary = writer.sizes, f"repacked and rounded to {bits} bits" if bits else "repacked"
+    conversion = plan_conversion(context, name, sum(sizes.values()), writer.write, "ggml" if is_own else "converter")
     if conversion.path.is_file():  # only writing it shows which tensors had to be rounded
         header = read_gguf_header(conversion.path)
         sizes, summary = {name: one.size for name, one in header.tensors.items()}, header.metadata[SUMMARY_KEY]
+    elif not is_own:
+        context.require("converter", "torch")
     return GgufSource(conversion.path, sizes, summary, (), conversion)
+
+
+def _writer(checkpoint: Checkpoint, storage: Storage) -> tuple[Repack | ConverterJob, tuple[int, str] | None]:
+    """Our own mapping where there is one, as that needs no PyTorch. Also a context length that it holds up to."""
+    try:
+        mapping = map_checkpoint(checkpoint)
+    except UnmappableError:
+        if checkpoint.bitsandbytes:
+            raise
+        job = ConverterJob.of(checkpoint, storage)
+        return job, job.holds_up_to
+    return Repack(checkpoint, mapping, storage), mapping.holds_up_to
 
 
 def _converted(context: LoadContext) -> GgufSource:

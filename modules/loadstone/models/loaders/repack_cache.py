@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 
+from loadstone.errors import OutOfMemoryError, WorkerError
 from loadstone.files import writer_of, written_aside
 from loadstone.formats.checkpoint import Checkpoint
 from loadstone.formats.mapping.rules import UnmappableError
@@ -37,6 +38,8 @@ def shape_identity(checkpoint: Checkpoint) -> str:
 
 def plan_conversion(context: LoadContext, name: str, size: int, write: Write, backend: str) -> Conversion:
     cap, target = context.settings.limits.repack_cache_bytes, context.settings.cache_dir / "repacked" / name
+    with suppress(OSError):
+        raise UnsuitableError(_refusal(target).read_text("utf-8"))
     if size > cap and not target.is_file():
         raise UnsuitableError(
             f"Its repacked copy would take {format_bytes(size)}, and the cache is limited to {format_bytes(cap)}. "
@@ -60,8 +63,16 @@ def convert(context: LoadContext, conversion: Conversion, keep: Collection[Path]
     except OSError as error:
         raise _cannot_write(target.parent, error) from None
     except UnmappableError as why:
+        with suppress(OSError):  # the same files would fail again, after as long a wait
+            _refusal(target).write_text(str(unmappable(why)), "utf-8")
         raise unmappable(why) from None
+    except (WorkerError, OutOfMemoryError) as error:
+        raise UnsuitableError(f"It could not be repacked for llama.cpp. {error}") from None
     return target
+
+
+def _refusal(target: Path) -> Path:
+    return target.with_suffix(".refused")
 
 
 def unmappable(why: UnmappableError) -> UnsuitableError:

@@ -11,7 +11,7 @@ from loadstone.runtimes.configs import GGML_OUTPUTS, LlamaCppConfig
 from loadstone.runtimes.placement import GGUF_EXPERTS
 
 _FLASH_ATTENTION = {"auto": -1, "off": 0, "on": 1}
-_CACHE_TYPES = {"f16": llama.GGML_TYPE_F16, "q8_0": llama.GGML_TYPE_Q8_0, "q4_0": llama.GGML_TYPE_Q4_0}
+_CACHE_TYPES = {name: getattr(llama, f"GGML_TYPE_{name.upper()}") for name in ("f32", "f16", "q8_0", "q4_0")}
 _ROPE_SCALINGS = {"linear": llama.LLAMA_ROPE_SCALING_TYPE_LINEAR, "yarn": llama.LLAMA_ROPE_SCALING_TYPE_YARN}
 
 
@@ -50,7 +50,8 @@ def context_params(config: LlamaCppConfig) -> llama.llama_context_params:
     params.flash_attn_type = _FLASH_ATTENTION[config.flash_attention]
     params.type_k = _CACHE_TYPES[config.cache_type]
     # Only flash attention reads quantized values.
-    params.type_v = _CACHE_TYPES["f16" if config.flash_attention == "off" else config.cache_type]
+    is_quantized = config.cache_type.startswith("q")
+    params.type_v = _CACHE_TYPES["f16" if config.flash_attention == "off" and is_quantized else config.cache_type]
     params.kv_unified = True  # one pool, so that a single request can use all of the context
     params.swa_full = config.swa_full
     params.n_threads = params.n_threads_batch = config.threads

@@ -8,16 +8,8 @@ from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from loadstone.errors import LoadError
+from loadstone.formats.text_part import TEXT_NAMES, WRAPPER_TYPES
 from loadstone.runtimes.configs import TorchConfig
-
-# On text, these compute just what their language model does. Each is tested.
-WRAPPER_TYPES = frozenset({"gemma3", "gemma4", "idefics3", "llava", "mistral3", "qwen3_5", "qwen3_5_moe", "smolvlm"})
-_TEXT_NAMES = {
-    r"^language_model\.lm_head\.": "lm_head.",
-    r"^language_model\.model\.": "model.",
-    r"^model\.language_model\.": "model.",
-    r"^model\.text_model\.": "model.",
-}
 
 
 @dataclass(frozen=True)
@@ -57,7 +49,7 @@ def choose_class(runtime_config: TorchConfig, *, whole: bool) -> ModelClass:
         has_head = any("lm_head" in name.split(".") for name in checkpoint.tensors)
         is_tied = any(getattr(one, "tie_word_embeddings", False) for one in (config, text))
         text.tie_word_embeddings = is_tied and not has_head
-        return ModelClass(MODEL_FOR_CAUSAL_LM_MAPPING[type(text)], text, _TEXT_NAMES)
+        return ModelClass(MODEL_FOR_CAUSAL_LM_MAPPING[type(text)], text, TEXT_NAMES)
     if kind in WRAPPER_TYPES or not is_generator:
         return ModelClass(MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[config_class], config)
     model_class = MODEL_FOR_CAUSAL_LM_MAPPING[config_class]
