@@ -8,7 +8,7 @@ import ctypes
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -97,12 +97,12 @@ def prompt_tokens(folder: Path) -> list[int]:
     return list(tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True)["input_ids"])
 
 
-def compare(variants: dict[str, Callable[[], float]], target: float) -> int:
+def compare(variants: Mapping[str, Callable[[], float]], target: float, count: int = ROUNDS) -> int:
     """The first round warms up. A dtype that is a third as fast as another in it runs no more."""
     first = {name: run() for name, run in variants.items()}
     best = max(value for name, value in first.items() if "generate" in name)
     slow = {name for name, value in first.items() if "generate" in name and value < best / 3}
-    rounds = [{name: run() for name, run in variants.items() if name not in slow} for _ in range(ROUNDS)]
+    rounds = [{name: run() for name, run in variants.items() if name not in slow} for _ in range(count)]
     speeds = {name: [first[name]] if name in slow else [one[name] for one in rounds] for name in variants}
     for name, values in speeds.items():
         print(f"{name:26} {spread(values)} tokens/s")
