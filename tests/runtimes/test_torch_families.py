@@ -8,10 +8,12 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from safetensors.numpy import load_file
+from safetensors.torch import load_file as load_torch
+from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from loadstone.engine.runtime import Adapter, Span
-from loadstone.errors import LoadError
+from loadstone.errors import BadFileError, LoadError
 from loadstone.formats.text_part import WRAPPER_TYPES
 from loadstone.training.samples import Sample
 from loadstone.training.trainer.loading import open_model
@@ -154,6 +156,52 @@ def test_gpt_oss_as_gptqmodel_splits_it_and_no_other_way(shared, families, tmp_p
     edit_json(tmp_path / "models" / "packed" / "config.json", quantization_config={"quant_method": "gptq"})
     with pytest.raises(LoadError, match="split this model's experts in different ways"):
         opened(shared, "packed")
+
+
+@pytest.mark.parametrize(
+    ("family", "suffix", "block", "config"),
+    [
+        ("qwen3_moe", "_scale_inv", (48, 48), {"quant_method": "fp8", "weight_block_size": [48, 48]}),
+        ("ministral3", "_scale_inv", None, {"quant_method": "fp8", "activation_scheme": "static"}),
+        ("lfm2", "_scale", (1, 999), {"quant_method": "compressed-tensors", "format": "float-quantized"}),
+    ],
+)
+def test_fp8_with_a_scale_for_each_block_matrix_or_row(shared, families, tmp_path, family, suffix, block, config):
+    folder = copy_model(tmp_path / "models" / "fp8", families[family], quantization_config=config)
+    stored, floats = (load_torch(folder / "model.safetensors") for _ in range(2))
+    torch.manual_seed(0)
+    for name in [name for name in stored if name.endswith("_proj.weight")]:
+        (rows, columns), (height, width) = stored[name].shape, block or (999, 999)
+        scales = torch.rand(-(-rows // height), -(-columns // width)) / 100 + 0.002
+        spread = torch.kron(scales, torch.ones(height, width))[:rows, :columns]
+        stored[name], stored[name + suffix] = (stored[name] / spread).to(torch.float8_e4m3fn), scales
+        if block is None:
+            stored |= {name + suffix: scales.squeeze(), name.replace("weight", "activation_scale"): torch.ones(())}
+        floats[name] = stored[name].float() * spread
+    save_file(stored, folder / "model.safetensors")
+    save_file(floats, (twin := copy_model(tmp_path / "twin", families[family])) / "model.safetensors", {"format": "pt"})
+    runtime = opened(shared, "fp8")
+    assert runtime.facts.notes == ()
+    assert mean_difference(scores(runtime, IDS), models.transformers_logprobs(twin, IDS)) < 0.001
+
+    del stored[name + suffix]
+    save_file(stored, copy_model(tmp_path / "models" / "cut", folder) / "model.safetensors")
+    with pytest.raises(BadFileError, match=f"lack {name}_scale"):
+        opened(shared, "cut")
+
+
+def test_mxfp4_in_a_chat_and_in_training(shared, families, tmp_path):
+    folder = copy_model(tmp_path / "models" / "m", families["gpt_oss"], quantization_config={"quant_method": "mxfp4"})
+    stored, chance = load_torch(folder / "model.safetensors"), torch.Generator().manual_seed(0)
+    for name in [name for name in stored if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+        experts, inputs, outputs = stored.pop(name).shape
+        shape = experts, outputs, inputs // 32
+        stored[f"{name}_blocks"] = torch.randint(256, (*shape, 16), generator=chance, dtype=torch.uint8)
+        stored[f"{name}_scales"] = torch.randint(119, 122, shape, generator=chance, dtype=torch.uint8)
+    save_file(stored, folder / "model.safetensors", {"format": "pt"})
+    model = reference(folder).float()
+    assert mean_difference(scores(opened(shared, "m"), IDS), models.transformers_logprobs(model, IDS)) < 0.001
+    assert_has_transformers_gradient(for_training(shared, "m"), model)
 
 
 _SIGHT = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}

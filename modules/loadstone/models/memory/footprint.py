@@ -9,6 +9,7 @@ from functools import cached_property, partial
 from loadstone.engine.runtime import CPU_STEP, GPU_STEP
 from loadstone.formats.blocks import find_blocks
 from loadstone.formats.checkpoint import Checkpoint
+from loadstone.formats.text_part import WRAPPER_TYPES, is_beside_text
 from loadstone.models.catalog.entry import ModelEntry
 from loadstone.models.memory.cache import GgmlCache, checkpoint_bytes, torch_cache
 from loadstone.runtimes.configs import GGML_OUTPUTS, POOLED_TYPES
@@ -88,6 +89,8 @@ def weights_of(sizes: Mapping[str, int]) -> Weights:
 def shapes_of(checkpoint: Checkpoint) -> dict[str, tuple[int, ...]]:
     """Of every weight as a float, once each."""
     shapes = checkpoint.shapes
+    if checkpoint.config.get("model_type") in WRAPPER_TYPES and not checkpoint.bitsandbytes:
+        shapes = {name: shape for name, shape in shapes.items() if not is_beside_text(name)}
     if checkpoint.config.get("tie_word_embeddings") and any(map(_INPUT_TABLE.search, shapes)):
         shapes.pop("lm_head.weight", None)
     return shapes

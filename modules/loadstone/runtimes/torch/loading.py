@@ -21,11 +21,12 @@ from loadstone.formats.weight_files import reads_in_place
 from loadstone.formats.weights import load_torch_file
 from loadstone.runtimes.configs import TorchConfig
 from loadstone.runtimes.placement import Place
-from loadstone.runtimes.torch.files import Deferred, read_tensor
+from loadstone.runtimes.torch.files import Deferred, map_tensor, read_tensor
 from loadstone.runtimes.torch.model_classes import choose_class
 from loadstone.runtimes.torch.modules import device_map, parameter_blocks
 from loadstone.runtimes.torch.packed import load_packed
 from loadstone.runtimes.torch.rope_scaling import scale_rope
+from loadstone.runtimes.torch.scaled_floats import DeferredScaled, ScaledWeights
 from loadstone.tasks import Report
 from loadstone.units import format_names
 
@@ -140,7 +141,16 @@ class Builder:
         extents = locate(tensors)
         others = dict.fromkeys(info.path for name, info in tensors.items() if name not in extents)
         state = {name: tensor for path in others for name, tensor in load_torch_file(path).items()}
-        return state | {name: Deferred(read, extent) for name, extent in extents.items()}
+        state |= {name: Deferred(read, extent) for name, extent in extents.items()}
+        if not self.checkpoint.scaled:
+            return state
+        scaled = ScaledWeights(
+            self.checkpoint, lambda name: map_tensor(extents[name]) if name in extents else state[name]
+        )
+        return {
+            name: DeferredScaled(scaled, name, self._dtype) if scaled.is_scaled(name) else state[name]
+            for name in scaled.shapes
+        }
 
     def build(self, where: object, state: object) -> tuple[Any, set[str]]:
         """On a device or a device map. Also returns the names that the model had no place for."""

@@ -23,6 +23,8 @@ def choose_class(runtime_config: TorchConfig, *, whole: bool) -> ModelClass:
     """`whole` keeps a vision model's encoders, for a copy that is to be saved."""
     checkpoint = runtime_config.checkpoint
     stored = _with_special_floats(checkpoint.config)
+    if checkpoint.scaled:  # transformers is given floats
+        del stored["quantization_config"]
     kind, own_code = stored.get("model_type"), stored.get("auto_map") or {}
     config_class = CONFIG_MAPPING[kind] if kind in CONFIG_MAPPING else None  # noqa: SIM401 (its `get` finds nothing)
     if runtime_config.trust_remote_code and "AutoModelForCausalLM" in own_code:
