@@ -16,6 +16,7 @@ from tests.support import embedding_families
 from tests.support.adapters import IDS, with_lora, with_lora_everywhere
 from tests.support.client import prompt_logprobs
 from tests.support.data import copy_model, mean_difference, read_json
+from tests.support.described_gguf import assert_cache_is_as_planned
 from tests.support.families import FAMILIES, SOFT_PROMPT_TOKENS, random_family
 from tests.support.soft_prompts import write_kobold
 
@@ -26,6 +27,8 @@ def test_alone_with_a_soft_prompt_and_with_a_lora(server, families, family):
     ids, wanted = expected["prompt_ids"], expected["prompt_logprobs"]
     info = server.load(family)
     assert info["runtime"] == "ggml", info["reason"]
+    repacked = (server.home / "data" / "cache" / "repacked").glob("*.gguf")
+    assert_cache_is_as_planned(families[family], max(repacked, key=lambda path: path.stat().st_mtime_ns))
     assert mean_difference(prompt_logprobs(server, ids), wanted) < 0.005
 
     write_kobold(server.home / "softprompts" / f"{family}.zip", np.load(families.root / f"{family}.npy"))

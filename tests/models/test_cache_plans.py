@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -12,11 +13,14 @@ from hypothesis import strategies as st
 
 from loadstone.models.catalog.config_cache import config_cache, converted_cache
 from loadstone.models.catalog.gguf_cache import gguf_cache
+from loadstone.tasks import Task
 from loadstone.units import GIB, MIB
 from tests.support.data import DATA
 from tests.support.described import machine
 from tests.support.described_gguf import (
+    LOG_ROUNDING,
     allocated_cache,
+    assert_cache_is_as_planned,
     llama_cpp_log,
     write_gemma4,
     write_gemma4_e2b,
@@ -25,8 +29,8 @@ from tests.support.described_gguf import (
 )
 from tests.support.families import FAMILIES, random_family
 from tests.support.planning import described_state, plan_on
+from tests.support.warm_start import forking_short_jobs
 
-LOG_ROUNDING = 0.015 * MIB  # llama.cpp gives each of up to three figures to a hundredth
 LATENT = {"kv_lora_rank": 64, "q_lora_rank": 64, "qk_rope_head_dim": 32, "qk_nope_head_dim": 32, "v_head_dim": 32,
           "num_key_value_heads": 4, "n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64,
           "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1, "num_nextn_predict_layers": 0,
@@ -115,6 +119,18 @@ def test_per_layer_embeddings_stay_in_ram_and_drafting_blocks_on_disk(shared):
         loaded,
         "layers 1 to 47, head",
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", OTHERS)
+def test_a_folders_planned_cache_is_what_llama_cpp_allocates(shared, folder, name):
+    """tests/converter/test_families.py checks this for each family, as it converts them."""
+    before = plan_on(shared, machine(64, 24), name, context_length=2048)
+    with forking_short_jobs():
+        converted = shared.models.prepare(name, "llama.cpp", {}, Task("Converting")).runtime_config
+    config = replace(before.runtime_config, path=converted.path)
+    assert cache_of(before) == pytest.approx(allocated_cache(config), rel=0.02, abs=LOG_ROUNDING)
+    assert_cache_is_as_planned(folder, converted.path)
 
 
 @pytest.mark.parametrize("name", [*FAMILIES, *OTHERS])

@@ -7,6 +7,13 @@ import re
 import gguf
 import numpy as np
 
+from loadstone.models.catalog.folders import describe_weights
+from loadstone.models.catalog.gguf_files import describe_gguf
+from loadstone.models.memory.cache import ggml_caches
+from loadstone.runtimes.configs import LlamaCppConfig
+
+LOG_ROUNDING = 0.015 * 2**20  # llama.cpp gives each of up to three figures to a hundredth of a MiB
+
 
 def write_hollow(path, architecture, values, shapes):
     """Matrices are Q4_0, but for narrow ones."""
@@ -160,3 +167,14 @@ def allocated_cache(config):
     """The bytes of keys, values and recurrent states, by llama.cpp's own figures."""
     sizes = re.findall(r"size = +([\d.]+) MiB \( *\d+ cells", llama_cpp_log(config))
     return sum(map(float, sizes)) * 2**20
+
+
+def assert_cache_is_as_planned(folder, converted):
+    """From the folder alone, and from the GGUF that was made of it, in the largest layout and the smallest."""
+    layers = describe_weights("", folder, ["model.safetensors"]).converted_cache
+    assert describe_gguf("", converted).cache == layers
+    caches = ggml_caches(layers, "auto", "f16")
+    for cache in (caches[0], caches[-1]):
+        layout = {"swa_full": cache.swa_full, "sequences": cache.sequences}
+        allocated = allocated_cache(LlamaCppConfig(converted, None, 2048, 1, 0, "CPU", False, **layout))
+        assert abs(sum(cache.sizes(2048, False)) - allocated) <= LOG_ROUNDING
