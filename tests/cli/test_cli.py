@@ -8,7 +8,7 @@ import pytest
 
 import loadstone
 from scripts.harness import run_command as run
-from tests.support.client import say
+from tests.support.client import chat, say
 from tests.support.data import TINY_LLAMA
 from tests.support.models import GREETING
 
@@ -85,3 +85,11 @@ def test_the_download_command(tmp_path, hub):
     assert "--model org/tiny" in run(tmp_path, "download", "org/tiny").stdout
     assert (tmp_path / "models/org/tiny/model.safetensors").is_file()
     assert run(tmp_path, "download", "org/other").returncode == 1
+
+
+@pytest.mark.no_torch
+def test_the_flag_for_a_chat_template_takes_any_path(start_server, tmp_path):
+    (template := tmp_path / "short.jinja").write_text("{{ messages[0].content }}")
+    server = start_server("--model=llama.gguf", f"--chat-template={template}")
+    read = chat(server, [{"role": "user", "content": "a"}], "llama.gguf", max_tokens=0).usage.prompt_tokens
+    assert read == 1
