@@ -18,6 +18,7 @@ from tests.support.client import prompt_logprobs
 from tests.support.data import copy_model, mean_difference, read_json
 from tests.support.described_gguf import assert_cache_is_as_planned
 from tests.support.families import FAMILIES, SOFT_PROMPT_TOKENS, random_family
+from tests.support.reuse import assert_reads_little_again
 from tests.support.soft_prompts import write_kobold
 
 
@@ -34,6 +35,7 @@ def test_alone_with_a_soft_prompt_and_with_a_lora(server, families, family):
     write_kobold(server.home / "softprompts" / f"{family}.zip", np.load(families.root / f"{family}.npy"))
     found = prompt_logprobs(server, ids[SOFT_PROMPT_TOKENS:], soft_prompt=family)
     assert mean_difference(found, wanted[SOFT_PROMPT_TOKENS:]) < 0.005
+    assert_reads_little_again(server, family)
 
     assert_lora_matches(server, family, families[family])
 

@@ -12,37 +12,17 @@ from loadstone.engine.speculative.proposer import Proposer
 from loadstone.runtimes.configs import LlamaCppConfig
 from loadstone.runtimes.opening import open_runtime
 from tests.support import models
-from tests.support.client import chat
 from tests.support.data import DATA, TOKENS, copy_model, edit_json, mean_difference
+from tests.support.reuse import assert_reads_little_again
 from tests.support.runtimes import opened
 from tests.support.soft_prompts import write_kobold
 from tests.support.traffic import run_traffic
 
-SYSTEM = {"role": "system", "content": "You keep the harbour's log, and answer in a few plain words. " * 4}
 # As Qwen3.5's does, it opens the reasoning itself, and leaves that of earlier turns out.
 REASONING_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content.split('</think>')[-1] }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n<think>\n{% endif %}"
 )
-
-
-def user(text):
-    return {"role": "user", "content": text}
-
-
-def assert_reads_little_again(server, soft_prompt=None):
-    def ask(*messages):
-        options = {"max_tokens": 6, "logprobs": True, "extra_body": {"soft_prompt": soft_prompt}}
-        reply = chat(server, [SYSTEM, *messages], logit_bias={0: -100, 1: -100, 2: -100}, **options)
-        share = reply.usage.prompt_tokens_details.cached_tokens / reply.usage.prompt_tokens
-        return share, [token.logprob for token in reply.choices[0].logprobs.content]
-
-    earlier = user("When is high water? " * 6), {"role": "assistant", "content": "<think>Hm.</think>At noon."}
-    ask(earlier[0])
-    next_turn, edited, new_chat = (*earlier, user("And the next day?")), (*earlier, user("Why?")), (user("Hello"),)
-    shares, scores = zip(*(ask(*messages) for messages in (next_turn, next_turn, edited, new_chat)), strict=True)
-    assert min(shares) > 0.7
-    assert mean_difference(scores[0], scores[1]) < 0.002
 
 
 @pytest.fixture(scope="module")
