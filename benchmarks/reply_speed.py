@@ -13,13 +13,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import llama_cpp
 import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.report import print_machine, spread, verdict
 from loadstone.hardware import usable_cores
+from loadstone.runtimes.llama_cpp.binding import llama as llama_cpp
 from scripts.harness import STARTER, Server, link_starter
 
 MESSAGES: Any = [{"role": "user", "content": "Write a long story about a lighthouse keeper."}]

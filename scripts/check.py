@@ -13,16 +13,17 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path[:0] = [str(ROOT / "modules"), str(ROOT)]
 
 
-def install_optional_packages() -> bool:
+def install_packages(*, only_pytorch: bool) -> bool:
     """Whether all of them are there afterwards. The tests of a loader need its real library."""
     from loadstone.cli.common import follow, start_logging
     from loadstone.install.installer import Installer, managed_records
+    from loadstone.install.packages import PACKAGES, TORCH
 
     start_logging(verbose=False)
-    installer = Installer(managed_records())
-    for task in installer.start(retry=True):
+    installer, packages = Installer(managed_records()), (TORCH,) if only_pytorch else PACKAGES
+    for task in installer.start(*packages, retry=True):
         follow(task)
-    statuses = {package.name: installer.status(package) for package in installer.packages}
+    statuses = {package.title: installer.status(package) for package in packages}
     for name, status in statuses.items():
         if status.state != "ready":
             print(status.explain(name))
@@ -43,11 +44,14 @@ def run(title: str, *command: str | Path) -> bool:
 def main() -> int:
     from loadstone.install.environment import enter_environment
 
-    enter_environment(ROOT, ["requirements.txt", "requirements-dev.txt"])
+    enter_environment(ROOT, ["requirements.txt"])
+    if not install_packages(only_pytorch=True):  # first, or the tools below would bring whichever build pip likes
+        return 1
+    enter_environment(ROOT, ["requirements-dev.txt"])
     # The tests start hundreds of processes. Where Python may not write bytecode, each would compile the source again.
     compileall.compile_dir(ROOT / "modules", quiet=2)
     tools = Path(sys.executable).parent
-    outcomes = {"optional packages": install_optional_packages()}
+    outcomes = {"packages": install_packages(only_pytorch=False)}
     for_pytest = [word for word in sys.argv[1:] if word != "--quick"]
     if "--quick" in sys.argv:
         for_pytest = ["-m", "not slow", *for_pytest]

@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+import loadstone.runtimes.llama_cpp  # noqa: F401 (so that `import llama_cpp` finds prebuilt libraries too)
 from loadstone.hardware import detect_gpus
 from loadstone.settings import Settings
 from loadstone.shared import SharedState

@@ -2,10 +2,14 @@
 
 import pytest
 
-from loadstone.hardware import Gpu, amd_gpus, parse_nvidia_listing, system_memory, usable_cores
+from loadstone.hardware import Gpu, system_memory, usable_cores
+from loadstone.hardware.gpus import amd_gpus, parse_nvidia_listing
 from loadstone.units import GIB, MIB
 
-LISTING = "GPU-aaa, NVIDIA RTX 3070, 8192, 8000\nGPU-bbb, NVIDIA RTX 4090, 24564, 100\n"
+LISTING = (
+    "8.6, 550.54.14, 00000000:01:00.0, GPU-aaa, NVIDIA RTX 3070, 8192, 8000\n"
+    "8.9, 550.54.14, 00000000:0A:00.0, GPU-bbb, NVIDIA RTX 4090, 24564, 100\n"
+)
 
 
 def write(root, files):

@@ -3,10 +3,10 @@
 import time
 from pathlib import Path
 
-import llama_cpp as llama
 import numpy as np
 
 from loadstone.hardware import usable_cores
+from loadstone.runtimes.llama_cpp.binding import llama
 
 
 class Bare:

@@ -17,6 +17,7 @@ from loadstone.hardware import usable_cores
 from scripts.harness import Server, free_port
 
 CONTEXT = 8192
+_PYTHON_SERVER = "import loadstone.runtimes.llama_cpp, llama_cpp.server.__main__ as server; server.main()"
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ def python_server(file: Path) -> Iterator[Endpoint]:
     port, threads = free_port(), usable_cores()
     flags = f"--host 127.0.0.1 --port {port} --n_threads {threads} --n_threads_batch {threads} --n_ctx {CONTEXT}"
     flags += " --logits_all false --interrupt_requests false --verbose false"
-    with _serving([sys.executable, "-m", "llama_cpp.server", "--model", str(file), *flags.split()], port) as pid:
+    with _serving([sys.executable, "-c", _PYTHON_SERVER, "--model", str(file), *flags.split()], port) as pid:
         yield Endpoint(port, file.name, pid)
 
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 
 from loadstone.chat.cards import Characters
@@ -12,11 +13,13 @@ from loadstone.chat.notebook.writer import FreeText
 from loadstone.chat.presets import Presets
 from loadstone.chat.store.chats import ChatStore
 from loadstone.chat.workspaces import Workspace, Workspaces
+from loadstone.errors import LoadstoneError
 from loadstone.extension.host import Extensions
 from loadstone.generation.pipeline import Generation, Pipeline
 from loadstone.generation.prompts import Prompter
 from loadstone.install.installer import Installer, managed_records
-from loadstone.install.packages import BACKENDS, LLAMA_CPP, Package
+from loadstone.install.packages import LLAMA_CPP, Package
+from loadstone.installed import read_libraries
 from loadstone.jobs import Jobs
 from loadstone.lab.jobs import Lab
 from loadstone.models.catalog.hub import DownloadError
@@ -75,18 +78,24 @@ class SharedState:
     def load_in_background(
         self, name: str, loader: str | None = None, options: Mapping[str, object] | None = None
     ) -> Task:
-        """Unlike a plain load, this waits for a package that the model cannot do without."""
         require_admin("load a model")
         entry = self.catalog.get(name)
-        chosen, _, _ = self.models.planner.choose(entry, loader, options or {})
-
-        def work(task: Task) -> None:
-            for backend, package in BACKENDS.items():
-                if backend in chosen.needs or (entry.kind, backend) == ("gguf", "ggml"):
-                    self.installer.wait_for(package, task)
-            self.models.load_within(task, entry.name, loader, options)
-
+        self.models.planner.choose(entry, loader, options or {})  # a bad option is refused at once
+        work = partial(self.models.load_within, name=entry.name, loader=loader, options=options)
         return self.models.in_background(f"Loading {entry.name}", work)
+
+    def download_and_load(self, repository: str, gguf: str | None) -> None:
+        """The current model answers meanwhile, and finishes its replies before it makes way."""
+        require_admin("download a model")
+        download = self.downloads.start(repository, gguf)
+
+        def switch(_: Task) -> None:
+            download.ended.wait()
+            if download.result:
+                with suppress(LoadstoneError), self.models.lease(download.result):  # the load's own task shows errors
+                    pass
+
+        Task(f"Switching to {repository}").start(switch)
 
     def load_first_model(self, *, fetch_starter: bool) -> Task | None:
         """The model that was in use last time. With no models at all, the starter model."""
@@ -128,5 +137,6 @@ class SharedState:
 
     def _package_ready(self, package: Package) -> None:
         self.models.warm_worker.dismiss()  # transformers has noted which packages there are
-        if package == LLAMA_CPP:
+        # A load in progress has waited for prebuilt libraries, but not for a compiler.
+        if package == LLAMA_CPP and (self.models.current or not read_libraries()):
             self.models.reconsider()

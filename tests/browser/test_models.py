@@ -6,6 +6,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect
 
+from scripts.harness import STARTER
 from tests.support.adapters import with_lora
 from tests.support.client import wait_until
 from tests.support.data import CHECKPOINTS, TINY_LLAMA
@@ -170,3 +171,19 @@ def test_download_a_chosen_gguf_cancel_resume_and_load_it(start_server, hub, zoo
     expect(page.locator("#loaders h2")).to_have_text("Load org/gguf/a-F16.gguf")
     expect(state).to_be_hidden()
     assert {name for name, _ in hub.fetched} == {"a-F16.gguf"}
+
+
+def test_the_first_screen_offers_a_better_model(start_server, hub, zoo, open_app, tmp_path):
+    hub.publish(STARTER, zoo / "greeter")
+    server = start_server(zoo=None)
+    app = open_app(server)
+    button = app.page.locator("#offer").get_by_role("button", name="Download and use it")
+    repository, file = button.get_attribute("data-value").removeprefix("get ").split(":")
+    button.click()
+    expect(app.page.locator("#offer .problem")).to_contain_text(repository)
+    (folder := tmp_path / "published").mkdir()
+    shutil.copy(zoo / "llama.gguf", folder / file)
+    hub.publish(repository, folder)
+    button.press("Enter")
+    expect(app.page.locator("#model-switcher input")).to_have_value(f"{repository}/{file}")
+    expect(app.page.locator("#offer")).to_have_count(0)

@@ -25,11 +25,13 @@ from loadstone.install.installer import Installer, managed_records
 from loadstone.install.packages import Package
 def run(arguments):
     import sys
-    installer = Installer(managed_records(), [Package(n, "1", n, "", "Fetch a compiler.") for n in ("broken", "good")])
+    from loadstone.tasks import Task
+    packages = [Package(n, "1", n, "", "Fetch a compiler.", on_demand=n == "good") for n in ("broken", "good")]
+    installer = Installer(managed_records(), packages)
     installer.on_ready = lambda package: print("ready:", package.name)
-    print("before:", installer.status(installer.packages[0]).detail)
     tasks = installer.start(retry="retry" in sys.argv)
     print("at first:", [installer.status(package).state for package in installer.packages])
+    print("needed:", installer.provide(packages[1], Task("Loading")))
     for task in tasks:
         task.ended.wait()
     for package in installer.packages:
@@ -78,7 +80,8 @@ def test_the_first_run_installs_resumes_and_is_then_skipped(checkout):
     make_wheel(checkout / "wheels", "needed")
     started = f"started {checkout / '.venv'} ['--model', 'a b'] 1\n"
     resumed = run_server(checkout, "--model", "a b")
-    assert "Successfully installed needed-1" in resumed
+    assert "Successfully installed needed-1" in (checkout / ".venv/loadstone/requirements.log").read_text()
+    assert len(resumed.splitlines()) < 6
     assert resumed.endswith(started)
     assert run_server(checkout, "--model", "a b") == started
 
@@ -96,14 +99,14 @@ def test_a_package_that_fails_holds_up_nothing_and_names_its_cure(checkout):
         make_wheel(checkout / "wheels", name, code=code)
     own_priority = AUTOGROUP.exists() and AUTOGROUP.read_text()
     first = run_server(checkout)
-    assert "before: `python server.py` installs it in the background" in first
     if own_priority:
         told = (checkout / ".venv/loadstone/good.log").read_text().splitlines()[-1]
         assert re.fullmatch(r"19 /autogroup-\d+ nice 19", told)
         assert AUTOGROUP.read_text() == own_priority
-    assert "at first: ['installing', 'installing']" in first
+    assert "at first: ['installing', 'deferred']" in first
     assert "broken PackageStatus(state='failed', detail='OSError: no libfoo. Fetch a compiler." in first
     assert "ready: good" in first
+    assert "needed: None" in first
     make_wheel(checkout / "wheels", "broken")
     assert "at first: ['failed', 'ready']" in run_server(checkout)
     assert "broken PackageStatus(state='ready'" in run_server(checkout, "retry")

@@ -184,13 +184,26 @@ def test_with_no_gpu_its_shares_go_to_ram(on):
     assert route.notes == ("No GPU is used, so its shares go to RAM.",)
 
 
+def test_auto_leaves_a_card_alone_that_pytorch_cannot_use(on):
+    card = replace(MACHINES["24 GB"].gpus[0], torch_problem="It is too old.")
+    old = replace(MACHINES["24 GB"], gpus=(card,))
+    assert on(old, "8B", reaches=False).runtime == "ggml"
+    assert on(old, "8B").memory.at(0).weights > 10 * GIB  # llama.cpp can use it all the same
+    route = on(old, "8B", "fp16")
+    assert (route.runtime_config.device, route.notes[0]) == ("cpu", "It is too old.")
+    with pytest.raises(LoadError, match="It is too old"):
+        on(old, "8B", "fp16", device="gpu")
+    mixed = on(replace(old, gpus=(card, *MACHINES["24 GB"].gpus)), "8B", "fp16")
+    assert (mixed.memory.at(0).total, mixed.runtime_config.placement.main) == (0, 1)
+
+
 def test_suggestions_fit():
     def largest(hardware):
         return [(known.label, where) for known, where in suggest(hardware)][-2:]
 
-    assert largest(machine(6)) == [("SmolLM2 1.7B", "RAM"), ("Qwen3 4B", "RAM")]
-    assert largest(MACHINES["8 GB"]) == [("Qwen3 8B", "GPU"), ("Qwen3 14B", "GPU and RAM")]
-    assert largest(MACHINES["24 GB"]) == [("Qwen3 32B", "GPU"), ("Llama 3.3 70B", "GPU and RAM")]
+    assert largest(machine(6)) == [("Qwen3.5 2B", "RAM"), ("Qwen3.5 4B", "RAM")]
+    assert largest(MACHINES["8 GB"]) == [("Qwen3.5 9B", "GPU"), ("Qwen3.6 27B", "GPU and RAM")]
+    assert largest(MACHINES["24 GB"]) == [("Qwen3.5 9B", "GPU"), ("Qwen3.6 27B", "GPU")]
     assert suggest(replace(machine(64), free_disk=MIB)) == []
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from loadstone import __version__
 from loadstone.cli import bench, calibrate, chat, doctor, download, evaluate, quantize, serve, softprompt
-from loadstone.cli.common import add_common_flags, start_logging
+from loadstone.cli.common import add_common_flags, choose_llama_cpp, start_logging
 from loadstone.cli.parser import Parser
 from loadstone.cli.stored_flags import fill_from_settings
 from loadstone.errors import LoadstoneError
@@ -55,6 +55,7 @@ def run(arguments: Sequence[str] | None) -> int:
     try:
         flags = read_flags(sys.argv[1:] if arguments is None else arguments)
         start_logging(flags.verbose)
+        choose_llama_cpp(flags)
         flags.run(flags)
     except LoadstoneError as error:
         print(f"Error: {error}", file=sys.stderr)

@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import os
 import re
 import sys
 import threading
@@ -12,6 +13,7 @@ from pathlib import Path
 
 from loadstone.cli.parser import Parser
 from loadstone.errors import LoadstoneError
+from loadstone.installed import MIRROR, OWN_LIBRARIES
 from loadstone.settings import Limits, Settings, home_folder
 from loadstone.tasks import Task
 from loadstone.units import GIB, MIB
@@ -35,6 +37,8 @@ def add_common_flags(parser: Parser) -> None:
     add("--extension-dir", type=absolute_path, metavar="DIR", help="the folder set aside for extensions")
     add("--data-dir", type=absolute_path, metavar="DIR", help="where chats, options and caches go")
     add("--disk-cache-dir", type=absolute_path, metavar="DIR", help="where offload files go")
+    add("--llama-cpp", type=absolute_path, metavar="DIR", help="use llama.cpp's libraries from this folder")
+    add("--llama-cpp-mirror", metavar="URL", help="fetch llama.cpp's archives from this address or folder")
     limits = ", ".join(field.name for field in fields(Limits))
     add("--limit", type=_limit, action="append", default=[], metavar="NAME=VALUE", help=f"change a limit: {limits}")
     add("--settings", type=absolute_path, metavar="FILE", help="default: settings.json in the data folder")
@@ -59,6 +63,16 @@ def common_settings(flags: argparse.Namespace) -> Settings:
         verbose=flags.verbose,
         disk_cache_dir=flags.disk_cache_dir,
     )
+
+
+def choose_llama_cpp(flags: argparse.Namespace) -> None:
+    if flags.llama_cpp and not flags.llama_cpp.is_dir():
+        raise LoadstoneError(
+            f"--llama-cpp takes the folder that holds llama.cpp's libraries, and {flags.llama_cpp} is none."
+        )
+    for variable, value in ((OWN_LIBRARIES, flags.llama_cpp), (MIRROR, flags.llama_cpp_mirror)):
+        if value:
+            os.environ[variable] = str(value)
 
 
 def start_logging(verbose: bool) -> None:

@@ -15,6 +15,7 @@ from loadstone.cli.settings_file import enabled_extensions, read_settings_file, 
 from loadstone.cli.state import add_permission_flags
 from loadstone.errors import LoadstoneError
 from loadstone.hardware import detect_gpus
+from loadstone.install.packages import CONVERTER, LLAMA_CPP
 from loadstone.models.loaders.options import ALL_OPTIONS, loader_options, resolve_options
 from loadstone.settings import Options, Settings
 from loadstone.tasks import Task
@@ -54,7 +55,7 @@ def add_run_flags(parser: Parser) -> None:
     add_permission_flags(add)
     add("--rwkv-cuda-on", action="store_true", help="build RWKV's CUDA kernel")
     add("--no-starter", action="store_true", help="download no model when there is none")
-    add("--no-install", action="store_true", help="install no packages in the background")
+    add("--no-install", action="store_true", help="install nothing, in the background or when it is needed")
     add("--no-spare-worker", action="store_true", help="keep no process with PyTorch imported")
     add("--idle-timeout", type=_seconds, metavar="TIME", help="unload a model that is idle for this long, such as 10m")
     add("--nvme-offload-dir", type=absolute_path, metavar="DIR", help="offload to here, for deepspeed")
@@ -70,11 +71,17 @@ def start_work(shared: "SharedState", flags: argparse.Namespace, options: Option
     from loadstone.models.loaders.registry import find_loader
 
     find_loader(flags.loader or "auto", shared.models.planner.loaders)
+    installer = shared.installer
+    installer.installs_on_demand = not flags.no_install
     if not flags.no_install:
-        shared.installer.start()
+        installer.start(LLAMA_CPP, CONVERTER)
     if flags.model:
-        return shared.load_in_background(flags.model, flags.loader, options)
-    return shared.load_first_model(fetch_starter=not flags.no_starter)
+        first: Task | None = shared.load_in_background(flags.model, flags.loader, options)
+    else:
+        first = shared.load_first_model(fetch_starter=not flags.no_starter)
+    if not flags.no_install:
+        installer.start_after(first)
+    return first
 
 
 def _seconds(text: str) -> float:

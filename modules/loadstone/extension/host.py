@@ -19,7 +19,7 @@ from loadstone.extension.stored_settings import StoredSettings
 from loadstone.extension.tools import Tool
 from loadstone.extension.workers import Worker
 from loadstone.install.installer import Installer
-from loadstone.install.packages import Package
+from loadstone.install.packages import TORCH, Package
 from loadstone.models.loaders.base import Loader, opening
 from loadstone.models.loaders.pytorch import CUSTOM_OPTIONS, plan_torch
 from loadstone.models.loaders.registry import LOADERS
@@ -139,7 +139,6 @@ class Extensions:
         packages = [Package(name.lower(), version, module, purpose, cure) for name, version, module in hooks.packages]
         known = {package.name: package for package in self._installer.packages}
         packages = [known.get(package.name, package) for package in packages]
-        # First in line: the others may compile for minutes.
         self._installer.packages = tuple(dict.fromkeys((*packages, *self._installer.packages)))
         self._workers += (workers := [Worker(one.script, number) for number in range(len(hooks.workers))])
         hooks.call_worker = partial(self._call_worker, workers, packages)
@@ -160,10 +159,10 @@ class Extensions:
         self, workers: list[Worker], packages: list[Package], number: int, arguments: tuple[Any, ...],
         options: dict[str, Any],
     ) -> Any:  # fmt: skip
+        self._installer.provide(TORCH, Task("Waiting"))  # a worker may count on it without saying so
         for package in packages:
-            self._installer.wait_for(package, Task("Waiting"))
-            if (status := self._installer.status(package)).state != "ready":
-                raise Refusal(status.explain(package.name))
+            if why := self._installer.provide(package, Task("Waiting")):
+                raise Refusal(why)
         return workers[number].call(arguments, options)
 
 

@@ -6,7 +6,6 @@ import tarfile
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import IO
 from urllib.parse import urlsplit
@@ -14,19 +13,13 @@ from urllib.request import url2pathname
 
 import httpx2
 
-from loadstone.install.errors import InstallError, PassingInstallError
+from loadstone.install.errors import DiskFullError, InstallError, PassingInstallError, UnreachableError
+from loadstone.install.releases import Archive
 from loadstone.tasks import Task
 
 TIMEOUT = httpx2.Timeout(120, connect=10)  # a mirror may be silent while it fills its cache
 _TRIES = 3
 _PARTIAL_CONTENT = 206
-
-
-@dataclass(frozen=True)
-class Archive:
-    name: str
-    megabytes: int
-    sha256: str
 
 
 @contextmanager
@@ -40,9 +33,7 @@ def staged(target: Path) -> Iterator[Path]:
         shutil.rmtree(target, ignore_errors=True)
         stage.rename(target)
     except OSError as error:
-        raise PassingInstallError(
-            f"{target.parent} cannot be written to: {error.strerror}. Free some space there."
-        ) from None
+        raise DiskFullError(f"{target.parent} cannot be written to: {error.strerror}. Free some space there.") from None
     finally:
         shutil.rmtree(stage, ignore_errors=True)
 
@@ -98,8 +89,8 @@ def _download(client: httpx2.Client, url: str, archive: Archive, output: IO[byte
                     task.report(f"Downloading {archive.name}", min(1, output.tell() / expected))
             return
         except (httpx2.HTTPError, httpx2.InvalidURL) as error:
-            if not output.tell():
-                raise PassingInstallError(f"{host_of(url)} cannot be reached ({error}).") from None
+            if not output.tell() and not isinstance(error, httpx2.RemoteProtocolError | httpx2.ReadError):
+                raise UnreachableError(f"{host_of(url)} cannot be reached ({error}).") from None
     raise PassingInstallError(f"The download of {archive.name} from {host_of(url)} was cut off.")
 
 

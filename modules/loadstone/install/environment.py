@@ -2,17 +2,22 @@
 
 import hashlib
 import os
-import re
 import shutil
 import signal
 import subprocess
 import sys
 import venv
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from loadstone.errors import LoadstoneError
 from loadstone.files import locked
+from loadstone.install.errors import InstallError
+from loadstone.install.pip import pip_install, run_logged
+from loadstone.tasks import Report
+
+_LINE_WIDTH = 60
 
 
 def environment_of(root: Path) -> Path:
@@ -81,13 +86,16 @@ def _install(environment: Path, python: Path, files: Sequence[Path]) -> None:
     for file in files:
         if _is_installed(environment, file):
             continue
-        print(f"Installing {file.name}. This is done once, and can take several minutes.", flush=True)
-        _install_gpu_torch(python, file)
-        if subprocess.call([python, "-m", "pip", "install", "--disable-pip-version-check", "-r", file]):
+        log_path = records_of(environment) / f"{file.stem}.log"
+        log_path.unlink(missing_ok=True)
+        print(f"Installing {file.name}. This is done once, and the log is in {log_path}", flush=True)
+        try:
+            with _progress() as report:
+                run_logged(pip_install(python, "-r", file), log_path, report)
+        except InstallError as error:
             raise LoadstoneError(
-                f"pip could not install {file.name}; its reason is above. Check the network, and that about 8 GB "
-                "of disk is free. Then run the same command again: it resumes."
-            )
+                f"{file.name} could not be installed. {error} Then run the same command again: it resumes."
+            ) from None
         _stamp(environment, file).write_text(_digest(file))
 
 
@@ -107,19 +115,20 @@ def _create(environment: Path) -> None:
         ) from None
 
 
-def needs_vendor_torch(platform: str, has_nvidia: bool, has_amd: bool) -> bool:
-    """The default PyTorch build drives NVIDIA cards on Linux and Apple's GPUs, and nothing else."""
-    return has_nvidia if platform == "win32" else platform == "linux" and has_amd and not has_nvidia
+@contextmanager
+def _progress() -> Iterator[Report]:
+    """One line that is written over on a terminal. A log gets each kind of step once."""
+    on_terminal, seen = sys.stdout.isatty(), set[str]()
 
+    def report(step: str, _: float | None) -> None:
+        if on_terminal:
+            print(f"  {step:{_LINE_WIDTH}.{_LINE_WIDTH}}", end="\r", flush=True)
+        elif (kind := step.split()[0]) not in seen:
+            seen.add(kind)
+            print(f"  {kind}", flush=True)
 
-def _install_gpu_torch(python: Path, file: Path) -> None:
-    pin = re.search(r"^torch==[\w.]+", file.read_text("utf-8", errors="replace"), re.MULTILINE)
-    has_amd = Path("/dev/kfd").exists() and bool(shutil.which("rocminfo") or Path("/opt/rocm").exists())
-    if not pin or not needs_vendor_torch(sys.platform, bool(shutil.which("nvidia-smi")), has_amd):
-        return
-    print("Fetching the PyTorch build for this machine's GPU.", flush=True)
-    # uv knows which build suits the installed driver.
-    if subprocess.call([python, "-m", "pip", "install", "uv"]) or subprocess.call(
-        [python, "-m", "uv", "pip", "install", "--python", python, "--torch-backend=auto", pin[0]]
-    ):
-        print("That failed, so the default build is used. The torch loaders will run on the CPU.", flush=True)
+    try:
+        yield report
+    finally:
+        if on_terminal:
+            report("", None)

@@ -9,3 +9,11 @@ class InstallError(LoadstoneError):
 
 class PassingInstallError(InstallError):
     """The network or the disk was at fault, so the next start tries again."""
+
+
+class UnreachableError(PassingInstallError):
+    """Nothing else is to be had from that host either."""
+
+
+class DiskFullError(PassingInstallError):
+    pass

@@ -1,44 +1,29 @@
-"""Installs the optional packages in the background, and knows the state of each."""
+"""Installs packages in the background or when they are first needed, and knows the state of each."""
 
-import json
 import logging
 import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
 
-from loadstone.errors import CancelledError, LoadstoneError
-from loadstone.files import locked, write_object
-from loadstone.hardware import detect_gpus
+from loadstone.errors import LoadstoneError
+from loadstone.hardware.gpus import driver_gpus
+from loadstone.install import prebuilt
+from loadstone.install.builds import builds_for
 from loadstone.install.environment import environment_of, is_inside, records_of
-from loadstone.install.errors import PassingInstallError
+from loadstone.install.errors import DiskFullError, InstallError
 from loadstone.install.llama_source import fetch_source, source_dir
-from loadstone.install.packages import CONVERTER, PACKAGES, Package, builds_for
-from loadstone.install.pip_job import install
-from loadstone.process.parent import run_job
+from loadstone.install.packages import CONVERTER, LLAMA_CPP, PACKAGES, TORCH, Package, PackageStatus
+from loadstone.install.pip_packages import PipPackages
+from loadstone.installed import install_home, own_libraries, read_libraries
 from loadstone.settings import checkout_root
 from loadstone.tasks import Task
 
 log = logging.getLogger(__name__)
-
-_RECORD_VERSION = 1
-
-
-@dataclass(frozen=True)
-class PackageStatus:
-    state: Literal["ready", "installing", "failed", "missing", "unsupported"]
-    detail: str = ""
-
-    def explain(self, name: str) -> str:
-        """Why something that needs this package cannot be used."""
-        if self.state == "installing":
-            return f"{name} is still installing in the background. The Models tab shows how far it is."
-        return f"{name} {'could not be installed' if self.state == 'failed' else 'is not installed'}. {self.detail}"
 
 
 def managed_records() -> Path | None:
@@ -51,121 +36,187 @@ class Installer:
     def __init__(self, records: Path | None, packages: Sequence[Package] = PACKAGES) -> None:
         self.packages = packages
         self.on_ready: Callable[[Package], None] = lambda _: None
-        self._records = records
+        self.installs_on_demand = True
+        self.is_compiling = False  # llama.cpp, which takes too long for `auto` to wait
+        self._has_pip, self._pip = records is not None, PipPackages(records)
         self._tasks: dict[Package, Task] = {}
-        self._starting = threading.Lock()
+        self._asked_for: set[Package] = set()
+        self._last_pip: Task | None = None
+        self._starting = threading.RLock()
+        self._closed = False
 
-    @property
-    def can_install(self) -> bool:
-        return self._records is not None
+    def can_install(self, package: Package) -> bool:
+        return package.supported and (self._has_pip or package in (LLAMA_CPP, CONVERTER))
 
     def status(self, package: Package) -> PackageStatus:
-        if sys.platform not in package.platforms:
-            return PackageStatus("unsupported", "It does not run on this operating system.")
-        if (task := self._tasks.get(package)) and task.running:
-            return PackageStatus("installing", task.detail or "Waiting for its turn")
-        if package == CONVERTER:
-            if source_dir().is_dir():
-                return PackageStatus("ready")
-            if task:
-                return PackageStatus("failed", task.detail)
-            return PackageStatus("missing", "Start Loadstone without --no-install to fetch it.")
-        record, stamp = self._record(package), _stamp(package)
-        if stamp and record.get("stamp") != stamp:  # installed by hand, and left as it is
-            return PackageStatus("ready")
-        if record.get("state") in ("ready", "failed") and (stamp or record["state"] == "failed"):
-            return PackageStatus(record["state"], record.get("detail", ""))
-        by_hand = f"`pip install {package.requirement}` in Loadstone's environment."
-        if self.can_install:  # a server may be building it now, and a second pip would get in its way
-            by_itself = "`python server.py` installs it in the background, and the Models tab shows how far that is."
-            return PackageStatus("missing", f"{by_itself} With --no-install, run {by_hand}")
-        return PackageStatus("missing", f"Run {by_hand}")
+        if not package.supported:
+            return PackageStatus("unsupported", "It does not run on this kind of machine.")
+        task, status = self._tasks.get(package), self._status_on_disk(package)
+        if task and task.running:
+            # While a faster llama.cpp is on its way, the one that is there serves. pip removes it first, though.
+            if package == LLAMA_CPP and status.state == "ready" and (read_libraries() or not self.is_compiling):
+                return replace(status, faster=f"A faster build is on its way: {task.detail}", fraction=task.fraction)
+            return PackageStatus("installing", task.detail or "Waiting for its turn", fraction=task.fraction)
+        if status.state == "ready":
+            return status
+        if task and task.state == "failed":
+            return PackageStatus("failed", task.detail)
+        if self._starts_on_demand(package):
+            return PackageStatus("deferred", "It installs when it is first needed.")
+        return status
 
-    def start(self, *, retry: bool = False) -> list[Task]:
-        """Install whatever is due, one at a time. A failed build is repeated only with `retry`."""
+    def start(self, *packages: Package, retry: bool = False) -> list[Task]:
+        """Those that are due, or with none named, all but those that wait to be needed.
+
+        What has failed for a lasting reason is repeated only with `retry`.
+        """
+        unasked = [one for one in self.packages if not one.on_demand or (retry and self.status(one).state == "failed")]
         with self._starting:
-            tasks: list[Task] = []
-            for package in self.packages:
-                if self._is_due(package, retry):
-                    self._tasks[package] = task = Task(f"Installing {package.name}")
-                    log.info("%s in the background.", task.title)
-                    task.start(partial(self._install, package, tasks[-1] if tasks else None))
-                    tasks.append(task)
-            return tasks
+            before = [*self._tasks.values()]
+            for package in packages or unasked:
+                if (retry or package not in self._tasks) and not self._is_running(package):
+                    self._start_if_due(package, retry)
+            return [task for task in self._tasks.values() if task not in before]
 
-    def wait_for(self, package: Package, waiting: Task) -> None:
-        while (task := self._tasks.get(package)) and not task.ended.wait(0.2):
+    def start_after(self, first: Task | None) -> None:
+        """The first model should not share the network with gigabytes that it does not need."""
+
+        def wait_and_start(_: Task) -> None:
+            if first:
+                first.ended.wait()
+            self.start()
+
+        Task("Starting the installs").start(wait_and_start)
+
+    def provide(self, package: Package, waiting: Task, *, compiling: bool = True) -> str | None:
+        """Installs it if need be, and waits for it. Returns why it cannot be used, if it cannot.
+
+        Without `compiling`, it waits only for llama.cpp's prebuilt libraries.
+        """
+        with self._starting:
+            if package not in self._asked_for:
+                self._asked_for.add(package)
+                serves = package == LLAMA_CPP and self.status(package).state == "ready"
+                if not serves and self._starts_on_demand(package):
+                    self.start(package)
+        while (status := self.status(package)).state == "installing" and (compiling or not self.is_compiling):
             waiting.raise_if_cancelled()
-            waiting.report(f"Waiting for {package.name}: {task.detail.lower()}")
+            waiting.report(f"Installing {package.title}. {status.detail}", status.fraction)
+            self._tasks[package].ended.wait(0.2)
+        return None if status.state == "ready" else status.explain(package.title)
 
     def close(self) -> None:
-        for task in self._tasks.values():
-            task.cancel()
+        with self._starting:
+            self._closed = True
+            for task in self._tasks.values():
+                task.cancel()
+
+    def _is_running(self, package: Package) -> bool:
+        return package in self._tasks and self._tasks[package].running
+
+    def _starts_on_demand(self, package: Package) -> bool:
+        may = self.installs_on_demand or (package == LLAMA_CPP and own_libraries() is not None)
+        return may and package in self.packages and package not in self._tasks and self._is_due(package, False)
+
+    def _status_on_disk(self, package: Package) -> PackageStatus:
+        by_hand = "Start Loadstone without --no-install."
+        if package == CONVERTER:
+            return PackageStatus("ready") if source_dir().is_dir() else PackageStatus("missing", by_hand)
+        if package != LLAMA_CPP:
+            return self._pip.status(package)
+        downloaded = prebuilt.status()
+        if downloaded.state == "ready" or own_libraries():
+            return downloaded
+        compiled = self._pip.status(package)
+        if compiled.state == "ready":
+            return replace(compiled, faster=downloaded.faster)
+        if "failed" not in (downloaded.state, compiled.state):
+            return PackageStatus("missing", by_hand)
+        compiling = f"Compiling: {compiled.detail}" if compiled.state == "failed" else ""
+        return PackageStatus("failed", " ".join(filter(None, (downloaded.detail, prebuilt.BY_HAND, compiling))))
 
     def _is_due(self, package: Package, retry: bool) -> bool:
-        state = self.status(package).state
+        if self._closed or not self.can_install(package):
+            return False
         if package == CONVERTER:
-            return state in ("missing", "failed")
-        if not self.can_install or state in ("unsupported", "installing"):
-            return False
-        record, stamp = self._record(package), _stamp(package)
-        if stamp and record.get("stamp") != stamp:
-            return False
-        outdated = record.get("wanted") != _wanted(package)
-        return outdated or (record.get("state") == "failed" and (retry or record["passing"])) or state == "missing"
+            return not source_dir().is_dir()
+        if package == LLAMA_CPP:
+            return self._prebuilt_is_due(retry) or self._compiling_is_due(retry)
+        return self._pip.is_due(package, retry)
 
-    def _install(self, package: Package, previous: Task | None, task: Task) -> None:
-        if package == CONVERTER:
-            fetch_source(task)
+    def _prebuilt_is_due(self, retry: bool) -> bool:
+        if own_libraries():
+            return prebuilt.is_due(retry=retry, only_for_gpu=False)
+        compiled = self._pip.compiled_for()
+        if compiled == "other" or (os.environ.get("CMAKE_ARGS") and self._has_pip):
+            return False
+        return prebuilt.is_due(retry=retry, only_for_gpu=compiled == "cpu" and not read_libraries())
+
+    def _compiling_is_due(self, retry: bool) -> bool:
+        if own_libraries():
+            return False
+        if not os.environ.get("CMAKE_ARGS"):
+            if sys.platform == "win32":  # pip would unpack its source in paths that are too long there
+                return False
+            if (libraries := read_libraries()) and (libraries.devices or not _has_gpu_toolkit()):
+                return False
+        return self._pip.is_due(LLAMA_CPP, retry)
+
+    def _start_if_due(self, package: Package, retry: bool) -> None:
+        if not self._is_due(package, retry):
             return
-        assert self._records is not None
-        if previous:
-            previous.ended.wait()
-        task.report("Starting")
-        before = _stamp(package)
-        with locked(self._records / "packages.lock"):
-            if _stamp(package) == before:  # or else another Loadstone has done it meanwhile
-                self._run_pip(package, self._records / f"{package.name}.log", task)
+        task = Task(f"Installing {package.title}")
+        if package == CONVERTER:
+            work: Callable[[Task], object] = fetch_source
+        elif package == LLAMA_CPP:
+            work = partial(self._install_llama_cpp, retry)
+        else:
+            if package != TORCH and TORCH in self.packages:  # or pip might bring a PyTorch that does not suit
+                self.start(TORCH)
+            work, self._last_pip = partial(self._install_with_pip, package, self._last_pip), task
+        self._tasks[package] = task
+        log.info("%s in the background.", task.title)
+        task.start(partial(self._run, package, work))
+
+    def _run(self, package: Package, work: Callable[[Task], object], task: Task) -> None:
+        try:
+            work(task)
+        except OSError as error:
+            raise DiskFullError(f"{install_home()} cannot be written to: {error.strerror}. Free some space.") from None
+        if (status := self._status_on_disk(package)).state != "ready":
+            raise InstallError(status.detail)
+        log.info("%s", " ".join(filter(None, (f"{package.title} is ready.", status.detail, status.faster))))
         task.state = "done"  # before the callback, which asks for the status
         self.on_ready(package)
 
-    def _run_pip(self, package: Package, log_path: Path, task: Task) -> None:
-        job = partial(install, package, builds_for(package, detect_gpus()), log_path)
+    def _install_with_pip(self, package: Package, previous: Task | None, task: Task) -> None:
+        if previous:
+            previous.ended.wait()
+        if package.on_demand and TORCH in self.packages and (why := self.provide(TORCH, task)):
+            raise InstallError(why)
+        self._pip.install(package, task)
+
+    def _install_llama_cpp(self, retry: bool, task: Task) -> None:
+        if self._prebuilt_is_due(retry):
+            only_for_gpu = not (own_libraries() or read_libraries()) and self._pip.compiled_for() == "cpu"
+            prebuilt.install(task, retry=retry, only_for_gpu=only_for_gpu)
+        if not self._compiling_is_due(retry):
+            return
+        if (downloaded := prebuilt.status()).state == "failed":
+            log.info("No prebuilt llama.cpp can be had, so it is compiled here. %s", downloaded.detail)
+        self.is_compiling = True
         try:
-            build = run_job(job, "installer", task, own_session=True)
-        except CancelledError:
-            raise
-        except LoadstoneError as error:
-            passing = isinstance(error, PassingInstallError)
-            detail = str(error) if passing else f"{error} {package.cure} The whole log is in {log_path}."
-            self._note(package, state="failed", detail=detail, passing=passing)
-            raise LoadstoneError(detail) from None
-        self._note(package, state="ready", detail=build.note)
-        log.info("%s is installed. %s", package.name, build.note)
-
-    def _note(self, package: Package, **outcome: object) -> None:
-        assert self._records is not None
-        record = {"version": _RECORD_VERSION, "wanted": _wanted(package), "stamp": _stamp(package), **outcome}
-        write_object(self._records / f"{package.name}.json", record)
-
-    def _record(self, package: Package) -> dict[str, Any]:
-        try:
-            return dict(json.loads((self._records / f"{package.name}.json").read_bytes())) if self._records else {}
-        except (OSError, ValueError, TypeError):
-            return {}
+            if TORCH in self.packages and downloaded.state != "ready":  # it answers meanwhile
+                self.start(TORCH)
+                self.provide(TORCH, task)
+            with suppress(LoadstoneError):  # the status has it
+                self._pip.install(LLAMA_CPP, task, best_only=downloaded.state == "ready")
+                if downloaded.state == "ready":
+                    prebuilt.forget()
+            task.raise_if_cancelled()
+        finally:
+            self.is_compiling = False
 
 
-def _wanted(package: Package) -> str:
-    """Changes with the pinned version, and when a GPU's toolkit appears."""
-    return f"{package.requirement} {builds_for(package, detect_gpus())[0].target}"
-
-
-def _stamp(package: Package) -> int | None:
-    """When the package's install was completed, or None if it was not."""
-    folder_name = package.name.replace("-", "_")
-    for site in filter(os.path.isdir, sys.path):
-        for name in os.listdir(site):
-            if name.lower().startswith(f"{folder_name}-") and name.endswith(".dist-info"):
-                with suppress(FileNotFoundError):
-                    return Path(site, name, "INSTALLER").stat().st_mtime_ns
-    return None
+def _has_gpu_toolkit() -> bool:
+    return builds_for(LLAMA_CPP, driver_gpus())[0].target in ("cuda", "rocm")

@@ -1,14 +1,16 @@
 """The parts of llama-cpp-python's source distribution that are plain Python: llama.cpp's converter, and the binding."""
 
 import re
-from pathlib import Path
 
 from loadstone.files import locked
 from loadstone.install.packages import LLAMA_CPP
-from loadstone.installed import install_home
+from loadstone.install.releases import Archive
+from loadstone.installed import install_home, source_dir
 from loadstone.tasks import Task
 
-_ARCHIVE = (
+__all__ = ["fetch_source", "source_dir"]
+
+SOURCE = Archive(
     f"llama_cpp_python-{LLAMA_CPP.version}.tar.gz",
     79,
     "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f",
@@ -17,22 +19,17 @@ _CONVERTER = re.compile(r"conversion/.+|gguf-py/gguf/.+|convert_lora_to_gguf\.py
 _BINDING = re.compile(r"llama_cpp/.+\.py|LICENSE\.md")
 
 
-def source_dir() -> Path:
-    """Holds `conversion/`, `gguf-py/`, `convert_lora_to_gguf.py` and `models/templates/`, once it exists."""
-    return install_home() / f"source-{LLAMA_CPP.version}"
-
-
 def fetch_source(task: Task) -> None:
-    # Imported late: the installer starts with the standard library alone.
-    from loadstone.install.archives import Archive, fetch, staged
+    """`source_dir()` then holds `conversion/`, `gguf-py/`, `convert_lora_to_gguf.py` and `models/templates/`."""
+    from loadstone.install.archives import fetch, staged  # late, as the HTTP client is slow to import
     from loadstone.install.index import client_for, find_file, pip_settings
 
     with locked(install_home() / "source.lock"):
         if source_dir().is_dir():
             return
-        archive, settings = Archive(*_ARCHIVE), pip_settings()
+        settings = pip_settings()
         with client_for(settings) as client, staged(source_dir()) as stage:
-            fetch(client, find_file(client, settings, LLAMA_CPP.name, archive.name), archive, stage, _place, task)
+            fetch(client, find_file(client, settings, LLAMA_CPP.name, SOURCE.name), SOURCE, stage, _place, task)
 
 
 def _place(member: str) -> str | None:

@@ -1,12 +1,11 @@
-"""The packages that compile or may fail to install, and how each is built for this machine."""
+"""The packages that install after the app is up, and the state that each can be in."""
 
-import os
-import shutil
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
+import platform
+import sys
+from dataclasses import dataclass
+from typing import Literal
 
-from loadstone.hardware import Gpu
+from loadstone.installed import BINDING_VERSION
 
 _COMPILER = (
     "It needs a C++ compiler: build-essential on Debian and Ubuntu, `xcode-select --install` on macOS, "
@@ -22,53 +21,89 @@ class Package:
     purpose: str
     cure: str
     companions: tuple[str, ...] = ()
-    platforms: tuple[str, ...] = ("linux", "darwin", "win32")
+    supported: bool = True
+    on_demand: bool = False  # it waits until something needs it
+    label: str = ""
 
     @property
     def requirement(self) -> str:
         return f"{self.name}=={self.version}"
 
-
-LLAMA_CPP = Package("llama-cpp-python", "0.3.38", "llama_cpp", "GGUF files, and the fastest replies", _COMPILER)
-GPTQMODEL = Package("gptqmodel", "7.7.0", "gptqmodel", "The gptq and awq loaders", _COMPILER, ("optimum==2.3.0",))
-DEEPSPEED = Package("deepspeed", "0.20.3", "deepspeed", "The deepspeed loader", _COMPILER, platforms=("linux",))
-CONVERTER = Package("llama.cpp's converter", LLAMA_CPP.version, "conversion", "Running more families on llama.cpp", "")
-PACKAGES = (CONVERTER, LLAMA_CPP, GPTQMODEL, DEEPSPEED)
-BACKENDS = {"ggml": LLAMA_CPP, "converter": CONVERTER, "gptqmodel": GPTQMODEL, "deepspeed": DEEPSPEED}
+    @property
+    def title(self) -> str:
+        return self.label or self.name
 
 
 @dataclass(frozen=True)
-class Build:
-    target: str = "default"
-    note: str = ""
-    environment: Mapping[str, str] = field(default_factory=dict)
+class PackageStatus:
+    state: Literal["ready", "installing", "deferred", "failed", "missing", "unsupported"]
+    detail: str = ""
+    faster: str = ""  # what would make it so
+    fraction: float | None = None
+
+    @property
+    def is_coming(self) -> bool:
+        """Whatever needs it can wait for it."""
+        return self.state in ("installing", "deferred")
+
+    @property
+    def label(self) -> str:
+        return "when needed" if self.state == "deferred" else self.state
+
+    def explain(self, name: str) -> str:
+        """Why something that needs this package cannot be used."""
+        if self.state == "installing":
+            return f"{name} is still installing in the background. The Models tab shows how far it is."
+        return f"{name} {'could not be installed' if self.state == 'failed' else 'is not installed'}. {self.detail}"
 
 
-def builds_for(package: Package, gpus: Sequence[Gpu]) -> list[Build]:
-    """The builds to try, best first."""
-    if package != LLAMA_CPP:
-        return [Build()]
-    if os.environ.get("CMAKE_ARGS"):
-        return [Build("custom", "Built with your CMAKE_ARGS.", {"CMAKE_ARGS": os.environ["CMAKE_ARGS"]})]
-    if not gpus:
-        return [Build(note="Built for the CPU: no GPU was found.")]
-    if gpus[0].kind == "metal":
-        return [Build(note="Built for the Apple GPU (Metal).")]
-    if gpus[0].kind == "cuda":
-        toolkit, compiler = "CUDA", _find_tool("nvcc", "CUDA_PATH", "/usr/local/cuda")
-        environment = {"CMAKE_ARGS": "-DGGML_CUDA=on", "CUDACXX": str(compiler)}
-    else:
-        toolkit, compiler = "ROCm", _find_tool("hipcc", "ROCM_PATH", "/opt/rocm")
-        environment = {"CMAKE_ARGS": "-DGGML_HIP=on", "ROCM_PATH": str(compiler and compiler.resolve().parents[1])}
-    if compiler is None:
-        cure = f"Install the {toolkit} toolkit and start Loadstone again to use the {gpus[0].name}."
-        return [Build(note=f"Built for the CPU: there is no {toolkit} toolkit. {cure}")]
-    return [
-        Build(gpus[0].kind, f"Built for the {gpus[0].name} ({toolkit}).", environment),
-        Build(note=f"Built for the CPU: the {toolkit} build failed."),
-    ]
-
-
-def _find_tool(name: str, home_variable: str, usual_home: str) -> Path | None:
-    found = shutil.which(name) or shutil.which(name, path=Path(os.environ.get(home_variable, usual_home)) / "bin")
-    return Path(found) if found else None
+LLAMA_CPP = Package(
+    "llama-cpp-python",
+    BINDING_VERSION,
+    "llama_cpp",
+    "GGUF files, and the fastest replies",
+    _COMPILER,
+    label="llama.cpp",
+)
+CONVERTER = Package(
+    "converter", BINDING_VERSION, "conversion", "More families on llama.cpp", "", label="llama.cpp's converter"
+)
+TORCH = Package(
+    "torch",
+    "2.14.1",
+    "torch",
+    "Most other loaders, training and the lab",
+    "",
+    ("accelerate==1.16.0", "bitsandbytes==0.50.2", "rwkv==0.8.32"),
+    supported=(sys.platform, platform.machine()) != ("darwin", "x86_64"),  # it has no build for Intel Macs
+    label="PyTorch",
+)
+GPTQMODEL = Package(
+    "gptqmodel",
+    "7.7.0",
+    "gptqmodel",
+    "The gptq and awq loaders, and data sets",
+    _COMPILER,
+    ("optimum==2.3.0",),
+    supported=TORCH.supported,
+    on_demand=True,
+    label="GPTQModel",
+)
+DEEPSPEED = Package(
+    "deepspeed",
+    "0.20.3",
+    "deepspeed",
+    "The deepspeed loader",
+    _COMPILER,
+    supported=sys.platform == "linux",
+    on_demand=True,
+    label="DeepSpeed",
+)
+PACKAGES = (LLAMA_CPP, CONVERTER, TORCH, GPTQMODEL, DEEPSPEED)
+BACKENDS = {
+    "ggml": LLAMA_CPP,
+    "converter": CONVERTER,
+    **dict.fromkeys(("torch", "bitsandbytes", "rwkv"), TORCH),
+    "gptqmodel": GPTQMODEL,
+    "deepspeed": DEEPSPEED,
+}

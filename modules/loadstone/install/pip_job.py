@@ -1,75 +1,64 @@
 """Installs one package into the running environment. Runs in a child process, at the lowest priority."""
 
-import os
-import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
+from loadstone.install.builds import Build
 from loadstone.install.environment import forget_half_installed
-from loadstone.install.errors import InstallError, PassingInstallError
-from loadstone.install.packages import Build, Package
+from loadstone.install.errors import DiskFullError, InstallError, UnreachableError
+from loadstone.install.packages import TORCH, Package
+from loadstone.install.pip import pip_install, run_logged
 from loadstone.process.child import give_way
+from loadstone.settings import checkout_root
 from loadstone.tasks import Report
-
-_NETWORK_SIGNS = ("Retrying (Retry(", "ConnectionError", "NewConnectionError", "ReadTimeoutError", "No space left")
 
 
 def install(package: Package, builds: Sequence[Build], log_path: Path, report: Report) -> Build:
+    """The first of the builds that works."""
     give_way()
-    log_path.write_text("")
-    for build in builds[:-1]:
+    log_path.unlink(missing_ok=True)
+    for build in builds:
         try:
-            return _install(package, build, log_path, report)
-        except PassingInstallError:
-            raise
-        except InstallError:
-            continue
-    return _install(package, builds[-1], log_path, report)
+            _install(package, build, log_path, report)
+            return build
+        except InstallError as error:
+            needs_same_index = isinstance(error, UnreachableError) and not build.index
+            if build is builds[-1] or needs_same_index or isinstance(error, DiskFullError):
+                raise
+        finally:
+            forget_half_installed(Path(sys.prefix))
+    raise AssertionError("there is no build")
 
 
-def _install(package: Package, build: Build, log_path: Path, report: Report) -> Build:
+def _install(package: Package, build: Build, log_path: Path, report: Report) -> None:
+    def run(command: Sequence[str | Path]) -> None:
+        # GPTQModel refuses to start on two cores unless told how many workers to use.
+        run_logged(command, log_path, report, {"GPTQMODEL_CPU_WORKERS": "2", **build.environment})
+
     forget_half_installed(Path(sys.prefix))
-    pip = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
-    own = {name.split("==")[0] for name in (package.name, *package.companions)}
     installed = {(found.name or "").lower().replace("_", "-"): found.version for found in metadata.distributions()}
-    if package.name in installed:
-        _run([*pip, "uninstall", "--yes", package.name], build, log_path, report)
+    if package.name in installed and package != TORCH:  # pip would take another build of this version for done
+        run([sys.executable, "-m", "pip", "uninstall", "--yes", package.name])
     with tempfile.TemporaryDirectory() as folder:
-        # The app is running from this environment, so nothing in it may change version.
-        constraints = Path(folder) / "constraints.txt"
-        constraints.write_text("".join(f"{name}=={v}\n" for name, v in installed.items() if name and name not in own))
+        (constraints := Path(folder) / "constraints.txt").write_text(_constraints(package, installed))
+        pip = pip_install(sys.executable, "-c", constraints)
+        if build.index:
+            run([*pip, "--retries=1", "--index-url", build.index, f"{package.requirement}+{build.target}"])
         # pip's cache of built wheels does not know what a wheel was built for.
         fresh = ["--no-cache-dir"] if build.environment else []
-        _run([*pip, "install", *fresh, "-c", str(constraints), package.requirement, *package.companions],
-             build, log_path, report)  # fmt: skip
+        # With ===, a variant such as 2.1+cpu does not pass for the default build.
+        wanted = package.requirement.replace("==", "===") if package == TORCH and not build.index else None
+        run([*pip, *fresh, wanted or package.requirement, *package.companions])
     report("Checking that it works", None)
-    _run([sys.executable, "-P", "-c", f"import {package.module}"], build, log_path, report)
-    return build
+    run([sys.executable, "-P", "-c", f"import {package.module}"])
 
 
-def _run(command: list[str], build: Build, log_path: Path, report: Report) -> None:
-    # GPTQModel refuses to start on two cores unless told how many workers to use.
-    environment = {"GPTQMODEL_CPU_WORKERS": "2", **os.environ, **build.environment}
-    lines = []
-    with (
-        log_path.open("a", encoding="utf-8", buffering=1) as log,
-        subprocess.Popen(
-            command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=environment, text=True, errors="replace"
-        ) as process,
-    ):
-        for line in process.stdout or ():
-            log.write(line)
-            lines.append(line.strip())
-            if line.startswith(("Collecting", "Installing collected")):
-                report("Downloading" if line.startswith("Collecting") else "Installing", None)
-            elif "Building wheel for" in line:
-                report("Compiling, which can take ten minutes", None)
-    if process.returncode:
-        if sign := next((sign for sign in _NETWORK_SIGNS if any(sign in line for line in lines)), None):
-            cause = "The disk is full" if sign == "No space left" else "The package index cannot be reached"
-            raise PassingInstallError(f"{cause}. It is tried again at the next start.")
-        errors = [line for line in lines if "error" in line.lower()] or lines or ["it ended without a word"]
-        raise InstallError(errors[-1][:300].rstrip(".") + ".")
+def _constraints(package: Package, installed: dict[str, str]) -> str:
+    """The app is running from this environment, so what it uses may not change version."""
+    if package == TORCH and (root := checkout_root()):  # a new PyTorch brings new libraries of its own
+        return (root / "requirements.txt").read_text()
+    own = {name.split("==")[0] for name in (package.name, *package.companions)}
+    return "".join(f"{name}=={version}\n" for name, version in installed.items() if name and name not in own)

@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -31,8 +30,6 @@ class DataSet:
             raise LoadstoneError(
                 f"'{self.name[:80]}' is not a data set's name. Give {', '.join(NAMED)}, or a repository as owner/name."
             )
-        if find_spec("datasets") is None:
-            raise LoadstoneError("Data sets need the datasets package. It comes with gptqmodel: see the Models tab.")
         repository, files = self._place
         if self.copy is None and repository is None:
             raise LoadstoneError(f"{self.name} cannot be fetched. Give the folder that holds {files} as --dataset-dir.")

@@ -6,7 +6,7 @@ from typing import Any
 from loadstone.errors import LoadstoneError
 from loadstone.models.loaders.auto import AUTO
 from loadstone.models.loaders.base import LoadContext, Loader
-from loadstone.models.loaders.memory_budget import budget_of
+from loadstone.models.loaders.memory_budget import torch_budget_of
 from loadstone.models.loaders.pytorch import torch_plan
 from loadstone.models.loaders.weight_formats import WeightFormat
 from loadstone.models.manager import ModelManager
@@ -39,7 +39,7 @@ def layerwise_config(context: LoadContext) -> TorchConfig:
     """A config for work that holds one layer in memory at a time. A CPU is fastest in float32."""
     context.require("torch")
     stored = context.entry.precision if context.entry.kind == "float" else None
-    place = budget_of(context, TORCH_PROGRAM, use_gpus=context.device != "cpu")[0].main
+    place = torch_budget_of(context, TORCH_PROGRAM, use_gpus=context.device != "cpu")[0].main
     load_plan = torch_plan(
         context, WeightFormat(stored or "float16", "float32"), "", MemoryPlan(), Placement(place), [], scratch=False
     )

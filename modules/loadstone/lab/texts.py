@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 from loadstone.errors import LoadstoneError
@@ -47,7 +48,7 @@ class Draw:
 
 
 def plan_draw(context: LoadContext, corpus: Corpus, options: Mapping[str, Any]) -> Draw:
-    samples, length = (128, 512) if context.hardware.gpus and context.device != "cpu" else (32, 256)
+    samples, length = (128, 512) if context.hardware.torch_gpus and context.device != "cpu" else (32, 256)
     longest = context.entry.context_length or 2**31
     if (length := options.get("length", min(length, longest))) > longest:
         raise LoadstoneError(
@@ -77,6 +78,8 @@ class Texts:
 
     def _documents(self, context: LoadContext, corpus: Corpus, tokens: int, seed: int) -> tuple[Document, ...]:
         if corpus.data_set:
+            if find_spec("datasets") is None:
+                context.require("gptqmodel")  # which brings it
             reading = partial(corpus.data_set.read, tokens * _CHARACTERS_TO_DRAW_FROM)
             return tuple(run_job(reading, "data set", context.task, online=not corpus.data_set.copy))
         return corpus.documents or tuple(self._written(context, tokens, seed))

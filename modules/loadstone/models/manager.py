@@ -8,6 +8,7 @@ from weakref import WeakSet
 
 from loadstone.errors import CancelledError, LoadError, NoModelError, OutOfMemoryError
 from loadstone.install.installer import Installer
+from loadstone.install.packages import TORCH
 from loadstone.models.catalog.entry import ModelEntry
 from loadstone.models.catalog.scan import Catalog
 from loadstone.models.housekeeping import Housekeeper
@@ -33,7 +34,7 @@ _GRACE_SECONDS = 3.0
 
 class ModelManager:
     def __init__(self, settings: Settings, catalog: Catalog, installer: Installer) -> None:
-        self.catalog, self._settings = catalog, settings
+        self.catalog, self._settings, self._installer = catalog, settings, installer
         self.remembered = Remembered(settings.data_dir / "models.json")
         self.chosen: Collection[str] = ()  # people's own choices. Like the current one, they make room only by sleeping
         launch = settings.launch
@@ -321,6 +322,8 @@ class ModelManager:
         return plan.fingerprint != fingerprint_of(entry) or is_replaced(plan.adapter, self._settings.lora_dir)
 
     def _uses_torch(self) -> bool:
+        if self._installer.status(TORCH).state != "ready":
+            return False
         return any(entry.is_local_and_usable and entry.kind != "gguf" for entry in self.catalog.scan())
 
     def _new_task(self, title: str, cancelled: threading.Event | None = None, *, aside: bool = False) -> Task:

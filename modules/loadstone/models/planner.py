@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from importlib.util import find_spec
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +14,8 @@ from loadstone.formats.flexgen_folder import TOKENIZER_REPOSITORY
 from loadstone.formats.rwkv_header import PILE_ROWS, WORLD_ROWS
 from loadstone.hardware import Hardware
 from loadstone.install.installer import Installer
-from loadstone.install.packages import BACKENDS, LLAMA_CPP
+from loadstone.install.packages import LLAMA_CPP
+from loadstone.models.backends import backends_for, provide_backend, unavailable_backends
 from loadstone.models.catalog.entry import NEEDS_BASE, ModelEntry, first_count
 from loadstone.models.catalog.folders import describe_weights, has_tokenizer
 from loadstone.models.catalog.scan import Catalog
@@ -98,15 +99,16 @@ class Planner:
         hardware: Hardware | None = None,
     ) -> LoadContext:
         """With a `task`, a config or a tokenizer that is lacking is fetched. With none, it is good only for `plan`."""
-        entry, unavailable = self._completed(entry, options, task), self.unavailable()
+        entry = self._completed(entry, options, task)
         if entry.problem or entry.needs_base:
             raise LoadError(f"{entry.name} cannot be loaded. {entry.problem or NEEDS_BASE}")
+        unavailable, pending = backends_for(self._installer, entry, loader, task)
         if why := why_not(loader, entry, unavailable):
             raise LoadError(why)
         offload_home = self._settings.offload_home(loader.name)
         hardware = hardware or hardware_without(residents if replacing else (), offload_home)
         may_use_gpu = hardware.gpus or options.get("device") == "gpu" or options.get("gpu_layers")
-        asks_ggml = may_use_gpu and "ggml" not in unavailable and loader.name in ("auto", "llama.cpp")
+        asks_ggml = may_use_gpu and "ggml" not in (*unavailable, *pending) and loader.name in ("auto", "llama.cpp")
         unread = TokenizerFiles(entry.path, entry.path / "tokenizer.json")
         return LoadContext(
             entry=with_rope_scaling(entry, options),
@@ -119,6 +121,8 @@ class Planner:
             files_in_use=frozenset(path for model in residents for path in _files_of(model.load_plan)),
             task=task or Task("Planning"),
             ggml_reaches_gpu=bool(asks_ggml) and self._ggml_reaches_gpu(task or Task("Planning")),
+            pending=pending,
+            provide=partial(provide_backend, self._installer, task),
             cluster=self._cluster,
             draft=self._draft_context(str(options["draft_model"]), task) if "draft_model" in options else None,
             chat_template=self._chat_template(entry, options),
@@ -151,7 +155,7 @@ class Planner:
             raise LoadError(f"{name} cannot be the draft model. {error}") from None
 
     def _ggml_reaches_gpu(self, task: Task) -> bool:
-        if (build := self._installer.status(LLAMA_CPP)) not in self._gpu_builds:
+        if (build := self._installer.status(LLAMA_CPP).detail) not in self._gpu_builds:
             self._gpu_builds[build] = run_job(reaches_a_gpu, "llama.cpp", task)
         return self._gpu_builds[build]
 
@@ -214,18 +218,6 @@ class Planner:
     def _is_trusted(self, entry: ModelEntry, option: str, name: str) -> bool:
         """A path is honoured only if it came from the command line, in this run or an earlier one."""
         return name in (getattr(self._settings, option), self._remembered.choice(entry.name)[1].get(option))
-
-
-def unavailable_backends(installer: Installer) -> dict[str, str]:
-    """Each that cannot be used now, with the reason and the cure."""
-    reasons = {}
-    for backend, package in BACKENDS.items():
-        if (status := installer.status(package)).state != "ready":
-            reasons[backend] = status.explain(package.name)
-    for name in ("torch", "bitsandbytes", "rwkv"):
-        if find_spec(name) is None:
-            reasons[name] = f"{name} is not installed. Run `pip install {name}` in Loadstone's environment."
-    return reasons
 
 
 def fingerprint_of(entry: ModelEntry) -> str:

@@ -19,6 +19,7 @@ from loadstone.models.plan import LoadPlan
 from loadstone.process.parent import run_job
 from loadstone.runtimes.configs import LlamaCppConfig, TokenizerSource, TorchConfig
 from loadstone.runtimes.opening import open_runtime
+from loadstone.runtimes.placement import Place
 from loadstone.tasks import Report
 from loadstone.units import format_bytes
 
@@ -70,8 +71,9 @@ def _check_trainable(context: LoadContext, precision: str) -> None:
 def plan_training(context: LoadContext, precision: str, chat_loader: str) -> TrainingLoadPlan:
     _check_trainable(context, precision)
     entry = context.entry
-    gpu = context.hardware.gpus[0] if context.hardware.gpus and context.device != "cpu" else None
-    budget = make_budget(context.hardware, {}, 0, use_gpus=gpu is not None)
+    gpu = context.hardware.torch_gpus[0] if context.hardware.torch_gpus and context.device != "cpu" else None
+    unusable: dict[Place, int] = {index: 0 for index, one in enumerate(context.hardware.gpus) if one.torch_problem}
+    budget = make_budget(context.hardware, unusable, 0, use_gpus=gpu is not None)
     free = budget.rooms[budget.main]
     # A backward pass needs all of the model on one device, wherever the chat has it.
     placement = {option.name for option in PLACEMENT}

@@ -143,6 +143,9 @@ class ModelsTab:
                 shared.models.in_background("Reloading the model", shared.models.reload)
             elif verb == "unload":
                 shared.models.unload(name or None)
+            elif verb == "get":
+                repository, _, gguf = name.partition(":")
+                shared.download_and_load(repository, gguf)
             elif verb == "install":
                 shared.installer.start(retry=True)
             elif verb == "cancel-load" and (task := shared.models.task):

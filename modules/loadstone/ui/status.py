@@ -4,13 +4,15 @@ import hashlib
 import time
 import zlib
 from collections import defaultdict, deque
+from dataclasses import replace
 from typing import Any
 
 from loadstone.hardware import detect_gpus, system_memory
+from loadstone.install.packages import LLAMA_CPP
 from loadstone.lab.jobs import LabJob
 from loadstone.models.downloads import DownloadJob
 from loadstone.models.loaders.adapters import find_adapters
-from loadstone.models.memory.suggestions import suggest
+from loadstone.models.memory.suggestions import Known, recommend, suggest
 from loadstone.models.usage import hardware_without, measure_usage
 from loadstone.people import Person, acting, require_admin
 from loadstone.shared import STARTER_MODEL, SharedState
@@ -21,6 +23,7 @@ from loadstone.ui.fragments import fragment
 from loadstone.ui.loss_plot import loss_plot
 
 _DISK_SECONDS = 3
+_OFFER = "offer"
 _MOST_DISMISSED = 64  # only recent jobs are shown, so older ids are of no use
 
 
@@ -28,6 +31,8 @@ class Status:
     def __init__(self, shared: SharedState) -> None:
         self._shared = shared
         self._disk: tuple[float, object] = (-_DISK_SECONDS, None)
+        self._usable: list[str] = []
+        self._offers: dict[str, tuple[Known, str] | None] = {}
         self._dismissed = defaultdict[Person, deque[str]](lambda: deque(maxlen=_MOST_DISMISSED))
 
     def dismiss(self, key: str) -> None:
@@ -48,7 +53,7 @@ class Status:
         packages = [(package, shared.installer.status(package)) for package in shared.installer.packages]
         person = acting()
         line = fragment("status.line", model=model, task=task, starter=STARTER_MODEL, is_admin=person.is_admin)
-        html = {"model-line": line + self._notice()}
+        html = {"model-line": line + self._offer(downloads) + self._notice()}
         if tab not in ("chat", "notebook", "characters"):
             require_admin("see that tab")
         if tab == "studio":
@@ -77,9 +82,11 @@ class Status:
             html["suggestions"] = fragment("models.suggestions", suggestions=suggest(hardware))
             loaded_names = [one.name for one in residents]
             html["download-state"] = fragment("status.downloads", jobs=downloads, loaded=loaded_names)
-            html["package-list"] = fragment(
-                "status.packages", packages=packages, can_install=shared.installer.can_install
+            can_retry = any(
+                shared.installer.can_install(package) and (status.state in ("failed", "missing") or status.faster)
+                for package, status in packages
             )
+            html["package-list"] = fragment("status.packages", packages=packages, can_retry=can_retry)
         tasks = [(one.id, one.state) for one in (task, *downloads, *trainings, *lab_jobs) if one]
         loaded = model and model.name, sorted((one.name, one.pid, one.asleep) for one in residents)
         names = [
@@ -102,6 +109,28 @@ class Status:
         if task.parent:  # which shows its progress and its errors
             return False
         return task.running or task.id not in self._dismissed[acting()]
+
+    def _offer(self, downloads: list[DownloadJob]) -> str:
+        """A model that is worth using, for an administrator who has only the starter."""
+        shared, model = self._shared, self._shared.models.current
+        if not (model and model.name == STARTER_MODEL and acting().is_admin) or _OFFER in self._dismissed[acting()]:
+            return ""
+        llama_cpp = shared.installer.status(LLAMA_CPP)
+        if llama_cpp.state != "ready" or self._has_other_models():
+            return ""
+        if llama_cpp.detail not in self._offers:  # once for each build, so that it does not change under the pointer
+            hardware = hardware_without(shared.models.residents, shared.settings.model_dirs[0])
+            reaches_gpu = model.load_plan.runtime == "ggml" and not model.runtime.device.startswith("CPU")
+            self._offers[llama_cpp.detail] = recommend(hardware if reaches_gpu else replace(hardware, gpus=()))
+        if (offer := self._offers[llama_cpp.detail]) is None:
+            return ""
+        known, where = offer
+        job = next((job for job in downloads if job.repository == known.repository), None)
+        return fragment("status.offer", known=known, where=where, job=job, key=_OFFER)
+
+    def _has_other_models(self) -> bool:
+        self._on_disk()
+        return any(name != STARTER_MODEL for name in self._usable)
 
     def _notice(self) -> str:
         notice = self._shared.workspaces.own().notice
@@ -132,6 +161,7 @@ class Status:
     def _on_disk(self) -> object:
         if time.monotonic() - self._disk[0] >= _DISK_SECONDS:
             entries = [(entry.name, entry.problem) for entry in self._shared.catalog.scan()]
+            self._usable = [name for name, problem in entries if not problem]
             adapters = find_adapters(self._shared.settings.lora_dir)
             soft_prompts = [entry.fingerprint for entry in self._shared.soft_prompts.entries()]
             self._disk = time.monotonic(), (entries, soft_prompts, [*adapters])

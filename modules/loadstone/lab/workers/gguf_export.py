@@ -9,13 +9,13 @@ from dataclasses import replace
 from pathlib import Path
 
 import gguf
-import llama_cpp as llama
 
 from loadstone.engine.tokenizers.huggingface import HuggingFaceTokenizer, TokenizerFiles
 from loadstone.errors import LoadError, LoadstoneError
 from loadstone.formats.gguf_vocabulary import GgufVocabulary, from_definition
 from loadstone.formats.mapping.rules import UnmappableError
 from loadstone.formats.repack import Repack
+from loadstone.runtimes.llama_cpp.binding import llama
 from loadstone.runtimes.llama_cpp.tokenizer import read_tokenizer
 from loadstone.tasks import Report, with_time_left
 

@@ -35,6 +35,8 @@ def prepare_adapter(context: LoadContext, runtime_config: object) -> Adapter | N
     if isinstance(runtime_config, LlamaCppConfig) and path.is_dir():
         parts = [runtime_config.path.with_name(part) for part in part_names(runtime_config.path.name)]
         sources = sorted(path.glob("adapter_*"))
+        if not any(source.suffix == ".safetensors" for source in sources):
+            context.require("torch")  # to read its pickled file
         identity = source_identity([*sources, *context.entry.files], runtime_config.path.name)
         size = 2 * sum(source.stat().st_size for source in sources)
         conversion = plan_conversion(context, f"{identity}.gguf", size, partial(write_lora_gguf, path, parts), "ggml")

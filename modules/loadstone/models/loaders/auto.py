@@ -78,6 +78,8 @@ def _in_memory(context: LoadContext, bits: int) -> LoadPlan:
     try:
         return _because(plan_ggml(context, bits), "llama.cpp is the fastest route for these weights.")
     except UnsuitableError as why:
+        if isinstance(why, NoRoomError) and "torch" in context.pending:  # it would hardly need less
+            raise
         if "torch" in context.unavailable:
             raise why if isinstance(why, NoRoomError) else LoadError(f"{why} {context.unavailable['torch']}") from None
         try:
@@ -94,7 +96,8 @@ def _only_torch_fills_the_gpu(context: LoadContext, bits: int) -> bool:
         context.device == "cpu"
         or not context.hardware.gpus
         or context.ggml_reaches_gpu
-        or "ggml" in context.unavailable
+        or "ggml" in (*context.unavailable, *context.pending)
+        or "torch" in context.pending
     ):
         return False
     try:

@@ -27,7 +27,7 @@ class UnsuitableError(LoadError):
 
 @dataclass(frozen=True)
 class LoadContext:
-    """All that a loader decides from. Planning only reads: it writes, fetches and starts nothing."""
+    """All that a loader decides from. Planning only reads, though in a load `require` waits for an install."""
 
     entry: ModelEntry
     loader: str
@@ -39,6 +39,8 @@ class LoadContext:
     files_in_use: frozenset[Path]
     task: Task
     ggml_reaches_gpu: bool = False
+    pending: frozenset[str] = frozenset()  # backends that are not installed yet, but can be waited for
+    provide: Callable[[str], str | None] = lambda _: None  # waits for a backend, and says why if it has not come
     cluster: Cluster | None = None  # the ranks that a launcher has started
     draft: "LoadContext | None" = None  # of the draft model
     chat_template: str | None = None  # the text of one that takes the place of the model's own
@@ -71,8 +73,8 @@ class LoadContext:
 
     def require(self, *backends: str) -> None:
         for backend in backends:
-            if backend in self.unavailable:
-                raise UnsuitableError(self.unavailable[backend])
+            if why := self.unavailable.get(backend) or self.provide(backend):
+                raise UnsuitableError(why)
 
     def make_plan(
         self,

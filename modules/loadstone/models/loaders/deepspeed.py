@@ -13,7 +13,7 @@ from typing import Any, cast
 
 from loadstone.errors import LoadError
 from loadstone.models.loaders.base import LoadContext, Loader, opening
-from loadstone.models.loaders.memory_budget import budget_of, check_room
+from loadstone.models.loaders.memory_budget import check_room, torch_budget_of
 from loadstone.models.loaders.options import loader_options
 from loadstone.models.loaders.pytorch import TORCH_OPTIONS, torch_plan
 from loadstone.models.loaders.repack_cache import shape_identity
@@ -36,10 +36,10 @@ _BORROWED = ("base_model", "tokenizer")
 def plan_deepspeed(context: LoadContext, meeting: tuple[str, int] | None = None) -> LoadPlan:
     """`meeting` is given on a launched rank other than the first."""
     context.require("torch", "deepspeed")
-    launch, use_gpus = context.settings.launch, context.device != "cpu" and bool(context.hardware.gpus)
-    budget, notes = budget_of(context, DEEPSPEED_PROGRAM, use_gpus=use_gpus)
+    launch, use_gpus = context.settings.launch, context.device != "cpu" and bool(context.hardware.torch_gpus)
+    budget, notes = torch_budget_of(context, DEEPSPEED_PROGRAM, use_gpus=use_gpus)
     devices = _devices(context, budget)
-    budget, _ = budget_of(context, DEEPSPEED_PROGRAM * len(devices), use_gpus=use_gpus)
+    budget, _ = torch_budget_of(context, DEEPSPEED_PROGRAM * len(devices), use_gpus=use_gpus)
     dtype = DTYPES.get(str(context.options.get("dtype"))) or context.entry.precision or "float32"
     weight_format, converted = WeightFormat(dtype, dtype), converted_bytes(context, dtype)
     footprint = footprint_of(context, weight_format, dtype)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from loadstone.formats.tensors import TYPE_BYTES
 from loadstone.models.loaders.base import LoadContext, Loader, opening
-from loadstone.models.loaders.memory_budget import budget_of, check_room
+from loadstone.models.loaders.memory_budget import check_room, torch_budget_of
 from loadstone.models.loaders.options import loader_options
 from loadstone.models.loaders.pytorch import TORCH_OPTIONS, torch_plan
 from loadstone.models.loaders.weight_formats import DTYPES, WeightFormat, converted_bytes, footprint_of, sized_weights
@@ -17,7 +17,7 @@ from loadstone.runtimes.placement import MemoryPlan, Percentages, Placement, Pol
 
 def plan_flexgen(context: LoadContext) -> LoadPlan:
     context.require("torch")
-    budget, notes = budget_of(context, TORCH_PROGRAM, use_gpus=context.device != "cpu")
+    budget, notes = torch_budget_of(context, TORCH_PROGRAM, use_gpus=context.device != "cpu")
     budget = replace(budget, rooms={at: room for at, room in budget.rooms.items() if at not in budget.gpus[1:]})
     dtype = DTYPES.get(str(context.options.get("dtype"))) or context.entry.precision or "float32"
     weight_format, compressed = WeightFormat(dtype, dtype), context.options.get("compress_weight") == "on"

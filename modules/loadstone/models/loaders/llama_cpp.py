@@ -30,9 +30,9 @@ _BRIEF_SPINNING = {"GOMP_SPINCOUNT": "50000", "KMP_BLOCKTIME": "1"}
 
 def reaches_a_gpu(_: Report) -> bool:
     """Whether this build of llama.cpp finds one. It may be one that we cannot see, through Vulkan."""
-    import llama_cpp
+    from loadstone.runtimes.llama_cpp.libraries import gpu_devices
 
-    return bool(llama_cpp.llama_supports_gpu_offload())
+    return bool(gpu_devices())
 
 
 def plan_ggml(context: LoadContext, bits: int = 0) -> LoadPlan:

@@ -1,5 +1,7 @@
 """A load's memory budget, and what to say when a plan does not fit in it."""
 
+from dataclasses import replace
+
 from loadstone.errors import LoadError
 from loadstone.models.loaders.base import LoadContext, UnsuitableError
 from loadstone.models.memory.budget import Budget, make_budget, parse_sizes
@@ -31,6 +33,17 @@ def budget_of(context: LoadContext, program: int, *, use_gpus: bool) -> tuple[Bu
         notes += [f"The {gpu.name} is not used: gpu_memory has no size for it." for gpu in gpus[len(sizes) :]]
     caps |= {place: min(cap, caps.get(place, cap)) for place, cap in context.tighter.items()}
     return make_budget(context.hardware, caps, program, use_gpus=use_gpus), notes
+
+
+def torch_budget_of(context: LoadContext, program: int, *, use_gpus: bool) -> tuple[Budget, list[str]]:
+    """Without the GPUs that the installed PyTorch cannot use."""
+    gpus = context.hardware.gpus if use_gpus else ()
+    problems = {index: gpu.torch_problem for index, gpu in enumerate(gpus) if gpu.torch_problem}
+    if problems and not context.hardware.torch_gpus and context.device == "gpu":
+        raise UnsuitableError(f"{problems[0]} Use llama.cpp, or unset device. `loadstone doctor` says more.")
+    without = replace(context, tighter={**context.tighter, **dict.fromkeys(problems, 0)})
+    budget, notes = budget_of(without, program, use_gpus=use_gpus)
+    return budget, [*dict.fromkeys(problems.values()), *notes]
 
 
 def check_room(context: LoadContext, plan: MemoryPlan, budget: Budget, cure: str) -> list[str]:

@@ -8,7 +8,7 @@ from loadstone.errors import LoadError
 from loadstone.formats.weight_files import one_for_each_tensor, reads_in_place
 from loadstone.models.loaders.base import PACKED, SCALED, LoadContext, Loader, opening
 from loadstone.models.loaders.calibrated import cache_ranges
-from loadstone.models.loaders.memory_budget import budget_of, check_room
+from loadstone.models.loaders.memory_budget import check_room, torch_budget_of
 from loadstone.models.loaders.options import HINTS, PLACEMENT, ROPE, loader_options
 from loadstone.models.loaders.rope_scaling import rope_notes
 from loadstone.models.loaders.weight_formats import WeightFormat, float_weights, footprint_of
@@ -33,7 +33,9 @@ PLACED_OPTIONS = (*TORCH_OPTIONS, *PLACEMENT, *loader_options("draft_model", "ca
 
 def plan_torch(context: LoadContext, weight_format: WeightFormat, **quantization: Any) -> LoadPlan:
     context.require("torch")
-    budget, notes = budget_of(context, TORCH_PROGRAM, use_gpus=context.device != "cpu" and context.gpu_layers != 0)
+    budget, notes = torch_budget_of(
+        context, TORCH_PROGRAM, use_gpus=context.device != "cpu" and context.gpu_layers != 0
+    )
     if context.gpu_layers and not budget.gpus:
         notes.append("gpu_layers has no effect, as no GPU is used.")
     used = weight_format.gpu_dtype if budget.gpus else weight_format.cpu_dtype

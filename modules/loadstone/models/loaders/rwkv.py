@@ -7,7 +7,7 @@ from loadstone.errors import LoadError
 from loadstone.formats.rwkv_header import rwkv_version
 from loadstone.formats.tensors import TYPE_BYTES
 from loadstone.models.loaders.base import LoadContext, Loader, opening
-from loadstone.models.loaders.memory_budget import budget_of
+from loadstone.models.loaders.memory_budget import torch_budget_of
 from loadstone.models.loaders.options import loader_options
 from loadstone.models.loaders.weight_formats import DTYPES, float_weights
 from loadstone.models.memory.budget import Budget
@@ -27,7 +27,7 @@ def plan_rwkv(context: LoadContext) -> LoadPlan:
     context.require("torch", "rwkv")
     version, notes = rwkv_version(context.checkpoint.tensors), list[str]()
     strategy = " ".join(str(context.options.get("rwkv_strategy", "")).lower().replace("->", " -> ").split())
-    budget, _ = budget_of(replace(context, options={}), TORCH_PROGRAM, use_gpus=True)
+    budget, _ = torch_budget_of(replace(context, options={}), TORCH_PROGRAM, use_gpus=True)
     strategy = strategy or _default_strategy(context, budget, notes)
     if not re.fullmatch(_PLAIN if version == 7 else rf"{_PART}( -> {_PART})*", strategy):
         examples = "'cpu fp32' or 'cuda fp16'" + ("" if version == 7 else " or 'cuda fp16i8 *10 -> cpu fp32'")

@@ -45,7 +45,7 @@ def make_budget(hardware: Hardware, caps: Mapping[Place, int], program: int, *, 
         {place: max(0, min(room, caps.get(place, room))) for place, room in free.items()},
         names | {"cpu": "RAM", "disk": "Disk"},
         program,
-        any(gpus[place].kind == "metal" for place in free if isinstance(place, int)),
+        any(gpus[place].shares_ram for place in free if isinstance(place, int)),
         frozenset(caps.keys() & free.keys()),
     )
 

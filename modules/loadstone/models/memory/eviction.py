@@ -23,7 +23,7 @@ def who_stays(new: Tenant, residents: Sequence[Tenant], hardware: Hardware, most
     """`residents` are in order of use, the latest first. `new` was planned as if there were none."""
     if new.needs_all or new.plan.at("disk").total:
         return []
-    unified = any(gpu.kind == "metal" for gpu in hardware.gpus)
+    unified = any(gpu.shares_ram for gpu in hardware.gpus)
     needs = _needs(new, unified)
     left = {share.place: share.room - needs[share.place] for share in new.plan.shares if needs[share.place]}
     if "cpu" in left:

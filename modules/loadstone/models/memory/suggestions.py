@@ -5,41 +5,72 @@ from pathlib import Path
 
 from loadstone.hardware import Hardware
 from loadstone.models.catalog.entry import ModelEntry, Shape
-from loadstone.models.catalog.layer_cache import LayerCache
+from loadstone.models.catalog.layer_cache import LayerCache, ssm_state
 from loadstone.models.memory.budget import make_budget
-from loadstone.models.memory.cache import GgmlCache
+from loadstone.models.memory.cache import ggml_caches
 from loadstone.models.memory.footprint import GGML_PROGRAM, Weights, ggml_footprint
 from loadstone.models.memory.ggml_layers import place_ggml
 
 _CONTEXT = 4096
-_Q4_K_M = 4.9  # bits for each weight, over a whole file
 
 
 @dataclass(frozen=True)
 class Known:
     repository: str
+    file: str  # empty for a folder of transformers weights
     label: str
-    billions: float
-    layers: int
+    megabytes: int
     shape: Shape
-    key_width: int  # of all key heads together
-    bits: float = _Q4_K_M
+    cache: tuple[LayerCache, ...]  # of each layer
+    bits: float = 5.0  # for each weight, over the whole file
 
     @property
     def size(self) -> int:
-        return int(self.billions * 1e9 * self.bits / 8)
+        return self.megabytes * 10**6
+
+    @property
+    def layers(self) -> int:
+        return len(self.cache)
+
+
+def _qwen(name: str, megabytes: int, layers: int, hidden: int, inner: int, key_width: int, value_heads: int) -> Known:
+    """Three recurrent layers come before each one of attention."""
+    recurrent = LayerCache(state=ssm_state(4, 128 * value_heads, 128, 16))
+    cache = (recurrent, recurrent, recurrent, LayerCache(key_width, key_width)) * (layers // 4)
+    shape = Shape(hidden, inner, 248320)
+    return Known(f"unsloth/{name}-GGUF", f"{name}-Q4_K_M.gguf", name.replace("-", " "), megabytes, shape, cache)
 
 
 # Smallest first. None is gated.
 _KNOWN = (
-    Known("HuggingFaceTB/SmolLM2-360M-Instruct", "SmolLM2 360M", 0.36, 32, Shape(960, 2560, 49152), 320, 16),
-    Known("HuggingFaceTB/SmolLM2-1.7B-Instruct-GGUF", "SmolLM2 1.7B", 1.7, 24, Shape(2048, 8192, 49152), 2048),
-    Known("Qwen/Qwen3-4B-GGUF", "Qwen3 4B", 4.0, 36, Shape(2560, 9728, 151936), 1024),
-    Known("Qwen/Qwen3-8B-GGUF", "Qwen3 8B", 8.2, 36, Shape(4096, 12288, 151936), 1024),
-    Known("Qwen/Qwen3-14B-GGUF", "Qwen3 14B", 14.8, 40, Shape(5120, 17408, 151936), 1024),
-    Known("Qwen/Qwen3-32B-GGUF", "Qwen3 32B", 32.8, 64, Shape(5120, 25600, 151936), 1024),
-    Known("bartowski/Llama-3.3-70B-Instruct-GGUF", "Llama 3.3 70B", 70.6, 80, Shape(8192, 28672, 128256), 1024),
+    Known(
+        "HuggingFaceTB/SmolLM2-360M-Instruct",
+        "",
+        "SmolLM2 360M",
+        720,
+        Shape(960, 2560, 49152),
+        (LayerCache(320, 320),) * 32,
+        16,
+    ),
+    _qwen("Qwen3.5-2B", 1280, 24, 2048, 6144, 512, 16),
+    _qwen("Qwen3.5-4B", 2740, 32, 2560, 9216, 1024, 32),
+    _qwen("Qwen3.5-9B", 5680, 32, 4096, 12288, 1024, 32),
+    _qwen("Qwen3.6-27B", 16820, 64, 5120, 17408, 1024, 48),
 )
+# A reply goes at the speed of memory. From ordinary RAM, more than this is too slow to read along with.
+_LARGEST_IN_RAM = 3 * 10**9
+
+
+def recommend(hardware: Hardware) -> tuple[Known, str] | None:
+    """The best one that answers quickly here, with where it would run."""
+    fitting = [(known, where) for known in _KNOWN if known.file and (where := _where(known, hardware))]
+    has_fast_memory = not any(gpu.integrated for gpu in hardware.gpus)
+    quick = [
+        (known, where)
+        for known, where in fitting
+        if known.size <= _LARGEST_IN_RAM or (where == "GPU" and has_fast_memory)
+    ]
+    return quick[-1] if quick else None
 
 
 def suggest(hardware: Hardware) -> list[tuple[Known, str]]:
@@ -54,7 +85,7 @@ def suggest(hardware: Hardware) -> list[tuple[Known, str]]:
 def _where(known: Known, hardware: Hardware) -> str | None:
     table = int(known.shape.vocab_size * known.shape.hidden_size * known.bits / 8)
     weights = Weights((((known.size - 2 * table) // known.layers,),) * known.layers, 2 * table, table, table)
-    cache = GgmlCache([LayerCache(known.key_width, known.key_width)] * known.layers)
+    cache = ggml_caches(known.cache, "auto", "f16")[-1]
     footprint = ggml_footprint(ModelEntry("", Path(), "gguf", shape=known.shape), weights, cache)
     budget = make_budget(hardware, {}, GGML_PROGRAM, use_gpus=True)
     plan, offload = place_ggml(footprint, budget, _CONTEXT)

@@ -8,6 +8,7 @@ from llama_cpp._ctypes_extensions import load_shared_library
 
 from loadstone.engine.runtime import CPU_STEP, GPU_STEP
 from loadstone.runtimes.configs import GGML_OUTPUTS, LlamaCppConfig
+from loadstone.runtimes.llama_cpp.libraries import device_list
 from loadstone.runtimes.placement import GGUF_EXPERTS
 
 _FLASH_ATTENTION = {"auto": -1, "off": 0, "on": 1}
@@ -29,6 +30,8 @@ def model_params(config: LlamaCppConfig) -> llama.llama_model_params:
     """The result owns the arrays that it points to, so keep it for as long as the model."""
     params = llama.llama_model_default_params()
     params.n_gpu_layers = config.gpu_layers
+    if config.gpu_layers:
+        params.devices = device_list()
     if config.gpu_split:
         params.tensor_split = (ctypes.c_float * llama.llama_max_devices())(*config.gpu_split)
     if config.n_cpu_moe:
