@@ -205,5 +205,5 @@ def test_a_model_that_could_not_be_loaded_is_refused_before_its_weights(catalog,
     files = hub.repositories["org/tiny"]
     files["config.json"] = json.dumps(json.loads(files["config.json"]) | config).encode()
     task = download(catalog, "org/tiny")
-    assert (task.state, words in str(task.error)) == ("failed", True)
+    assert (task.state, words in task.detail) == ("failed", True)
     assert (hub.fetched, catalog.scan()) == ([("config.json", 0)], [])

@@ -101,4 +101,5 @@ def _shapes(config: Any) -> dict[str, tuple[int, ...]]:
     if "lm_head.weight" not in shapes and "embed_tokens.weight" in shapes:
         shapes = {f"model.{name}": shape for name, shape in shapes.items()}
         shapes["lm_head.weight"] = shapes["model.embed_tokens.weight"]
-    return shapes
+    # A model may also have been saved without its head, and so without this prefix.
+    return {name.removeprefix(f"{model.base_model_prefix}."): shape for name, shape in shapes.items()} | shapes

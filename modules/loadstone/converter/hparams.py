@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
+_NEMOTRON_SIGNS = {"linear_attention": "M", "full_attention": "*", "mlp": "-"}
 
 
 def converter_hparams(config: Any, architecture: str, wrapper: Mapping[str, Any]) -> dict[str, Any]:
@@ -21,8 +22,9 @@ def converter_hparams(config: Any, architecture: str, wrapper: Mapping[str, Any]
     if model_type == "granitemoehybrid":
         hparams["layer_types"] = [kind.removeprefix("full_") for kind in hparams["layer_types"]]
     if model_type == "nemotron_h" and "moe" not in hparams["layers_block_type"]:
-        for key in ("num_experts_per_tok", "n_routed_experts"):  # these alone would make it a mixture
+        for key in ("num_experts_per_tok", "n_routed_experts", "n_group", "topk_group"):  # they would make it a mixture
             del hparams[key]
+        hparams["hybrid_override_pattern"] = "".join(_NEMOTRON_SIGNS[kind] for kind in hparams["layers_block_type"])
     if model_type in ("deepseek_v3", "glm4_moe_lite"):
         hparams["scoring_func"] = "sigmoid"  # transformers takes no other, and so need not say it
     rope = hparams.get("rope_parameters") or {}
