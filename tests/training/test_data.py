@@ -16,6 +16,7 @@ from loadstone.chat.store.records import ChatSettings
 from loadstone.engine.tokenizers.huggingface import HuggingFaceTokenizer, TokenizerFiles
 from loadstone.errors import BadFileError, LoadstoneError
 from loadstone.generation.sandbox import TemplateSandbox
+from loadstone.install.llama_source import source_dir
 from loadstone.lab.corpus import Corpus
 from loadstone.message import Message
 from loadstone.settings import Limits
@@ -239,6 +240,19 @@ def test_the_loss_is_on_the_replies_alone(spell):
 )
 def test_a_template_that_rewrites_earlier_turns_and_no_template(spell, template, learnt):
     assert spell(Example("line 1", TURNS[1:]), chat_template=template)[1] == learnt
+
+
+@pytest.mark.parametrize(
+    ("template", "learnt"),
+    [
+        ("openai-gpt-oss-120b", "<|channel|>final<|message|>Yes"),
+        ("Qwen3.5-4B", "\n</think>\n\nYes"),  # its prompt has opened the reasoning
+        ("Qwen-Qwen3-0.6B", "Yes"),
+    ],
+)
+def test_a_reply_is_learnt_in_the_models_own_dialect(spell, template, learnt):
+    source = (source_dir() / "models" / "templates" / f"{template}.jinja").read_text()
+    assert spell(Example("line 1", TURNS[1:3]), 999, chat_template=source)[1] == [f"{learnt}<|im_end|>"]
 
 
 def test_a_reply_keeps_its_indent_and_one_of_no_weight_is_not_learnt(spell):

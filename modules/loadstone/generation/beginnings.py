@@ -49,6 +49,18 @@ def begun(
     return prompt + text, Beginning("reasoning", opening, tag) if parts.is_open else Beginning("answer", "", tag)
 
 
+def answered(prompt: str, reply: str, dialect: Dialect, plain: Callable[[str], str], *, has_space: bool) -> str:
+    """The prompt with a whole reply. Reasoning that the template opens, and the reply lacks, is closed at once."""
+    closing = REASONING_BLOCKS.get(begun(prompt, "", dialect, plain, has_space=has_space)[1].tag.strip(), "")
+    if closing and closing not in reply:
+        reply = (
+            closing + reply
+            if dialect.has_own_tags
+            else dialect.reasoning_closing + dialect.answer_after_reasoning + reply
+        )
+    return begun(prompt, reply, dialect, plain, has_space=has_space)[0]
+
+
 def in_common_tags(text: str, chat: ChatFormat) -> str:
     """A reply that may have its model's own marks in it."""
     if not (chat.dialect.has_own_tags or chat.dialect.answer_openings):

@@ -2,12 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 from loadstone.engine.tokenizers.base import TokenizerInfo
 from loadstone.errors import LoadstoneError
+from loadstone.generation.beginnings import answered
+from loadstone.generation.dialects.dialect import Dialect
+from loadstone.generation.learning.chat_format import learn
 from loadstone.generation.sandbox import TemplateError, TemplateSandbox
-from loadstone.generation.templates import as_plain_text, closing_token, plain_stops, render_chat
+from loadstone.generation.templates import Template, as_plain_text, closing_token, plain_stops, render_chat
 from loadstone.message import Message
 from loadstone.training.examples import Example
 from loadstone.training.packing import shared_start
@@ -30,6 +34,10 @@ class SampleEncoder:
         if tokenizer.chat_template is not None and closing is None:
             closing = min(tokenizer.end_tokens, default=None)
         self._closing = () if closing is None else (closing,)
+
+    @cached_property
+    def _dialect(self) -> Dialect:
+        return learn(Template(self._sandbox, self._tokenizer)).dialect
 
     def prompt(self, turns: Sequence[Message]) -> tuple[int, ...]:
         return tuple(self._encode(render_chat(self._sandbox, self._tokenizer, turns)))
@@ -73,12 +81,12 @@ class SampleEncoder:
         return samples
 
     def _reply(self, before: Sequence[Message], reply: str, ends: bool) -> Sample:
-        prompt, reply = render_chat(self._sandbox, self._tokenizer, before), as_plain_text(self._tokenizer, reply)
+        prompt, plain = render_chat(self._sandbox, self._tokenizer, before), partial(as_plain_text, self._tokenizer)
         if self._tokenizer.chat_template is None:
-            reply = f" {reply}{plain_stops(self._tokenizer)[0]}" if ends else f" {reply}"
-        elif self._tokenizer.adds_first_space and not prompt[-1:].isspace():
-            reply = f" {reply}"  # which the chat takes off again
-        tokens = tuple(self._encode(prompt + reply))
+            text = f"{prompt} {plain(reply)}{plain_stops(self._tokenizer)[0] if ends else ''}"
+        else:
+            text = answered(prompt, reply, self._dialect, plain, has_space=self._tokenizer.adds_first_space)
+        tokens = tuple(self._encode(text))
         if ends:
             tokens += self._closing
         first = len(shared_start([tokens, self._encode(prompt)]))
