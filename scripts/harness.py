@@ -146,10 +146,10 @@ def system_chromium() -> str | None:
 
 
 @contextmanager
-def chromium() -> Iterator[Browser]:
+def chromium(*flags: str) -> Iterator[Browser]:
     """The system's Chromium, or else the one that Playwright has installed."""
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=system_chromium())
+        browser = playwright.chromium.launch(executable_path=system_chromium(), args=flags)
         try:
             yield browser
         finally:

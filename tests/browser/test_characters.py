@@ -47,7 +47,6 @@ def test_import_a_card_choose_it_in_a_new_chat_and_delete_it(chat_with):
     page.locator("#character-list-notice").get_by_role("button", name="Undo").click()
     expect(page.get_by_label("Chat with Bo")).to_be_visible()
     page.click("#chat-tab-button")
-    page.wait_for_timeout(1500)  # the list of characters follows the status
     app.choose("#chat-character", "Bo")
     page.get_by_label("Next version").click()
     app.expect_texts(["Two"])

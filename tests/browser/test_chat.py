@@ -54,7 +54,7 @@ def test_an_old_tab_adds_to_its_chat_after_a_restart(start_server, open_app):
     app = open_app(server)
     app.send("First")
     expect(app.live).to_contain_text(" tick tock" * 100)
-    app.page.wait_for_timeout(1000)  # a streaming reply is saved twice a second
+    wait_until(lambda: " tick tock" * 100 in server.http.get("/ui/export").text)  # it is saved twice a second
     server.kill()
     expect(app.page.locator("#model-line")).to_contain_text("not answering")
     app.draft.fill("Second")
@@ -164,7 +164,7 @@ def test_prices_formulas_tags_images_and_code(chat_with, server):
     expect(app.page.locator("#history .user")).to_have_text("<img src=x> *as typed*")
     expect(app.page.locator("#chat-layout img")).to_have_count(0)
     body.get_by_role("button", name="Copy").click()
-    assert app.page.evaluate("navigator.clipboard.readText()") == code
+    app.expect_copied(code)
 
 
 def test_regenerate_versions_and_delete(chat_with):

@@ -43,6 +43,7 @@ def test_lists_by_keyboard_and_touch(server, open_app):
 
     (server.home / "data" / "characters" / "Cy.json").unlink()
     page.reload()
+    app.wait_until_ready()
     expect(page.locator("#chat-character input")).to_have_value("Cy (deleted)")
     expect(page.locator("#history")).to_contain_text("character has been deleted")
     expect(app.ask("Hi")).to_contain_text(GREETING)

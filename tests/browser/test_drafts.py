@@ -1,35 +1,22 @@
 """Nothing that is typed in the Chat and Characters tabs is lost, in Chromium."""
 
 import re
-from contextlib import contextmanager
 
 import pytest
 from playwright.sync_api import expect
 
 from tests.support.chats import add_character, picture
-from tests.support.client import wait_until
 from tests.support.models import GREETING
+from tests.support.page import EVENTS
 
 pytestmark = [pytest.mark.browser, pytest.mark.no_torch]
-EVENTS = "**/gradio_api/run/predict*"
-
-
-@contextmanager
-def answers_held_back(page, words):
-    """The page's event that has these words in it reaches the server only when the block ends."""
-    held = []
-    page.route(EVENTS, lambda route: held.append(route) if words in route.request.post_data else route.fallback())
-    yield
-    wait_until(lambda: page.evaluate("true") and held)  # Playwright hears of requests only while it is called
-    held[0].fallback()
-    page.unroute(EVENTS)
 
 
 def test_each_chat_keeps_its_draft_files_and_system_prompt(chat_with):
     app = chat_with("greeter")
     page, chips = app.page, app.page.locator("#attachments strong")
     system_prompt = page.locator("#system-prompt textarea")
-    with answers_held_back(page, "First chat"):
+    with app.holding_back("First chat"):
         app.send("First chat")
         page.keyboard.type("and then")
     app.expect_texts(["First chat", GREETING])
@@ -46,6 +33,7 @@ def test_each_chat_keeps_its_draft_files_and_system_prompt(chat_with):
     expect(system_prompt).to_have_value("")
     system_prompt.fill("Be kind.")  # and never left
     page.reload()
+    app.wait_until_ready()
     expect(app.draft).to_have_value("and then")
     expect(chips).to_have_text(["notes.txt"])
     expect(system_prompt).to_have_value("Be kind.")
@@ -76,7 +64,7 @@ def test_an_edit_outlasts_redraws_other_chats_and_a_reload(chat_with):
     expect(page.locator("#attachments .file").last).to_contain_text("tokens")
     app.ask("Pets").get_by_label("Edit").click()
     editor.fill("Half a thought")
-    with answers_held_back(page, "More"):  # the reply is redrawn, as it is no longer the last
+    with app.holding_back("More"):  # the reply is redrawn, as it is no longer the last
         app.send("More")
         editor.press("End")
     expect(app.replies).to_have_count(2)
@@ -85,6 +73,7 @@ def test_an_edit_outlasts_redraws_other_chats_and_a_reload(chat_with):
     page.get_by_role("button", name="Pets").click()
     expect(editor).to_have_value("Half a thought, and the rest")
     page.reload()
+    app.wait_until_ready()
     expect(editor).to_have_value("Half a thought, and the rest")
 
     first = page.locator("#history .user").first
@@ -131,7 +120,7 @@ def test_each_character_keeps_their_unsaved_edits(chat_with, server):
 
     choose("Ada")
     expect(form.locator("img")).to_be_visible()
-    with answers_held_back(page, "A pilot"):
+    with app.holding_back("A pilot"):
         page.click("#save-character")
         description.fill("A pilot, and more")
     expect(cast).to_contain_text("A pilot")
@@ -155,6 +144,7 @@ def test_a_draft_and_its_file_outlast_a_restart_and_show_to_nobody_else(start_se
     server.start()
 
     def come_back_as(credentials):
+        page.goto("about:blank")  # an open page would reload itself for the new person, and cut the next step short
         page.context.set_extra_http_headers({"Authorization": f"Basic {credentials}"})
         page.goto(server.url)
         app.wait_until_ready()

@@ -1,7 +1,10 @@
 """Extensions in the page, in Chromium."""
 
+import io
 import re
+import wave
 
+import numpy as np
 import pytest
 from playwright.sync_api import expect
 
@@ -59,23 +62,39 @@ def test_panels_styles_and_a_failure(start_server, open_app, tmp_path):
 
 
 def test_speak_to_it_and_hear_the_reply(start_server, browser, tmp_path):
+    """A busy machine drops bits of a recording. So the microphone hears a tone, whose pitch survives that, and Whisper
+    is given a spoken question in its place."""
     server = start_server("--model=greeter", "--extensions", "voice_input", "spoken_replies")
-    said = server.http.post("/extensions/spoken_replies/speak", content="What is the capital of France?")
-    (tmp_path / "said.wav").write_bytes(said.content)
-    microphone = ["--use-fake-device-for-media-stream", f"--use-file-for-fake-audio-capture={tmp_path / 'said.wav'}"]
+    said = server.http.post("/extensions/spoken_replies/speak", content="What is the capital of France?").content
+    with wave.open(str(tone := tmp_path / "tone.wav"), "wb") as sound:
+        sound.setparams((1, 2, 48_000, 0, "NONE", ""))
+        sound.writeframes((9000 * np.sin(np.arange(48_000) * 2 * np.pi * 440 / 48_000)).astype("<i2"))
+    microphone = ["--use-fake-device-for-media-stream", f"--use-file-for-fake-audio-capture={tone}"]
     with browser.browser_type.launch(executable_path=system_chromium(), args=microphone) as listening:
-        app = App(listening.new_page(permissions=["microphone"]), server)
+        app, recorded = App(listening.new_page(permissions=["microphone"]), server), []
+
+        def swap(route):
+            recorded.append(route.request.post_data_buffer)
+            route.fallback(post_data=said)
+
+        app.page.route("**/transcribe", swap)
+        app.page.evaluate("""() => {
+          const start = MediaRecorder.prototype.start;
+          MediaRecorder.prototype.start = function () {
+            window.microphone = this.stream.getAudioTracks()[0];
+            return start.call(this);
+          };
+        }""")
         button = app.page.get_by_label("Dictate a message")
-        for _ in range(3):  # on a busy machine the fake microphone drops sound, and one would say it again
-            app.draft.fill("")
-            button.click()
-            expect(button).to_have_attribute("aria-pressed", "true")
-            app.page.wait_for_timeout(5000)
-            button.click()
-            expect(app.draft).not_to_have_value("")
-            if "capital of france" in (heard := app.draft.input_value().lower()):
-                break
-        assert "capital of france" in heard
+        button.click()
+        expect(button).to_have_attribute("aria-pressed", "true")
+        app.page.wait_for_function("microphone.stats.deliveredFramesDuration > 1000")
+        button.click()
+        expect(app.draft).to_have_value(re.compile("capital of france", re.I))
+        with wave.open(io.BytesIO(recorded[0])) as sound:
+            samples = np.frombuffer(sound.readframes(sound.getnframes()), "<i2")
+            pitches = np.fft.rfftfreq(len(samples), 1 / sound.getframerate())
+        assert pitches[np.abs(np.fft.rfft(samples)).argmax()] == pytest.approx(440, rel=0.1)
 
         app.page.evaluate("""() => {
           const play = Audio.prototype.play;

@@ -7,6 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.chats import TURNS, pdf, with_template
+from tests.support.client import wait_until
 from tests.support.dialects import HARMONY_ANSWER, published, speaker
 from tests.support.models import GREETING
 
@@ -43,7 +44,7 @@ def test_editing_branching_and_deleting(chat_with):
     page.keyboard.press("Enter")  # the focus has moved to the other arrow
     app.expect_texts(["First", "<b>Mine</b>", "Second", GREETING])
     app.replies.first.get_by_label("Copy").click()
-    assert page.evaluate("navigator.clipboard.readText()") == "<b>Mine</b>"
+    app.expect_copied("<b>Mine</b>")
 
     app.replies.last.get_by_label("Edit").click()
     page.get_by_label("The message's text").fill("Welcome to")
@@ -215,7 +216,7 @@ def test_scrolling_follows_the_reply_until_the_reader_scrolls_up(chat_with, serv
     app.send("Go")
     lines, view = app.live.locator("p"), app.page.locator("#transcript")
     expect(lines.nth(60)).to_be_attached()
-    assert view.evaluate("(e) => e.scrollHeight - e.scrollTop - e.clientHeight") < 400
+    wait_until(lambda: view.evaluate("(e) => e.scrollHeight - e.scrollTop - e.clientHeight") < 400)  # at the next frame
     view.evaluate("(e) => e.scrollTop = 100")
     expect(lines.nth(lines.count() + 40)).to_be_attached()
     assert view.evaluate("(e) => e.scrollTop") == 100

@@ -85,6 +85,7 @@ def test_a_user_has_their_own_chats_and_the_loaded_models_and_the_docs_work_offl
     page = bob.page
     page.on("response", lambda response: response.status > 401 and refused.append(response.url))
     page.reload()
+    bob.wait_until_ready()
     expect(page.get_by_role("tab")).to_have_text(["Chat", "Notebook", "Characters"])
     expect(page.locator("#signed-in")).to_have_text("bob")
     page.click("#model-switcher input")

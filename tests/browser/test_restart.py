@@ -25,6 +25,7 @@ def test_an_open_page_reloads_with_its_drafts_and_the_documents_stay_off(start_s
     # With other extensions, and an event that comes before the page has asked for the status.
     page.route("**/ui/status*", lambda route: route.abort())
     app.draft.fill("Still to send")
+    app.wait_for_answers()  # or Gradio would reload the page for the event that failed
     server.kill()
     writer.fill("#notebook-text", "Typed while it was down")
     server.flags += ("example",)
@@ -33,7 +34,8 @@ def test_an_open_page_reloads_with_its_drafts_and_the_documents_stay_off(start_s
         app.draft.press("Enter")
     assert refused.value.status == 409
     page.unroute("**/ui/status*")
-    page.get_by_role("button", name="Example").wait_for()
+    app.wait_until_ready()
+    expect(page.get_by_role("button", name="Example")).to_be_visible()
     expect(app.draft).to_have_value("Still to send")
     app.draft.press("Enter")
     app.expect_texts(["Still to send", GREETING])

@@ -60,6 +60,7 @@ def test_train_one_apply_it_and_chat(studio, server):
     fill(page, "#compare-message", "What is a string?")
     page.click("#compare")
     expect(page.locator("#comparison .loss")).to_have_count(2)
+    expect(page.locator("#comparison [data-signal=cancel-job]")).to_have_count(0)  # till then, Compare does nothing
     without, with_it = map(float, page.locator("#comparison .loss strong").all_inner_texts())
     assert with_it < without - 1
     page.get_by_label("Seed to use").fill("any")
@@ -88,6 +89,7 @@ def test_saved_chats_and_a_system_prompt_as_sources(studio, server):
     fill(page, "#train-system-prompt", "The class statement is used to create a new object. " * 4)
     expect(page.locator("#train-notice")).to_be_hidden()
     page.reload()
+    studio.wait_until_ready()
     page.get_by_role("radio", name="A system prompt").click()
     expect(page.locator("#train-system-prompt textarea")).to_have_value(re.compile("^The class statement"))
     fill(page, "#train-name", "distilled")
@@ -129,6 +131,20 @@ def test_saved_chats_and_a_system_prompt_as_sources(studio, server):
     page.get_by_role("radio", name="Saved chats").click()
     studio.choose_by_keys("#train-chats", "A saved question")
     expect(page.locator("#train-preview mark")).to_have_text(GREETING)
+
+
+def test_a_slow_event_is_not_overtaken_by_a_later_one(studio):
+    page = studio.page
+    with studio.holding_back('"system"'):  # its answer clears the notice
+        page.get_by_role("radio", name="A system prompt").click()
+        page.click("#train")
+    with studio.holding_back('"kobold-fp32"'):
+        page.click("#library tbody[data-value=kobold-fp32]")
+        page.click("#library tbody[data-value=peft]")
+    expect(page.locator("#train-system-prompt")).to_be_visible()
+    studio.wait_for_answers()
+    expect(page.locator("#train-notice")).to_contain_text("Write the system prompt")
+    expect(page.locator("#soft-prompt-details h2")).to_have_text("peft")
 
 
 def test_upload_download_and_remove(studio, server):

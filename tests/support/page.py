@@ -1,10 +1,13 @@
 """The app in a browser tab, used as a person would."""
 
+from contextlib import contextmanager
+
 from playwright.sync_api import expect
 
 from tests.support.client import wait_until
 
 expect.set_options(timeout=60_000)
+EVENTS = "**/gradio_api/run/predict*"
 
 
 class App:
@@ -13,6 +16,7 @@ class App:
         self.draft, self.notice = page.locator("#draft textarea"), page.locator("#chat-notice")
         self.replies = page.locator("#history article.assistant")
         self.live = page.locator("#live article[data-status=streaming] .body")
+        page.set_default_timeout(60_000)
         page.on("pageerror", lambda error: self.faults.append(str(error)))
         page.on("request", self._watch)
         page.goto(server.url)
@@ -20,6 +24,31 @@ class App:
 
     def wait_until_ready(self):
         expect(self.page.locator("#history .welcome, #history article").first).to_be_attached()
+        expect(self.page.locator("html[data-role]")).to_be_attached()  # it has heard the status, and asks for its lists
+        self.wait_for_answers()
+
+    def wait_for_answers(self):
+        """Until the page has drawn the answer to every event that it has sent."""
+        self.page.wait_for_function("Loadstone._lanes.size === 0", polling=20)
+
+    @contextmanager
+    def holding_back(self, words):
+        """The page's first event that has these words in it reaches the server only when the block ends."""
+        held = []
+
+        def hold(route):
+            if held or words not in route.request.post_data:
+                route.fallback()
+            else:
+                held.append(route)
+
+        self.page.route(EVENTS, hold)
+        yield
+        wait_until(lambda: self.page.evaluate("true") and held)  # Playwright hears of requests only while it is called
+        held[0].fallback()
+
+    def expect_copied(self, text):
+        wait_until(lambda: self.page.evaluate("navigator.clipboard.readText()") == text)
 
     def send(self, text):
         self.draft.fill(text)
@@ -34,6 +63,7 @@ class App:
 
     def new_chat(self):
         self.page.click("#new-chat")
+        self.wait_for_answers()  # the last chat may have been empty too, and the answer fills the settings afresh
         expect(self.page.locator(".welcome")).to_be_visible()
 
     def menu(self, owner, entry):

@@ -39,6 +39,10 @@ class SoftPromptLibrary:
         self._known = known = {name: self._entry(name, path) for name, path in self._paths().items()}
         return list(known.values())
 
+    def fingerprint(self) -> int:
+        """A number that changes when a soft prompt is added or removed, even if it is the same one."""
+        return self.folder.stat().st_mtime_ns if self.folder.exists() else 0
+
     def names(self) -> list[str]:
         return [entry.name for entry in self.entries() if not isinstance(entry.problem, NotASoftPromptError)]
 

@@ -12,7 +12,9 @@ from loadstone.options import Option
 from loadstone.ui.wiring import IN_ORDER, signal
 
 
-def on_commit(name: str, controls: Iterable[Any], handler: Callable[..., Any], inputs: Any, outputs: Any) -> Any:
+def on_commit(
+    name: str, controls: Iterable[Any], handler: Callable[..., Any], inputs: Any, outputs: Any, **options: Any
+) -> Any:
     """Calls `handler` when a person has changed one of the controls, whether by mouse, keyboard or touch.
 
     Use it in place of Gradio's events: `select` and `release` miss the keyboard, `input` fires when a list is only
@@ -22,7 +24,7 @@ def on_commit(name: str, controls: Iterable[Any], handler: Callable[..., Any], i
     for control in controls:
         kind = ["multiple-choice"] if getattr(control, "multiselect", False) else []
         control.elem_classes = [*(control.elem_classes or ()), *kind, f"commits-{name}"]
-    return signal(name).select(handler, inputs, outputs, trigger_mode="always_last", **IN_ORDER)
+    return signal(name).select(handler, inputs, outputs, trigger_mode="always_last", **(options or IN_ORDER))
 
 
 class _WithoutStubFile(ComponentMeta):  # type: ignore[misc]

@@ -8,7 +8,9 @@ from loadstone.models.catalog.hub import look_up
 from loadstone.models.downloads import DownloadJob
 from loadstone.shared import SharedState
 from loadstone.ui.fragments import fragment
-from loadstone.ui.wiring import AT_ONCE, Updates, clear_on_change, on_signal, panel, signal
+from loadstone.ui.wiring import Updates, clear_on_change, in_lane, on_signal, panel, signal
+
+_LANE = in_lane("download")  # it waits for the hub
 
 
 class DownloadPanel:
@@ -29,9 +31,9 @@ class DownloadPanel:
     def wire(self) -> None:
         named, variant = signal("repository"), signal("variant")
         inputs, outputs = [self._repository, self._token], {self._repository, self._notice, self._choices}
-        gr.on([self._button.click, self._repository.submit], self._look_up, inputs, outputs, **AT_ONCE)
-        on_signal(named, self._look_up, [named, self._token], outputs, **AT_ONCE)
-        on_signal(variant, self._start, [variant, self._token], outputs, **AT_ONCE)
+        gr.on([self._button.click, self._repository.submit], self._look_up, inputs, outputs, **_LANE)
+        on_signal(named, self._look_up, [named, self._token], outputs, **_LANE)
+        on_signal(variant, self._start, [variant, self._token], outputs, **_LANE)
         clear_on_change(self._notice, inputs)
 
     def in_progress(self, entries: list[ModelEntry]) -> list[str]:

@@ -17,7 +17,7 @@ from loadstone.extension.enabled import Enabled
 from loadstone.extension.host import Extensions
 from loadstone.files import read_text
 from loadstone.ui.fragments import fragment
-from loadstone.ui.wiring import AT_ONCE, on_signal, signal
+from loadstone.ui.wiring import in_lane, on_signal, signal
 
 _UPLOADING = ("file", "uploadbutton", "image", "imageeditor", "audio", "video", "multimodaltextbox", "gallery")
 
@@ -44,7 +44,7 @@ def keep_panels_current(page: gr.Blocks) -> None:
     for component in page.blocks.values():
         if loading := getattr(component, "load_event_to_attach", None):
             read, _, inputs = loading
-            on_signal(outdated, read, inputs, component, **AT_ONCE | {"api_visibility": "private"})
+            on_signal(outdated, read, inputs, component, **in_lane("panels") | {"api_visibility": "private"})
 
 
 def panel_ids(page: gr.Blocks) -> list[int]:

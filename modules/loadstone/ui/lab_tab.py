@@ -29,12 +29,13 @@ from loadstone.ui.controls import name_list, on_commit, option_control, option_v
 from loadstone.ui.fragments import fragment
 from loadstone.ui.lab_results import LabResults
 from loadstone.ui.transfers import Uploads
-from loadstone.ui.wiring import AT_ONCE, Updates, clear_on_change, on_signal, panel, signal
+from loadstone.ui.wiring import Updates, clear_on_change, in_lane, on_signal, panel, signal
 from loadstone.units import format_number
 
 _BUTTONS = {"survey": "Make and measure", "quantize": "Quantize", "calibrate": "Calibrate", "measure": "Measure"}
 _METHODS = {"GGUF": "gguf", "GPTQ": "gptq", "AWQ": "awq", "bitsandbytes, 8-bit": "8bit", "bitsandbytes, 4-bit": "4bit"}
 _LISTED_CHATS = 500
+_LANE = in_lane("lab")  # reading a large file is slow
 _Work = Callable[[Task, list[str]], object]
 
 
@@ -93,11 +94,11 @@ class LabTab:
         fields = {self._model, self._copies, self._chats, self._data_set, *measuring, *self._options.values()}
         shown = {*fields, self._method, self._intro, self._texts, self._notice, self._button}
         for source in (self._job, self._source, self._files, self._search):
-            on_signal(source, self._view, choices, shown)
-        on_commit("lab-method", [self._method], self._view, choices, shown)
-        on_signal(changed, self._refresh, {self._model, *measuring}, {self._model, *measuring})
+            on_signal(source, self._view, choices, shown, **_LANE)
+        on_commit("lab-method", [self._method], self._view, choices, shown, **_LANE)
+        on_signal(changed, self._refresh, {self._model, *measuring}, {self._model, *measuring}, **_LANE)
         clear_on_change(self._notice, fields)
-        self._button.click(self._start, {*choices, *fields}, self._notice, **AT_ONCE)
+        self._button.click(self._start, {*choices, *fields}, self._notice, **_LANE)
         self._results.wire(changed)
 
     def _chosen(self, values: Updates) -> tuple[str, str, tuple[Option, ...]]:

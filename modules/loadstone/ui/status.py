@@ -94,7 +94,8 @@ class Status:
             for json_store in (shared.presets, shared.characters)
         ]
         states = [status.state for _, status in packages], [one.is_on for one in shared.extensions.enabled]
-        facts = (loaded, tasks, states, names, self._on_disk(), shared.lab.evaluation.measurements.fingerprint())
+        stored = self._on_disk(), shared.soft_prompts.fingerprint(), shared.lab.evaluation.measurements.fingerprint()
+        facts = (loaded, tasks, states, names, stored)
         revision = hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]
         return {
             "html": html,

@@ -11,11 +11,12 @@ from loadstone.training.saved_chats import read_chats
 from loadstone.ui.controls import name_list, on_commit, option_control, option_value, or_none
 from loadstone.ui.fragments import fragment
 from loadstone.ui.transfers import Uploads
-from loadstone.ui.wiring import AT_ONCE, Updates, clear_on_change, on_signal, panel, signal
+from loadstone.ui.wiring import AT_ONCE, Updates, clear_on_change, in_lane, on_signal, panel, signal
 
 _FILE, _SYSTEM, _CHATS = "file", "system", "chats"
 _EXAMPLE = "example"  # in the place of an upload's id
 _LISTED_CHATS = 500
+_LANE = in_lane("training")  # reading a large file is slow
 
 
 class TrainPanel:
@@ -53,19 +54,20 @@ class TrainPanel:
         reading = {self._source, self._data, self._questions, self._chats, self._name}
         shown = {self._sources, self._system_prompt, self._chats, self._preview, self._name, self._notice}
         for source in (self._source, self._data, self._questions):
-            on_signal(source, self._view, reading, shown, **AT_ONCE)
-        on_commit("train-chats", [self._chats], self._view, reading, shown)
+            on_signal(source, self._view, reading, shown, **_LANE)
+        on_commit("train-chats", [self._chats], self._view, reading, shown, **_LANE)
         start_from = self._options["start_from"]
-        lists, origin = {self._model, start_from}, {start_from, self._origin}
-        on_signal(changed, self._refresh, lists, lists | origin)
-        on_commit("train-start-from", [start_from], self._further, start_from, {*lists, *origin, self._notice})
+        lists = {self._model, start_from}
+        outputs = {*lists, self._origin, self._notice}
+        on_signal(changed, self._refresh, lists, outputs, **_LANE)
+        on_commit("train-start-from", [start_from], self._further, start_from, outputs, **_LANE)
         page = gr.context.get_blocks_context().root_block
         page.load(None, None, self._system_prompt, js="() => Loadstone._trainingPrompt()", **AT_ONCE)
         further, command = signal("train-further"), signal("run")
-        on_signal(further, self._further, further, {*lists, *origin, self._notice})
-        on_signal(command, self._command, command, self._notice, **AT_ONCE)
+        on_signal(further, self._further, further, outputs, **_LANE)
+        on_signal(command, self._command, command, self._notice, **_LANE)
         inputs = {*reading, self._system_prompt, self._model, *self._options.values()}
-        self._train.click(self._start, inputs, {*origin, self._notice}, **AT_ONCE)
+        self._train.click(self._start, inputs, outputs, **_LANE)
         typed = [control for control in self._options.values() if control is not start_from]
         clear_on_change(self._notice, [self._name, self._model, self._system_prompt, *typed])
 

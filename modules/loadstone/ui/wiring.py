@@ -16,19 +16,30 @@ from loadstone.ui.page_config import Config, fingerprint, without_boxes
 # Gradio's queue answers over one stream, which its client loses track of when events overlap or the server restarts.
 # Every later event then waits for ever. So an event is a plain request, unless its handler yields.
 AT_ONCE: dict[str, Any] = {"queue": False, "show_progress": "hidden", "api_visibility": "undocumented"}
-# For quick handlers, whose answers must come in the order in which they were asked for.
-IN_ORDER = AT_ONCE | {"concurrency_id": "page"}
 YIELDING = AT_ONCE | {"queue": True, "concurrency_limit": None}
+_LANE = "lane "
 
 Updates = dict[Any, Any]
 
 
+def in_lane(name: str) -> dict[str, Any]:
+    """The page sends an event of a lane only once the one before has been answered, so no answer undoes a later one.
+
+    Events that write to the same control belong in the same lane.
+    """
+    return AT_ONCE | {"concurrency_id": _LANE + name}
+
+
+IN_ORDER = in_lane("page")  # for quick handlers. A panel with slow ones has a lane of its own
+
+
 class Page(gr.Blocks):  # type: ignore[misc]
-    """Gives IN_ORDER its meaning, and keeps every event for administrators unless it has been opened to all."""
+    """Tells the page of its lanes, and keeps every event for administrators unless it has been opened to all."""
 
     def __init__(self, **options: Any) -> None:
         self._fingerprint = ""
         self._admin_boxes: set[int] = set()
+        self._lanes: dict[str, str] = {}
         super().__init__(**options)
         self._turns = defaultdict[Person, asyncio.Lock](asyncio.Lock)
         self._open_events: set[int] = set()
@@ -36,6 +47,8 @@ class Page(gr.Blocks):  # type: ignore[misc]
     def seal(self, sources: Iterable[Path], admin_boxes: Iterable[int]) -> None:
         """Call it once the page is mounted. Other users are not even sent the containers in `admin_boxes`."""
         self._fingerprint, self._admin_boxes = fingerprint(self._whole_config, sources), {*admin_boxes}
+        groups = {str(number): event.concurrency_id for number, event in self.fns.items()}
+        self._lanes = {number: name.removeprefix(_LANE) for number, name in groups.items() if name.startswith(_LANE)}
 
     @property
     def identity(self) -> str:
@@ -48,7 +61,7 @@ class Page(gr.Blocks):  # type: ignore[misc]
         """Gradio reads it for each page that it sends."""
         person = acting()
         config = self._whole_config if person.is_admin else without_boxes(self._whole_config, self._admin_boxes)
-        return config | {"loadstone": {"page": self.identity, "user": person.name}}
+        return config | {"loadstone": {"page": self.identity, "user": person.name, "lanes": self._lanes}}
 
     @config.setter
     def config(self, config: Config) -> None:
@@ -69,6 +82,7 @@ class Page(gr.Blocks):  # type: ignore[misc]
         with acting_as(person := options["request"].request.scope[SCOPE_KEY]):
             if not self.is_open(block_fn._id):
                 require_admin("do that")
+            # Also across a person's tabs, and a reload.
             async with self._turns[person] if block_fn.concurrency_id == IN_ORDER["concurrency_id"] else nullcontext():
                 return await super().process_api(block_fn, *arguments, **options)
 

@@ -17,7 +17,7 @@ from loadstone.training.workbench import Comparison, Move, WorkbenchJob
 from loadstone.ui.controls import name_list, option_value
 from loadstone.ui.fragments import fragment
 from loadstone.ui.transfers import Uploads
-from loadstone.ui.wiring import AT_ONCE, YIELDING, Updates, clear_on_change, on_signal, panel, signal
+from loadstone.ui.wiring import YIELDING, Updates, clear_on_change, in_lane, on_signal, panel, signal
 
 _SEED = Option("The seed", "Seed", "", (0, 2**32 - 1))
 _UPDATE_SECONDS = 0.25
@@ -72,7 +72,7 @@ class WorkbenchPanel:
         comparing = [*inputs, self._message, self._seed, self._data]
         gr.on([self._compare.click, self._message.submit], self._compare_it, comparing, self._comparison, **YIELDING)
         self._move.click(self._move_it, [*inputs, self._target], self._moved, **YIELDING)
-        on_signal(self._data, self._show_data, self._data, self._measuring, **AT_ONCE)
+        on_signal(self._data, self._show_data, self._data, self._measuring, **in_lane("workbench"))
         clear_on_change(self._inspection, [self.model])
         clear_on_change(self._comparison, [self.model, self._message, self._seed])
         clear_on_change(self._moved, [self.model, self._target])

@@ -8,13 +8,16 @@ async function poll() {
   let delay = 1000;
   try {
     if (!document.hidden) {
-      const tab = showingTab();
+      const [tab, wasQuiet, eventsBefore] = [showingTab(), !lanes.has("page"), pageEvents];
       const status = await ask(`status?tab=${tab}`);
       showPerson(status);
       for (const [id, html] of Object.entries(status.html)) {
         if (byId(id) && (shown[id] !== html || !byId(id).hasChildNodes())) patch(byId(id), (shown[id] = html));
       }
-      if (status.revision !== revision) {
+      // An event that overlapped the question may have made the revision, or the values in the page, out of date.
+      if (revision && status.revision !== revision && !(wasQuiet && pageEvents === eventsBefore)) {
+        delay = 250;
+      } else if (status.revision !== revision) {
         send("changed", (revision = status.revision));
         if (status.is_admin) send("changed-for-admins", revision);
       }
@@ -24,7 +27,7 @@ async function poll() {
         byId("runs").scrollIntoView({ behavior: "smooth", block: "start" });
         showRun = false;
       }
-      if (document.querySelector("#model-line .task, #download-state progress")) delay = 400;
+      if (document.querySelector("#model-line .task, #download-state progress")) delay = Math.min(delay, 400);
     }
   } catch (error) {
     if (error.status === 403) showTab("chat"); // the tab from before a reload is no longer this person's to see

@@ -101,7 +101,7 @@ function showLive(ids) {
     root.removeAttribute("data-writing");
     announceReply(ids.includes(",") ? null : byId("live").querySelector("article"));
     // Only after the last words have been drawn: moving them into the history takes the browser a while.
-    setTimeout(() => send("ended", ids), 50);
+    whenAnswered(() => send("ended", ids));
   };
 }
 
