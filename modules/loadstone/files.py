@@ -14,19 +14,19 @@ from typing import Any
 from loadstone.errors import BadFileError, BusyError, LoadstoneError
 
 _WINDOWS_DEVICES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(?=\.|$)", re.IGNORECASE)
-# Unicode, and the code pages in which Excel and Notepad save. Rarer ones would only win wrong guesses on short files.
-_ENCODINGS = (
-    "ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32",
-    "cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp1258",
-    "cp874", "cp932", "cp949", "gb18030", "big5hkscs",
-)  # fmt: skip
+_UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+# Those in which Excel and Notepad save. Rarer ones would only win wrong guesses on short files.
+_CODE_PAGES = (*(f"cp{number}" for number in range(1250, 1259)), "cp874", "cp932", "cp949", "gb18030", "big5hkscs")
+# Distinct bytes past ASCII. With fewer, one code page reads as well as another ("£5" or "Ł5"), so the commonest stands.
+_FEWEST_TO_GUESS_BY = 5
 
 
 def decode_text(data: bytes, name: str, notes: list[str] | None = None) -> str:
     """Line ends become LF. A code page can only be guessed, so `notes` gets a line that names the guess."""
     import chardet  # not at the top: the first-run installer imports this file before any package is there
 
-    found = chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=len(data) + 1, compat_names=False)
+    code_pages = _CODE_PAGES if len({*data.translate(None, bytes(range(128)))}) >= _FEWEST_TO_GUESS_BY else ("cp1252",)
+    found = chardet.detect(data, include_encodings=_UNICODE + code_pages, max_bytes=len(data) + 1, compat_names=False)
     encoding = found["encoding"] or "utf-8"  # chardet names none for text with control codes, such as a coloured log
     try:
         text = data.decode(encoding)
