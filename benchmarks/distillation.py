@@ -55,9 +55,9 @@ def main(home: Path) -> int:
     torch.manual_seed(0)
     measured, removed = [divergences(model, tokenizer, rows, question) for question in UNSEEN], {}
     for length in (REPLY_TOKENS, LONGER):
-        without, with_rows = torch.cat([reply[:, :length] for reply in measured], 1).mean(1).tolist()
-        removed[length] = 1 - with_rows / without
-        print(f"First {length} tokens: KL {without:.3f} without, {with_rows:.3f} with: {removed[length]:.1%} removed")
+        without, with_prompt = torch.cat([reply[:, :length] for reply in measured], 1).mean(1).tolist()
+        removed[length] = 1 - with_prompt / without
+        print(f"First {length} tokens: KL {without:.3f} without, {with_prompt:.3f} with: {removed[length]:.1%} removed")
     missed = verdict(f"Distilled in {seconds:.0f} s, against a target of {MOST_SECONDS}", seconds < MOST_SECONDS)
     share = removed[REPLY_TOKENS]
     return missed | verdict(f"{share:.1%} of the KL removed, against a target of {TARGET:.0%}", share >= TARGET)

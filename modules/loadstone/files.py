@@ -7,11 +7,13 @@ import sys
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from loadstone.errors import BadFileError, BusyError, LoadstoneError
+
+_Record = TypeVar("_Record")
 
 _WINDOWS_DEVICES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(?=\.|$)", re.IGNORECASE)
 _UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
@@ -82,6 +84,16 @@ def read_object(path: Path, *, optional: bool = False) -> dict[str, Any]:
     if optional and not path.is_file():
         return {}
     return parse_object(read_text(path), path.name)
+
+
+def read_record(path: Path, kind: type[_Record], version: int, cure: str) -> _Record:
+    """A dataclass that was stored as a JSON object, with its format's `version` beside its fields."""
+    from pydantic import TypeAdapter  # not at the top, as with chardet
+
+    with suppress(BadFileError, ValueError):
+        if (stored := read_object(path)).pop("version", None) == version:
+            return TypeAdapter(kind).validate_python(stored)
+    raise BadFileError(f"{path} is damaged, or a newer Loadstone wrote it. {cure}")
 
 
 def write_object(path: Path, value: dict[str, Any]) -> None:

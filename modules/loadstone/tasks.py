@@ -1,19 +1,21 @@
 """Long work as the user sees it: progress, cancel, and then one result or one error."""
 
 import logging
+import queue
 import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import copy_context
-from typing import Literal
+from typing import Literal, TypeVar
 
 from loadstone.errors import CancelledError, LoadstoneError
 from loadstone.units import format_seconds
 
 log = logging.getLogger(__name__)
 
+_Item = TypeVar("_Item")
 Report = Callable[[str, float | None], None]
 CLEAN_UP_SECONDS = 10  # the longest that anyone waits for cancelled work to end
 _FIRST_ETA_SECONDS = 2
@@ -51,6 +53,13 @@ class Task:
     def raise_if_cancelled(self) -> None:
         if self.cancelled.is_set():
             raise CancelledError(f"{self.title} was cancelled.")
+
+    def receive(self, source: "queue.SimpleQueue[_Item]") -> _Item:
+        """Wait for the queue's next item, unless the task is cancelled first."""
+        while True:
+            self.raise_if_cancelled()
+            with suppress(queue.Empty):
+                return source.get(timeout=0.1)
 
     @contextmanager
     def recording(self) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from datetime import datetime
 
 MIB = 1024**2
 GIB = 1024**3
@@ -44,3 +45,8 @@ def round_step(least: float) -> float:
 
 def _short(value: float) -> str:
     return f"{value:.0f}" if value >= 100 else f"{value:.1f}".removesuffix(".0")
+
+
+def local_time() -> str:
+    """Now, in ISO 8601."""
+    return datetime.now().astimezone().isoformat(timespec="seconds")

@@ -46,6 +46,7 @@ def test_one_button_makes_and_measures_copies_and_recommends_one(lab, server):
     page.fill("#lab-window input", "64")
     expect(run(page)).to_contain_text("llama-fp16 and 5 copies were measured")
     expect(rows).to_have_count(6)
+    assert len(server.http.get("/v1/internal/jobs").json()["data"][-1]["result"]["measurements"]) == 6
     expect(page.locator("#lab-table")).to_contain_text("8 windows of 64 tokens of <b>.txt")
     expect(page.locator("#lab-charts circle")).to_have_count(12)
     table = [*csv.DictReader(downloaded(page, "CSV").read_text("utf-8-sig").splitlines())]
@@ -108,6 +109,7 @@ def test_cancel_a_quantization_then_calibrate(lab, server):
     expect(page.locator("#lab-start")).to_have_text("Calibrate")
     page.fill("#lab-samples input", "2")
     expect(run(page)).to_contain_text("calibrated on 2 samples of 256 tokens of text that the model wrote")
+    assert len(server.http.get("/v1/internal/jobs").json()["data"][-1]["result"]["layers"]) == 2
     expect(page.locator("#lab-calibration svg")).to_have_count(3)
     assert "key_stats.pth" in zipfile.ZipFile(downloaded(page, "Download the statistics")).namelist()
     assert "Its cache is rounded to 8 bits." in server.load("llama-fp16", loader="fp32", cache_8bit=True)["notes"]

@@ -152,4 +152,4 @@ def test_version_4_of_the_chats_opens_whole(tmp_path):
         with store.tree(chat.id) as tree:
             tree.show(edit.versions[0])
         assert texts(store, chat.id) == ["Hi", "Ahoy"]  # and not its newer version
-        assert store.draft_files.find("f" * 32) == Attachment("n.txt", "Notes", 2)
+        assert store.draft_files.get("f" * 32, "n.txt") == Attachment("n.txt", "Notes", 2)

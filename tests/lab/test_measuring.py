@@ -39,16 +39,16 @@ def test_perplexity_kl_and_agreement_are_those_of_transformers(shared):
 
     (plain, losses), (prompted, prompted_losses) = scored(rows[:0]), scored(rows)
     subjects = Subject("llama-fp16", "llama.cpp", "long"), Subject("llama.gguf")
-    reference, with_rows, as_gguf = evaluate(shared, *subjects, reference=Subject("llama-fp16", "fp32"))
+    reference, with_prompt, as_gguf = evaluate(shared, *subjects, reference=Subject("llama-fp16", "fp32"))
     perplexity = losses.mean().exp().item()
     assert (reference.perplexity, reference.mean_kl) == (pytest.approx(perplexity, 1e-4), None)
     assert reference.perplexity_error == pytest.approx(perplexity * losses.std().item() / math.sqrt(58), 1e-3)
-    assert with_rows.perplexity == pytest.approx(prompted_losses.mean().exp().item(), 5e-3)
-    assert with_rows.mean_kl == pytest.approx((plain.exp() * (plain - prompted)).sum(-1).mean().item(), 0.02)
+    assert with_prompt.perplexity == pytest.approx(prompted_losses.mean().exp().item(), 5e-3)
+    assert with_prompt.mean_kl == pytest.approx((plain.exp() * (plain - prompted)).sum(-1).mean().item(), 0.02)
     same = (plain.argmax(-1) == prompted.argmax(-1)).float().mean().item()
-    assert (with_rows.top_agreement, same < 1) == (pytest.approx(same, abs=0.02), True)
+    assert (with_prompt.top_agreement, same < 1) == (pytest.approx(same, abs=0.02), True)
     assert (as_gguf.perplexity, as_gguf.mean_kl < 1e-4) == (pytest.approx(perplexity, 5e-3), True)
-    assert shared.lab.evaluation.measurements.all() == [reference, with_rows, as_gguf]
+    assert shared.lab.evaluation.measurements.all() == [reference, with_prompt, as_gguf]
     assert list(shared.settings.offload_home("").iterdir()) == []
 
 

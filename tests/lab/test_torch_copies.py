@@ -59,7 +59,9 @@ def test_transformers_loads_what_gptqmodel_made_and_the_saved_search_gives_the_s
     assert not any(str(home) in path.read_text() for path in home.glob("*/*.json"))
     assert read_json(awq.entry.path / "tokenizer.json") == read_json(TINY_LLAMA / "tokenizer.json")
     assert not quantize(shared, "llama-fp16", "awq", CORPUS, group_size=32, **FEW).is_new
-    assert not shared.lab.quantizer.order("llama-fp16", "awq", FEW | {"group_size": 32, "seed": 1}, TASK, CORPUS).made
+    assert not shared.lab.quantizer.plan(
+        "llama-fp16", "awq", FEW | {"group_size": 32, "seed": 1}, TASK, CORPUS
+    ).existing
 
     command = [sys.executable, "-m", "tests.lab.with_gptqmodel", *(one.entry.path for one in made)]
     run = subprocess.run(
@@ -167,7 +169,7 @@ def test_bad_orders_are_refused_before_pytorch_starts(shared, monkeypatch):
     ]:
         with pytest.raises(LoadstoneError, match=words):
             quantize(shared, name, method, **options)
-    assert shared.lab.quantizer.order("wide", "gptq", {}, TASK).plan.settings["group_size"] == 64
+    assert shared.lab.quantizer.plan("wide", "gptq", {}, TASK).plan.settings["group_size"] == 64
     full_disk(monkeypatch)
     with pytest.raises(LoadstoneError, match="of disk space"):
         quantize(shared, "wide", "gptq")

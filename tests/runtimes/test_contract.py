@@ -87,8 +87,8 @@ def test_a_soft_prompt_computes_what_peft_did(tiny, route, name, rounding):
 def test_the_cache_never_mixes_prompts_with_and_without_a_soft_prompt(tiny):
     softened = read_json(DATA / "softprompts" / "expected.json")
     for _ in range(2):
-        with_rows, cached = next_scores(tiny, IDS, soft_prompt="kobold-fp32")
-        assert mean_difference(with_rows, best_five(softened)) < 0.015
+        with_prompt, cached = next_scores(tiny, IDS, soft_prompt="kobold-fp32")
+        assert mean_difference(with_prompt, best_five(softened)) < 0.015
         assert mean_difference(next_scores(tiny, IDS)[0], best_five(REFERENCE)) < 0.015
     assert cached > len(IDS)
 

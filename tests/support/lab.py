@@ -18,8 +18,7 @@ def evaluate(shared, *subjects, reference=None, text=TEXT):
 
 
 def quantize(shared, name, method, corpus=None, results=None, task=None, **options):
-    quantizer = shared.lab.quantizer
-    return quantizer.make(quantizer.order(name, method, options, task or Task("Quantizing"), corpus, results))
+    return shared.lab.quantize(name, method, options, corpus, results, task or Task("Quantizing"))
 
 
 def full_disk(monkeypatch):

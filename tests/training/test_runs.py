@@ -56,7 +56,7 @@ def test_a_stopped_run_keeps_its_best_step_and_resumes_as_if_it_had_not_stopped(
     # llama.cpp, which was not trained on, finds the loss that the trainer did.
     result = Comparison("What is a string?", 0)
     shared.workbench.compare(Part("whole"), "llama-fp16", None, result, Task("Comparing"))
-    found = result.losses.without / result.losses.tokens, result.losses.with_rows / result.losses.tokens
+    found = result.losses.without / result.losses.tokens, result.losses.with_prompt / result.losses.tokens
     assert found == pytest.approx((whole.loss_without, whole.best[1]), abs=0.02)
     assert shared.models.current is None
     training.forget(whole.id)

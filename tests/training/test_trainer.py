@@ -117,7 +117,7 @@ def test_accumulation_and_checkpointing_change_only_the_memory(shared, name):
         steps, less = run(**options)
         assert [step.loss for step in steps[1:]] == pytest.approx([step.loss for step in whole[1:]], abs=1e-3)
         assert less < 0.6 * memory
-    assert "Gradient checkpointing is on." in trained(replace(load_plan, spare_memory=0), steps=1)[0].notes
+    assert "Gradient checkpointing is on." in trained(replace(load_plan, free_memory=0), steps=1)[0].notes
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -146,11 +146,11 @@ def test_every_kind_of_checkpoint_learns(shared, name, precision, words, device)
         chat_tokens(EXAMPLES[0].turns[:1]),
     )
     reply = TOKENIZER.encode(REPLY + "<|im_end|>")
-    without, with_rows = (
+    without, with_prompt = (
         -logprobs_after(model, rows, prompt + reply)[range(len(prompt) - 1, len(prompt + reply) - 1), reply].mean()
         for rows in (torch.empty(0, 128), torch.tensor(steps[-1].state.prompt_embeds))
     )
-    assert with_rows < without - 1
+    assert with_prompt < without - 1
 
 
 @pytest.mark.parametrize(

@@ -53,7 +53,7 @@ def test_a_comparison_has_pefts_loss_and_one_seed_for_both_replies(shared):
 
     found, weightless = compare(1), compare(0)
     wanted = -sum(plain["prompt_logprobs"]), -sum(reference["prompt_logprobs"])
-    assert (found.losses.without, found.losses.with_rows) == pytest.approx(wanted, rel=0.002)
+    assert (found.losses.without, found.losses.with_prompt) == pytest.approx(wanted, rel=0.002)
     assert found.replies[1] != found.replies[0] == weightless.replies[0] == weightless.replies[1]
     assert shared.models.current.pid == worker
 

@@ -1,6 +1,5 @@
 """Long work: starting it, following it and cancelling it. For administrators."""
 
-from collections.abc import Callable
 from dataclasses import asdict
 from typing import Annotated, Any, Literal
 
@@ -11,13 +10,10 @@ from pydantic import BaseModel, ConfigDict, Field, RootModel
 from loadstone.api.bodies import described, read_body
 from loadstone.errors import NotFoundError
 from loadstone.jobs import Job
-from loadstone.lab.calibrations import Calibration
 from loadstone.lab.corpus import Corpus
 from loadstone.lab.evaluation import Subject
-from loadstone.lab.jobs import LabJob
-from loadstone.lab.measurements import Measurement
-from loadstone.lab.options import CALIBRATING, METHODS, WINDOWING, LabOptions, parse_options
-from loadstone.lab.quantizing import Made
+from loadstone.lab.options import LabOptions
+from loadstone.lab.quantizing import QuantizedCopy
 from loadstone.lab.windows import Windowing
 from loadstone.options import described_as, options_of
 from loadstone.people import require_admin
@@ -62,11 +58,9 @@ class _LabJobBody(_JobBody):
     text: Annotated[str, Field(description="By default, the model writes it.")] = ""
     options: Annotated[dict[str, Any], described_as(options_of(LabOptions))] = {}
 
-    def _submit(self, shared: SharedState, verb: str, work: Callable[[Corpus, Task], object]) -> Task:
-        """Check the options before this, so that a mistake in them does not wait its turn to be told."""
-        corpus = Corpus("the request's text", (self.text,)) if self.text else Corpus()
-        title = f"{verb} {shared.catalog.get(self.model).name}"
-        return shared.lab.start(title, lambda task, _: work(corpus, task))
+    @property
+    def corpus(self) -> Corpus:
+        return Corpus("the request's text", (self.text,)) if self.text else Corpus()
 
 
 class QuantizeJob(_LabJobBody):
@@ -74,25 +68,14 @@ class QuantizeJob(_LabJobBody):
     method: Literal["gguf", "gptq", "awq", "8bit", "4bit"]
 
     def start(self, shared: SharedState) -> Task:
-        options = parse_options(f"The method {self.method}", METHODS[self.method], self.options)
-        quantizer = shared.lab.quantizer
-
-        def work(corpus: Corpus, task: Task) -> Made:
-            return quantizer.make(quantizer.order(self.model, self.method, options, task, corpus))
-
-        return self._submit(shared, "Quantizing", work)
+        return shared.lab.start_quantizing(shared.catalog.get(self.model).name, self.method, self.options, self.corpus)
 
 
 class CalibrateJob(_LabJobBody):
     kind: Literal["calibrate"]
 
     def start(self, shared: SharedState) -> Task:
-        options = parse_options("Calibration", CALIBRATING, self.options)
-
-        def work(corpus: Corpus, task: Task) -> Calibration:
-            return shared.lab.calibrations.run(self.model, corpus, options, task)
-
-        return self._submit(shared, "Calibrating", work)
+        return shared.lab.start_calibrating(shared.catalog.get(self.model).name, self.options, self.corpus)
 
 
 class MeasureJob(_LabJobBody):
@@ -102,15 +85,8 @@ class MeasureJob(_LabJobBody):
     reference: str | None = None
 
     def start(self, shared: SharedState) -> Task:
-        windowing = Windowing(**parse_options("Measuring", WINDOWING, self.options))
-        subject = Subject(self.model, self.loader, self.soft_prompt)
-        reference = Subject(self.reference) if self.reference else None
-
-        def work(corpus: Corpus, task: Task) -> list[Measurement]:
-            text = shared.lab.texts.to_measure(self.reference or self.model, corpus, windowing, task)
-            return list(shared.lab.evaluation.run([subject], reference, text, task))
-
-        return self._submit(shared, "Measuring", work)
+        subject = Subject(shared.catalog.get(self.model).name, self.loader, self.soft_prompt)
+        return shared.lab.start_measuring([subject], self.reference, self.corpus, Windowing.of(self.options))
 
 
 class JobBody(
@@ -185,11 +161,11 @@ def _result(job: Job[Any]) -> dict[str, Any] | None:
             return {"model": model}
         case Run() as run:
             return {"soft_prompt": run.saved_as, "outcome": run.outcome}
-        case Made() as made:
-            return {"model": made.entry.name, "record": made.record}
+        case QuantizedCopy() as copy:
+            return {"model": copy.entry.name, "record": copy.record}
         case [*measurements]:
             return {"measurements": [asdict(one) for one in measurements]}
         case None:
-            return {"notes": job.notes} if isinstance(job, LabJob) else None
+            return None
         case other:
             return asdict(other)

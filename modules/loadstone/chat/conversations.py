@@ -2,7 +2,8 @@
 
 import secrets
 import threading
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from contextvars import copy_context
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -128,31 +129,23 @@ class Conversations:
 
     def edit(self, chat_id: str, message_id: int, text: str, removed: Collection[int] = ()) -> None:
         """Another version of a message. What follows the old one follows both."""
-        with self._lock:
-            self._require_idle(chat_id)
-            with self.store.tree(chat_id) as tree:
-                old = tree.get(message_id)
-                if text != old.content or removed:
-                    tree.rewrite(old, whole_text(text), _edited_details(old, text, removed) | {"edited": True})
+        with self._idle_tree(chat_id) as tree:
+            old = tree.get(message_id)
+            if text != old.content or removed:
+                tree.rewrite(old, whole_text(text), _edited_details(old, text, removed) | {"edited": True})
 
     def show_version(self, chat_id: str, message_id: int) -> None:
-        with self._lock:
-            self._require_idle(chat_id)
-            with self.store.tree(chat_id) as tree:
-                tree.show(tree.get(message_id).id)
+        with self._idle_tree(chat_id) as tree:
+            tree.show(tree.get(message_id).id)
 
     def delete_message(self, chat_id: str, message_id: int) -> bool:
         """Returns whether it went alone, and not with all that follows it."""
-        with self._lock:
-            self._require_idle(chat_id)
-            with self.store.tree(chat_id) as tree:
-                return tree.delete(tree.get(message_id))
+        with self._idle_tree(chat_id) as tree:
+            return tree.delete(tree.get(message_id))
 
     def restore_message(self, chat_id: str, message_id: int) -> None:
-        with self._lock:
-            self._require_idle(chat_id)
-            with self.store.tree(chat_id) as tree:
-                tree.restore(message_id)
+        with self._idle_tree(chat_id) as tree:
+            tree.restore(message_id)
 
     def stop(self, chat_id: str) -> None:
         for reply in reversed(self._replies.get(chat_id, ())):  # the last first, or the next would start
@@ -242,12 +235,19 @@ class Conversations:
         seed = secrets.randbelow(2**31) if settings.seed is None else settings.seed
         return [
             (
-                {"contender": asdict(one)},
+                {"contender": asdict(one)},  # its stored name
                 partial(self._models.lease_as, one.model, one.loader),
                 replace(settings, seed=seed, **one.changes(self._presets)),
             )
             for one in settled(variants, self._models)
         ]
+
+    @contextmanager
+    def _idle_tree(self, chat_id: str) -> Iterator[Tree]:
+        with self._lock:
+            self._require_idle(chat_id)
+            with self.store.tree(chat_id) as tree:
+                yield tree
 
     def _require_idle(self, chat_id: str) -> None:
         if any(not reply.ended.is_set() for reply in self._replies.get(chat_id, ())):

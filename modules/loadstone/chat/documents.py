@@ -34,8 +34,8 @@ def attachment_of(name: str, data: bytes, limits: Limits, model: Model | None) -
     file = Attachment(whole_text(name), text)
     tokens = count_tokens(model, file.for_model)
     if model and tokens >= model.runtime.context_length:
-        room = f"the context of {model.name} holds {model.runtime.context_length:,}"
-        remark += f" {name} has {tokens:,} tokens, and {room}. Attach a part of it, or raise context_length."
+        limit = f"the context of {model.name} holds {model.runtime.context_length:,}"
+        remark += f" {name} has {tokens:,} tokens, and {limit}. Attach a part of it, or raise context_length."
     return replace(file, tokens=tokens), remark.strip()
 
 

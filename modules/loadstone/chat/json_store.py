@@ -120,9 +120,9 @@ class JsonStore(Generic[Record]):
         known = {}
         for path in self._folder.glob("[!.]*.json"):
             with suppress(OSError):
-                stamp = (facts := path.stat()).st_ino, facts.st_size, facts.st_mtime_ns
+                fingerprint = (facts := path.stat()).st_ino, facts.st_size, facts.st_mtime_ns
                 old = self._known.get(path)
-                known[path] = old if old and old[0] == stamp else (stamp, self._read(path))
+                known[path] = old if old and old[0] == fingerprint else (fingerprint, self._read(path))
         self._known = known
         return {path.stem: record for path, (_, record) in known.items()}
 

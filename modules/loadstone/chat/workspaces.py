@@ -23,8 +23,8 @@ class Workspace:
 
 
 class Workspaces:
-    def __init__(self, settings: Settings, furnish: Callable[[ChatStore], Workspace]) -> None:
-        self._settings, self._furnish = settings, furnish
+    def __init__(self, settings: Settings, new_workspace: Callable[[ChatStore], Workspace]) -> None:
+        self._settings, self._new_workspace = settings, new_workspace
         self._workspaces: dict[Person, Workspace] = {}
         self._by_path: dict[Path, Workspace] = {}
         self._opening = threading.Lock()
@@ -57,9 +57,9 @@ class Workspaces:
         with writing_to(path.parent, "--data-dir"):
             path.parent.mkdir(exist_ok=True)
             if not self._settings.serves:
-                return self._furnish(ChatStore(path))
+                return self._new_workspace(ChatStore(path))
             store, notice = open_mended(path)
-        workspace = self._furnish(store)
+        workspace = self._new_workspace(store)
         workspace.notice = notice
         return workspace
 

@@ -46,16 +46,16 @@ def _measure(flags: argparse.Namespace, task: Task) -> dict[str, Any]:
     with command_state(flags, read_remotes([], flags.settings_file, must_exist=False)) as shared:
         if not (name := flags.model or shared.models.remembered.last_model):
             raise LoadstoneError("No model has been used yet. Name one with --model.")
-        route = shared.models.prepare(name, flags.loader, given(flags, ALL_OPTIONS), task)
+        load_plan = shared.models.prepare(name, flags.loader, given(flags, ALL_OPTIONS), task)
         started = time.perf_counter()
-        with shared.models.trial(route, task) as model:
+        with shared.models.trial(load_plan, task) as model:
             load_seconds, context = time.perf_counter() - started, model.runtime.context_length
             sizes = Sizes(flags.prompt_tokens or min(_USUAL_PROMPT, context // 2), flags.reply_tokens, flags.streams)
             bench = Bench(model, shared.prompter, sizes, task)
             rounds = [bench.round(f"Round {number + 1} of {flags.rounds}") for number in range(flags.rounds)]
             return {
                 "model": model.name,
-                "route": route.summary,
+                "route": load_plan.summary,
                 "device": model.runtime.device,
                 "notes": model.notes,
                 **asdict(sizes),

@@ -59,6 +59,6 @@ def run(flags: argparse.Namespace) -> None:
         if sys.stdin.isatty():
             terminal.converse()
         else:
-            terminal.answer_once(decode_text(sys.stdin.buffer.read(), "The input").strip())
+            terminal.send(decode_text(sys.stdin.buffer.read(), "The input").strip())
     finally:
         shared.close()

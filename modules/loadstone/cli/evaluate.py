@@ -11,7 +11,7 @@ from loadstone.cli.parser import Parser, add_option_flags, given
 from loadstone.cli.state import command_state
 from loadstone.errors import LoadstoneError
 from loadstone.files import writing_to
-from loadstone.lab.options import WINDOWING, parse_loader_options, parse_options
+from loadstone.lab.options import WINDOWING, parse_loader_options
 
 if TYPE_CHECKING:
     from loadstone.lab.comparisons import Comparison
@@ -52,9 +52,8 @@ def add_flags(parser: Parser) -> list[Parser]:
 
 def run(flags: argparse.Namespace) -> None:
     from loadstone.lab.charts import as_file
-    from loadstone.lab.comparisons import comparisons
+    from loadstone.lab.comparisons import comparisons, parse_budget
     from loadstone.lab.measurements import as_csv, as_json
-    from loadstone.lab.memory_budget import parse_budget
     from loadstone.lab.plots import quality_charts
 
     _check(flags)
@@ -88,16 +87,15 @@ def _measure(flags: argparse.Namespace, shared: "SharedState") -> list["Measurem
     from loadstone.lab.evaluation import Subject
     from loadstone.lab.windows import Windowing
 
-    lab, how = shared.lab, Windowing(**parse_options("eval", WINDOWING, given(flags, WINDOWING)))
+    lab, how = shared.lab, Windowing.of(given(flags, WINDOWING))
     corpus, options = corpus_of(flags, shared), [*map(parse_loader_options, flags.options or [""])]
     notes, choices = [*corpus.notes], product(flags.models, flags.loader or [None], flags.soft_prompt or [""], options)
     with shown_task("Measuring") as task:
         if flags.variants:
-            results = [*lab.survey(flags.models[0], corpus, how, flags.variants == "all", task, notes)]
+            results = lab.survey(flags.models[0], corpus, how, flags.variants == "all", task, notes)
         else:
             reference = Subject(flags.reference, flags.reference_loader) if flags.reference else None
-            text = lab.texts.to_measure(flags.reference or flags.models[0], corpus, how, task)
-            results = [*lab.evaluation.run([Subject(*choice) for choice in choices], reference, text, task)]
+            results = lab.measure([Subject(*choice) for choice in choices], reference, corpus, how, task)
     for note in notes:
         print(note, file=sys.stderr)
     return results

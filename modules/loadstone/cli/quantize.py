@@ -26,8 +26,6 @@ def run(flags: argparse.Namespace) -> None:
 
     results = flags.awq_results and SearchResults(flags.awq_results.name, read_bytes(flags.awq_results))
     with command_state(flags) as shared, shown_task("Quantizing") as task:
-        quantizer, corpus = shared.lab.quantizer, corpus_of(flags, shared)
-        made = quantizer.make(
-            quantizer.order(flags.model, flags.method, given(flags, QUANTIZING), task, corpus, results)
-        )
-    print("\n".join(made.summary))
+        corpus, options = corpus_of(flags, shared), given(flags, QUANTIZING)
+        copy = shared.lab.quantize(flags.model, flags.method, options, corpus, results, task)
+    print("\n".join(copy.summary))

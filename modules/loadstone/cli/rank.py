@@ -62,21 +62,23 @@ class Rank:
             return
         running.close()
         if order["do"] == "start":
-            route = self._plan(order)
-            assert isinstance(route.runtime_config, TorchConfig)
-            assert route.scratch is not None
-            running.enter_context(closing(Scratch(route.scratch)))
-            ranks = start_ranks([route.runtime_config], route.environment, lambda error: link.send(failure=str(error)))
+            load_plan = self._plan(order)
+            assert isinstance(load_plan.runtime_config, TorchConfig)
+            assert load_plan.scratch is not None
+            running.enter_context(closing(Scratch(load_plan.scratch)))
+            ranks = start_ranks(
+                [load_plan.runtime_config], load_plan.environment, lambda error: link.send(failure=str(error))
+            )
             running.enter_context(closing(ranks))
 
     def _plan(self, order: Message) -> LoadPlan:
         entry = self._catalog.get(str(order["model"]))
         options = resolve_options(DEEPSPEED.name, DEEPSPEED.options, self._options, order["options"])
-        job = self._planner.context(entry, DEEPSPEED, options, (), Task("Planning"))
-        if shape_identity(job.checkpoint) != order["shapes"]:
+        context = self._planner.context(entry, DEEPSPEED, options, (), Task("Planning"))
+        if shape_identity(context.checkpoint) != order["shapes"]:
             raise LoadError(f"Its {entry.name} has other tensors than rank 0's. Copy the same files to every machine.")
-        check_writable(job.offload_home)
-        plan = plan_deepspeed(replace(job, hardware=self._empty), (str(order["address"]), int(order["port"])))
+        check_writable(context.offload_home)
+        plan = plan_deepspeed(replace(context, hardware=self._empty), (str(order["address"]), int(order["port"])))
         return plan.finished()
 
 

@@ -6,11 +6,9 @@ import signal
 import textwrap
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
-from loadstone.cli.common import follow, harmless
+from loadstone.cli.common import follow, harmless, shown_task
 from loadstone.errors import BadFileError, LoadstoneError
 from loadstone.files import read_bytes, read_text, write_new
 from loadstone.shared import SharedState
@@ -25,7 +23,6 @@ from loadstone.training.runs import Run
 from loadstone.training.saved_chats import read_chats
 from loadstone.training.workbench import Comparison
 
-T = TypeVar("T")
 Flags = argparse.Namespace
 
 _PREVIEWED, _BAR = 3, 20
@@ -77,7 +74,8 @@ def _list(shared: SharedState, _: Flags) -> None:
 
 
 def _inspect(shared: SharedState, flags: Flags) -> None:
-    found = _work("Inspecting", partial(shared.workbench.inspect, flags.name, _own_model(shared, flags)))
+    with shown_task("Inspecting") as task:
+        found = shared.workbench.inspect(flags.name, _own_model(shared, flags), task)
     longest = max(vector.norm for vector in found.vectors) or 1
     _say(f"A token's norm is about {found.token_norm:.3g}. Each vector's norm, and its nearest tokens by cosine:")
     for number, vector in enumerate(found.vectors, 1):
@@ -88,19 +86,19 @@ def _inspect(shared: SharedState, flags: Flags) -> None:
 def _compare(shared: SharedState, flags: Flags) -> None:
     data = read_dataset(flags.data.name, read_bytes(flags.data)) if flags.data else None
     result, part = Comparison(flags.message, flags.seed), Part(flags.name, flags.strength)
-    _work("Comparing", partial(shared.workbench.compare, part, _own_model(shared, flags), data, result))
+    with shown_task("Comparing") as task:
+        shared.workbench.compare(part, _own_model(shared, flags), data, result, task)
     if result.question:
         _say(f"Without: {result.replies[0]}\nWith:    {result.replies[1]}")
     if losses := result.losses:
-        without, with_rows = losses.without / losses.tokens, losses.with_rows / losses.tokens
-        _say(f"Loss on {result.measured_on}: {without:.3f} without, {with_rows:.3f} with.")
+        without, with_prompt = losses.without / losses.tokens, losses.with_prompt / losses.tokens
+        _say(f"Loss on {result.measured_on}: {without:.3f} without, {with_prompt:.3f} with.")
     _say(*result.notes)
 
 
 def _move(shared: SharedState, flags: Flags) -> None:
-    move = _work(
-        "Moving", partial(shared.workbench.move, flags.name, _own_model(shared, flags), flags.to, flags.new_name)
-    )
+    with shown_task("Moving") as task:
+        move = shared.workbench.move(flags.name, _own_model(shared, flags), flags.to, flags.new_name, task)
     _say(f"Saved as {move.name}, by way of {move.shared_tokens:,} shared tokens.", move.outcome)
     _say(f"To train it further, add: --model {shlex.quote(flags.to)} --start-from {shlex.quote(move.name)}")
 
@@ -136,18 +134,6 @@ def _watch(shared: SharedState, run: Run, task: Task) -> None:
         _say(f"Stopped after step {len(run.losses)}. To go on: loadstone softprompt resume {shlex.quote(run.name)}")
     if task.state != "done":
         raise SystemExit(130 if task.state == "cancelled" else 1)  # the task has logged why
-
-
-def _work(title: str, work: Callable[[Task], T]) -> T:
-    results: list[T] = []
-    task = Task(title).start(lambda task: results.append(work(task)))
-    try:
-        follow(task)
-    finally:
-        task.cancel()
-    if not results:
-        raise SystemExit(1)  # the task has logged why
-    return results[0]
 
 
 def _preview(data: Dataset) -> None:

@@ -58,9 +58,6 @@ class Terminal:
             except LoadstoneError as error:
                 _tell(f"Error: {error}")
 
-    def answer_once(self, text: str) -> None:
-        self._send(text)
-
     def attach(self, name: str) -> None:
         path, shared = Path(name.strip("'\"")).expanduser(), self._shared
         file, remark = attachment_of(path.name, read_bytes(path), shared.settings.limits, shared.models.current)
@@ -73,9 +70,9 @@ class Terminal:
                 raise LoadstoneError(f"There is no command {match[1]}. /help lists them.")
             self._commands[match[1].lower()][0](match[2] or "")
         elif text.strip():
-            self._send(text)
+            self.send(text)
 
-    def _send(self, text: str) -> None:
+    def send(self, text: str) -> None:
         self._chat_id = self._chats.send(self._chat_id or None, text, self._changes, self._attached)
         self._attached = []
         self._print_reply()

@@ -4,18 +4,15 @@ import shutil
 import time
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
-
-from loadstone.errors import BadFileError, LoadstoneError
-from loadstone.files import read_object, write_object, writing_to
+from loadstone.errors import LoadstoneError
+from loadstone.files import read_record, write_object, writing_to
 from loadstone.lab.charts import as_file
 from loadstone.lab.corpus import Corpus
 from loadstone.lab.layers import Export, Layer
-from loadstone.lab.options import CALIBRATING, parse_options
+from loadstone.lab.options import CALIBRATING, LabOptions, parse_options
 from loadstone.lab.plots import layer_charts
 from loadstone.lab.sources import context_for, layerwise_config
 from loadstone.lab.staging import beside, check_disk, flush, staging
@@ -31,7 +28,7 @@ from loadstone.models.loaders.weight_formats import converted_bytes
 from loadstone.models.manager import ModelManager
 from loadstone.settings import Settings
 from loadstone.tasks import Task
-from loadstone.units import format_seconds
+from loadstone.units import format_seconds, local_time
 
 
 @dataclass(frozen=True)
@@ -65,13 +62,8 @@ class Calibrations:
         return calibration_folder(self._settings, model)
 
     def find(self, model: str) -> Calibration | None:
-        record = read_object(path := self.folder(model) / CALIBRATION_NAME, optional=True)
-        try:
-            if not record or record.pop("version", None) == CALIBRATION_VERSION:
-                return TypeAdapter(Calibration).validate_python(record) if record else None
-        except ValidationError:
-            pass
-        raise BadFileError(f"{path} is damaged, or a newer Loadstone wrote it. Calibrate the model again.")
+        path = self.folder(model) / CALIBRATION_NAME
+        return read_record(path, Calibration, CALIBRATION_VERSION, "Calibrate it again.") if path.is_file() else None
 
     def run(self, name: str, corpus: Corpus, given: Mapping[str, object], task: Task) -> Calibration:
         started, options = time.monotonic(), parse_options("Calibration", CALIBRATING, given)
@@ -80,7 +72,8 @@ class Calibrations:
             raise LoadstoneError(f"Calibration needs a transformers folder, which {entry.name} is not.")
         runtime_config, draw = layerwise_config(context), plan_draw(context, corpus, options)
         target = self.folder(entry.name)
-        export = Export(options.get("kv_bits", 8), options.get("kv_sym") == "on", options.get("num_tp", 1))
+        bits, ranks = options.get("kv_bits", LabOptions.kv_bits), options.get("num_tp", LabOptions.num_tp)
+        export = Export(bits, options.get("kv_sym") == "on", ranks)
         statistics_bytes = 200 * entry.layers * (entry.shape.inner + entry.shape.hidden_size)
         converted = converted_bytes(context, runtime_config.dtype) if entry.kind == "float" else 0
         check_disk(target.parent, statistics_bytes + converted, "--data-dir")
@@ -88,7 +81,7 @@ class Calibrations:
         with writing_to(*where), staging(target.parent, "new") as folder:
             arguments = runtime_config, samples, entry.context_length or draw.length, export, folder
             layers, starts, notes = run_worker(self._models.warm_worker, task, where, "statistics.collect", *arguments)
-            made = datetime.now().astimezone().isoformat(timespec="seconds")
+            seconds, notes = round(time.monotonic() - started, 1), [*corpus.notes, *notes]
             result = Calibration(
                 entry.name,
                 weights_fingerprint(entry),
@@ -96,9 +89,9 @@ class Calibrations:
                 starts,
                 export,
                 layers,
-                [*corpus.notes, *notes],
-                made,
-                round(time.monotonic() - started, 1),
+                notes,
+                local_time(),
+                seconds,
             )
             write_object(folder / CALIBRATION_NAME, {"version": CALIBRATION_VERSION, **asdict(result)})
             (folder / "layers.svg").write_bytes(as_file(layer_charts(layers)))

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
+from loadstone.errors import LoadstoneError
 from loadstone.hardware import detect_gpus, system_memory
 from loadstone.lab.measurements import CHAT_CONTEXT, Measurement
-from loadstone.models.memory.budget import RAM_HEADROOM, gpu_room
+from loadstone.models.memory.budget import RAM_HEADROOM, gpu_room, parse_size
 from loadstone.units import format_bytes, format_number
 
 HEADINGS = ("Model", "Loader", "Perplexity", "KL", "Same top", "Prompt/s", "Reply/s", "Load", "Peak RAM", "GPU", "File")
@@ -107,6 +108,20 @@ def comparisons(measurements: Sequence[Measurement]) -> list[Comparison]:
         key = _windows(one), one.reference or own
         groups[key] = [*groups.pop(key, ()), one]
     return [Comparison(tuple(group), reference) for (_, reference), group in groups.items()]
+
+
+def parse_budget(name: str, text: str | None) -> int | None:
+    """A bare number is GiB, as in a loader's options. One that is more than the machine has may well mean MiB."""
+    if not (text := (text or "").strip()):
+        return None
+    size = parse_size(name, text)
+    most = max(system_memory()[0], sum(gpu.total_memory for gpu in detect_gpus()))
+    if size > most and text[-1].isdigit():
+        raise LoadstoneError(
+            f"{name} of {text} would be {text} GiB, and this machine has {format_bytes(most)}. "
+            f"Give its unit: {text}MiB or {text}GiB."
+        )
+    return size
 
 
 def _windows(one: Measurement) -> tuple[object, ...]:

@@ -7,7 +7,6 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
-from datetime import datetime
 from functools import partial
 from pathlib import Path
 
@@ -17,7 +16,7 @@ from loadstone.generation.prompts import Prompter
 from loadstone.hardware import detect_gpus, peak_memory
 from loadstone.lab.measurements import CHAT_CONTEXT, Measurement, Measurements, title_of
 from loadstone.lab.scoring import KEPT_TYPE, ReferenceLogprobs, Scores, score_window
-from loadstone.lab.staging import spare_disk
+from loadstone.lab.staging import free_disk
 from loadstone.lab.windows import Text, Windowing, Windows, cut_text, spells_alike
 from loadstone.models.loaders.auto import AUTO
 from loadstone.models.loaders.base import LoadContext, Loader
@@ -33,7 +32,7 @@ from loadstone.settings import Settings
 from loadstone.softprompts.library import SoftPromptLibrary
 from loadstone.softprompts.mixing import Part
 from loadstone.tasks import Task, with_time_left
-from loadstone.units import format_bytes
+from loadstone.units import format_bytes, local_time
 
 _SHORTEST_CONTEXT = 128  # so that the speeds can be measured
 _SPEED_ROUNDS, _PROMPT_TOKENS, _REPLY_TOKENS = 3, 256, 32
@@ -130,7 +129,7 @@ class Evaluation:
     def _check_disk(self, reference: _Checked, windowing: Windowing) -> None:
         positions = len(reference.windows.tokens) * (windowing.window - 1 - windowing.skip)
         needed = positions * reference.context.entry.shape.vocab_size * KEPT_TYPE.itemsize
-        if needed > (free := spare_disk(self._home)):
+        if needed > (free := free_disk(self._home)):
             raise LoadstoneError(
                 f"The reference's predictions need {format_bytes(needed)} of disk space, and {self._home} has "
                 f"{format_bytes(free)} to spare. Score fewer windows, or choose another --disk-cache-dir."
@@ -194,7 +193,7 @@ class Evaluation:
             chat_bytes=(gpu_bytes or ram) + int(cache * growth),
             options=one.options,
             file_bytes=_file_bytes(one.context, load_plan.runtime_config),
-            measured=datetime.now().astimezone().isoformat(timespec="seconds"),
+            measured=local_time(),
         )
         self.measurements.add(measurement)
         return measurement, facts.vocab_size

@@ -9,10 +9,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
-from pydantic import TypeAdapter, ValidationError
-
 from loadstone.errors import BadFileError
-from loadstone.files import read_object, write_object, writing_to
+from loadstone.files import read_record, write_object, writing_to
 
 log = logging.getLogger(__name__)
 
@@ -84,15 +82,12 @@ class Measurements:
         return self._folder.stat().st_mtime_ns if self._folder.exists() else 0
 
     def _read(self) -> dict[Path, Measurement]:
-        found, adapter = {}, TypeAdapter(Measurement)
+        found = {}
         for path in sorted(self._folder.glob("[!.]*.json")):
             try:
-                if (stored := read_object(path)).pop("version", None) != _VERSION:
-                    raise BadFileError("A newer Loadstone wrote it. Update this one.")
-                found[path] = adapter.validate_python(stored)
-            except (BadFileError, ValidationError) as error:
-                why = error if isinstance(error, BadFileError) else "It is damaged. Delete it."
-                log.warning("%s is left out. %s", path, why)
+                found[path] = read_record(path, Measurement, _VERSION, "Update this one, or delete it.")
+            except BadFileError as error:
+                log.warning("A measurement is left out. %s", error)
         return found
 
 

@@ -39,6 +39,7 @@ SAMPLING = options_of(LabOptions, "samples", "length", "seed")  # of the calibra
 SAMPLES = SAMPLING[0]
 _MACHINE = loader_options("device", "threads")
 _FOUR_BIT = loader_options("quant_type", "double_quant")
+DEFAULT_QUANT_TYPE = _FOUR_BIT[0].choices[0]
 _GPTQ = options_of(LabOptions, "bits", "group_size", "act_order", "symmetric")
 
 METHODS: dict[str, tuple[Option, ...]] = {
@@ -70,3 +71,7 @@ def parse_options(what: str, declared: Sequence[Option], given: Mapping[str, obj
     """The options that are set. `what` names the job, for an error."""
     chosen = {name: value for name, value in given.items() if value not in (None, "", "auto")}
     return parse_values(declared, chosen, f"{what} has no use for")
+
+
+def method_options(method: str, given: Mapping[str, object]) -> dict[str, Any]:
+    return parse_options(f"The method {method}", METHODS[method], given)

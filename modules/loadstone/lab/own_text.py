@@ -37,15 +37,9 @@ class _Passage:
             self.outcome.put(event)
 
     def finished(self, task: Task) -> str:
-        while True:
-            task.raise_if_cancelled()
-            try:
-                outcome = self.outcome.get(timeout=0.1)
-            except queue.Empty:
-                continue
-            if isinstance(outcome, Failure):
-                raise outcome.error
-            return "".join(self.parts)
+        if isinstance(outcome := task.receive(self.outcome), Failure):
+            raise outcome.error
+        return "".join(self.parts)
 
 
 def write_passages(model: Model, prompter: Prompter, tokens: int, seed: int, task: Task) -> list[str]:

@@ -5,7 +5,6 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import datetime
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from loadstone.errors import BadFileError, LoadstoneError
 from loadstone.files import read_object, safe_file_name, write_object, writing_to
 from loadstone.lab.corpus import Corpus
 from loadstone.lab.gguf_copies import plan_gguf_copy
-from loadstone.lab.options import METHODS, SAMPLES, parse_options
+from loadstone.lab.options import METHODS, SAMPLES, method_options
 from loadstone.lab.sources import context_for, lent_options
 from loadstone.lab.staging import CopyPlan, check_disk, flush, staging
 from loadstone.lab.texts import Texts
@@ -25,13 +24,13 @@ from loadstone.models.loaders.base import LoadContext
 from loadstone.models.manager import ModelManager
 from loadstone.models.planner import fingerprint_of
 from loadstone.tasks import Task
-from loadstone.units import format_bytes, format_seconds
+from loadstone.units import format_bytes, format_seconds, local_time
 
 RECORD_NAME, _VERSION = "loadstone-quantized.json", 1
 
 
 @dataclass(frozen=True)
-class Made:
+class QuantizedCopy:
     """A finished copy, with the record that is stored beside its weights."""
 
     entry: ModelEntry
@@ -45,20 +44,20 @@ class Made:
 
 
 @dataclass(frozen=True)
-class Order:
+class PendingCopy:
     """A copy that is yet to be made, and has passed every quick check."""
 
     context: LoadContext
     plan: CopyPlan
-    request: dict[str, Any]  # the part of the record that tells it from other copies
-    made: Made | None  # by an earlier job
+    identity: dict[str, Any]  # the part of the record that tells it from other copies
+    existing: QuantizedCopy | None  # made by an earlier job
 
 
 class Quantizer:
     def __init__(self, models: ModelManager, texts: Texts) -> None:
         self._models, self._torch = models, TorchCopies(models, texts)
 
-    def order(
+    def plan(
         self,
         name: str,
         method: str,
@@ -66,8 +65,8 @@ class Quantizer:
         task: Task,
         corpus: Corpus | None = None,
         results: SearchResults | None = None,
-    ) -> Order:
-        options, corpus = parse_options(f"The method {method}", METHODS[method], given), corpus or Corpus()
+    ) -> PendingCopy:
+        options, corpus = method_options(method, given), corpus or Corpus()
         if results and method != "awq":
             raise LoadstoneError(f"Search results are for the method awq, not {method}. Leave them out.")
         if corpus.is_given and (results or SAMPLES not in METHODS[method]):
@@ -78,52 +77,54 @@ class Quantizer:
             plan = plan_gguf_copy(context, options.get("type"))
         else:
             plan = self._torch.plan(context, method, options, corpus, results)
-        request = {
+        identity = {
             "source": context.entry.name,
             "source_stamp": fingerprint_of(self._models.catalog.get(name)),
             "method": method,
             "settings": {**plan.settings, **lent_options(context)},
             "calibration": plan.calibration,
         }
-        return Order(context, plan, request, self._made_before(context.settings.model_dirs[0], request))
+        return PendingCopy(context, plan, identity, self._made_before(context.settings.model_dirs[0], identity))
 
-    def check_disk(self, *orders: Order) -> None:
-        if plans := [order.plan for order in orders if not order.made]:
+    def check_disk(self, *copies: PendingCopy) -> None:
+        if plans := [copy.plan for copy in copies if not copy.existing]:
             needed = sum(plan.size for plan in plans) + max(plan.extra_bytes for plan in plans)
-            check_disk(orders[0].context.settings.model_dirs[0], needed, "first --model-dir")
+            check_disk(copies[0].context.settings.model_dirs[0], needed, "first --model-dir")
 
-    def make(self, order: Order) -> Made:
-        if order.made:
-            return order.made
-        self.check_disk(order)
-        started, home, catalog = time.monotonic(), order.context.settings.model_dirs[0], self._models.catalog
-        stem = safe_file_name(f"{order.context.entry.name.rpartition('/')[2].removesuffix('.gguf')}-{order.plan.label}")
+    def make(self, copy: PendingCopy) -> QuantizedCopy:
+        if copy.existing:
+            return copy.existing
+        self.check_disk(copy)
+        started, home, catalog = time.monotonic(), copy.context.settings.model_dirs[0], self._models.catalog
+        stem = safe_file_name(f"{copy.context.entry.name.rpartition('/')[2].removesuffix('.gguf')}-{copy.plan.label}")
         with writing_to(home, "--model-dir"), staging(home, stem) as folder:
-            notes = order.plan.make(folder)
+            notes = copy.plan.make(folder)
             weights = [path for path in folder.iterdir() if path.suffix in (".gguf", ".safetensors")]
             record = {
                 "version": _VERSION,
-                **order.request,
+                **copy.identity,
                 "notes": notes,
-                "made": datetime.now().astimezone().isoformat(timespec="seconds"),
+                "made": local_time(),
                 "loadstone": __version__,
                 "seconds": round(time.monotonic() - started, 1),
                 "size": sum(path.stat().st_size for path in weights),
             }
             write_object(folder / RECORD_NAME, record)
             flush(folder)
-            order.context.task.raise_if_cancelled()
+            copy.context.task.raise_if_cancelled()
             targets = (home / (stem if number == 1 else f"{stem}-{number}") for number in count(1))
             target = folder.rename(next(path for path in targets if not os.path.lexists(path)))
-        return Made(next(entry for entry in catalog.scan() if _folder_of(entry) == target), record, is_new=True)
+        return QuantizedCopy(
+            next(entry for entry in catalog.scan() if _folder_of(entry) == target), record, is_new=True
+        )
 
-    def _made_before(self, home: Path, request: dict[str, Any]) -> Made | None:
+    def _made_before(self, home: Path, identity: dict[str, Any]) -> QuantizedCopy | None:
         for entry in self._models.catalog.scan():
             if entry.is_local_and_usable and _folder_of(entry).parent == home:
                 with suppress(BadFileError):
                     record = read_object(_folder_of(entry) / RECORD_NAME, optional=True)
-                    if record.items() >= (request | {"version": _VERSION, "size": entry.size}).items():
-                        return Made(entry, record, is_new=False)
+                    if record.items() >= (identity | {"version": _VERSION, "size": entry.size}).items():
+                        return QuantizedCopy(entry, record, is_new=False)
         return None
 
 

@@ -34,13 +34,13 @@ class CopyPlan:
     calibration: Mapping[str, Any] | None = None
 
 
-def spare_disk(home: Path) -> int:
+def free_disk(home: Path) -> int:
     existing = next(folder for folder in (home, *home.parents) if folder.exists())
     return max(0, shutil.disk_usage(existing).free - DISK_HEADROOM)
 
 
 def check_disk(home: Path, needed: int, flag: str) -> None:
-    if needed > (free := spare_disk(home)):
+    if needed > (free := free_disk(home)):
         raise LoadstoneError(
             f"That needs up to {format_bytes(needed)} of disk space, and {home} has {format_bytes(free)} to "
             f"spare. Free some space, or choose another {flag}."

@@ -15,6 +15,7 @@ from loadstone.generation.prompts import Prompter
 from loadstone.generation.sandbox import TemplateSandbox
 from loadstone.generation.templates import render_chat
 from loadstone.lab.corpus import Corpus, Document
+from loadstone.lab.options import LabOptions
 from loadstone.lab.own_text import AT_ONCE, LONGEST_PASSAGE, write_passages
 from loadstone.lab.sources import context_for
 from loadstone.lab.windows import Text, Windowing, windows_of
@@ -54,7 +55,7 @@ def plan_draw(context: LoadContext, corpus: Corpus, options: Mapping[str, Any]) 
         raise LoadstoneError(
             f"{context.entry.name} was made for {longest:,} tokens. Lower length, which is {length:,}."
         )
-    return Draw(corpus, options.get("samples", samples), length, options.get("seed", 0))
+    return Draw(corpus, options.get("samples", samples), length, options.get("seed", LabOptions.seed))
 
 
 class Texts:

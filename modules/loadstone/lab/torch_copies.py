@@ -12,7 +12,7 @@ from loadstone.formats.blocks import find_blocks
 from loadstone.formats.packed.bits import WIDTHS
 from loadstone.formats.weight_files import reads_in_place
 from loadstone.lab.corpus import Corpus
-from loadstone.lab.options import SAMPLING
+from loadstone.lab.options import DEFAULT_QUANT_TYPE, SAMPLING, LabOptions
 from loadstone.lab.sources import already_quantized, context_for, layerwise_config
 from loadstone.lab.staging import CopyPlan, copy_companions
 from loadstone.lab.texts import Draw, Texts, plan_draw
@@ -54,7 +54,7 @@ class TorchCopies:
             raise already_quantized(context)
         if method in ("8bit", "4bit"):
             return self._bitsandbytes(context, method, options)
-        bits = options.get("bits", 4)
+        bits = options.get("bits", LabOptions.bits)
         if bits not in (allowed := WIDTHS if method == "gptq" else (4,)):
             raise LoadstoneError(f"The kernels for {method} take {' or '.join(map(str, allowed))} bits, not {bits}.")
         if results:
@@ -79,11 +79,12 @@ class TorchCopies:
         own = context_for(self._models, context.entry.name, {**options, "context_length": 16}, context.task, loader)
         runtime_config = self._models.planner.prepare(own).runtime_config
         assert isinstance(runtime_config, TorchConfig)
-        settings = {"quant_type": options.get("quant_type", "nf4"), "double_quant": options.get("double_quant") == "on"}
         make = self._maker(context, runtime_config, "bitsandbytes_saving.quantize")
         if loader is EIGHT_BIT:
             return CopyPlan("8bit", {}, _size(context, 8), 0, make)
-        return CopyPlan(settings["quant_type"].upper(), settings, _size(context, 4), 0, make)
+        quant_type = options.get("quant_type", DEFAULT_QUANT_TYPE)
+        settings = {"quant_type": quant_type, "double_quant": options.get("double_quant") == "on"}
+        return CopyPlan(quant_type.upper(), settings, _size(context, 4), 0, make)
 
     def _from_results(self, context: LoadContext, options: Mapping[str, Any], results: SearchResults) -> CopyPlan:
         if idle := [option.name for option in SAMPLING if option.name in options]:

@@ -1,8 +1,11 @@
 """The stretches of a text that a model is scored on."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Self
 
 from loadstone.errors import LoadstoneError
+from loadstone.lab.options import WINDOWING, LabOptions, parse_options
 from loadstone.runtimes.configs import TokenizerSource
 from loadstone.runtimes.opening import open_tokenizer
 from loadstone.tasks import Report
@@ -10,9 +13,13 @@ from loadstone.tasks import Report
 
 @dataclass(frozen=True)
 class Windowing:
-    window: int = 512  # tokens
-    windows: int = 8  # at most
-    skip: int = 0  # how many of each window's predictions are not scored, as they have little to go on
+    window: int = LabOptions.window  # tokens
+    windows: int = LabOptions.windows  # at most
+    skip: int = LabOptions.skip  # how many of each window's predictions are not scored, as they have little to go on
+
+    @classmethod
+    def of(cls, given: Mapping[str, object]) -> Self:
+        return cls(**parse_options("Measuring", WINDOWING, given))
 
     def __post_init__(self) -> None:
         if self.windows < 1 or self.skip < 0 or self.window - self.skip < 3:

@@ -26,11 +26,11 @@ def read_kobold(name: str, archive: Archive) -> SoftPrompt:
     title, author, description = (str(facts.get(key) or "") for key in ("name", "author", "description"))
     supported, own = facts.get("supported") or [], facts.get(_OWN_KEY)
     bases = tuple(str(base) for base in (supported if isinstance(supported, list) else [supported]) if base)
-    # The rows mean the same whatever a later version records beside them.
+    # The vectors mean the same whatever a later version records beside them.
     provenance = own if isinstance(own, dict) and own.pop("version", None) == _VERSION else {}
     where = f"tensor.npy in {archive.name}"
-    rows = checked_embeds(read_npy(tensor, where), where, batched=False)
-    return SoftPrompt(name, rows, title, author, description, bases, provenance)
+    prompt_embeds = checked_embeds(read_npy(tensor, where), where, batched=False)
+    return SoftPrompt(name, prompt_embeds, title, author, description, bases, provenance)
 
 
 def kobold_bytes(prompt: SoftPrompt) -> bytes:

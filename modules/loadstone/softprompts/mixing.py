@@ -1,4 +1,4 @@
-"""Several soft prompts as one set of rows: stacked, blended and scaled."""
+"""Several soft prompts as one `prompt_embeds`: stacked, blended and scaled."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ class Part:
 
     @property
     def weights(self) -> list[tuple[str, float]]:
-        """A soft prompt of no weight is left out: rows of zeros would still take places, and draw attention."""
+        """A soft prompt of no weight is left out: vectors of zeros would still take places, and draw attention."""
         share = self.blend if self.blend_with else 0
         weights = ((self.name, self.strength * (1 - share)), (self.blend_with, self.strength * share))
         return [(name, weight) for name, weight in weights if weight > 0]
@@ -45,7 +45,7 @@ def names_in(mix: Mix) -> list[str]:
 
 def mixed_embeds(mix: Mix, prompts: Mapping[str, SoftPrompt], model: str, context_length: int) -> FloatArray | None:
     parts = [[(prompts[name].prompt_embeds, weight) for name, weight in part.weights] for part in mix if part.weights]
-    lengths = [max(len(rows) for rows, _ in part) for part in parts]
+    lengths = [max(len(embeds) for embeds, _ in part) for part in parts]
     if sum(lengths) >= context_length:
         raise LoadstoneError(
             f"The {sum(lengths)} rows of {format_names(names_in(mix))} fill the context of {model} "
@@ -56,6 +56,6 @@ def mixed_embeds(mix: Mix, prompts: Mapping[str, SoftPrompt], model: str, contex
     mixed, end = np.zeros((sum(lengths), parts[0][0][0].shape[1]), np.float32), 0
     for part, length in zip(parts, lengths, strict=True):
         end += length
-        for rows, weight in part:  # of two lengths, the last rows meet: each was trained right before the prompt
-            mixed[end - len(rows) : end] += np.float32(weight) * rows
+        for embeds, weight in part:  # of two lengths, the ends meet: each was trained right before the prompt
+            mixed[end - len(embeds) : end] += np.float32(weight) * embeds
     return mixed

@@ -12,14 +12,14 @@ from loadstone.softprompts.soft_prompt import SoftPrompt, checked_embeds
 
 CONFIG, WEIGHTS, OLD_WEIGHTS = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
 TENSOR = "prompt_embeddings"
-_INPUT_ROWS = ("PROMPT_TUNING", "P_TUNING")  # P-tuning saves what its encoder gave
+_INPUT_EMBEDS = ("PROMPT_TUNING", "P_TUNING")  # P-tuning saves what its encoder gave
 
 
 def read_peft(name: str, place: str, read: Callable[[str], bytes | None], member_limit: int) -> SoftPrompt:
     """`read` gives a file of the folder or zip that is named `place`."""
     where = f"{CONFIG} in {place}"
     config = parse_object(decode_text(read(CONFIG) or b"", where), where)
-    if (kind := str(config.get("peft_type")).upper()) not in _INPUT_ROWS:
+    if (kind := str(config.get("peft_type")).upper()) not in _INPUT_EMBEDS:
         cure = "Put it in the LoRA folder." if kind == "LORA" else "Use one of PROMPT_TUNING."
         raise BadFileError(f"{place} is a PEFT adapter of type {kind}, which is not a soft prompt. {cure}")
     if config.get("num_transformer_submodules") not in (1, "1", None):
@@ -38,14 +38,14 @@ def read_peft(name: str, place: str, read: Callable[[str], bytes | None], member
 
 def peft_files(prompt: SoftPrompt) -> dict[str, bytes]:
     """PEFT fills in the model's layer and head counts as it loads."""
-    count, width = prompt.prompt_embeds.shape
+    count, hidden_size = prompt.prompt_embeds.shape
     config = {
         "peft_type": "PROMPT_TUNING",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": next(iter(prompt.base_models), None),
         "inference_mode": True,
         "num_virtual_tokens": count,
-        "token_dim": width,
+        "token_dim": hidden_size,
         "num_transformer_submodules": 1,
         "prompt_tuning_init": "RANDOM",
     }

@@ -1,4 +1,4 @@
-"""Learnt embedding rows that go in front of a prompt."""
+"""Learnt embedding vectors that go in front of a prompt."""
 
 import re
 from collections.abc import Mapping
@@ -22,23 +22,23 @@ _STORAGE_WORDS = re.compile(
 @dataclass(frozen=True)
 class SoftPrompt:
     name: str  # in the library
-    prompt_embeds: FloatArray  # [count, width]
+    prompt_embeds: FloatArray  # [count, hidden_size]
     title: str = ""
     author: str = ""
     description: str = ""
     base_models: tuple[str, ...] = ()  # what its file says that it was made for
     provenance: Mapping[str, Any] = field(default_factory=dict)  # how Loadstone made it
 
-    def check_fits(self, model: str, width: int) -> None:
-        """`width` is 0 for a runtime that takes no rows."""
-        if not width:
+    def check_fits(self, model: str, hidden_size: int) -> None:
+        """`hidden_size` is 0 for a runtime that takes no embeddings."""
+        if not hidden_size:
             raise LoadstoneError(
                 f"llama.cpp cannot give {model} a soft prompt: it takes only text for this architecture. "
                 "Leave the soft prompt out, or load the model's transformers folder with a PyTorch loader."
             )
-        if (own_width := self.prompt_embeds.shape[1]) != width:
+        if (own := self.prompt_embeds.shape[1]) != hidden_size:
             raise LoadstoneError(
-                f"The soft prompt {self.name} is {own_width} wide, and the embeddings of {model} are {width} wide. "
+                f"The soft prompt {self.name} is {own} wide, and the embeddings of {model} are {hidden_size} wide. "
                 "Use it with the model that it was trained for, or move it to this one in the Soft prompts tab."
             )
 
@@ -50,7 +50,7 @@ class SoftPrompt:
 
 
 def checked_embeds(values: FloatArray, where: str, *, batched: bool = True) -> FloatArray:
-    """`batched` lets [1, count, width] pass, which is how a model takes them."""
+    """`batched` lets [1, count, hidden_size] pass, which is how a model takes them."""
     prompt_embeds = values[0] if batched and values.ndim == 3 and len(values) == 1 else values
     if prompt_embeds.ndim != 2 or not prompt_embeds.size:
         raise BadFileError(f"{where} has shape {list(values.shape)}. A soft prompt has two dimensions: rows and width.")

@@ -20,7 +20,7 @@ from loadstone.training.plans import plan_training
 from loadstone.training.runs import Run, RunStore
 from loadstone.training.session import Session, has_soft_prompt_of
 
-_STEPS, _DISTILLING_STEPS = 60, 120
+_DISTILLING_STEPS = 120
 
 
 class TrainingJob(Job[Run]):
@@ -60,17 +60,17 @@ class Training:
                 f"{options['start_from']} has {len(start)} vectors, which training keeps. Unset vectors."
             )
         options = {
-            "steps": _DISTILLING_STEPS if system_prompt else _STEPS,
+            "steps": _DISTILLING_STEPS if system_prompt else TrainingOptions.steps,
             "vectors": TrainingOptions.vectors,
         } | options
         data = data or bundled_questions()
-        trained, held_out = split(data.examples, options.get("held_out"), options.get("seed", 0))
+        trained, held_out = split(data.examples, options.get("held_out"), options.get("seed", TrainingOptions.seed))
         run = Run(name.strip(), self._models.catalog.get(model).name, options, data.name, "examples", system_prompt)
         run.method = "system prompt" if system_prompt else "text" if trained[0].text else "examples"
         run.notes, run.held_out_count = list(data.notes), len(held_out)
         if (seen := run.steps * options.get("batch_size", TrainingOptions.batch_size)) < len(trained):
             run.notes.append(f"Its steps reach {seen:,} of the {len(trained):,} examples. Raise steps to use more.")
-            trained = random.Random(options.get("seed", 0)).sample(trained, seen)
+            trained = random.Random(options.get("seed", TrainingOptions.seed)).sample(trained, seen)
         job = TrainingJob(run)
         self._jobs.submit(job, partial(self._train_new, run, trained, held_out, start, in_background))
         return run, job

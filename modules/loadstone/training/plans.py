@@ -49,7 +49,7 @@ class TrainingLoadPlan:
     threads: int
     context_length: int
     end_tokens: frozenset[int]
-    spare_memory: int  # beside the weights
+    free_memory: int  # beside the weights
 
 
 def _check_trainable(context: LoadContext, precision: str) -> None:

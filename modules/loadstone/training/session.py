@@ -64,7 +64,7 @@ class Session:
 
     def _record(self, update: Stepped, task: Task) -> None:
         run, state, now = self._run, update.state, time.monotonic()
-        self._arrays |= {"rows": state.prompt_embeds, "memory": state.memory}
+        self._arrays |= {"rows": state.prompt_embeds, "memory": state.memory}  # by their stored names
         if update.loss is not None:
             run.losses.append(update.loss)
         if update.held_out_loss is not None:

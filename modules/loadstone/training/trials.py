@@ -23,13 +23,13 @@ class Losses:
     """The loss without a soft prompt and with it, summed over the same tokens, in nats."""
 
     without: float
-    with_rows: float
+    with_prompt: float
     tokens: int
     notes: tuple[str, ...]
 
     @property
     def gain(self) -> float:
-        return self.without - self.with_rows
+        return self.without - self.with_prompt
 
 
 class Trials:
@@ -84,17 +84,11 @@ class Trials:
         events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         cancel = self._model.generate(request, events.put)
         try:
-            while True:
-                self._task.raise_if_cancelled()
-                try:
-                    event = events.get(timeout=0.1)
-                except queue.Empty:
-                    continue
+            while not isinstance(event := self._task.receive(events), End):
                 if isinstance(event, Failure):
                     raise event.error
-                if isinstance(event, End):
-                    return event
                 if isinstance(event, Delta):
                     on_delta(event)
+            return event
         finally:
             cancel()

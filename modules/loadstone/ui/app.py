@@ -11,18 +11,17 @@ from starlette.middleware import Middleware
 
 from loadstone.people import SESSION_KEY
 from loadstone.shared import SharedState
-from loadstone.ui.admin_gate import AdminGate
 from loadstone.ui.characters_tab import CharactersTab
 from loadstone.ui.chat_routes import chat_routes
 from loadstone.ui.chat_tab import ChatTab
 from loadstone.ui.extension_panels import build_tabs, head_html, keep_panels_current, panel_ids, takes_uploads
 from loadstone.ui.fragments import fragment
+from loadstone.ui.gates import AdminGate, StaleGate
 from loadstone.ui.lab_results import lab_routes
 from loadstone.ui.lab_tab import LabTab
 from loadstone.ui.markdown import code_styles
 from loadstone.ui.models_tab import ModelsTab
 from loadstone.ui.notebook_routes import notebook_routes
-from loadstone.ui.stale_gate import StaleGate
 from loadstone.ui.status import Status
 from loadstone.ui.studio_tab import StudioTab
 from loadstone.ui.transfers import Uploads, add_transfer_routes

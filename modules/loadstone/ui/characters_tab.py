@@ -1,7 +1,6 @@
 """The Characters tab: the list on one side, and one character's form on the other."""
 
 import json
-from collections.abc import Callable
 from dataclasses import replace
 
 import gradio as gr
@@ -10,11 +9,11 @@ from loadstone.chat.cards import thumbnail
 from loadstone.chat.characters import Character
 from loadstone.errors import LoadstoneError
 from loadstone.shared import SharedState
-from loadstone.ui.controls import name_list, on_commit, or_none
+from loadstone.ui.controls import name_list, on_commit, or_none, text_box
 from loadstone.ui.fragments import fragment
 from loadstone.ui.transfers import Uploads
 from loadstone.ui.unsaved import UnsavedEdits
-from loadstone.ui.wiring import IN_ORDER, Updates, on_signal, panel, signal
+from loadstone.ui.wiring import IN_ORDER, Updates, on_signal, panel, reporting, signal
 
 _NEW = Character("")
 
@@ -66,18 +65,18 @@ class CharactersTab:
             return self._heading_html(key, replace(self._stored(key), picture=picture))
 
         in_list, in_form = self._list_notice, self._notice
-        on_signal(chosen, _telling(in_list, lambda values: self._show(values[chosen])), {chosen}, outputs)
+        on_signal(chosen, reporting(in_list, lambda values: self._show(values[chosen])), {chosen}, outputs)
         on_signal(reopen, lambda key: self._show(key if key in self._characters.all() else ""), reopen, outputs)
-        on_signal(cards, _telling(in_list, add), {cards}, outputs)
-        on_signal(upload, _telling(in_form, draw), {upload, shown}, outputs)
-        act = _telling(in_form, lambda values: self._do(values, **json.loads(values[order])))
+        on_signal(cards, reporting(in_list, add), {cards}, outputs)
+        on_signal(upload, reporting(in_form, draw), {upload, shown}, outputs)
+        act = reporting(in_form, lambda values: self._do(values, **json.loads(values[order])))
         on_signal(order, act, {order, shown}, outputs)
         on_signal(changed, self._refresh, shown, {self._list, self._soft_prompt})
         on_commit("their-soft-prompt", [self._soft_prompt], self._choose, {shown, self._soft_prompt}, outputs)
         self._picture.change(
             redraw_heading, [shown, self._picture], self._heading, trigger_mode="always_last", **IN_ORDER
         )
-        self._save.click(_telling(in_form, self._store), {shown, *self._fields}, outputs, **IN_ORDER)
+        self._save.click(reporting(in_form, self._store), {shown, *self._fields}, outputs, **IN_ORDER)
         self._unsaved.wire()
 
     def _do(self, values: Updates, do: str, text: str = "") -> Updates:
@@ -151,17 +150,4 @@ class CharactersTab:
 def _field(label: str, lines: int, placeholder: str = "") -> gr.Textbox:
     most = lines + 2 if lines > 1 else 1
     element_id = "character-" + label.lower().replace(" ", "-")
-    return gr.Textbox(
-        label=label, lines=lines, max_lines=most, placeholder=placeholder, autoscroll=False, elem_id=element_id,
-        elem_classes="field",
-    )  # fmt: skip
-
-
-def _telling(notice: gr.HTML, action: Callable[[Updates], Updates]) -> Callable[[Updates], Updates]:
-    def handler(values: Updates) -> Updates:
-        try:
-            return action(values)
-        except LoadstoneError as error:
-            return {notice: fragment("common.problem", text=error)}
-
-    return handler
+    return text_box(label, element_id, lines=lines, max_lines=most, placeholder=placeholder, autoscroll=False)

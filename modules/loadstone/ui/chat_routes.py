@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Path
 from starlette.responses import HTMLResponse, Response, StreamingResponse
 
+from loadstone.chat.documents import attachment_of
 from loadstone.chat.exporters.chats import as_json, as_markdown
 from loadstone.chat.store.records import StoredMessage
 from loadstone.chat.store.search import search
@@ -14,9 +15,9 @@ from loadstone.chat.variants import MOST_VARIANTS
 from loadstone.engine.sampling import SWITCHED_BY, Sampling
 from loadstone.errors import NotFoundError
 from loadstone.files import safe_file_name
+from loadstone.generation.prompts import can_count
 from loadstone.models.loaders.registry import why_not
 from loadstone.shared import SharedState
-from loadstone.ui.attachments import read_attachment
 from loadstone.ui.chat_view import deleted_records
 from loadstone.ui.fragments import fragment
 from loadstone.ui.transcript import event_stream, live_events
@@ -64,7 +65,7 @@ def chat_routes(shared: SharedState, uploads: Uploads) -> APIRouter:
         ]
         return {"beginning": trace.beginning, "tokens": listed}
 
-    @router.get("/contenders")
+    @router.get("/variants")
     def variants() -> HTMLResponse:
         planner, current = shared.models.planner, shared.selection.current
         unavailable = planner.unavailable()
@@ -82,7 +83,11 @@ def chat_routes(shared: SharedState, uploads: Uploads) -> APIRouter:
 
     @router.post("/attachments/{upload}")
     def attach(upload: str) -> dict[str, Any]:
-        return read_attachment(shared, uploads, upload)
+        """Its text waits in the chat database, and the page holds only its id."""
+        ((name, data), *_), model = uploads.get(upload, last_use=True).items(), shared.selection.current
+        file, remark = attachment_of(name, data, shared.settings.limits, model)
+        cost = fragment("composer.cost", tokens=file.tokens, exact=can_count(model), model=model)
+        return {"id": shared.chats.store.draft_files.add(file), "cost": cost.strip(), "remark": remark}
 
     @router.post("/draft-files/{file_id}/remove")
     def detach(file_id: str) -> None:

@@ -16,7 +16,6 @@ from loadstone.chat.variants import Variant
 from loadstone.errors import BusyError, LoadstoneError
 from loadstone.people import acting
 from loadstone.shared import SharedState
-from loadstone.ui.attachments import attached
 from loadstone.ui.chat_actions import ChatActions
 from loadstone.ui.chat_settings import SettingsPanel
 from loadstone.ui.chat_view import LIST_STEP, Window, history_html, list_html
@@ -59,7 +58,7 @@ class ChatTab:
                 self._settings = SettingsPanel(shared, uploads)
                 build_side_panels(shared.extensions)
         self._chat, self._listed, self._window = signal("chat"), signal("listed"), signal("window")
-        self._order, self._files, self._variants = signal("act"), signal("files"), signal("contenders")
+        self._order, self._files, self._variants = signal("act"), signal("files"), signal("variants")
         self._list, self._history, self._live = signal("list"), signal("history"), signal("live")  # the page draws them
         self._opened, self._edit_taken = signal("opened"), signal("edit-taken")  # for composer.js and editor.js
 
@@ -179,7 +178,7 @@ class ChatTab:
 
     def _submit(self, values: Updates) -> Updates:
         store, listed = self._chats.store, json.loads(values[self._files] or "[]")
-        files = attached(store.draft_files, listed)
+        files = [store.draft_files.get(one.get("id"), one["name"]) for one in listed]
         if not ((text := values[self._draft] or "").strip() or files):
             return {}
         known = "" if values[self._chat] == _LATEST else values[self._chat]
@@ -209,9 +208,8 @@ class ChatTab:
 
     def _switch(self, name: str) -> Updates:
         try:
-            (self._shared.load_in_background if acting().is_admin else self._shared.selection.choose_resident)(
-                name or ""
-            )
+            switch = self._shared.load_in_background if acting().is_admin else self._shared.selection.choose_resident
+            switch(name or "")
         except LoadstoneError as error:
             current = self._shared.selection.current
             return {self._model: current and current.name, self._notice: fragment("chat.refusal", error=error)}

@@ -1,15 +1,19 @@
 """Form controls that several tabs use."""
 
 from abc import ABCMeta
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import gradio as gr
 from gradio.component_meta import ComponentMeta
 
+from loadstone.chat.store.chats import ChatStore
 from loadstone.errors import LoadstoneError
 from loadstone.options import Option
 from loadstone.ui.wiring import IN_ORDER, signal
+
+_FIELD: dict[str, Any] = {"interactive": True, "elem_classes": "field"}
+_LISTED_CHATS = 500
 
 
 def on_commit(
@@ -48,11 +52,21 @@ def slider(label: str, lowest: float, highest: float, step: float, value: float,
     return _Slider(lowest, highest, value, step=step, label=label, buttons=[], elem_classes=classes, **more)
 
 
-def name_list(label: str, element_id: str, **more: Any) -> gr.Dropdown:
+def text_box(label: str, element_id: str | None = None, *, max_lines: int = 1, **more: Any) -> gr.Textbox:
+    return gr.Textbox(label=label, max_lines=max_lines, elem_id=element_id, **_FIELD, **more)
+
+
+def fixed_list(label: str, element_id: str, choices: Sequence[Any], **more: Any) -> gr.Dropdown:
+    return gr.Dropdown(choices, label=label, filterable=False, elem_id=element_id, **_FIELD, **more)
+
+
+def name_list(label: str, element_id: str, names: Sequence[str] = (), **more: Any) -> gr.Dropdown:
     """It takes custom values, because a tab that outlives the server knows choices that the new one never offered."""
-    return gr.Dropdown(
-        [], label=label, allow_custom_value=True, interactive=True, elem_id=element_id, elem_classes="field", **more
-    )
+    return gr.Dropdown([*names], label=label, allow_custom_value=True, elem_id=element_id, **_FIELD, **more)
+
+
+def chat_choices(store: ChatStore) -> list[tuple[str, str]]:
+    return [(chat.title, chat.id) for chat in store.recent(_LISTED_CHATS)]
 
 
 def or_none(names: list[str]) -> list[tuple[str, str]]:
@@ -79,10 +93,9 @@ def option_control(option: Option, prefix: str, *, named: bool = False) -> Any:
     element_id = f"{prefix}-{option.name}"
     if named:
         return name_list(option.label, element_id, value="", info=option.help)
-    common: dict[str, Any] = {"label": option.label, "info": option.help, "interactive": True, "elem_classes": "field"}
     if option.choices:
-        return gr.Dropdown(list(option.choices), filterable=False, elem_id=element_id, **common)
-    return gr.Textbox(placeholder="Default", max_lines=1, elem_id=element_id, **common)
+        return fixed_list(option.label, element_id, [*option.choices], info=option.help)
+    return text_box(option.label, element_id, placeholder="Default", info=option.help)
 
 
 def option_value(option: Option, typed: str | None) -> object:

@@ -8,7 +8,7 @@ from loadstone.models.catalog.hub import look_up
 from loadstone.models.downloads import DownloadJob
 from loadstone.shared import SharedState
 from loadstone.ui.fragments import fragment
-from loadstone.ui.wiring import Updates, clear_on_change, in_lane, on_signal, panel, signal
+from loadstone.ui.wiring import Updates, clear_on_change, in_lane, on_signal, panel, reporting, signal
 
 _LANE = in_lane("download")  # it waits for the hub
 
@@ -33,7 +33,7 @@ class DownloadPanel:
         inputs, outputs = [self._repository, self._token], {self._repository, self._notice, self._choices}
         gr.on([self._button.click, self._repository.submit], self._look_up, inputs, outputs, **_LANE)
         on_signal(named, self._look_up, [named, self._token], outputs, **_LANE)
-        on_signal(variant, self._start, [variant, self._token], outputs, **_LANE)
+        on_signal(variant, reporting(self._notice, self._start), [variant, self._token], outputs, **_LANE)
         clear_on_change(self._notice, inputs)
 
     def in_progress(self, entries: list[ModelEntry]) -> list[str]:
@@ -45,20 +45,16 @@ class DownloadPanel:
         """Downloads at once, unless there is a choice to make."""
         try:
             repository = look_up(name or "", _clean(token))
-            variants = repository.variants()
+            if len(variants := repository.variants()) == 1:
+                return self._start(f"{repository.name}:{variants[0].gguf or ''}", token)
         except LoadstoneError as error:
             return {self._notice: fragment("common.problem", text=error), self._choices: ""}
-        if len(variants) == 1:
-            return {self._choices: ""} | self._start(f"{repository.name}:{variants[0].gguf or ''}", token)
         choices = fragment("models.variants", repository=repository.name, variants=variants)
         return {self._repository: repository.name, self._notice: "", self._choices: choices}
 
     def _start(self, choice: str, token: str) -> Updates:
         repository, _, gguf = choice.partition(":")
-        try:
-            self._shared.downloads.start(repository, gguf or None, _clean(token))
-        except LoadstoneError as error:
-            return {self._notice: fragment("common.problem", text=error)}
+        self._shared.downloads.start(repository, gguf or None, _clean(token))
         return {self._repository: repository, self._notice: "", self._choices: ""}
 
 

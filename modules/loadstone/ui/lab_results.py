@@ -11,13 +11,13 @@ from loadstone.errors import LoadstoneError, NotFoundError
 from loadstone.files import safe_file_name
 from loadstone.formats.archives import zipped
 from loadstone.lab.charts import as_file
-from loadstone.lab.comparisons import Comparison, comparisons
+from loadstone.lab.comparisons import Comparison, comparisons, parse_budget
 from loadstone.lab.measurements import as_csv, as_json
-from loadstone.lab.memory_budget import parse_budget
 from loadstone.lab.options import parse_loader_options
 from loadstone.lab.plots import layer_charts, quality_charts
 from loadstone.people import require_admin
 from loadstone.shared import SharedState
+from loadstone.ui.controls import text_box
 from loadstone.ui.fragments import fragment
 from loadstone.ui.transfers import file_download
 from loadstone.ui.wiring import IN_ORDER, Updates, on_signal, panel, signal
@@ -30,10 +30,9 @@ class LabResults:
         with gr.Column(elem_classes="card", elem_id="lab-results"):
             self._table = panel("lab-table")
             with gr.Row(elem_id="lab-advice-row"):
-                self._budget = gr.Textbox(
-                    label="Memory budget, in GiB", placeholder="What is free", max_lines=1, scale=0, min_width=170,
-                    elem_id="lab-budget", elem_classes="field",
-                )  # fmt: skip
+                self._budget = text_box(
+                    "Memory budget, in GiB", "lab-budget", placeholder="What is free", scale=0, min_width=170
+                )
                 self._advice = panel("lab-advice")
             self._charts = panel("lab-charts")
         self._others = panel("lab-others")
@@ -44,14 +43,8 @@ class LabResults:
         outputs = {self._calibration, self._table, self._advice, self._charts, self._others}
         for source in (self._chosen, self._job, changed):
             on_signal(source, self._view, inputs, outputs)
-        gr.on(
-            [self._budget.change, self._model.change],
-            self._view,
-            inputs,
-            outputs,
-            trigger_mode="always_last",
-            **IN_ORDER,
-        )
+        changes = [self._budget.change, self._model.change]
+        gr.on(changes, self._view, inputs, outputs, trigger_mode="always_last", **IN_ORDER)
         forget, run = signal("lab-forget"), signal("lab-run")
         on_signal(forget, self._forget, forget, None)
         on_signal(run, self._run, run, self._advice)

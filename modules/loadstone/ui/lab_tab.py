@@ -1,6 +1,5 @@
 """The Lab tab's form, and the job that it starts."""
 
-from collections.abc import Callable
 from typing import Any
 
 import gradio as gr
@@ -9,34 +8,30 @@ from loadstone.errors import LoadstoneError
 from loadstone.lab.corpus import Corpus
 from loadstone.lab.data_sets import NAMED, DataSet
 from loadstone.lab.evaluation import Subject
-from loadstone.lab.options import (
-    CALIBRATING,
-    METHODS,
-    QUANTIZING,
-    SAMPLES,
-    SAMPLING,
-    WINDOWING,
-    parse_loader_options,
-    parse_options,
-)
+from loadstone.lab.options import CALIBRATING, METHODS, QUANTIZING, SAMPLES, SAMPLING, WINDOWING, parse_loader_options
 from loadstone.lab.torch_copies import SearchResults
 from loadstone.lab.windows import Windowing
 from loadstone.options import Option
 from loadstone.shared import SharedState
-from loadstone.tasks import Task
 from loadstone.training.saved_chats import read_chats
-from loadstone.ui.controls import name_list, on_commit, option_control, option_value, or_none
+from loadstone.ui.controls import (
+    chat_choices,
+    fixed_list,
+    name_list,
+    on_commit,
+    option_control,
+    option_value,
+    or_none,
+    text_box,
+)
 from loadstone.ui.fragments import fragment
 from loadstone.ui.lab_results import LabResults
 from loadstone.ui.transfers import Uploads
-from loadstone.ui.wiring import Updates, clear_on_change, in_lane, on_signal, panel, signal
-from loadstone.units import format_number
+from loadstone.ui.wiring import Updates, clear_on_change, in_lane, on_signal, panel, reporting, signal
 
 _BUTTONS = {"survey": "Make and measure", "quantize": "Quantize", "calibrate": "Calibrate", "measure": "Measure"}
 _METHODS = {"GGUF": "gguf", "GPTQ": "gptq", "AWQ": "awq", "bitsandbytes, 8-bit": "8bit", "bitsandbytes, 4-bit": "4bit"}
-_LISTED_CHATS = 500
 _LANE = in_lane("lab")  # reading a large file is slow
-_Work = Callable[[Task, list[str]], object]
 
 
 class LabTab:
@@ -48,35 +43,27 @@ class LabTab:
                 self._intro = panel("lab-intro", fragment("lab.intro", job="survey"))
                 with gr.Row(elem_classes="fields", elem_id="lab-subjects"):
                     self._model = name_list("Model", "lab-model")
-                    self._copies = _choice("Copies", "lab-copies", {"GGUF, in minutes": "", "Every method": "all"})
-                    self._method = _choice("Method", "lab-method", _METHODS, **hidden)
+                    self._copies = fixed_list(
+                        "Copies", "lab-copies", [("GGUF, in minutes", ""), ("Every method", "all")]
+                    )
+                    self._method = fixed_list("Method", "lab-method", [*_METHODS.items()], **hidden)
                     self._models = name_list("Models", "lab-models", value=[], multiselect=True, **hidden)
                     self._reference = name_list("Against", "lab-reference", value="", **hidden)
                     self._loaders = name_list("Loaders", "lab-loaders", value=[], multiselect=True, **hidden)
                     self._soft_prompt = name_list("Also with the soft prompt", "lab-soft-prompt", value="", **hidden)
                 self._texts = panel("lab-texts", fragment("lab.texts", job="survey", source="own"))
                 self._chats = name_list("Chats", "lab-chats", value=[], multiselect=True, **hidden)
-                self._data_set = gr.Dropdown(
-                    [name for name, (repository, _) in NAMED.items() if repository],
-                    label="Data set",
-                    info="Or type a repository's name.",
-                    allow_custom_value=True,
-                    elem_id="lab-data-set",
-                    elem_classes="field",
-                    **hidden,
+                data_sets = [name for name, (repository, _) in NAMED.items() if repository]
+                self._data_set = name_list(
+                    "Data set", "lab-data-set", data_sets, info="Or type a repository's name.", **hidden
                 )
                 with gr.Accordion("Options", open=False, elem_id="lab-options"), gr.Row(elem_classes="fields"):
                     options = dict.fromkeys((*QUANTIZING, *CALIBRATING, *WINDOWING))
                     self._options = {option: option_control(option, "lab") for option in options}
                     for option, control in self._options.items():
                         control.visible = option in WINDOWING
-                    self._loader_options = gr.Textbox(
-                        label="Also with the loader options",
-                        placeholder="cache_8bit=on",
-                        max_lines=1,
-                        elem_id="lab-loader-options",
-                        elem_classes="field",
-                        **hidden,
+                    self._loader_options = text_box(
+                        "Also with the loader options", "lab-loader-options", placeholder="cache_8bit=on", **hidden
                     )
                 self._notice = panel("lab-notice")
                 self._button = gr.Button(
@@ -98,7 +85,7 @@ class LabTab:
         on_commit("lab-method", [self._method], self._view, choices, shown, **_LANE)
         on_signal(changed, self._refresh, {self._model, *measuring}, {self._model, *measuring}, **_LANE)
         clear_on_change(self._notice, fields)
-        self._button.click(self._start, {*choices, *fields}, self._notice, **_LANE)
+        self._button.click(reporting(self._notice, self._start), {*choices, *fields}, self._notice, **_LANE)
         self._results.wire(changed)
 
     def _chosen(self, values: Updates) -> tuple[str, str, tuple[Option, ...]]:
@@ -119,8 +106,7 @@ class LabTab:
         visible |= {control: option in options for option, control in self._options.items()}
         updates: Updates = {control: gr.update(visible=shows) for control, shows in visible.items()}
         if source == "chats":
-            chats = self._shared.chats.store.recent(_LISTED_CHATS)
-            updates[self._chats]["choices"] = [(chat.title, chat.id) for chat in chats]
+            updates[self._chats]["choices"] = chat_choices(self._shared.chats.store)
         try:
             upload = values[self._search if source == "search" else self._files]
             names, notice = [*self._uploads.get(upload)] if upload and source in ("files", "search") else [], ""
@@ -150,19 +136,23 @@ class LabTab:
         }
         return {self._model: model} | {one: _offering(offered[one], values[one], one.multiselect) for one in offered}
 
-    def _start(self, values: Updates) -> str:
+    def _start(self, values: Updates) -> None:
         job, source, options = self._chosen(values)
         given = {option.name: option_value(option, values[self._options[option]]) for option in options}
-        try:
-            if not (model := next(iter(values[self._models] or ()), None) if job == "measure" else values[self._model]):
-                raise LoadstoneError("Choose a model. If there is none, add one in the Models tab.")
-            plan = {"survey": self._survey, "quantize": self._quantize, "calibrate": self._calibrate}.get(
-                job, self._measure
-            )
-            self._lab.start(*plan(model, self._corpus(source, values), given, values))
-        except LoadstoneError as error:
-            return fragment("common.problem", text=error)
-        return ""
+        if not (model := values[self._models if job == "measure" else self._model]):
+            raise LoadstoneError("Choose a model. If there is none, add one in the Models tab.")
+        corpus = self._corpus(source, values)
+        if job == "survey":
+            self._lab.start_survey(model, corpus, Windowing.of(given), bool(values[self._copies]))
+        elif job == "quantize":
+            if source == "search" and not values[self._search]:
+                raise LoadstoneError("Choose the file of search results first.")
+            results = SearchResults(*self._uploads.one(values[self._search])) if source == "search" else None
+            self._lab.start_quantizing(model, values[self._method], given, corpus, results)
+        elif job == "calibrate":
+            self._lab.start_calibrating(model, given, corpus)
+        else:
+            self._lab.start_measuring(self._subjects(values), values[self._reference], corpus, Windowing.of(given))
 
     def _corpus(self, source: str, values: Updates) -> Corpus:
         if source == "files":
@@ -173,51 +163,15 @@ class LabTab:
             return Corpus.of_examples(read_chats(self._shared.chats.store, values[self._chats] or ()))
         return Corpus.of_data_set(DataSet((values[self._data_set] or "").strip())) if source == "data set" else Corpus()
 
-    def _survey(self, model: str, corpus: Corpus, given: dict[str, object], values: Updates) -> tuple[str, _Work]:
-        how = Windowing(**parse_options("Measuring", WINDOWING, given))
-
-        def work(task: Task, notes: list[str]) -> None:
-            notes += corpus.notes
-            count = len([*self._lab.survey(model, corpus, how, bool(values[self._copies]), task, notes)])
-            notes.insert(0, f"{model} and {count - 1} copies were measured. The copies are in the Models tab.")
-
-        return f"Comparing copies of {model}", work
-
-    def _quantize(self, model: str, corpus: Corpus, given: dict[str, object], values: Updates) -> tuple[str, _Work]:
-        quantizer, results = self._lab.quantizer, None
-        if self._chosen(values)[1] == "search":
-            if not values[self._search]:
-                raise LoadstoneError("Choose the file of search results first.")
-            results = SearchResults(*self._uploads.one(values[self._search]))
-
-        def work(task: Task, notes: list[str]) -> None:
-            notes += quantizer.make(quantizer.order(model, values[self._method], given, task, corpus, results)).summary
-
-        return f"Quantizing {model}", work
-
-    def _calibrate(self, model: str, corpus: Corpus, given: dict[str, object], _: Updates) -> tuple[str, _Work]:
-        def work(task: Task, notes: list[str]) -> None:
-            notes.append(self._lab.calibrations.run(model, corpus, given, task).summary)
-
-        return f"Calibrating {model}", work
-
-    def _measure(self, model: str, corpus: Corpus, given: dict[str, object], values: Updates) -> tuple[str, _Work]:
-        how, reference = Windowing(**parse_options("Measuring", WINDOWING, given)), values[self._reference]
+    def _subjects(self, values: Updates) -> list[Subject]:
         extra = parse_loader_options(values[self._loader_options] or "")
-        subjects = [
+        return [
             Subject(name, loader, soft_prompt, options)
             for name in values[self._models]
             for loader in values[self._loaders] or [None]
             for soft_prompt in dict.fromkeys(("", values[self._soft_prompt] or ""))
             for options in ([{}, extra] if extra else [{}])
         ]
-
-        def work(task: Task, notes: list[str]) -> None:
-            text = self._lab.texts.to_measure(reference or model, corpus, how, task)
-            results = [*self._lab.evaluation.run(subjects, Subject(reference) if reference else None, text, task)]
-            notes += [f"{format_number(len(results), 'measurement')} added.", *corpus.notes]
-
-        return "Measuring", work
 
 
 def _offering(names: list[str], chosen: str | list[str] | None, is_multiple: bool) -> dict[str, Any]:
@@ -228,15 +182,3 @@ def _offering(names: list[str], chosen: str | list[str] | None, is_multiple: boo
     elif isinstance(chosen, str) and chosen not in ("", *names):
         update["value"] = ""
     return update
-
-
-def _choice(label: str, element_id: str, choices: dict[str, str], **more: Any) -> gr.Dropdown:
-    return gr.Dropdown(
-        [*choices.items()],
-        label=label,
-        filterable=False,
-        interactive=True,
-        elem_id=element_id,
-        elem_classes="field",
-        **more,
-    )

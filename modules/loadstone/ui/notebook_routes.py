@@ -17,7 +17,7 @@ from loadstone.ui.fragments import fragment
 from loadstone.ui.transcript import UPDATE_SECONDS, event_line, event_stream
 
 
-class _Order(BaseModel):
+class _Edit(BaseModel):
     text: str | None = None  # as the tab has it, if that has changed
     base: str | None = None  # as the tab had it before that
     writer: str = ""
@@ -50,19 +50,19 @@ def notebook_routes(shared: SharedState) -> APIRouter:
         return {}
 
     @router.post("/{action}")
-    def change(action: Literal["save", "undo", "redo", "continue"], order: _Order) -> dict[str, Any]:
+    def change(action: Literal["save", "undo", "redo", "continue"], edit: _Edit) -> dict[str, Any]:
         writing, notebook = shared.free_text, shared.free_text.notebook
-        if (text := order.text) is not None:
-            writing.change(lambda: notebook.save(text, order.writer, order.base))
+        if (text := edit.text) is not None:
+            writing.change(lambda: notebook.save(text, edit.writer, edit.base))
         if action == "continue":
-            if not (order.max_tokens.isdecimal() and len(order.max_tokens) < 10 and int(order.max_tokens)):
+            if not (edit.max_tokens.isdecimal() and len(edit.max_tokens) < 10 and int(edit.max_tokens)):
                 raise LoadstoneError("The number of new tokens must be a whole number from 1 up.")
-            changes = Variant(soft_prompt=order.soft_prompt, preset=order.preset).changes(shared.presets)
-            writing.start(ChatSettings(max_tokens=int(order.max_tokens), **changes))
+            changes = Variant(soft_prompt=edit.soft_prompt, preset=edit.preset).changes(shared.presets)
+            writing.start(ChatSettings(max_tokens=int(edit.max_tokens), **changes))
             return {"text": writing.given, "writing": True}
         if action != "save":
             writing.change(notebook.undo if action == "undo" else notebook.redo)
-        return state(order.text)
+        return state(edit.text)
 
     @router.get("/live")
     async def live() -> StreamingResponse:

@@ -2,12 +2,11 @@
 
 import gradio as gr
 
-from loadstone.errors import LoadstoneError
 from loadstone.shared import SharedState
 from loadstone.ui.fragments import fragment
 from loadstone.ui.train_panel import TrainPanel
 from loadstone.ui.transfers import Uploads
-from loadstone.ui.wiring import Updates, on_signal, panel, signal
+from loadstone.ui.wiring import Updates, on_signal, panel, reporting, signal
 from loadstone.ui.workbench_panel import WorkbenchPanel
 
 
@@ -30,10 +29,9 @@ class StudioTab:
     def wire(self, changed: gr.HTML) -> None:
         chosen, upload, removal = self._chosen, signal("library-upload"), signal("library-remove")
         outputs = {chosen, self._library, self._notice, self._details, *self._workbench.outputs}
-        on_signal(chosen, lambda name: self._select(name) | {self._notice: ""}, chosen, outputs)
+        for source, handler in ((chosen, self._select), (upload, self._add), (removal, self._remove)):
+            on_signal(source, reporting(self._notice, handler), source, outputs)
         on_signal(changed, self._refresh, [chosen, self._workbench.model], outputs)
-        on_signal(upload, self._add, upload, outputs)
-        on_signal(removal, self._remove, removal, outputs)
         self._train.wire(changed)
         self._workbench.wire(chosen)
 
@@ -60,18 +58,12 @@ class StudioTab:
         }
 
     def _add(self, upload: str) -> Updates:
-        try:
-            outcomes = self._shared.soft_prompts.add_files(self._uploads.get(upload, last_use=True))
-        except LoadstoneError as error:
-            return {self._notice: fragment("common.problem", text=error)}
+        outcomes = self._shared.soft_prompts.add_files(self._uploads.get(upload, last_use=True))
         added = [outcome for outcome in outcomes if isinstance(outcome, str)]
         notice = fragment("common.remark", text=f"Added as {', '.join(added)}.") if added else ""
         notice += "".join(fragment("common.problem", text=one) for one in outcomes if not isinstance(one, str))
         return (self._select(added[0]) if added else {}) | {self._notice: notice}
 
     def _remove(self, name: str) -> Updates:
-        try:
-            kept = self._shared.soft_prompts.remove(name)
-        except LoadstoneError as error:
-            return {self._notice: fragment("common.problem", text=error)}
+        kept = self._shared.soft_prompts.remove(name)
         return self._refresh("", None) | {self._notice: fragment("common.remark", text=f"{name} was moved to {kept}.")}

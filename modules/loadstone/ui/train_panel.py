@@ -8,14 +8,13 @@ from loadstone.training.data_files import bundled_example, read_dataset
 from loadstone.training.examples import Dataset
 from loadstone.training.options import TRAINING_OPTIONS
 from loadstone.training.saved_chats import read_chats
-from loadstone.ui.controls import name_list, on_commit, option_control, option_value, or_none
+from loadstone.ui.controls import chat_choices, name_list, on_commit, option_control, option_value, or_none, text_box
 from loadstone.ui.fragments import fragment
 from loadstone.ui.transfers import Uploads
-from loadstone.ui.wiring import AT_ONCE, Updates, clear_on_change, in_lane, on_signal, panel, signal
+from loadstone.ui.wiring import AT_ONCE, Updates, clear_on_change, in_lane, on_signal, panel, reporting, signal
 
 _FILE, _SYSTEM, _CHATS = "file", "system", "chats"
 _EXAMPLE = "example"  # in the place of an upload's id
-_LISTED_CHATS = 500
 _LANE = in_lane("training")  # reading a large file is slow
 
 
@@ -24,19 +23,14 @@ class TrainPanel:
         self._shared, self._uploads = shared, uploads
         with gr.Column(elem_classes="card", elem_id="train-form"):
             self._sources = panel("train-sources", fragment("training.sources", chosen=_FILE))
-            self._system_prompt = gr.Textbox(
-                label="System prompt",
-                lines=5,
-                max_lines=14,
-                placeholder="A long instruction, or a character",
-                visible=False,
-                elem_id="train-system-prompt",
-                elem_classes="field",
+            hint = "A long instruction, or a character"
+            self._system_prompt = text_box(
+                "System prompt", "train-system-prompt", lines=5, max_lines=14, placeholder=hint, visible=False
             )
             self._chats = name_list("Chats", "train-chats", value=[], multiselect=True, visible=False)
             self._preview = panel("train-preview")
             with gr.Row(elem_classes="fields"):
-                self._name = gr.Textbox(label="Name", max_lines=1, elem_id="train-name", elem_classes="field")
+                self._name = text_box("Name", "train-name")
                 self._model = name_list("Model", "train-model")
             with gr.Accordion("Options", open=False, elem_id="train-options"), gr.Row(elem_classes="fields"):
                 self._options = {
@@ -65,9 +59,9 @@ class TrainPanel:
         page.load(None, None, self._system_prompt, js="() => Loadstone._trainingPrompt()", **AT_ONCE)
         further, command = signal("train-further"), signal("run")
         on_signal(further, self._further, further, outputs, **_LANE)
-        on_signal(command, self._command, command, self._notice, **_LANE)
+        on_signal(command, reporting(self._notice, self._command), command, self._notice, **_LANE)
         inputs = {*reading, self._system_prompt, self._model, *self._options.values()}
-        self._train.click(self._start, inputs, outputs, **_LANE)
+        self._train.click(reporting(self._notice, self._start), inputs, outputs, **_LANE)
         typed = [control for control in self._options.values() if control is not start_from]
         clear_on_change(self._notice, [self._name, self._model, self._system_prompt, *typed])
 
@@ -82,8 +76,7 @@ class TrainPanel:
 
     def _view(self, values: Updates) -> Updates:
         source = values[self._source] or _FILE
-        chats = self._shared.chats.store.recent(_LISTED_CHATS) if source == _CHATS else []
-        listing = {"choices": [(chat.title, chat.id) for chat in chats]} if source == _CHATS else {}
+        listing = {"choices": chat_choices(self._shared.chats.store)} if source == _CHATS else {}
         updates: Updates = {
             self._sources: fragment("training.sources", chosen=source),
             self._system_prompt: gr.update(visible=source == _SYSTEM),
@@ -124,27 +117,18 @@ class TrainPanel:
     def _start(self, values: Updates) -> Updates:
         distilling = values[self._source] == _SYSTEM
         options = {one.name: option_value(one, values[self._options[one.name]]) for one in TRAINING_OPTIONS}
-        try:
-            system_prompt = (values[self._system_prompt] or "").strip() if distilling else ""
-            if distilling and not system_prompt:
-                raise LoadstoneError("Write the system prompt that is to be learnt.")
-            if not values[self._model]:
-                raise LoadstoneError("Choose a model. If there is none, add one in the Models tab.")
-            data = self._dataset(values)
-            self._shared.training.start(
-                values[self._name] or "", values[self._model], data, system_prompt, options, in_background=True
-            )
-        except LoadstoneError as error:
-            return {self._notice: fragment("common.problem", text=error)}
-        return self._starting_from("") | {self._notice: ""}  # it was chosen for this run alone
+        system_prompt = (values[self._system_prompt] or "").strip() if distilling else ""
+        if distilling and not system_prompt:
+            raise LoadstoneError("Write the system prompt that is to be learnt.")
+        if not (model := values[self._model]):
+            raise LoadstoneError("Choose a model. If there is none, add one in the Models tab.")
+        name, data = values[self._name] or "", self._dataset(values)
+        self._shared.training.start(name, model, data, system_prompt, options, in_background=True)
+        return self._starting_from("")  # it was chosen for this run alone
 
-    def _command(self, command: str) -> str:
-        training, (verb, _, run) = self._shared.training, command.partition(" ")
-        try:
-            if verb == "resume":
-                training.resume(run, {}, in_background=True)
-            elif verb == "forget":
-                training.forget(run)
-        except LoadstoneError as error:
-            return fragment("common.problem", text=error)
-        return ""
+    def _command(self, command: str) -> None:
+        verb, _, run = command.partition(" ")
+        if verb == "resume":
+            self._shared.training.resume(run, {}, in_background=True)
+        elif verb == "forget":
+            self._shared.training.forget(run)

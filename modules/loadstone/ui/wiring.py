@@ -10,7 +10,9 @@ from typing import Any
 
 import gradio as gr
 
+from loadstone.errors import LoadstoneError
 from loadstone.people import SCOPE_KEY, Person, acting, acting_as, require_admin
+from loadstone.ui.fragments import fragment
 from loadstone.ui.page_config import Config, fingerprint, without_boxes
 
 # Gradio's queue answers over one stream, which its client loses track of when events overlap or the server restarts.
@@ -99,6 +101,18 @@ def signal(name: str) -> gr.HTML:
 
 def on_signal(source: gr.HTML, handler: Callable[..., Any], inputs: Any, outputs: Any, **options: Any) -> Any:
     return source.select(handler, inputs, outputs, trigger_mode="multiple", **(options or IN_ORDER))
+
+
+def reporting(notice: gr.HTML, handler: Callable[..., Updates | None]) -> Callable[..., Updates]:
+    """Shows the handler's error in `notice`, or else empties it."""
+
+    def handle(*values: Any) -> Updates:
+        try:
+            return {notice: ""} | (handler(*values) or {})
+        except LoadstoneError as error:
+            return {notice: fragment("common.problem", text=error)}
+
+    return handle
 
 
 def clear_on_change(notice: gr.HTML, controls: Iterable[Any]) -> None:

@@ -14,7 +14,7 @@ from loadstone.tasks import Task
 from loadstone.training.data_files import read_dataset
 from loadstone.training.geometry import Inspection
 from loadstone.training.workbench import Comparison, Move, WorkbenchJob
-from loadstone.ui.controls import name_list, option_value
+from loadstone.ui.controls import name_list, option_value, text_box
 from loadstone.ui.fragments import fragment
 from loadstone.ui.transfers import Uploads
 from loadstone.ui.wiring import YIELDING, Updates, clear_on_change, in_lane, on_signal, panel, signal
@@ -27,39 +27,19 @@ class WorkbenchPanel:
     def __init__(self, shared: SharedState, uploads: Uploads) -> None:
         self._shared, self._uploads = shared, uploads
         self.model = name_list("On the model", "bench-model")
-        panel(
-            "inspect-heading",
-            fragment(
-                "studio.heading",
-                title="Inspect",
-                text="Each vector's norm, and the tokens that point most nearly its way.",
-            ),
-        )
+        _heading("inspect", "Inspect", "Each vector's norm, and the tokens that point most nearly its way.")
         self._inspect = gr.Button("Inspect", elem_id="inspect", elem_classes="action")
         self._inspection = panel("inspection")
-        panel(
-            "compare-heading",
-            fragment("studio.heading", title="Compare", text="The same message and seed, without it and with it."),
-        )
+        _heading("compare", "Compare", "The same message and seed, without it and with it.")
         with gr.Row(elem_id="compare-fields"):
-            self._message = gr.Textbox(
-                "What is the largest ocean?", label="Message to try", max_lines=4, scale=4, elem_id="compare-message",
-                elem_classes="field",
-            )  # fmt: skip
-            self._seed = gr.Textbox(
-                placeholder="0", label="Seed to use", max_lines=1, min_width=90, elem_classes="field"
-            )
+            question = "What is the largest ocean?"
+            self._message = text_box("Message to try", "compare-message", value=question, max_lines=4, scale=4)
+            self._seed = text_box("Seed to use", placeholder="0", min_width=90)
         self._measuring = panel("compare-data", fragment("studio.measuring", file=None))
         self._compare = gr.Button("Compare", elem_id="compare", elem_classes="action")
         self._comparison = panel("comparison")
-        panel(
-            "move-heading",
-            fragment(
-                "studio.heading",
-                title="Move to another model",
-                text="A copy, made through the tokens that both models know, to start a training from.",
-            ),
-        )
+        about = "A copy, made through the tokens that both models know, to start a training from."
+        _heading("move", "Move to another model", about)
         self._target = name_list("To the model", "move-target", value=None)
         self._move = gr.Button("Move", elem_id="move", elem_classes="action")
         self._moved = panel("moved")
@@ -143,6 +123,10 @@ class WorkbenchPanel:
         except LoadstoneError as error:
             return fragment("studio.measuring", file="that file") + fragment("common.problem", text=error)
         return fragment("studio.measuring", file=data and data.name)
+
+
+def _heading(name: str, title: str, text: str) -> None:
+    panel(f"{name}-heading", fragment("studio.heading", title=title, text=text))
 
 
 def _chosen(model: str | None) -> str:

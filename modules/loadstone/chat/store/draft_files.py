@@ -8,6 +8,7 @@ from dataclasses import asdict
 
 from loadstone.chat.store.database import Database
 from loadstone.chat.store.records import Attachment
+from loadstone.errors import LoadstoneError
 
 _KEPT_SECONDS = 30 * 24 * 3600  # as long as ui/static/drafts.js keeps a draft
 
@@ -23,10 +24,14 @@ class DraftFiles:
             db.execute("INSERT INTO draft_files VALUES (?, ?, ?)", (file_id, time.time(), json.dumps(asdict(file))))
         return file_id
 
-    def find(self, file_id: str) -> Attachment | None:
+    def get(self, file_id: str | None, name: str) -> Attachment:
+        if not file_id:
+            raise LoadstoneError(f"{name} is still being read. Wait for it, or remove it.")
         with self._database.transaction() as db:
             row = db.execute("SELECT file FROM draft_files WHERE id = ?", (file_id,)).fetchone()
-        return Attachment(**json.loads(row[0])) if row else None
+        if row is None:
+            raise LoadstoneError(f"{name} is no longer kept. Remove it, and attach it again.")
+        return Attachment(**json.loads(row[0]))
 
     def remove(self, file_ids: Iterable[str]) -> None:
         with self._database.transaction() as db:

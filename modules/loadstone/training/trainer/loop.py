@@ -36,7 +36,7 @@ def _train(plan: Plan, sandbox: TemplateSandbox, send: Callable[[Update], None],
     start, start_notes = _start(plan, network, teacher)
     training_set = teacher.training_set(report)
     places = max(network.pass_tokens, options.vectors + max(len(sample.tokens) for sample in training_set.trained))
-    crowded = network.backward_bytes(places) > plan.load_plan.spare_memory // 2
+    crowded = network.backward_bytes(places) > plan.load_plan.free_memory // 2
     if options.checkpointing == "on" or (options.checkpointing == "auto" and crowded):
         network.recompute_layers()
         notes += ("Gradient checkpointing is on.",)
