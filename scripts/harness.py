@@ -146,10 +146,10 @@ def system_chromium() -> str | None:
 
 
 @contextmanager
-def chromium(*flags: str) -> Iterator[Browser]:
+def chromium() -> Iterator[Browser]:
     """The system's Chromium, or else the one that Playwright has installed."""
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=system_chromium(), args=flags)
+        browser = playwright.chromium.launch(executable_path=system_chromium())
         try:
             yield browser
         finally:

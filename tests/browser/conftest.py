@@ -8,7 +8,7 @@ USUAL = {"viewport": {"width": 1360, "height": 860}, "permissions": ["clipboard-
 
 @pytest.fixture(scope="package")
 def browser():
-    with chromium("--js-flags=--no-maglev --no-turbofan") as running:  # no page lives long enough to repay optimizing
+    with chromium() as running:
         yield running
 
 

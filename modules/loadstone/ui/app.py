@@ -68,13 +68,12 @@ def mount_ui(app: FastAPI, shared: SharedState) -> None:
             with _tab("Extensions", "extensions"):
                 panel("extension-list-holder", '<div class="cards" id="extension-list"></div>')
             build_tabs(shared.extensions)
-        changed, revived = signal("changed"), signal("revive")
         with page.open_to_all():
-            chat.wire(changed)
-            characters.wire(changed)
-        changed_for_admins = signal("changed-for-admins")
-        for tab in (models, studio, lab):
-            tab.wire(changed_for_admins)
+            chat.wire(signal("chat-outdated"))
+            characters.wire(signal("characters-outdated"))
+        for name, tab in (("models", models), ("studio", studio), ("lab", lab)):
+            tab.wire(signal(f"{name}-outdated"))
+        revived = signal("revive")
         on_signal(revived, shared.extensions.switch_on, revived, None)
         cancelled = signal("cancel-job")
         on_signal(cancelled, shared.jobs.cancel, cancelled, None, **AT_ONCE)

@@ -1,6 +1,6 @@
 // Asks the server once a second for what changes by itself.
 const shown = {};
-let revision = null;
+const revisions = {}; // by tab, of what its controls show
 let panelsRevision = null;
 let timer = null;
 let showRun = false;
@@ -14,15 +14,16 @@ async function poll() {
       for (const [id, html] of Object.entries(status.html)) {
         if (byId(id) && (shown[id] !== html || !byId(id).hasChildNodes())) patch(byId(id), (shown[id] = html));
       }
+      // A hidden tab is brought up to date when it is next shown. The chat always is, as other tabs lead into it.
+      const outdated = [...new Set(["chat", tab])].filter((name) => signals.has(`${name}-outdated`) && revisions[name] !== status.revision);
       // An event that overlapped the question may have made the revision, or the values in the page, out of date.
-      if (revision && status.revision !== revision && !(wasQuiet && pageEvents === eventsBefore)) {
-        delay = 250;
-      } else if (status.revision !== revision) {
-        send("changed", (revision = status.revision));
-        if (status.is_admin) send("changed-for-admins", revision);
+      const isReliable = wasQuiet && pageEvents === eventsBefore;
+      for (const name of outdated) {
+        if (isReliable || !revisions[name]) send(`${name}-outdated`, (revisions[name] = status.revision));
+        else delay = 250;
       }
       if (status.is_admin && status.panels !== panelsRevision && !isTypingInPanel()) send("panels", (panelsRevision = status.panels));
-      notebook.look(tab === "notebook", revision, status.notebook);
+      notebook.look(tab === "notebook", status.revision, status.notebook);
       if (showRun && document.querySelector("#runs [data-signal=cancel-job]")) {
         byId("runs").scrollIntoView({ behavior: "smooth", block: "start" });
         showRun = false;
@@ -94,5 +95,5 @@ onClick("[data-signal=train-further]", () => byId("train-form").scrollIntoView({
 onClick("#lab-start", () => send("lab-table", ""));
 onClick("[data-signal=lab-table]", () => byId("lab-results").scrollIntoView({ behavior: "smooth", block: "start" }));
 onClick("#train", () => (showRun = true));
-onClick("button, [role=option]", () => pollIn(250));
+onClick("button, [role=option]", (control) => pollIn(control.role === "tab" ? 50 : 250));
 onStart(poll);
