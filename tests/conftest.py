@@ -17,7 +17,7 @@ from tests.support.data import CHECKPOINTS, DATA, copy_model
 from tests.support.families import Families
 from tests.support.hub import running_hub
 from tests.support.recurrent import write_rwkv
-from tests.support.warm_start import WarmServer, borrowing_warm_worker, forking_short_jobs
+from tests.support.warm_start import WarmServer, borrowing_warm_worker, forking_children
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -91,9 +91,8 @@ def _server(request, home, zoo, *flags, **options):
         defaults.append("--no-spare-worker")
     if not (marked("browser") or marked("ui")):
         defaults.append("--no-ui")
-    # A fork's libraries have read their variables already.
-    has_own_variables = options or "hub" in request.fixturenames
-    kind = Server if has_own_variables or marked("cold_start") else WarmServer
+    # A fork's libraries have read their variables already, so a server with an `environment` is a new interpreter.
+    kind = Server if options or marked("cold_start") else WarmServer
     shutil.copytree(DATA / "softprompts", home / "softprompts", dirs_exist_ok=True)
     return kind(home, *defaults, *flags, **options)
 
@@ -132,7 +131,7 @@ def _one_warm_worker():
 
 @pytest.fixture
 def shared(app_settings):
-    with forking_short_jobs(), closing(SharedState(app_settings)) as state:
+    with forking_children(), closing(SharedState(app_settings)) as state:
         yield state
 
 

@@ -12,10 +12,10 @@ import pytest
 
 from loadstone import main
 from loadstone.cli import web
-from scripts.harness import Server
 from scripts.page_events import fire
 from tests.support.client import HELLO, error_of
 from tests.support.data import DATA
+from tests.support.warm_start import WarmServer
 
 DOORS = (
     "/v1/models", "/", "/config", "/ui/status", "/ui/replies/1", "/gradio_api/info", "/api/tags", "/metrics", "/docs",
@@ -27,7 +27,7 @@ DOORS = (
 def house(tmp_path_factory, zoo):
     (users := (home := tmp_path_factory.mktemp("house")) / "users.txt").write_text("ada:lovelace\nbob:b\nBob:c\n")
     flags = "--api-key=sesame", f"--gradio-auth-path={users}", "--allow-origin=http://a.test", "--no-spare-worker"
-    with Server(home, f"--model-dir={zoo}", *flags) as server:
+    with WarmServer(home, f"--model-dir={zoo}", *flags) as server:
         yield server
 
 

@@ -15,9 +15,9 @@ from loadstone.people import Person, acting_as
 from loadstone.settings import Limits
 from loadstone.ui.transfers import Uploads
 from loadstone.units import MIB
-from scripts.harness import Server
 from tests.support.client import HELLO, chat, complete, error_of, say, wait_until
 from tests.support.models import GREETING
+from tests.support.warm_start import WarmServer
 
 pytestmark = pytest.mark.no_torch
 FLOOD = {"model": "llama.gguf", "prompt": [[5] * 100] * 2, "n": 128, "logprobs": 100, "max_tokens": 150}
@@ -27,7 +27,7 @@ FLOOD |= {"stream": True, "logit_bias": {"5": 100}}
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, zoo):
     flags = "--no-spare-worker", "--no-ui", "--limit=loaded_models=1", "--limit=reply_logprobs=50000"
-    with Server(tmp_path_factory.mktemp("shared"), f"--model-dir={zoo}", *flags) as running:
+    with WarmServer(tmp_path_factory.mktemp("shared"), f"--model-dir={zoo}", *flags) as running:
         yield running
 
 

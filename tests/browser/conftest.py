@@ -23,14 +23,14 @@ def open_app(browser, idle_contexts):
     """Each app has a context to itself. No script may fail, and nothing may be asked of another host."""
     opened = []
 
-    def open_(server, **options):
+    def open_(server, *, in_new_chat=False, **options):
         if idle_contexts and not options:
             context = idle_contexts.pop()
         else:
             context = browser.new_context(**USUAL | options)
             if not options:
                 context.new_page()  # keeps its window open between tests
-        opened.append((app := App(context.new_page(), server), options))
+        opened.append((app := App(context.new_page(), server, in_new_chat=in_new_chat), options))
         return app
 
     yield open_
@@ -51,8 +51,6 @@ def open_app(browser, idle_contexts):
 def chat_with(server, open_app):
     def start(model, **options):
         server.load(model, **options)
-        app = open_app(server)
-        app.new_chat()
-        return app
+        return open_app(server, in_new_chat=True)
 
     return start

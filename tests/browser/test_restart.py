@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 
 from tests.support.models import GREETING
 
-pytestmark = [pytest.mark.browser, pytest.mark.no_torch, pytest.mark.cold_start]
+pytestmark = [pytest.mark.browser, pytest.mark.no_torch]
 SWITCH = "Look things up in my documents"
 
 

@@ -7,10 +7,10 @@ import socket
 import pytest
 
 import loadstone
-from scripts.harness import run_command as run
 from tests.support.client import chat, say
 from tests.support.data import TINY_LLAMA
 from tests.support.models import GREETING
+from tests.support.warm_start import run_command as run
 
 
 def test_the_public_python_api(capsys):

@@ -14,11 +14,11 @@ from loadstone.errors import CancelledError, LoadstoneError
 from loadstone.lab.quantizing import RECORD_NAME
 from loadstone.models.planner import fingerprint_of
 from loadstone.tasks import Task
-from scripts.harness import run_command
 from tests.support import models
 from tests.support.client import wait_until
 from tests.support.data import DATA, TINY_LLAMA, copy_model, edit_json, read_json
 from tests.support.lab import ENGLISH, full_disk, quantize
+from tests.support.warm_start import run_command
 
 
 @pytest.mark.parametrize("make", [copy_model, models.with_sentencepiece])

@@ -19,10 +19,10 @@ from loadstone.lab.measurements import Measurement, Measurements, as_csv
 from loadstone.lab.plots import quality_charts
 from loadstone.lab.windows import Windowing
 from loadstone.units import GIB
-from scripts.harness import run_command
 from tests.support.data import DATA, TINY_LLAMA, copy_model, edit_json, read_json
 from tests.support.lab import ENGLISH, TEXT, evaluate, full_disk
 from tests.support.soft_prompts import write_kobold
+from tests.support.warm_start import run_command
 
 
 @torch.no_grad()

@@ -185,6 +185,7 @@ def test_an_empty_model_folder_gets_the_starter(start_server, hub, zoo):
 
 
 @pytest.mark.ui
+@pytest.mark.no_torch
 def test_offline_it_starts_and_says_how_to_add_a_model(start_server, hub):
     server = start_server(zoo=None, environment={"HF_ENDPOINT": f"http://127.0.0.1:{free_port()}"})
     assert server.info()["model_name"] is None

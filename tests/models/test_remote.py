@@ -19,9 +19,10 @@ from loadstone.engine.request import Request
 from loadstone.errors import LoadstoneError
 from loadstone.settings import Limits, Remote
 from loadstone.shared import SharedState
-from scripts.harness import Server, free_port
+from scripts.harness import free_port
 from tests.support.client import chat, complete, error_of, is_idle, pieces, say, wait_until
 from tests.support.data import DATA, expected, mean_difference
+from tests.support.warm_start import WarmServer
 
 REFERENCE = expected("llama-fp16")
 
@@ -29,7 +30,7 @@ REFERENCE = expected("llama-fp16")
 @contextmanager
 def in_front_of(url, home):
     shutil.copytree(DATA / "softprompts", home / "softprompts")
-    with Server(home, "--no-starter", "--no-ui", f"--remote=box={url}") as front:
+    with WarmServer(home, "--no-starter", "--no-ui", f"--remote=box={url}") as front:
         yield front
 
 

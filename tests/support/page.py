@@ -11,7 +11,7 @@ EVENTS = "**/gradio_api/run/predict*"
 
 
 class App:
-    def __init__(self, page, server):
+    def __init__(self, page, server, *, in_new_chat=False):
         self.page, self.server, self.faults = page, server, []
         self.draft, self.notice = page.locator("#draft textarea"), page.locator("#chat-notice")
         self.replies = page.locator("#history article.assistant")
@@ -19,6 +19,8 @@ class App:
         page.set_default_timeout(60_000)
         page.on("pageerror", lambda error: self.faults.append(str(error)))
         page.on("request", self._watch)
+        if in_new_chat:  # and not in the latest, which is another test's
+            page.add_init_script("if (location.host) sessionStorage.chat ??= ''")
         page.goto(server.url)
         self.wait_until_ready()
 

@@ -18,10 +18,11 @@ from loadstone.tasks import Task
 from loadstone.training.examples import Dataset
 from loadstone.training.runs import Run, RunStore
 from loadstone.training.workbench import Comparison
-from scripts.harness import command, command_environment, run_command
+from scripts.harness import command, command_environment
 from tests.support.client import wait_until
 from tests.support.data import DATA
 from tests.support.training import EXAMPLES, REPLY
+from tests.support.warm_start import run_command
 
 DATASET = Dataset("examples", "pairs", EXAMPLES)
 OPTIONS = {"steps": 200, "vectors": 4, "device": "cpu", "threads": 1}
@@ -180,12 +181,15 @@ def test_the_command_from_a_file_to_an_export(tmp_path, zoo):
     assert "There is no soft prompt" in run("list")
 
     words = command(tmp_path, "softprompt", *train, f"--model-dir={zoo}", "--steps=100000", "--vectors=3")
-    with subprocess.Popen(
-        words, env=command_environment(), stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
-    ) as process:
+    ours, theirs = pytest.importorskip("pty").openpty()  # a pipe would be told of the progress only every 10 seconds
+    with (
+        subprocess.Popen(words, env=command_environment(), stdout=subprocess.PIPE, stderr=theirs, text=True) as process,
+        open(ours) as terminal,
+    ):
+        os.close(theirs)
         wait_until(lambda: process.poll() is not None or [*(tmp_path / "data").glob("training/*/run.safetensors")], 60)
         assert "being trained" in run("resume", "mine", status=1)
-        next(line for line in process.stderr if "Step" in line and int(line.split("Step")[1].split()[0]) > 50)
+        next(line for line in terminal if "Step" in line and int(line.split("Step")[1].split()[0]) > 50)
         process.send_signal(signal.SIGTERM)
         said = process.communicate()[0]
     assert re.search(r"on 1 held-out example.*too few to tell.*To go on: loadstone softprompt resume mine", said, re.S)

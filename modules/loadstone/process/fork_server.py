@@ -34,6 +34,10 @@ def main() -> NoReturn:
     import_pytorch()
     if len(os.listdir("/proc/self/task")) > 1 or sys.modules["torch"].cuda.is_initialized():
         os._exit(1)  # some library has started what does not survive a fork
+    serve(control)
+
+
+def serve(control: socket.socket) -> NoReturn:
     reports: dict[int, int] = {}
 
     def reap(*_: object) -> None:
