@@ -20,7 +20,7 @@ from loadstone.tasks import Task
 
 # Both compute in float32, but llama.cpp looks up some activation functions in a table of float16.
 TOLERANCE = 0.01
-_SOFT_PROMPT = 4
+_TEXTS, _SOFT_PROMPT = 4, 4
 
 
 def difference(
@@ -28,20 +28,21 @@ def difference(
 ) -> float:
     """Between their logits, as a share of the logits' own spread. `scratch` is a file to write the cut to."""
     small, kept = cut_down(config, weights)
-    tokens = np.random.default_rng(0).integers(1, small.vocab_size, 3 * WINDOW).tolist()
+    texts = np.random.default_rng(0).integers(1, small.vocab_size, (_TEXTS, 3 * WINDOW)).tolist()
     cut: Weights = {name: partial(deferred, in_memory(values)) for name, values in kept.items()}
     write_gguf(hparams_of(small), cut, None, scratch, lambda *_: None)
-    embeds, wanted = _run_transformers(small, kept, tokens)
+    embeds, wanted = _run_transformers(small, kept, texts)
     # In a process without PyTorch, as always: it may abort, and the two can bring different OpenMP libraries.
-    found = run_job(partial(logits_of_gguf, scratch, embeds, tokens), "llama.cpp", Task("Checking"))
-    found, wanted = (logits - logits.mean(axis=1, keepdims=True) for logits in (found, wanted))
-    shares = np.linalg.norm(found - wanted, axis=1) / np.linalg.norm(wanted, axis=1).clip(1e-6)
-    # Not the largest: between two experts of almost the same score, the two may choose differently.
-    return float(np.quantile(shares, 0.8))
+    found = run_job(partial(logits_of_gguf, scratch, embeds, texts), "llama.cpp", Task("Checking"))
+    found, wanted = (logits - logits.mean(axis=-1, keepdims=True) for logits in (found, wanted))
+    shares = np.linalg.norm(found - wanted, axis=-1) / np.linalg.norm(wanted, axis=-1).clip(1e-6)
+    # Between two experts of almost the same score, the two may choose differently, which spoils the rest of that text.
+    # A fault shows in every text.
+    return float(shares.mean(axis=1).min())
 
 
-def _run_transformers(config: Any, weights: dict[str, torch.Tensor], tokens: list[int]) -> tuple[Any, Any]:
-    """A short soft prompt, as architectures scale those in different places, and the tokens' logits behind it."""
+def _run_transformers(config: Any, weights: dict[str, torch.Tensor], texts: list[list[int]]) -> tuple[Any, Any]:
+    """A short soft prompt, as architectures scale those in different places, and each text's logits behind it."""
     head = weights.get("lm_head.weight")
     model, outcome = model_class(config).from_pretrained(
         None,
@@ -56,12 +57,15 @@ def _run_transformers(config: Any, weights: dict[str, torch.Tensor], tokens: lis
         raise KeyError(min(missing))
     inputs = MixedInput(model.eval(), torch.device("cpu"))
     with inputs.watching():
-        model(input_ids=torch.tensor([tokens[:1]]), use_cache=False)
-    embeds = inputs.embed(tokens[-_SOFT_PROMPT:])
-    with inputs.arguments([embeds, tokens]) as arguments:
-        outputs = model(**arguments, use_cache=False)
-    if "logits" in outputs:
-        logits = outputs.logits
-    else:
-        logits = outputs.last_hidden_state @ (model.get_input_embeddings().weight if head is None else head.float()).T
-    return embeds.numpy(), logits[0, _SOFT_PROMPT:].numpy()
+        model(input_ids=torch.tensor([texts[0][:1]]), use_cache=False)
+    embeds, logits = inputs.embed(texts[0][-_SOFT_PROMPT:]), []
+    for tokens in texts:
+        with inputs.arguments([embeds, tokens]) as arguments:
+            outputs = model(**arguments, use_cache=False)
+        if "logits" in outputs:
+            logits.append(outputs.logits)
+        else:
+            logits.append(
+                outputs.last_hidden_state @ (model.get_input_embeddings().weight if head is None else head.float()).T
+            )
+    return embeds.numpy(), torch.cat(logits)[:, _SOFT_PROMPT:].numpy()

@@ -8,6 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from loadstone.engine.runtime import FloatArray, Span
 from loadstone.errors import LoadError
 from loadstone.formats.checkpoint import Checkpoint
@@ -99,8 +101,8 @@ class ConverterJob:
         convert(self, target, report)
 
 
-def logits_of_gguf(path: Path, embeds: FloatArray, tokens: list[int], report: Report) -> FloatArray:
-    """For each of the tokens, behind the embeddings."""
+def logits_of_gguf(path: Path, embeds: FloatArray, texts: list[list[int]], report: Report) -> FloatArray:
+    """For each token of each text, behind the embeddings."""
     from loadstone.runtimes.llama_cpp.runtime import LlamaCppRuntime
 
     config = LlamaCppConfig(
@@ -117,5 +119,9 @@ def logits_of_gguf(path: Path, embeds: FloatArray, tokens: list[int], report: Re
     runtime = LlamaCppRuntime(config, report)
     if not runtime.facts.hidden_size:
         raise LoadError("llama.cpp cannot give it a soft prompt")
-    runtime.run([Span(0, 0, embeds, 0)])
-    return runtime.run([Span(0, len(embeds), tokens, len(tokens))])[0]
+    logits = []
+    for tokens in texts:
+        runtime.truncate(0, 0)
+        runtime.run([Span(0, 0, embeds, 0)])
+        logits += runtime.run([Span(0, len(embeds), tokens, len(tokens))])
+    return np.stack(logits)
