@@ -95,10 +95,10 @@ def test_another_architecture_goes_to_the_kernels_with_its_scaled_activations(se
     assert difference(server, twin) < 0.03
 
 
-def test_packed_experts_that_transformers_fuses_are_unpacked(server):
+def test_packed_experts_that_transformers_fuses_each_get_a_kernel(server):
     source = models.random_model(server.home / "moe", "mixtral", num_local_experts=2, intermediate_size=64)
     twin = packing.packed_copy(source, server.models / "moe", choose=lambda name: None if ".gate." in name else {})
-    assert "fits 12 of its packed layers" in server.load("moe")["notes"][0]
+    assert server.load("moe", loader="gptq")["notes"] == []
     assert difference(server, twin) < 0.03
 
 
