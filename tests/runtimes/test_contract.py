@@ -93,8 +93,9 @@ def test_the_cache_never_mixes_prompts_with_and_without_a_soft_prompt(tiny):
     assert cached > len(IDS)
 
 
-def test_a_soft_prompt_of_embeddings_equals_their_tokens(tiny):
-    assert_rows_equal_their_tokens(tiny, TINY_LLAMA, 0.003)
+def test_a_soft_prompt_of_embeddings_equals_their_tokens(tiny, route):
+    # A GPU sums in half precision, and differently for each size of batch.
+    assert_rows_equal_their_tokens(tiny, TINY_LLAMA, 0.003 if route["device"] == "cpu" else 0.01)
 
 
 def test_two_users_with_different_soft_prompts_at_once(tiny):
