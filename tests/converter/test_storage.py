@@ -8,11 +8,11 @@ import torch
 from safetensors.numpy import load_file
 from safetensors.torch import load_file as load_torch
 from safetensors.torch import save_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoModelForCausalLM
 
 from tests.support import models, packing
 from tests.support.data import TOKENS, copy_model, edit_json, mean_difference
-from tests.support.families import FAMILIES, random_family
+from tests.support.families import random_family, random_vision_model
 from tests.support.ggml import ggml_logprobs, tensors_of
 from tests.support.planning import plan, prepare
 
@@ -151,30 +151,8 @@ def test_bfloat16_that_float16_cannot_hold_and_rounding_to_fit(shared, tmp_path)
     assert kinds == ["Q4_0", "Q8_0", "F32"]
 
 
-_SIGHT = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
-_QWEN_SIGHT = {"hidden_size": 32, "intermediate_size": 32, "depth": 1, "num_heads": 2, "out_hidden_size": 128}
-_MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [3, 3, 2], "mrope_interleaved": True}
-WRAPPERS = {
-    "idefics3": ({"model_type": "llama"}, _SIGHT),  # SmolVLM
-    "mistral3": ({"model_type": "mistral", "head_dim": 32, "sliding_window": None}, _SIGHT | {"model_type": "pixtral"}),
-    "gemma4": (FAMILIES["gemma4_text"] | {"num_hidden_layers": 4}, _SIGHT),
-    "qwen3_5": (FAMILIES["qwen3_5_text"] | {"num_hidden_layers": 4}, _QWEN_SIGHT),
-    "qwen3_vl": ({"head_dim": 16, "rope_parameters": _MROPE}, _QWEN_SIGHT),  # its text model has no class with a head
-}
-
-
-@pytest.mark.parametrize("kind", WRAPPERS)
+@pytest.mark.parametrize("kind", ["idefics3", "mistral3", "gemma4", "qwen3_5", "qwen3_vl"])
 def test_the_language_model_of_a_vision_model(shared, tmp_path, kind):
-    text, sight = WRAPPERS[kind]
-    shape = {"vocab_size": 512, "hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 2, "pad_token_id": 2}
-    text = shape | {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 512} | text
-    torch.manual_seed(0)
-    config = AutoConfig.for_model(kind, text_config=text, vision_config=dict(sight), pad_token_id=2)
-    model = AutoModelForImageTextToText.from_config(config, attn_implementation="eager")
-    with torch.no_grad():
-        for parameter in model.parameters():
-            parameter += torch.randn_like(parameter) * 0.06
-    model.save_pretrained(tmp_path / "models" / "m")
-    models.copy_tokenizer(tmp_path / "models" / "m")
+    model = random_vision_model(tmp_path / "models" / "m", kind)
     found = ggml_logprobs(prepare(shared, "m"), TOKENS)
     assert mean_difference(found, models.transformers_logprobs(model, TOKENS)) < 0.005

@@ -10,7 +10,7 @@ from peft import LoraConfig, get_peft_model
 from safetensors.numpy import load_file
 from safetensors.torch import load_file as load_torch
 from safetensors.torch import save_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoModelForCausalLM
 
 from loadstone.engine.runtime import Adapter, Span
 from loadstone.errors import BadFileError, LoadError
@@ -20,7 +20,7 @@ from loadstone.training.trainer.loading import open_model
 from loadstone.training.trainer.network import Network
 from tests.support import models, packing
 from tests.support.data import TOKENS, copy_model, edit_json, mean_difference, read_json
-from tests.support.families import FAMILIES, SOFT_PROMPT_TOKENS
+from tests.support.families import FAMILIES, SOFT_PROMPT_TOKENS, WRAPPERS, random_vision_model
 from tests.support.runtimes import opened, scores
 from tests.support.training import plan_training_load
 
@@ -204,39 +204,9 @@ def test_mxfp4_in_a_chat_and_in_training(shared, families, tmp_path):
     assert_has_transformers_gradient(for_training(shared, "m"), model)
 
 
-_SIGHT = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
-_QWEN_SIGHT = {"hidden_size": 32, "intermediate_size": 32, "depth": 1, "num_heads": 2, "out_hidden_size": 128}
-WRAPPERS = {
-    "gemma3": ({"model_type": "gemma3_text", "head_dim": 32, "sliding_window": 16}, _SIGHT),
-    "gemma4": ({"model_type": "gemma4_text", **FAMILIES["gemma4_text"], "num_hidden_layers": 4}, _SIGHT),
-    "idefics3": ({"model_type": "llama"}, _SIGHT),
-    "llava": ({"model_type": "llama"}, _SIGHT | {"model_type": "clip_vision_model"}),
-    "mistral3": ({"model_type": "mistral", "head_dim": 32}, _SIGHT | {"model_type": "pixtral"}),
-    "qwen3_5": ({**FAMILIES["qwen3_5_text"], "num_hidden_layers": 4}, _QWEN_SIGHT),
-    "qwen3_5_moe": ({**FAMILIES["qwen3_5_moe_text"], "num_hidden_layers": 4}, _QWEN_SIGHT),
-    "smolvlm": ({"model_type": "llama"}, _SIGHT),
-    # It has no class for its language model, and runs whole.
-    "qwen3_vl": (
-        {"head_dim": 16, "rope_parameters": {"rope_type": "default", "mrope_section": [3, 3, 2]}},
-        _QWEN_SIGHT,
-    ),
-}
-
-
 @pytest.mark.parametrize("kind", sorted({*WRAPPERS, *WRAPPER_TYPES}))
 def test_a_vision_model_runs_on_text_and_its_lora_too(shared, kind, tmp_path):
-    text, sight = WRAPPERS[kind]
-    shape = {"vocab_size": 512, "hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 2, "pad_token_id": 2}
-    text = shape | {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 512} | text
-    torch.manual_seed(0)
-    config = AutoConfig.for_model(kind, text_config=text, vision_config=dict(sight), pad_token_id=2)
-    config.image_token_id = config.video_token_id = config.audio_token_id = 1
-    model = AutoModelForImageTextToText.from_config(config, attn_implementation="eager").eval()
-    with torch.no_grad():
-        for parameter in model.parameters():
-            parameter += torch.randn_like(parameter) * 0.06
-    model.save_pretrained(folder := shared.settings.model_dirs[0] / kind)
-    models.copy_tokenizer(folder)
+    model = random_vision_model(shared.settings.model_dirs[0] / kind, kind)
     runtime = opened(shared, kind)
     assert runtime.facts.notes == ()
     assert mean_difference(scores(runtime, IDS), models.transformers_logprobs(model, IDS)) < 0.001

@@ -64,6 +64,46 @@ FAMILIES = {
     },
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
 }
+_SIGHT = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+_QWEN_SIGHT = {"hidden_size": 32, "intermediate_size": 32, "depth": 1, "num_heads": 2, "out_hidden_size": 128}
+WRAPPERS = {
+    "gemma3": ({"model_type": "gemma3_text", "head_dim": 32, "sliding_window": 16}, _SIGHT),
+    "gemma4": ({"model_type": "gemma4_text", **FAMILIES["gemma4_text"], "num_hidden_layers": 4}, _SIGHT),
+    "idefics3": ({"model_type": "llama"}, _SIGHT),
+    "llava": ({"model_type": "llama"}, _SIGHT | {"model_type": "clip_vision_model"}),
+    "mistral3": ({"model_type": "mistral", "head_dim": 32, "sliding_window": None}, _SIGHT | {"model_type": "pixtral"}),
+    "qwen3_5": ({**FAMILIES["qwen3_5_text"], "num_hidden_layers": 4}, _QWEN_SIGHT),
+    "qwen3_5_moe": ({**FAMILIES["qwen3_5_moe_text"], "num_hidden_layers": 4}, _QWEN_SIGHT),
+    "smolvlm": ({"model_type": "llama"}, _SIGHT),
+    # It has no class for its language model, and runs whole.
+    "qwen3_vl": (
+        {
+            "head_dim": 16,
+            "rope_parameters": {"rope_type": "default", "mrope_section": [3, 3, 2], "mrope_interleaved": True},
+        },
+        _QWEN_SIGHT,
+    ),
+}
+
+
+def random_vision_model(folder, kind):
+    """Saves it, and returns it."""
+    import torch
+    from transformers import AutoConfig, AutoModelForImageTextToText
+
+    text, sight = WRAPPERS[kind]
+    shape = {"vocab_size": 512, "hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 2, "pad_token_id": 2}
+    text = shape | {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 512} | text
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(kind, text_config=text, vision_config=dict(sight), pad_token_id=2)
+    config.image_token_id = config.video_token_id = config.audio_token_id = 1
+    model = AutoModelForImageTextToText.from_config(config, attn_implementation="eager").eval()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += torch.randn_like(parameter) * 0.06
+    model.save_pretrained(folder)
+    models.copy_tokenizer(folder)
+    return model
 
 
 def random_family(folder, model_type, **settings):

@@ -33,7 +33,7 @@ _WAITING_SECONDS = 1800  # for rank 0, which may be installing
 
 class Rank:
     def __init__(self, settings: Settings, options: Options) -> None:
-        """`options` are from its own command line. Those of rank 0's orders outrank them."""
+        """`options` are from its own command line. Those of rank 0's commands outrank them."""
         assert settings.launch is not None
         self._settings, self._launch, self._options = settings, settings.launch, options
         self._catalog = Catalog(settings.model_dirs, trusts_code=settings.trust_remote_code)
@@ -45,24 +45,24 @@ class Rank:
         with closing(_connect(self._launch, self._settings.limits.rank_seconds)) as link, ExitStack() as running:
             link.send(rank=self._launch.rank, ranks=self._launch.ranks, version=__version__)
             log.info("This is rank %d. Rank 0 serves the app.", self._launch.rank)
-            while (order := link.receive()) and order.get("do") != "leave":
+            while (command := link.receive()) and command.get("do") != "leave":
                 try:
-                    self._obey(order, link, running)
-                    link.send(number=order["number"])
+                    self._obey(command, link, running)
+                    link.send(number=command["number"])
                 except LoadstoneError as error:
                     link.send(
-                        number=order["number"], **{"failure" if order["do"] == "start" else "problem": str(error)}
+                        number=command["number"], **{"failure" if command["do"] == "start" else "problem": str(error)}
                     )
-        if order is None or "problem" in order:
-            raise LoadstoneError(order["problem"] if order else "Rank 0 has stopped, or cannot be reached.")
+        if command is None or "problem" in command:
+            raise LoadstoneError(command["problem"] if command else "Rank 0 has stopped, or cannot be reached.")
 
-    def _obey(self, order: Message, link: Link, running: ExitStack) -> None:
-        if order["do"] == "check":
-            self._plan(order)
+    def _obey(self, command: Message, link: Link, running: ExitStack) -> None:
+        if command["do"] == "check":
+            self._plan(command)
             return
         running.close()
-        if order["do"] == "start":
-            load_plan = self._plan(order)
+        if command["do"] == "start":
+            load_plan = self._plan(command)
             assert isinstance(load_plan.runtime_config, TorchConfig)
             assert load_plan.scratch is not None
             running.enter_context(closing(Scratch(load_plan.scratch)))
@@ -71,14 +71,14 @@ class Rank:
             )
             running.enter_context(closing(ranks))
 
-    def _plan(self, order: Message) -> LoadPlan:
-        entry = self._catalog.get(str(order["model"]))
-        options = resolve_options(DEEPSPEED.name, DEEPSPEED.options, self._options, order["options"])
+    def _plan(self, command: Message) -> LoadPlan:
+        entry = self._catalog.get(str(command["model"]))
+        options = resolve_options(DEEPSPEED.name, DEEPSPEED.options, self._options, command["options"])
         context = self._planner.context(entry, DEEPSPEED, options, (), Task("Planning"))
-        if shape_identity(context.checkpoint) != order["shapes"]:
+        if shape_identity(context.checkpoint) != command["shapes"]:
             raise LoadError(f"Its {entry.name} has other tensors than rank 0's. Copy the same files to every machine.")
         check_writable(context.offload_home)
-        plan = plan_deepspeed(replace(context, hardware=self._empty), (str(order["address"]), int(order["port"])))
+        plan = plan_deepspeed(replace(context, hardware=self._empty), (str(command["address"]), int(command["port"])))
         return plan.finished()
 
 

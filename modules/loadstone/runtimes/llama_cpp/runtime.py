@@ -14,7 +14,7 @@ import numpy as np
 from loadstone.engine.runtime import Adapter, FloatArray, RuntimeFacts, Span
 from loadstone.errors import LoadError, OutOfMemoryError
 from loadstone.runtimes.configs import GGML_OUTPUTS, LlamaCppConfig
-from loadstone.runtimes.llama_cpp.embeds import RowBatch
+from loadstone.runtimes.llama_cpp.embeds import EmbedsBatch
 from loadstone.runtimes.llama_cpp.memory import SequenceMemory
 from loadstone.runtimes.llama_cpp.outputs import batches_within
 from loadstone.runtimes.llama_cpp.params import context_params, model_params
@@ -49,7 +49,7 @@ class LlamaCppRuntime(SequenceMemory):
         self._chooser = choose_threads(config.threads) if chooses else None
         if self._chooser:
             next(self._chooser)
-        self._token_batch, self._row_batch = llama.llama_batch_init(step, 0, 1), RowBatch(self.model, step)
+        self._token_batch, self._embeds_batch = llama.llama_batch_init(step, 0, 1), EmbedsBatch(self.model, step)
         self.facts = RuntimeFacts(
             device=config.device,
             context_length=config.context_length,
@@ -58,7 +58,7 @@ class LlamaCppRuntime(SequenceMemory):
             swaps=True,
             step_tokens=min(step, llama.llama_n_batch(context)),
             vocab_size=llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(self.model)),
-            hidden_size=self._row_batch.hidden_size,
+            hidden_size=self._embeds_batch.hidden_size,
         )
         self._adapter: llama.llama_adapter_lora_p | None = None
         # Pages the weights in now, and shows a model that cannot run before it is called loaded.
@@ -78,12 +78,12 @@ class LlamaCppRuntime(SequenceMemory):
         return [np.concatenate(own) for own in parts.values()]
 
     def _run(self, spans: Sequence[Span]) -> list[FloatArray]:
-        # A llama_batch holds ids or rows, never both.
-        rows = [span for span in spans if isinstance(span.content, np.ndarray)]
+        # A llama_batch holds ids or embeddings, never both.
+        embeds = [span for span in spans if isinstance(span.content, np.ndarray)]
         tokens = [span for span in spans if not isinstance(span.content, np.ndarray)]
-        if rows:
-            self._row_batch.fill(rows)
-        logits = self._decode(self._row_batch.batch, rows) | self._decode(self._token_batch, tokens)
+        if embeds:
+            self._embeds_batch.fill(embeds)
+        logits = self._decode(self._embeds_batch.batch, embeds) | self._decode(self._token_batch, tokens)
         return [logits[span.sequence] for span in spans]
 
     def set_adapter(self, adapter: Adapter | None) -> None:

@@ -38,29 +38,29 @@ class MixedInput:
     def arguments(self, parts: Sequence[Part]) -> Iterator[dict[str, torch.Tensor]]:
         """For one forward pass, inside the block."""
         ids: list[int] = []
-        rows: list[tuple[int, torch.Tensor]] = []
+        prompt_embeds: list[tuple[int, torch.Tensor]] = []
         for part in parts:
             if isinstance(part, torch.Tensor) and len(part):
-                rows.append((len(ids), part))
+                prompt_embeds.append((len(ids), part))
                 ids += [_STAND_IN] * len(part)
             else:
                 ids.extend(part)
         tokens = torch.tensor([ids], device=self._device)
 
-        def with_rows(embeds: torch.Tensor) -> torch.Tensor:
+        def with_prompt_embeds(embeds: torch.Tensor) -> torch.Tensor:
             embeds = embeds.clone()
-            for start, part in rows:
+            for start, part in prompt_embeds:
                 embeds.view(len(ids), -1)[start : start + len(part)] = (part / self._scale).to(embeds)
             return embeds
 
         def once(_module: object, _inputs: object, embeds: torch.Tensor) -> torch.Tensor:
             hook.remove()  # when layers are streamed, another pass starts before this one ends
-            return with_rows(embeds)
+            return with_prompt_embeds(embeds)
 
-        if not rows:
+        if not prompt_embeds:
             yield {"input_ids": tokens}
         elif self._calls_table:
             with self._table.register_forward_hook(once) as hook:
                 yield {"input_ids": tokens}
         else:
-            yield {"inputs_embeds": with_rows(self._table(tokens))}
+            yield {"inputs_embeds": with_prompt_embeds(self._table(tokens))}
