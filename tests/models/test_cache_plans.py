@@ -29,7 +29,7 @@ from tests.support.described_gguf import (
 )
 from tests.support.families import FAMILIES, random_family
 from tests.support.planning import described_state, plan_on
-from tests.support.warm_start import forking_short_jobs
+from tests.support.warm_start import forking_children
 
 LATENT = {"kv_lora_rank": 64, "q_lora_rank": 64, "qk_rope_head_dim": 32, "qk_nope_head_dim": 32, "v_head_dim": 32,
           "num_key_value_heads": 4, "n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64,
@@ -126,7 +126,7 @@ def test_per_layer_embeddings_stay_in_ram_and_drafting_blocks_on_disk(shared):
 def test_a_folders_planned_cache_is_what_llama_cpp_allocates(shared, folder, name):
     """tests/converter/test_families.py checks this for each family, as it converts them."""
     before = plan_on(shared, machine(64, 24), name, context_length=2048)
-    with forking_short_jobs():
+    with forking_children():
         converted = shared.models.prepare(name, "llama.cpp", {}, Task("Converting")).runtime_config
     config = replace(before.runtime_config, path=converted.path)
     assert cache_of(before) == pytest.approx(allocated_cache(config), rel=0.02, abs=LOG_ROUNDING)

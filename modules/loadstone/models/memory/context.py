@@ -55,7 +55,9 @@ def fit_context(
 
     def costs_too_much(length: int) -> bool:
         shorter, longer = base[0], place(length)[0]
-        if longer.overdrawn or longer.at("disk").total > shorter.at("disk").total:
+        # A cache that is on disk already may grow there as it would in RAM.
+        may_use_disk = shorter.at("disk").cache and length <= _WORTH_ANY_RAM
+        if longer.overdrawn or (longer.at("disk").total > shorter.at("disk").total and not may_use_disk):
             return True
         takes_much_ram = longer.at("cpu").spare < shorter.at("cpu").spare * (1 - _MODEST_SHARE)
         return (length > _WORTH_ANY_RAM and takes_much_ram) or not is_as_fast(base, place(length))

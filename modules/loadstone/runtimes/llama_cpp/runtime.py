@@ -23,13 +23,22 @@ from loadstone.tasks import Report
 
 _NO_MEMORY = "(failed|unable) to allocate|out of memory|insufficient memory|Cannot allocate memory|bad_alloc"
 _WARNING, _ERROR = 3, 4  # ggml.h's levels; the binding's own table is out of date
+_errors: list[str] = []
+
+
+@llama.llama_log_callback  # a process has one, and C holds only its address, so it must outlive every runtime
+def _on_log(level: int, text: bytes, _: object) -> None:
+    line = text.decode(errors="replace").strip()
+    if level in (_WARNING, _ERROR):
+        print(line, file=sys.stderr)
+    if level == _ERROR:
+        _errors.append(line)
 
 
 class LlamaCppRuntime(SequenceMemory):
     def __init__(self, config: LlamaCppConfig, report: Report) -> None:
-        self._errors: list[str] = []
-        self._log = llama.llama_log_callback(self._on_log)  # kept, because C holds only its address
-        llama.llama_log_set(self._log, ctypes.c_void_p(0))
+        _errors.clear()
+        llama.llama_log_set(_on_log, ctypes.c_void_p(0))
         llama.llama_backend_init()
         on_gpu = config.gpu_layers != 0
         self.model = self._load(config, report)
@@ -87,7 +96,7 @@ class LlamaCppRuntime(SequenceMemory):
         return [logits[span.sequence] for span in spans]
 
     def set_adapter(self, adapter: Adapter | None) -> None:
-        self._errors.clear()
+        _errors.clear()
         loaded = llama.llama_adapter_lora_init(self.model, os.fsencode(adapter.path)) if adapter else None
         if adapter and not loaded:
             raise LoadError(f"llama.cpp cannot apply the LoRA {adapter.name}: {self._said()}")
@@ -156,16 +165,9 @@ class LlamaCppRuntime(SequenceMemory):
         return model
 
     def _failure(self, message: str) -> LoadError:
-        if failed := next((line for line in self._errors if re.search(_NO_MEMORY, line)), None):
+        if failed := next((line for line in _errors if re.search(_NO_MEMORY, line)), None):
             return OutOfMemoryError(message, on_gpu=bool(re.search("cuda|rocm|hip|metal|vulkan", failed.lower())))
         return LoadError(message)
 
-    def _on_log(self, level: int, text: bytes, _: object) -> None:
-        line = text.decode(errors="replace").strip()
-        if level in (_WARNING, _ERROR):
-            print(line, file=sys.stderr)
-        if level == _ERROR:
-            self._errors.append(line)
-
     def _said(self) -> str:
-        return (self._errors[0].rstrip(".") if self._errors else "it gave no reason") + "."
+        return (_errors[0].rstrip(".") if _errors else "it gave no reason") + "."
