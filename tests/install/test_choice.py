@@ -76,7 +76,7 @@ def test_only_libraries_are_unpacked():
         ("linux", [nvidia(6.1, 580), nvidia(8.6, 580)], ["cu126", "default"]),
         ("linux", [nvidia(12.0, 570)], ["cpu", "default"]),
         ("linux", [nvidia(3.5, 470)], ["cpu", "default"]),
-        ("linux", [RADEON], ["rocm7.14", "default"]),
+        ("linux", [RADEON], ["rocm", "default"]),
         ("linux", [], ["cpu", "default"]),
         ("win32", [nvidia(8.9, 581)], ["cu130", "default"]),
         ("win32", [], ["default"]),

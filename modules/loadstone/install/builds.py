@@ -10,8 +10,7 @@ from pathlib import Path
 from loadstone.hardware.gpus import Gpu, torch_build, torch_problem
 from loadstone.install.packages import LLAMA_CPP, TORCH, Package
 
-TORCH_INDEX = os.environ.get("TORCH_INDEX_URL", "")
-_CUDA_VARIANTS, _ROCM_VARIANT = ("cu130", "cu126"), "rocm7.14"  # those of TORCH.version. Linux's default is the first
+_CUDA_VARIANTS = ("cu130", "cu126")  # those of TORCH.version. Linux's default is the first
 
 
 @dataclass(frozen=True)
@@ -19,7 +18,7 @@ class Build:
     target: str = "default"
     note: str = ""
     environment: Mapping[str, str] = field(default_factory=dict)
-    index: str = ""  # that has it, as VERSION+TARGET
+    uv_arguments: tuple[str, ...] = ()  # uv knows where PyTorch keeps its other builds, and pip does not
 
 
 def builds_for(package: Package, gpus: Sequence[Gpu]) -> list[Build]:
@@ -40,13 +39,16 @@ def torch_builds(system: str, gpus: Sequence[Gpu], *, has_rocm: bool) -> list[Bu
     if served[variant]:
         note = f"The build for the {served[variant][0].name} ({variant})."
     elif gpus and gpus[0].kind == "rocm" and has_rocm:
-        variant, note = _ROCM_VARIANT, f"The build for the {gpus[0].name} (ROCm)."
+        variant, note = "rocm", f"The build that uv chose for the {gpus[0].name}."
     else:
         variant, note = "cpu", "The build for the CPU."
     if variant == default:
         return [Build(note=note)]
+    arguments = (f"--torch-backend={variant}", f"{TORCH.requirement}+{variant}")
+    if variant == "rocm":  # it has to match the installed ROCm
+        arguments = ("--torch-backend=auto", TORCH.requirement)
     return [
-        Build(variant, note, index=f"{TORCH_INDEX}/{variant}"),
+        Build(variant, note, uv_arguments=("--reinstall-package=torch", *arguments)),
         Build(note=f"The default build: the one that suits this machine ({variant}) could not be fetched."),
     ]
 
@@ -56,8 +58,8 @@ def torch_advice(gpus: Sequence[Gpu]) -> str:
     if not (problem := next(filter(None, (torch_problem(torch_build(), gpu) for gpu in gpus)), None)):
         return ""
     best = builds_for(TORCH, gpus)[0]
-    if best.index and best.target not in ("cpu", torch_build()):
-        return f"{problem} Run `pip install {TORCH.requirement}+{best.target} --index-url {best.index}`."
+    if best.uv_arguments and best.target not in ("cpu", torch_build()):
+        return f"{problem} Run `pip install uv`, and then `uv pip install {' '.join(best.uv_arguments)}`."
     return f"{problem} {'Install ROCm' if gpus[0].kind == 'rocm' else 'Update the driver'}, and start Loadstone again."
 
 

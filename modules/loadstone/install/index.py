@@ -18,11 +18,9 @@ import httpx2
 from loadstone.install.archives import TIMEOUT, host_of, local_path
 from loadstone.install.errors import PassingInstallError
 
-_DEFAULT_INDEX = os.environ.get("PIP_INDEX_URL", "")
-
 
 def pip_settings() -> dict[str, str]:
-    """From pip's files and variables. An environment that uv has made has no pip, and only the variables count."""
+    """From pip's files and variables."""
     listing = subprocess.run([sys.executable, "-m", "pip", "config", "list"], capture_output=True, text=True).stdout
     settings = {"index-url": os.environ["UV_DEFAULT_INDEX"]} if os.environ.get("UV_DEFAULT_INDEX") else {}
     for section in ("global", "install"):
@@ -44,7 +42,7 @@ def client_for(settings: Mapping[str, str]) -> httpx2.Client:
 def find_file(client: httpx2.Client, settings: Mapping[str, str], project: str, file_name: str) -> str:
     pages = settings.get("find-links", "").split()
     if settings.get("no-index", "").lower() not in ("1", "true", "yes", "on"):
-        indexes = [settings.get("index-url", _DEFAULT_INDEX), *settings.get("extra-index-url", "").split()]
+        indexes = [settings.get("index-url") or _default_index(), *settings.get("extra-index-url", "").split()]
         pages += [f"{index.rstrip('/')}/{project}/" for index in indexes]
     problem = f"The package index has no {file_name}."
     for page in pages:
@@ -55,6 +53,14 @@ def find_file(client: httpx2.Client, settings: Mapping[str, str], project: str, 
             why = error.response.status_code if isinstance(error, httpx2.HTTPStatusError) else error
             problem = f"The package index at {host_of(page)} cannot be reached ({why})."
     raise PassingInstallError(f"{problem} Check the network and pip's index-url.")
+
+
+def _default_index() -> str:
+    command = [sys.executable, "-m", "pip", "install", "--help"]
+    usage = subprocess.run(command, capture_output=True, text=True, env={**os.environ, "COLUMNS": "1000"}).stdout
+    if found := re.search(r"--index-url .*?\(default:? (\w+://[^\s)]+)", usage):
+        return found[1]
+    raise PassingInstallError("pip does not say which package index it uses. Set PIP_INDEX_URL.")
 
 
 def _link(client: httpx2.Client, page: str, file_name: str) -> str | None:

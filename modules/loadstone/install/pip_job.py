@@ -25,7 +25,7 @@ def install(package: Package, builds: Sequence[Build], log_path: Path, report: R
             _install(package, build, log_path, report)
             return build
         except InstallError as error:
-            needs_same_index = isinstance(error, UnreachableError) and not build.index
+            needs_same_index = isinstance(error, UnreachableError) and not build.uv_arguments
             if build is builds[-1] or needs_same_index or isinstance(error, DiskFullError):
                 raise
         finally:
@@ -45,12 +45,14 @@ def _install(package: Package, build: Build, log_path: Path, report: Report) -> 
     with tempfile.TemporaryDirectory() as folder:
         (constraints := Path(folder) / "constraints.txt").write_text(_constraints(package, installed))
         pip = pip_install(sys.executable, "-c", constraints)
-        if build.index:
-            run([*pip, "--retries=1", "--index-url", build.index, f"{package.requirement}+{build.target}"])
+        if build.uv_arguments:
+            run([*pip, "uv"])
+            uv = [sys.executable, "-m", "uv", "pip", "install", "--python", sys.executable]
+            run([*uv, "-c", constraints, *build.uv_arguments])
         # pip's cache of built wheels does not know what a wheel was built for.
         fresh = ["--no-cache-dir"] if build.environment else []
         # With ===, a variant such as 2.1+cpu does not pass for the default build.
-        wanted = package.requirement.replace("==", "===") if package == TORCH and not build.index else None
+        wanted = package.requirement.replace("==", "===") if package == TORCH and not build.uv_arguments else None
         run([*pip, *fresh, wanted or package.requirement, *package.companions])
     report("Checking that it works", None)
     run([sys.executable, "-P", "-c", f"import {package.module}"])
