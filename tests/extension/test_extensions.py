@@ -285,6 +285,7 @@ def test_a_package_is_wanted_only_by_an_enabled_extension(start):
     assert "no-such-package" not in [package.name for package in start(None).installer.packages]
     shared = start(None, needy=source)
     assert shared.installer.packages[0].requirement == "no-such-package==1.0"
+    shared.installer.installs_on_demand = False  # as with --no-install: a test never changes the environment
     with pytest.raises(Exception, match=r"pip install no-such-package==1\.0"):
         shared.extensions.get("needy").module.work()
 
