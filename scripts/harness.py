@@ -21,14 +21,19 @@ from playwright.sync_api import Browser, sync_playwright
 from loadstone.chat.store.chats import ChatStore
 
 ROOT = Path(__file__).resolve().parents[1]
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 STARTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _PROGRAM = (sys.executable, "-m", "loadstone")
 
 
 def link_starter(model_dir: Path) -> None:
     """Put the starter model in a model folder, by way of the Hugging Face cache."""
-    snapshot = Path(snapshot_download(STARTER, allow_patterns=["*.json", "model.safetensors"]))
-    shutil.copytree(snapshot, model_dir / STARTER, copy_function=_link_or_copy)
+    link_model(STARTER, model_dir / STARTER)
+
+
+def link_model(repository: str, folder: Path) -> None:
+    snapshot = Path(snapshot_download(repository, allow_patterns=["*.json", "model.safetensors"]))
+    shutil.copytree(snapshot, folder, copy_function=_link_or_copy)
 
 
 def _link_or_copy(source: str, target: str) -> None:
@@ -63,6 +68,7 @@ def command(home: Path, *arguments: str, program: Sequence[str] = _PROGRAM) -> l
     folders["extension"] = "extensions"
     words = [*takewhile(lambda word: not word.startswith("-"), arguments)]
     flags = [f"--{flag}-dir={home / name}" for flag, name in folders.items()]
+    flags.append(f"--apps-home={home}")  # and never the models of whoever runs this
     return [*program, *words, *flags, *arguments[len(words) :]]
 
 

@@ -104,7 +104,7 @@ def test_what_is_given_outranks_what_is_inherited():
 
 
 def test_training_names_an_option_that_it_lacks():
-    with pytest.raises(LoadstoneError, match=r"no option epochs\. Its options are vectors, steps"):
+    with pytest.raises(LoadstoneError, match=r"no option epochs\. Its options are kind, vectors"):
         parse_options({"epochs": 3})
 
 

@@ -1,4 +1,4 @@
-"""`loadstone.load`, as docs/api.md shows it."""
+"""`loadstone.load` and `loadstone.Studio`, as the manual shows them."""
 
 import io
 import zipfile
@@ -12,6 +12,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import loadstone
 from tests.support.client import HELLO
 from tests.support.data import DATA, TINY_LLAMA, expected
+from tests.support.training import REPLY, TOPICS
+from tests.support.warm_start import forking_children
 
 
 def carried_on(text, rows):
@@ -50,3 +52,35 @@ def test_load_stream_apply_a_soft_prompt_and_close(tmp_path):
         model.stream("a")
     with pytest.raises(loadstone.LoadstoneError, match="no option heat"):
         loadstone.load(TINY_LLAMA, data_dir=tmp_path, heat=1)
+
+
+@pytest.mark.slow
+def test_sweep_evaluate_and_use_what_was_trained(tmp_path):
+    before = {*psutil.Process().children()}
+    folders = {f"{name}_dir": tmp_path / name for name in ("data", "softprompt", "lora")}
+    records = [{"prompt": f"What is {topic}?", "response": REPLY} for topic in TOPICS]
+    with forking_children(), loadstone.Studio(TINY_LLAMA, **folders) as studio:
+        runs = studio.sweep("a", records, kind=["deep", "lora"], vectors=np.int64(4), steps=20, held_out=2, threads=1)
+        assert [(run.name, run.error) for run in runs] == [("a-deep", ""), ("a-lora", "")]
+        table = studio.evaluate(runs)
+        # The engine, on llama.cpp, finds the losses that the trainer did on PyTorch.
+        wanted = {"Nothing": runs[0].loss_without} | {run.name: run.loss for run in runs}
+        assert {row.name: row.loss for row in table.rows} == pytest.approx(wanted, abs=0.03)
+        table.save_csv(tmp_path / "table.csv")
+        table.save_plot(tmp_path / "plot.svg")
+        assert (tmp_path / "table.csv").read_text("utf-8").startswith("\ufeffname,kind,context_tokens")
+        assert ">a-lora<" in (tmp_path / "plot.svg").read_text("utf-8")
+        for data, options, words in [
+            (records, {"seed": [0, 1]}, "call sweep"),
+            (records, {"learning_rate": 10**5}, "diverged"),
+            ([1, 2], {}, "a list of records"),
+            (records, {"document": "a.txt"}, "learnt alone"),
+        ]:
+            with pytest.raises(loadstone.LoadstoneError, match=words):
+                studio.train("b", data, **options)
+    with pytest.raises(loadstone.LoadstoneError, match="has been closed"):
+        studio.evaluate(runs)
+    with loadstone.load(TINY_LLAMA, lora="a-lora", **folders) as model:
+        pieces = model.stream([{"role": "user", "content": "What is it?"}], temperature=0, max_tokens=20)
+        assert "".join(pieces).startswith(REPLY)
+    assert {*psutil.Process().children()} <= before

@@ -1,17 +1,19 @@
-"""Answers from a folder of your documents, and names its sources.
+"""Answers from your documents, and names its sources.
 
 The passages that are nearest in meaning to a message go to the model with it. The documents are the administrator's:
 other users are told nothing of them, unless they are shared.
 """
 
-import re
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
+from loadstone import LoadstoneError
 from loadstone.extension import Extension, Forbidden, HttpRequest, Message, Refusal, Reply, User
-
-from .index import Embedded, Index, Passage
+from loadstone.retrieval.embedder import DEFAULT_MODEL
+from loadstone.retrieval.folder_index import FolderIndex
+from loadstone.retrieval.quoting import quoted, with_sources
 
 extension = Extension(
     "Documents",
@@ -21,26 +23,39 @@ extension = Extension(
         "shared": False,
         "passages": 3,
         "least_similarity": 0.25,
-        "model": "sentence-transformers/all-MiniLM-L6-v2",
+        "model": DEFAULT_MODEL,
     },
 )
 
 
-@extension.worker
-def embed() -> Callable[[str], Embedded]:
-    from .embedding import Embedder
+def folder() -> Path:
+    """The user's own. Nothing is ever written to it, or deleted from it."""
+    chosen = extension.settings["folder"]
+    return Path(chosen).expanduser().absolute() if chosen else extension.data_dir / "files"
 
-    embedder: Callable[[str], Embedded] = Embedder(extension.settings["model"]).embed
-    return embedder
+
+def uploads() -> Path:
+    return extension.data_dir / "uploads"
 
 
 @cache
-def index() -> Index:
-    chosen = extension.settings["folder"]
-    folder = Path(chosen).expanduser().absolute() if chosen else extension.data_dir / "files"
-    if not chosen:
-        folder.mkdir(parents=True, exist_ok=True)
-    return Index(folder, extension.data_dir / "cache", extension.settings["model"], extension.read_text, embed)
+def _index() -> FolderIndex:
+    assert extension.hooks.open_index is not None
+    if not extension.settings["folder"]:
+        folder().mkdir(parents=True, exist_ok=True)
+    return extension.hooks.open_index([uploads(), folder()], extension.data_dir / "cache")
+
+
+@contextmanager
+def index() -> Iterator[FolderIndex]:
+    """What goes wrong with a file or a model is no fault of the extension's, so it stays on."""
+    try:
+        opened = _index()
+        if not folder().is_dir():
+            raise Refusal(f"There is no folder {folder()}. Correct documents-folder in the settings file.")
+        yield opened
+    except LoadstoneError as error:
+        raise Refusal(str(error)) from None
 
 
 def is_set(switch: str) -> bool:
@@ -54,29 +69,27 @@ def may_read(user: User) -> bool:
     return user.is_admin or is_set("shared")
 
 
-def find(question: str) -> list[Passage]:
-    return index().nearest(question, int(extension.settings["passages"]), float(extension.settings["least_similarity"]))
+def wanted() -> tuple[int, float]:
+    return int(extension.settings["passages"]), float(extension.settings["least_similarity"])
 
 
 @extension.messages
 def add_passages(messages: list[Message], reply: Reply) -> list[Message]:
     if not (is_set("on") and may_read(reply.user)) or messages[-1].role != "user":
         return messages
-    reply.state["passages"] = passages = find(messages[-1].content)
+    with index() as documents:
+        passages, unread = documents.look_up(messages, reply.model, *wanted())
+        if not (unread or documents.has_passages):
+            raise Refusal("There is nothing to look up yet. Add files under Documents, in the chat's settings.")
+    reply.state["found"] = passages, unread
     if not passages:
         return messages
-    quoted = "\n\n".join(f"[{number}] {one.file}\n{one.text}" for number, one in enumerate(passages, 1))
-    asked = f"{quoted}\n\nAnswer from these passages, if they hold the answer.\n\n{messages[-1].content}"
-    return [*messages[:-1], Message("user", asked)]
+    return [*messages[:-1], messages[-1].with_content(quoted(passages, messages[-1].content))]
 
 
 @extension.output
 def add_sources(text: str, reply: Reply) -> str:
-    if not (passages := reply.state.get("passages")):
-        return text
-    listed = [f"{at}. {literal(one.file)}: “{literal(excerpt(one.text))}”" for at, one in enumerate(passages, 1)]
-    open_fence = "\n```" * (len(re.findall(r"^\s*```", text, re.MULTILINE)) % 2)  # of a reply that was cut short
-    return f"{text.rstrip()}{open_fence}\n\n**Sources**\n\n" + "\n".join(listed)
+    return with_sources(text, *reply.state.get("found", ((), ())))
 
 
 @extension.route("GET", "search")
@@ -85,35 +98,13 @@ def search(request: HttpRequest) -> list[dict[str, object]]:
         raise Forbidden("They are the administrator's, and have not been shared.")
     if not (question := request.query.get("q", "").strip()):
         raise Refusal("Give the words to search for, as ?q=WORDS.")
-    return [vars(passage) for passage in find(question)]
+    with index() as documents:
+        documents.refresh()
+        return [vars(passage) for passage in documents.search(question, *wanted())]
 
 
 @extension.panel
 def panel() -> None:
-    import gradio as gr
+    from .panel import build_panel
 
-    def read_now() -> str:
-        try:
-            index().refresh()
-        except Refusal as refusal:
-            return str(refusal)
-        return index().summary()
-
-    def switch(setting: str, label: str) -> None:
-        box = gr.Checkbox(lambda: extension.settings[setting] is True, label=label)
-        box.input(lambda on: extension.remember(**{setting: on}), box, queue=False, trigger_mode="always_last")
-
-    switch("on", "Look things up in my documents")
-    switch("shared", "Share them with all users")
-    summary = gr.Textbox(lambda: index().summary(), label="Folder", lines=3, interactive=False)
-    gr.Button("Read the folder now", size="sm").click(read_now, None, summary, queue=False)
-
-
-def excerpt(text: str) -> str:
-    words = text.split()
-    return " ".join(words[:14]) + "…" * (len(words) > 14)
-
-
-def literal(text: str) -> str:
-    """So that it is not read as Markdown."""
-    return re.sub(r"[\\`*_\[\]<>$~#|]", r"\\\g<0>", " ".join(text.split()))
+    build_panel(extension, index, folder(), uploads())

@@ -1,7 +1,10 @@
 """A message of typed parts. The store, the protocols, the extensions' hooks and the templates all use it."""
 
+import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import takewhile
 from typing import Any, Literal
 
 Role = Literal["system", "user", "assistant"]
@@ -21,7 +24,11 @@ class Reasoning:
 
 @dataclass(frozen=True)
 class Image:
-    data: bytes
+    data: bytes = field(repr=False)  # a PNG, JPEG, WebP or GIF file
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(self.data).hexdigest()
 
 
 @dataclass(frozen=True)
@@ -33,7 +40,7 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class ToolResult:
-    """It has a message of its own, in the user's role."""
+    """It has a message of its own, in the user's role. Pictures that the tool gave follow it there."""
 
     call_id: str
     text: str
@@ -49,10 +56,13 @@ class Message:
 
     def __init__(self, role: Role, content: str | None = None, parts: Sequence[Part] = ()) -> None:
         """`content` takes the place of the text in `parts`, so `dataclasses.replace` can change that alone."""
+        texts = [part.text for part in parts if isinstance(part, Text)]
         if content is not None and parts and isinstance(parts[0], ToolResult):
-            parts = [replace(parts[0], text=content)]
-        elif content is not None:
-            parts = [Text(content), *(part for part in parts if not isinstance(part, Text))]
+            parts = [replace(parts[0], text=content), *(part for part in parts if isinstance(part, Image))]
+        elif content is not None and (not texts or content != "".join(texts)):
+            pictures_first = [*takewhile(lambda part: isinstance(part, Image), parts)]
+            rest = (part for part in parts[len(pictures_first) :] if not isinstance(part, Text))
+            parts = [*pictures_first, Text(content), *rest]
         object.__setattr__(self, "role", role)
         object.__setattr__(self, "parts", tuple(parts))
 
@@ -64,6 +74,10 @@ class Message:
     @property
     def reasoning(self) -> str:
         return "\n\n".join(part.text for part in self.parts if isinstance(part, Reasoning))
+
+    @property
+    def images(self) -> list[Image]:
+        return [part for part in self.parts if isinstance(part, Image)]
 
     @property
     def calls(self) -> list[ToolCall]:

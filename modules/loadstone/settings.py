@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from loadstone.units import GIB, MIB
 
+App = Literal["Ollama", "LM Studio", "Hugging Face"]
 OptionValue = int | float | str
 Options = Mapping[str, OptionValue]
 UPLOAD_PATH = "/ui/uploads"  # the one route that `upload_bytes` bounds, in the place of `request_bytes`
@@ -18,19 +20,25 @@ class Limits:
     request_bytes: int = 16 * MIB
     upload_bytes: int = 256 * MIB
     archive_member_bytes: int = 256 * MIB
+    prefix_bytes: int = 4 * GIB
+    import_bytes: int = 16 * GIB
+    scanned_pages: int = 32
     json_depth: int = 64
     waiting_requests: int = 256
     reply_logprobs: int = 1_000_000
     unread_bytes: int = 64 * MIB
+    stored_response_bytes: int = 128 * MIB
     template_seconds: int = 2
     template_bytes: int = 16 * MIB
     repack_cache_bytes: int = 64 * GIB
     prefix_cache_bytes: int = 2 * GIB
+    prefix_disk_bytes: int = 8 * GIB
     loaded_models: int = 3
     remote_seconds: int = 300
     rank_seconds: int = 20
     document_seconds: int = 120
     stall_seconds: int = 600
+    tool_seconds: int = 120
 
 
 def limit_hint(name: str) -> str:
@@ -63,6 +71,18 @@ class Alias:
     pattern: str
     target: str | None  # None is whichever model is the current one
 
+    @property
+    def is_pattern(self) -> bool:
+        return "*" in self.pattern or "?" in self.pattern
+
+
+@dataclass(frozen=True)
+class Store:
+    """Where another app may keep its models."""
+
+    app: App
+    path: Path
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -87,11 +107,16 @@ class Settings:
     nvme_offload_dir: Path | None = None
     launch: Launch | None = None
     remotes: tuple[Remote, ...] = ()
+    mcp_servers: object = field(default_factory=dict, repr=False)  # the settings file's mcpServers, as it stands
     aliases: tuple[Alias, ...] = ()
     spare_worker: bool = True
+    read_ahead: bool = True
     serves: bool = False  # it is the one server on its data folder, so it may mend what a crash has left
     idle_seconds: float | None = None
     extensions: tuple[str, ...] = ()
+    stores: tuple[Store, ...] = ()
+    # What set each flag that is set, by its name in the settings file: the flag, or that file's name.
+    origins: Mapping[str, str] = field(default_factory=dict)
     # For extensions to read: the command line, and the settings file.
     flags: Mapping[str, object] = field(default_factory=dict, repr=False)
     stored: Mapping[str, object] = field(default_factory=dict, repr=False)
@@ -106,6 +131,14 @@ class Settings:
     @property
     def cache_dir(self) -> Path:
         return self.data_dir / "cache"
+
+    @property
+    def measurement_dir(self) -> Path:
+        return self.cache_dir / "measured"
+
+    @property
+    def prefix_dir(self) -> Path:
+        return self.cache_dir / "prefixes"
 
 
 def home_folder() -> Path:

@@ -7,14 +7,18 @@ from functools import partial
 
 from loadstone.chat.cards import Characters
 from loadstone.chat.conversations import Conversations
-from loadstone.chat.documents import read_for_extension
-from loadstone.chat.notebook.store import Notebook
+from loadstone.chat.documents import read_document, read_for_extension
+from loadstone.chat.notebook.store import Notebooks
 from loadstone.chat.notebook.writer import FreeText
 from loadstone.chat.presets import Presets
+from loadstone.chat.project_search import ProjectSearch
+from loadstone.chat.read_ahead import ReadAhead
 from loadstone.chat.store.chats import ChatStore
 from loadstone.chat.workspaces import Workspace, Workspaces
+from loadstone.engine.disk.folders import PrefixFolders
 from loadstone.errors import LoadstoneError
 from loadstone.extension.host import Extensions
+from loadstone.files import lowered
 from loadstone.generation.pipeline import Generation, Pipeline
 from loadstone.generation.prompts import Prompter
 from loadstone.install.installer import Installer, managed_records
@@ -22,16 +26,23 @@ from loadstone.install.packages import LLAMA_CPP, Package
 from loadstone.installed import read_libraries
 from loadstone.jobs import Jobs
 from loadstone.lab.jobs import Lab
+from loadstone.mcp_client.servers import McpServers
 from loadstone.models.catalog.hub import DownloadError
 from loadstone.models.catalog.scan import Catalog
 from loadstone.models.downloads import Downloads
 from loadstone.models.manager import ModelManager
+from loadstone.models.model_folders import ModelFolders
 from loadstone.models.selection import ModelSelection
 from loadstone.people import require_admin
+from loadstone.preferences import Preferences
 from loadstone.privacy import make_private
+from loadstone.retrieval.embedder import MODEL_SETTING, Embedder
+from loadstone.retrieval.folder_index import FolderIndex
 from loadstone.settings import Settings
 from loadstone.softprompts.library import SoftPromptLibrary
 from loadstone.tasks import Task
+from loadstone.training.entrants import Entrants
+from loadstone.training.evaluation import Evaluator
 from loadstone.training.launcher import Training
 from loadstone.training.workbench import Workbench
 
@@ -46,25 +57,39 @@ class SharedState:
     def __init__(self, settings: Settings, installer: Installer | None = None) -> None:
         make_private(settings.data_dir)
         self.settings = settings
+        self.preferences = Preferences(settings)
         self.installer = installer or Installer(managed_records())
-        self.catalog = Catalog(settings.model_dirs, settings.remotes, settings.trust_remote_code)
+        self.catalog = Catalog(
+            self.preferences.model_dirs, settings.remotes, settings.trust_remote_code, settings.stores
+        )
+        self.model_folders = ModelFolders(settings, self.preferences, self.catalog)
+        self.prefix_folders = PrefixFolders(settings.prefix_dir, settings.limits.prefix_disk_bytes)
         self.jobs = Jobs()
         self.downloads = Downloads(self.catalog, self.jobs)
         self.models = ModelManager(settings, self.catalog, self.installer)
-        self.selection = ModelSelection(self.models, settings.aliases)
+        self.selection = ModelSelection(self.models, self.preferences.aliases)
         self.soft_prompts = SoftPromptLibrary(settings.softprompt_dir, settings.limits)
         self.prompter = Prompter(settings, self.soft_prompts)
         read_text = partial(read_for_extension, settings.limits)
-        self.extensions = Extensions(settings, self.installer, self._model_name, read_text)
+        self.embedder = Embedder(self.models, self.downloads, lowered(dict(settings.stored)).get(MODEL_SETTING))
+        open_index = partial(FolderIndex, self.models, self.embedder, read_document, settings.limits)
+        self.extensions = Extensions(settings, self.installer, self._model_name, read_text, open_index)
         self.models.planner.added_loaders = self.catalog.has_added_loaders = self.extensions.loaders
         self.pipeline: Pipeline = partial(Generation, self.prompter, self.extensions)
+        self.mcp = McpServers(settings)
         self.presets = Presets(settings.data_dir / "presets")
         self.characters = Characters(settings.data_dir / "characters")
         self.workspaces = Workspaces(settings, self._new_workspace)
-        self.training = Training(settings, self.models, self.soft_prompts, self.jobs)
+        self.training = Training(settings, self.models, self.soft_prompts, self.prompter, self.jobs)
         self.workbench = Workbench(self.models, self.soft_prompts, self.prompter, self.training.runs)
+        entrants = Entrants(self.soft_prompts, settings.lora_dir, self.training)
+        self.evaluator = Evaluator(self.models, self.prompter, entrants, self.training.runs)
         self.lab = Lab(settings, self.models, self.soft_prompts, self.prompter, self.jobs)
         self.installer.on_ready = self._package_ready
+        self.preferences.on_change = self._apply_preferences
+        self._apply_preferences()
+        if settings.serves:
+            self.prefix_folders.make_room()
 
     @property
     def chats(self) -> Conversations:
@@ -102,9 +127,20 @@ class SharedState:
         last, entries = self.models.remembered.last_model, self.catalog.scan()
         if any(entry.name == last and not entry.problem for entry in entries):
             return self.load_in_background(last or "")
-        if fetch_starter and all(entry.name == STARTER_MODEL and entry.incomplete for entry in entries):
+        writers = [entry for entry in entries if entry.task == "generate"]
+        if fetch_starter and all(entry.name == STARTER_MODEL and entry.incomplete for entry in writers):
             return self.models.in_background("Fetching the starter model", self._fetch_starter)
         return None
+
+    def switch_extension(self, name: str, *, on: bool) -> None:
+        """At once, and for the next start."""
+        require_admin("switch an extension on or off")
+        self.extensions.check_exists(name)
+        if on:  # first, or a script that hangs or ends the process would do so at every start
+            self.extensions.switch_on(name)
+        self.preferences.set_extension(name, on=on)
+        if not on:
+            self.extensions.switch_off(name)
 
     def close(self) -> None:
         self.installer.close()
@@ -112,14 +148,22 @@ class SharedState:
         self.workspaces.stop()
         self.models.close()
         self.extensions.close()
+        self.mcp.close()
         self.prompter.close()
         self.workspaces.close()
 
+    def _apply_preferences(self) -> None:
+        self.catalog.set_roots(self.preferences.model_dirs)
+        self.models.set_idle_timeout(self.preferences.idle_seconds)
+
     def _new_workspace(self, store: ChatStore) -> Workspace:
-        return Workspace(
-            Conversations(store, self.selection, self.prompter, self.pipeline, self.presets, self.characters),
-            FreeText(Notebook(store.database), self.selection, self.pipeline),
-        )
+        search = ProjectSearch(store, self.models, self.embedder)
+        chats = Conversations(
+            store, self.selection, self.prompter, self.pipeline, self.presets, self.characters, self.mcp, search,
+            self.prefix_folders,
+        )  # fmt: skip
+        ahead = ReadAhead(chats, self.selection, self.prompter, self.extensions, self.mcp, search)
+        return Workspace(chats, FreeText(Notebooks(store.database), self.selection, self.pipeline), ahead)
 
     def _model_name(self) -> str | None:
         return model.name if (model := self.selection.current) else None

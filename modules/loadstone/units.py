@@ -1,7 +1,7 @@
 """Numbers as people read them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import datetime
 
 MIB = 1024**2
@@ -35,6 +35,15 @@ def format_seconds(seconds: float) -> str:
 def format_names(names: Sequence[str], most: int = 6) -> str:
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest
+
+
+def format_table(rows: Iterable[Sequence[str]], texts: int) -> str:
+    """For a terminal. The first `texts` columns are set to the left, and the rest, of numbers, to the right."""
+    padded = [
+        [(cell.ljust if at < texts else cell.rjust)(max(map(len, column))) for cell in column]
+        for at, column in enumerate(zip(*rows, strict=True))
+    ]
+    return "\n".join("  ".join(row).rstrip() for row in zip(*padded, strict=True))
 
 
 def round_step(least: float) -> float:

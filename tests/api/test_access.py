@@ -14,7 +14,7 @@ from loadstone.api.access import Access
 from loadstone.api.auth.password_file import read_users
 from loadstone.chat.cards import read_character, thumbnail
 from loadstone.chat.documents import read_document
-from loadstone.errors import BadFileError, ForbiddenError
+from loadstone.errors import BadFileError, ForbiddenError, TooLargeError
 from loadstone.formats.archives import zipped
 from loadstone.settings import Limits
 from loadstone.softprompts.reading import read_bytes
@@ -114,6 +114,7 @@ def test_a_small_file_that_unpacks_to_a_huge_one_is_refused():
     info.add_text("chara", "A" * (70 * MIB), zip=True)
     Image.new("1", (1, 1)).save(wordy := io.BytesIO(), "PNG", pnginfo=info)
     Image.new("1", (20_000, 20_000)).save(wide := io.BytesIO(), "PNG")
-    for read in (lambda: read_character("a.png", wordy.getvalue(), []), lambda: thumbnail("a.png", wide.getvalue())):
-        with pytest.raises(BadFileError, match=r"a\.png"):
-            read()
+    with pytest.raises(BadFileError, match=r"a\.png"):
+        read_character("a.png", wordy.getvalue(), [])
+    with pytest.raises(TooLargeError, match=r"a\.png has more than"):
+        thumbnail("a.png", wide.getvalue())

@@ -54,7 +54,7 @@ def test_a_large_schema_that_is_accepted_is_kept_to_the_end(server, schema):
         (CHAT, {"guided_choice": ["a"]}, "`guided_choice` would constrain"),
         (CHAT, {"structured_outputs": {"regex": "a"}}, "`structured_outputs` would constrain"),
         (CHAT, {"stop_token_ids": [0]}, "`stop_token_ids` would constrain"),
-        (CHAT, {"add_generation_prompt": False}, "`add_generation_prompt` would constrain"),
+        (CHAT, {"add_generation_prompt": False}, "`add_generation_prompt` must be false with"),
         ("/v1/messages", {"grammar": 'root ::= "a"'}, "`grammar` would constrain"),
         ("/v1/messages", {"output_format": {"type": "json_schema"}}, "`output_format` would constrain"),
         ("/api/chat", {"response_format": {"type": "json_object"}}, "`response_format` would constrain"),

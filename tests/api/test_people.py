@@ -1,5 +1,7 @@
 """A server with a key and several users: the doors, what is each one's own, and what is for administrators."""
 
+import base64
+import hashlib
 import json
 import logging
 import re
@@ -13,8 +15,9 @@ import pytest
 from loadstone import main
 from loadstone.cli import web
 from scripts.page_events import fire
-from tests.support.client import HELLO, error_of
+from tests.support.client import HELLO, error_of, import_files
 from tests.support.data import DATA
+from tests.support.exports import png
 from tests.support.warm_start import WarmServer
 
 DOORS = (
@@ -58,11 +61,20 @@ def test_a_key_or_a_password_guards_every_door(house):
 
 def test_chats_notebooks_and_uploads_are_each_persons_own(people):
     owner, others = people[1], [people[0], *people[2:]]
-    log = json.dumps([{"role": "user", "content": "zebrafish"}, {"role": "assistant", "content": "secret"}])
+    asked = {"role": "user", "content": "zebrafish", "images": [base64.b64encode(picture := png()).decode()]}
+    log = json.dumps([asked, {"role": "assistant", "content": "secret"}]).encode()
     upload = owner.post("/ui/uploads", files={"file": ("log.json", log)}).json()["id"]
+    assert "Imported 1 chat" in import_files(owner, {"log.json": log})
+    address, import_id = f"/ui/pictures/{hashlib.sha256(picture).hexdigest()}", owner.get("/ui/import").json()["id"]
+    served = owner.get(address)
+    assert (served.content, served.headers["Content-Type"]) == (picture, "image/png")
+    assert ("sandbox" in served.headers["Content-Security-Policy"], owner.get(f"{address}?small=1").is_success) == (
+        True, True,
+    )  # fmt: skip
     for other in others:
         assert "no longer kept" in error_of(other.post(f"/ui/attachments/{upload}"))
-    assert "Imported 1 chat" in fire(owner, "import-chats", import_chats=upload).text
+        refused = [other.get(address), other.get(f"{address}?small=1"), other.post(f"/ui/import/{import_id}/dismiss")]
+        assert ([one.status_code for one in refused], other.get("/ui/import").json()) == ([404] * 3, {"html": ""})
     owner.post("/ui/notebook/save", json={"text": "secret"}).raise_for_status()
     chat_id = re.search("[0-9a-f]{32}", owner.get("/ui/search?q=zebra").text)[0]
     for path in ("/ui/export", f"/ui/export?chat={chat_id}", "/ui/search?q=secret", "/ui/replies/2", "/ui/notebook"):
@@ -97,6 +109,36 @@ def test_a_persons_cached_prompts_serve_nobody_else(people):
 
     assert [cached(one, 481516) for one in people] == [0] * 4
     assert all(cached(one, 481516) > 5 for one in people)
+
+
+def test_a_kept_response_is_its_owners_alone(people):
+    ada, owner, *others = people
+    ada.post("/v1/internal/model/load", json={"model_name": "greeter"}).raise_for_status()
+    kept = owner.post("/v1/responses", json={"model": "greeter", "input": "A secret"}).json()
+    path, reference = f"/v1/responses/{kept['id']}", {"type": "item_reference", "id": kept["output"][0]["id"]}
+
+    def statuses(client):
+        goes_on = {"previous_response_id": kept["id"], "input": "And?"}, {"input": [reference, *HELLO]}
+        answers = [client.post("/v1/responses", json=body) for body in goes_on]
+        answers += client.get(path), client.get(f"{path}/input_items"), client.delete(path)
+        return {answer.status_code for answer in answers}
+
+    assert [statuses(one) for one in (ada, *others, owner)] == [{404}, {404}, {404}, {200}]
+
+
+def test_ollamas_changes_to_models_are_for_administrators(people):
+    ada, bob = people[:2]
+    ada.post("/api/generate", json={"model": "greeter"}).raise_for_status()
+    refused = [
+        bob.post("/api/pull", json={"model": "hf.co/org/tiny"}),
+        bob.post("/api/copy", json={"source": "greeter", "destination": "mine"}),
+        bob.request("DELETE", "/api/delete", json={"model": "greeter"}),
+        bob.post("/api/generate", json={"model": "greeter", "keep_alive": 0}),
+    ]
+    assert [answer.status_code for answer in refused] == [403] * 4
+    answer = bob.post("/api/chat", json={"model": "greeter", "messages": HELLO, "keep_alive": 0})
+    assert answer.headers["X-Loadstone-Ignored"] == "keep_alive"
+    assert "greeter" in [model["name"] for model in bob.get("/api/ps").json()["models"]]
 
 
 def test_a_persons_place_in_the_queue_is_their_own(people):
@@ -134,13 +176,12 @@ def test_only_an_administrator_changes_anything_that_is_shared(people, house):
         "command": "unload",
         "library-remove": "a",
         "run": "stop",
-        "revive": "a",
         "lab-forget": "a",
         "cancel-job": "a",
     }.items():
         assert fire(bob, signal, **{signal: value}).status_code == 403, signal
-    saving = json.dumps({"do": "save", "text": "mine"})
-    assert "Only an administrator can save a preset" in fire(bob, "preset", preset=saving).text
+    assert "Only you have this preset" in fire(bob, "preset", preset=json.dumps({"do": "save", "text": "Bobs"})).text
+    assert ["Bobs" in one.get("/ui/variants").text for one in (ada, bob)] == [False, True]
     assert bob.get("/v1/internal/model/info").json()["model_name"] == "greeter"
     assert fire(ada, "command", command="unload").is_success
     assert bob.get("/v1/internal/model/info").json()["model_name"] is None

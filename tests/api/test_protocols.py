@@ -13,6 +13,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from transformers import AutoTokenizer
 
+from tests.api.test_bodies import RED_DATA, by_source
 from tests.support import models
 from tests.support.client import HELLO, chat, complete, error_of, say, wait_until
 from tests.support.data import DATA, TINY_LLAMA, copy_model
@@ -166,8 +167,8 @@ def test_anthropics_client(server, claude):
         model="llama-fp16", messages=history, tools=THEIR_TOOLS, tool_choice=choice, max_tokens=99
     ).content
     assert (forced.name, [*forced.input]) == ("weather", ["city"])
-    with pytest.raises(anthropic.BadRequestError, match="Only text") as caught:
-        claude.create(model="", messages=[{"role": "user", "content": [{"type": "image", "source": {}}]}], max_tokens=1)
+    with pytest.raises(anthropic.BadRequestError, match="cannot take pictures") as caught:
+        claude.create(model="", messages=[{"role": "user", "content": [by_source(RED_DATA)]}], max_tokens=1)
     assert caught.value.body["type"] == "error"
 
 

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from loadstone.api.pacing import BodyPacer
-from loadstone.chat.documents import attachment_of
+from loadstone.chat.attachments import read_attachment
 from loadstone.errors import LoadstoneError
 from loadstone.people import Person, acting_as
 from loadstone.settings import Limits
@@ -101,7 +101,7 @@ def test_a_huge_message_costs_no_more_than_the_context(server, model):
 
 def test_an_attachment_that_no_model_could_be_sent_is_refused_when_it_is_attached():
     with pytest.raises(LoadstoneError, match="Attach a part of it"):
-        attachment_of("log.txt", b"line\n" * 300, Limits(template_bytes=1000), None)
+        read_attachment("log.txt", b"line\n" * 300, Limits(template_bytes=1000), sees=False)
 
 
 def test_a_run_of_huge_requests_is_paced_and_nothing_else_is():

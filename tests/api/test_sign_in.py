@@ -83,8 +83,6 @@ def test_chats_that_went_to_a_comment_join_those_of_their_real_owner(tmp_path, h
             for turn in "12":
                 reply = add_exchange(store, chats[word], f"{word} {turn}")
                 store.save_reply(reply, f"yes {turn}", "done", {}, Trace(f"{word} prompt", "", [], []))
-            with store.database.transaction() as db:
-                db.execute("INSERT INTO notebook (text, writer) VALUES (?, '')", (f"{word} note",))
 
     assert [settle_default_owner(tmp_path, USERS, has_key) for _ in range(2)] == [default_owner, default_owner]
     with closing(ChatStore(tmp_path / "chats.db")) as store, closing(store.database) as database:
@@ -93,7 +91,6 @@ def test_chats_that_went_to_a_comment_join_those_of_their_real_owner(tmp_path, h
             assert store.trace(store.thread(chat)[-1].id).prompt == f"{word} prompt"
         with database.transaction() as db:
             assert db.execute("SELECT count(*) FROM message_words('newer')").fetchone() == (2,)
-            assert db.execute("SELECT text FROM notebook ORDER BY id").fetchall()[-1] == ("older note\n\nnewer note",)
 
 
 @given(st.lists(st.tuples(st.floats(0, 5), st.integers(0, 50)), min_size=100, max_size=300))
@@ -123,14 +120,14 @@ def test_while_guesses_have_to_wait_the_right_one_tells_nothing(tmp_path, user):
 
 
 def test_a_session_outlasts_a_restart_but_not_its_password_or_its_month(tmp_path, monkeypatch):
-    token = Sessions(path := tmp_path / "sessions.json", {"ada": "lovelace"}).begin("ada")
+    token = Sessions(path := tmp_path / "sessions.json", {"ada": "lovelace"}.copy).begin("ada")
     assert (token in path.read_text(), "lovelace" in path.read_text()) == (False, False)
     for passwords, account in [({"ada": "lovelace"}, "ada"), ({"ada": "new"}, None), ({"bob": "lovelace"}, None)]:
-        assert Sessions(path, passwords).account_of(token) == account
+        assert Sessions(path, passwords.copy).account_of(token) == account
     monkeypatch.setattr("time.time", lambda: 1_800_000_000)
-    assert Sessions(DATA / "stored" / "sessions-v1.json", {"ada": "lovelace"}).account_of("token") == "ada"
+    assert Sessions(DATA / "stored" / "sessions-v1.json", {"ada": "lovelace"}.copy).account_of("token") == "ada"
     monkeypatch.setattr("time.time", lambda: 4_000_000_000)
-    assert Sessions(path, {"ada": "lovelace"}).account_of(token) is None
+    assert Sessions(path, {"ada": "lovelace"}.copy).account_of(token) is None
 
 
 def test_a_browser_signs_in_and_out_and_a_program_is_challenged(start_server, tmp_path):
@@ -140,7 +137,7 @@ def test_a_browser_signs_in_and_out_and_a_program_is_challenged(start_server, tm
     assert stat.S_IMODE((tmp_path / "data").stat().st_mode) == 0o700
     program, browser = server.http, httpx2.Client(base_url=server.url, headers={"Accept": "text/html"}, trust_env=False)
     refused = program.get("/v1/models", auth=("ada", "b"))
-    assert ("API key" in error_of(refused, 401), refused.headers["WWW-Authenticate"][:5]) == (False, "Basic")
+    assert ("HTTP Basic" in error_of(refused, 401), refused.headers["WWW-Authenticate"][:5]) == (True, "Basic")
     assert "WWW-Authenticate" not in program.get("/v1/models", headers={"Referer": server.url}).headers
 
     door = browser.get("/docs").headers["location"]

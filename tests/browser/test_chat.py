@@ -188,11 +188,17 @@ def test_regenerate_versions_and_delete(chat_with):
     expect(app.replies.locator(".version")).to_have_text("1 / 2")
 
 
-def test_a_deleted_preset_can_be_restored_after_its_undo_has_gone(chat_with, server):
+def test_a_deleted_preset_can_be_restored_or_erased_after_its_undo_has_gone(chat_with, server):
     (kept := server.home / "data" / "presets" / ".deleted" / str(time.time_ns())).mkdir(parents=True)
     shutil.copy(DATA / "stored" / "preset-v1.json", kept / "old.json")
+    (erased := kept.with_name("1")).mkdir()
+    shutil.copy(kept / "old.json", erased / "older.json")
     name, app = read_json(kept / "old.json")["name"], chat_with("greeter")
     app.page.get_by_role("button", name="Recently deleted").click()
+    app.page.once("dialog", lambda question: question.accept())
+    app.page.locator(f"#deleted [data-key='{erased.name}']").get_by_role("button", name="Erase").click()
+    expect(app.page.locator("#deleted li", has_text=name)).to_have_count(1)
+    assert not erased.exists()
     app.page.locator("#deleted li", has_text=name).get_by_role("button", name="Restore").click()
     wait_until(lambda: (kept.parents[1] / "old.json").exists())
     app.page.get_by_text("Parameters").click()

@@ -6,6 +6,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.chats import add_character, picture
+from tests.support.client import is_idle, wait_until
 from tests.support.models import GREETING
 from tests.support.page import EVENTS
 
@@ -55,6 +56,18 @@ def test_each_chat_keeps_its_draft_files_and_system_prompt(chat_with):
     app.new_chat()
     expect(system_prompt).to_have_value("")
     expect(app.draft).to_have_value("")
+
+
+def test_the_model_reads_an_attachment_while_the_message_is_typed(chat_with):
+    app = chat_with("greeter")
+    with app.page.expect_response(
+        lambda one: one.url.endswith("/ui/read-ahead") and one.json()["tokens"] > 100
+    ) as asked:
+        app.upload("#attach-input", {"log.txt": b"The ferry came late. " * 15})
+    wait_until(lambda: is_idle(app.server.info()["worker_pid"]))
+    app.ask("When?")
+    reply = app.server.http.get("/ui/export").json()["chats"][-1]["messages"][-1]
+    assert reply["details"]["cached_tokens"] >= asked.value.json()["tokens"] - 1
 
 
 def test_an_edit_outlasts_redraws_other_chats_and_a_reload(chat_with):

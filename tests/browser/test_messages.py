@@ -16,8 +16,10 @@ pytestmark = [pytest.mark.browser, pytest.mark.no_torch]
 
 def import_chat(app, *messages):
     listed = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(messages)]
-    app.upload("#chat-files", {"log.json": json.dumps(listed).encode(), "empty.json": b""})
-    expect(app.notice).to_contain_text(re.compile("Imported 1 chat.*empty.json is empty", re.S))
+    app.upload("#import-files", {"log.json": json.dumps(listed).encode(), "empty.json": b""})
+    expect(app.page.locator("#import-state")).to_contain_text(re.compile("Imported 1 chat.*empty.json is empty", re.S))
+    app.page.locator("#import-state").get_by_label("Dismiss").click()
+    expect(app.page.locator("#history .last")).to_contain_text(messages[-1])
 
 
 def test_editing_branching_and_deleting(chat_with):

@@ -1,4 +1,4 @@
-"""The Models tab, in Chromium."""
+"""The Models tab, in Chromium. tests/ui/test_model_routes.py has what it says of each kind of model."""
 
 import re
 import shutil
@@ -10,180 +10,183 @@ from scripts.harness import STARTER
 from tests.support.adapters import with_lora
 from tests.support.client import wait_until
 from tests.support.data import CHECKPOINTS, TINY_LLAMA
-from tests.support.described import write_described
-from tests.support.described_gguf import write_qwen3_moe
+from tests.support.described_gguf import write_gemma4
 from tests.support.hub import TOKEN
 
-pytestmark = pytest.mark.browser
+pytestmark = [pytest.mark.browser, pytest.mark.no_torch]
 
 
-def models_tab(open_app, server):
+def row(page, name):
+    return page.locator(f'#models-main [data-pick][data-name="{name}"]')
+
+
+def expect_pane(page, name):
+    expect(page.locator("#model-pane")).to_have_attribute("data-shows", name)
+
+
+def test_load_with_one_click_and_with_options_then_rename_and_delete_by_keyboard(start_server, zoo, open_app):
+    server = start_server()
+    for name in ("mine-Q4_0.gguf", "mine-Q8_0.gguf"):
+        shutil.copy(zoo / "llama.gguf", server.models / name)
     page = open_app(server).page
     page.click("#models-tab-button")
-    return page
+    card, pane, keys = page.locator("#model-card"), page.locator("#model-pane"), page.keyboard
+    context = pane.get_by_label("Context length")
 
+    row(page, "mine-Q4_0.gguf").get_by_role("button", name="Load mine").click()
+    expect(card).to_contain_text(re.compile(r"mine-Q4_0\.gguf\s+Running on the processor, with room for about"))
+    expect(row(page, "mine-Q4_0.gguf")).to_contain_text("In use")
+    ours, track = (card.locator(part).last.bounding_box()["width"] for part in (".track .ours", ".track"))
+    assert 0 < ours < track / 4
 
-def select(page, name):
-    row = page.locator("#catalog").get_by_role("button", name=name, exact=True)
-    if row.get_attribute("aria-pressed") == "false":  # or the heading would not show that the form has been filled
-        row.click()
-    expect(page.locator("#loaders h2")).to_have_text(f"Load {name}")
+    page.get_by_role("button", name="Packages").press("Enter")
+    expect(page.get_by_role("dialog", name="Packages")).to_contain_text(re.compile(r"llama\.cpp\s+ready"))
+    keys.press("Escape")
 
-
-def test_load_with_options_see_the_route_and_unload(server, open_app):
-    page = models_tab(open_app, server)
-    card, context = page.locator("#model-card"), page.locator("#option-context_length input")
-    select(page, "llama-fp16")
-    expect(page.locator("#catalog .selected")).to_contain_text(re.compile(r"float16\s+llama\s+427K\s+\d+ KiB\s+2,048"))
-    page.get_by_role("radio", name="llama.cpp").click()
-    context.fill("many")
-    page.click("#load")
-    expect(page.locator("#load-notice")).to_contain_text("must be a whole number")
+    row(page, "llama-fp16").click()
+    expect_pane(page, "llama-fp16")
+    expect(pane.get_by_label("CPU threads")).to_be_hidden()
+    pane.get_by_label("Loader").select_option("llama.cpp")
+    expect(pane).to_contain_text("The fastest on a CPU")
+    context.fill("<b>many")
+    expect(page.locator("#load-plan")).to_contain_text("must be a whole number from 16 to 16,777,216, not '<b>many'")
     context.fill("9000")
-    expect(page.locator("#load-notice")).to_be_hidden()
-    page.click("#load")
+    context.press("Enter")
     expect(card).to_contain_text("made for at most 2,048 tokens")
-    page.click("#chat-tab-button")
-    page.locator("#model-line").get_by_role("button", name="Dismiss").press("Enter")
-    expect(page.locator("#model-line .problem")).to_have_count(0)
-    page.click("#models-tab-button")
-    expect(card).not_to_contain_text("made for at most")
-    page.click("#load")
-    expect(card).to_contain_text("made for at most 2,048 tokens")
-    page.get_by_role("radio", name="llama.cpp").press("ArrowLeft")  # going on to something else dismisses it too
-    expect(page.get_by_role("radio", name="auto")).to_be_checked()
-    expect(card).not_to_contain_text("made for at most")
-    page.keyboard.press("ArrowRight")
-    expect(page.get_by_role("radio", name="llama.cpp")).to_be_checked()
     context.fill("512")
-    page.click("#load")
-    expect(card).to_contain_text(
-        re.compile(r"repacked to F16.*[\d.]+ MiB used of [\d.]+ MiB planned.*512 tokens", re.S)
-    )
-    assert server.info()["loader"] == "llama.cpp"
-
-    select(page, "llama.gguf")
-    expect(context).to_have_value("")
-    expect(page.get_by_role("radio", name="fp16")).to_be_disabled()
-    expect(page.locator("#loaders")).to_contain_text("Use llama.cpp or auto")
-
+    expect(page.locator("#load-plan")).to_contain_text("about 380 words")
+    pane.get_by_role("button", name="Load", exact=True).click()
+    expect(pane.get_by_role("button", name="Chat")).to_be_focused()
+    expect(card).not_to_contain_text("made for at most")  # going on to something else has dismissed it
+    pane.get_by_text("How it runs").click()
+    expect(pane).to_contain_text(re.compile(r"repacked to F16.*[\d.]+ MiB used of [\d.]+ MiB planned", re.S))
+    assert (server.info()["loader"], server.info()["context_length"]) == ("llama.cpp", 512)
     pid = server.info()["worker_pid"]
     card.get_by_role("button", name="Reload").click()
     wait_until(lambda: server.info()["worker_pid"] != pid)
-    card.get_by_role("button", name="Unload").click()
-    expect(card).to_contain_text("No model is loaded")
+    card.get_by_role("button", name="Use mine-Q4_0.gguf").click()
+    card.get_by_role("button", name="Unload llama-fp16").click()
+    expect(page.locator("#other-models")).to_have_count(0)
+    expect_pane(page, "mine-Q4_0.gguf")
+    expect(context).to_have_value("")
 
+    page.get_by_label("Search your models").press_sequentially("gguf MINE")
+    expect(page.locator("#catalog li")).to_have_text([re.compile(r"mine\s*2 versions.*Q4_0.*Q8_0", re.S)])
+    for key in ("ArrowDown", "ArrowDown", "Enter"):
+        keys.press(key)
+    expect_pane(page, "mine-Q8_0.gguf")
+    expect(pane).to_be_focused()
+    for key in ("Escape", "Tab", "Tab", "Enter", "Enter"):
+        keys.press(key)
+    keys.insert_text("mine-Q4_0.gguf")
+    keys.press("Enter")
+    expect(page.locator("#sheet .problem")).to_contain_text("already")
+    keys.press("Control+a")
+    keys.insert_text("mine too")
+    keys.press("Enter")
+    expect(page.get_by_role("button", name="mine too.gguf", exact=True)).to_be_focused()
+    for key in ("Tab", "Tab", "Enter", "ArrowDown", "Enter"):
+        keys.press(key)
+    size = (server.models / "mine too.gguf").stat().st_size
+    expect(page.locator("#sheet")).to_contain_text(f"This frees {size / 1024:.0f} KiB")
+    expect(page.locator("#sheet").get_by_role("button", name="Cancel")).to_be_focused()
+    keys.press("Tab")
+    keys.press("Enter")
+    expect(page.locator("#catalog .row")).to_have_count(1)
+    assert [path.name for path in server.models.iterdir()] == ["mine-Q4_0.gguf"]
 
-def test_other_loaded_models_can_be_used_and_unloaded(server, open_app):
-    server.http.post("/v1/internal/model/unload", json={"all": True})
-    pid = server.load("greeter")["worker_pid"]
-    server.load("gpt2-fp16")
-    page = models_tab(open_app, server)
-    others = page.locator("#other-models")
-    expect(page.locator("#loaders h2")).to_have_text("Load gpt2-fp16")
-    expect(page.locator("#other-models")).to_be_visible()
-    expect(page.locator("#load-plan")).to_contain_text("tokens of context")
-    expect(others).to_contain_text(re.compile(r"greeter\s+[\d.]+ MiB"))
-    expect(page.locator("#catalog .badge.ready")).to_have_count(2)
-    others.get_by_role("button", name="Use").click()
-    expect(others).to_contain_text("gpt2-fp16")
-    expect(page.locator("#loaders h2")).to_have_text("Load greeter")
-    others.get_by_role("button", name="Unload").click()
-    expect(others).to_have_count(0)
-    assert (server.info()["model_name"], server.info()["worker_pid"]) == ("greeter", pid)
+    page.set_viewport_size({"width": 390, "height": 800})
+    row(page, "mine-Q4_0.gguf").locator(".pick").click()
+    expect(page.locator("#catalog")).to_be_hidden()
+    assert page.evaluate("window['models-tab'].scrollWidth") <= 390
+    pane.get_by_role("button", name="Chat").click()
+    details = page.locator("#model-line details p")
+    expect(details).to_be_hidden()
+    page.locator("#model-line summary").press("Enter")
+    expect(details).to_contain_text("llama.cpp, F16, on CPU")
+    expect(details).to_be_visible()
 
-
-def test_a_model_is_offered_the_options_for_its_experts_and_its_rope(server, open_app):
-    write_qwen3_moe(server.models / "30B.gguf")
-    page = models_tab(open_app, server)
-    plan = page.locator("#load-plan")
-    select(page, "30B.gguf")
-    page.fill("#option-n_cpu_moe input", "3")
-    expect(plan).to_contain_text("n_cpu_moe has no effect, as no GPU is used.")
-    select(page, "gpt2-fp16")
-    for name in ("n_cpu_moe", "rope_scale"):
-        expect(page.locator(f"#option-{name}")).to_be_hidden()
-    expect(plan).not_to_contain_text("n_cpu_moe")
-    (server.models / "30B.gguf").unlink()
-
-
-def test_the_plan_follows_the_options(server, open_app):
-    write_described(server.models / "8B", "8B")
-    page = models_tab(open_app, server)
-    plan, cap = page.locator("#load-plan"), page.locator("#option-cpu_memory input")
-    expect(page.locator("#suggestions")).to_contain_text(re.compile(r"SmolLM2 360M\s*\d+ MiB, in"))
-    select(page, "8B")
-    page.get_by_role("radio", name="flexgen").click()
-    page.fill("#option-context_length input", "4096")
-    page.get_by_label("RAM, in GiB").fill("4")
-    expect(plan).to_contain_text(re.compile(r"RAM.*of 4 GiB.*Cache 512 MiB.*Disk.*in its own files", re.S))
-    ram, disk = (part.bounding_box()["width"] for part in plan.locator(".split span").all()[-2:])
-    assert 2 < disk / ram < 5
-    cap.fill("1")
-    expect(plan).to_contain_text("cpu_memory allows 1 GiB")
-    cap.fill("<b>lots")
-    expect(plan).to_contain_text("cpu_memory cannot be '<b>lots'")
-    shutil.rmtree(server.models / "8B")
-
-
-def test_bare_weights_with_a_base_model_and_then_a_lora(server, open_app):
-    shutil.copy(CHECKPOINTS / "llama-llm-awq-v2" / "tiny-w4-g64-awq-v2.pt", server.models / "bare.pt")
+    (elsewhere := server.home / "elsewhere").mkdir()
+    shutil.copy(CHECKPOINTS / "llama-llm-awq-v2" / "tiny-w4-g64-awq-v2.pt", elsewhere / "bare.pt")
     with_lora(TINY_LLAMA, server.home / "loras" / "style")
-    app = open_app(server)
-    page, card = app.page, app.page.locator("#model-card")
+    page.set_viewport_size({"width": 1360, "height": 860})
     page.click("#models-tab-button")
-    select(page, "bare.pt")
-    expect(page.locator("#catalog .selected")).to_contain_text(re.compile("needs a base model.*AWQ 4-bit", re.S))
-    expect(page.get_by_role("radio", name="gptq")).to_be_disabled()
-    page.fill("#option-base_model input", "llama-fp16")
-    page.click("#load")
-    expect(card).to_contain_text("repacked to Q4_1")
-    pid = server.info()["worker_pid"]
-    app.choose_by_keys("#option-lora", "style")
-    page.fill("#option-lora_scale input", "0.5")
-    page.click("#load")
-    expect(card).to_contain_text("The LoRA style is applied, at scale 0.5")
-    assert server.info()["worker_pid"] == pid
+    page.get_by_label("Search your models").fill("bare")
+    expect(page.locator("#catalog")).to_contain_text("None of your models matches")
+    page.locator("#models-layout .bar").get_by_role("button", name="Add a folder").click()
+    keys.insert_text(str(elsewhere))
+    keys.press("Enter")
+    page.get_by_role("button", name="Set up bare.pt").click()
+    expect_pane(page, "bare.pt")
+    pane.get_by_label("Base model").fill("llama-fp16")
+    pane.get_by_text("More options").click()
+    expect(pane.get_by_label("LoRA scale")).to_be_hidden()
+    pane.get_by_label("LoRA", exact=True).select_option("style")
+    pane.get_by_label("LoRA scale").fill("0.5")
+    pane.get_by_role("button", name="Load with these").click()
+    expect(row(page, "bare.pt")).to_contain_text("In use")
+    expect(pane).to_contain_text(re.compile(r"The LoRA style is applied, at scale 0\.5.*repacked to Q4_1", re.S))
+    card.get_by_role("button", name="Unload", exact=True).click()
+    expect(row(page, "bare.pt").get_by_role("button", name="Load bare.pt", exact=True)).to_be_visible()
 
 
-def test_download_a_chosen_gguf_cancel_resume_and_load_it(start_server, hub, zoo, open_app):
-    hub.repositories["org/gguf"] = dict.fromkeys(["a-Q4.gguf", "a-F16.gguf"], (zoo / "llama.gguf").read_bytes())
-    hub.gated.add("org/gguf")
-    hub.fault = "stall"
-    page = models_tab(open_app, start_server())
-    state = page.locator("#download-state")
-    page.fill("#repository input", "org/misspelt")
-    page.keyboard.press("Enter")
-    expect(page.get_by_role("alert")).to_contain_text("org/misspelt")
-    page.fill("#repository input", "org/gguf")
-    expect(page.get_by_role("alert")).to_have_count(0)
-    page.fill("#token input", TOKEN)
-    page.click("#download")
-    page.get_by_role("button", name="a-F16.gguf").click()
-    expect(state).to_contain_text(re.compile(r"KiB of \d+ KiB"))
-    row = page.locator("#catalog tbody", has_text="org/gguf/a-F16.gguf")
-    expect(row.locator(".badge")).to_have_text("downloading")
-    expect(row).not_to_contain_text("Resume")
-    state.get_by_role("button", name="Cancel").click()
-    page.get_by_role("button", name="Resume").click()
-    state.get_by_role("button", name="Load it").click()
-    expect(page.locator("#model-card")).to_contain_text(re.compile(r"org/gguf/a-F16.gguf.*llama.cpp, F16", re.S))
-    expect(page.locator("#loaders h2")).to_have_text("Load org/gguf/a-F16.gguf")
-    expect(state).to_be_hidden()
-    assert {name for name, _ in hub.fetched} == {"a-F16.gguf"}
-
-
-def test_the_first_screen_offers_a_better_model(start_server, hub, zoo, open_app, tmp_path):
-    hub.publish(STARTER, zoo / "greeter")
+def test_accept_a_small_relative_as_the_draft_model(start_server, open_app):
     server = start_server(zoo=None)
-    app = open_app(server)
-    button = app.page.locator("#offer").get_by_role("button", name="Download and use it")
-    repository, file = button.get_attribute("data-value").removeprefix("get ").split(":")
+    write_gemma4(server.models / "large.gguf", layers=24, width=2048, inner=8192)
+    write_gemma4(server.models / "small.gguf", layers=6, width=256, inner=512)
+    page = open_app(server).page
+    page.click("#models-tab-button")
+    row(page, "large.gguf").click()
+    expect(page.locator("#draft-offer")).to_contain_text("small.gguf is a small relative")
+    page.get_by_role("button", name="Let it guess").press("Enter")
+    expect(page.locator("#draft-offer")).to_be_hidden()
+    expect(page.locator("#options-fold summary")).to_contain_text("1 set")
+    expect(page.locator("#option-draft_model")).to_have_value("small.gguf")
+    expect(page.locator("#option-draft_model")).to_be_focused()
+
+
+def test_take_the_first_screens_offer_then_search_queue_pause_resume_and_load(start_server, hub, zoo, open_app):
+    hub.publish(STARTER, zoo / "greeter")
+    weights = (zoo / "llama.gguf").read_bytes()
+    page = open_app(start_server(zoo=None)).page
+    button = page.locator("#offer").get_by_role("button", name="Download and use it")
+    offered = button.get_attribute("data-value").removeprefix("get ").removesuffix(":Q4_K_M")
     button.click()
-    expect(app.page.locator("#offer .problem")).to_contain_text(repository)
-    (folder := tmp_path / "published").mkdir()
-    shutil.copy(zoo / "llama.gguf", folder / file)
-    hub.publish(repository, folder)
+    expect(page.locator("#offer .problem")).to_contain_text(offered)
+    hub.repositories[offered] = dict.fromkeys(["m-UD-Q4_K_M.gguf", "m-Q8_0.gguf"], weights)
     button.press("Enter")
-    expect(app.page.locator("#model-switcher input")).to_have_value(f"{repository}/{file}")
-    expect(app.page.locator("#offer")).to_have_count(0)
+    expect(page.locator("#model-switcher input")).to_have_value(f"{offered}/m-UD-Q4_K_M.gguf")
+    expect(page.locator("#offer")).to_have_count(0)
+
+    hub.repositories["org/Tiny-Chat"] = dict.fromkeys(["a-Q4_K_M.gguf", "a-Q8_0.gguf", "a-F16.gguf"], weights)
+    hub.gated.add("org/Tiny-Chat")
+    hub.fetched.clear()
+    page.click("#models-tab-button")
+    page.get_by_role("button", name="Get more").click()
+    search, pane, queue = (page.locator(f"#{name}") for name in ("hub-search", "hub-pane", "download-state"))
+    expect(row(page, offered).get_by_role("button", name=re.compile("^Load"))).to_be_visible()
+    search.fill("org/misspelt")
+    expect(page.locator("#hub-results .problem")).to_contain_text("org/misspelt was not found")
+    search.fill("chat tiny")
+    expect(pane.locator(".best")).to_contain_text(re.compile(r"Q8_0\s*Recommended\s+\d+ KiB.*Fits", re.S))
+    pane.get_by_role("button", name="Download F16").click()
+    expect(queue.locator(".problem")).to_contain_text("is gated")
+    pane.get_by_text("Access token", exact=True).click()
+    pane.get_by_label("Access token").fill(TOKEN)
+    hub.fault = "stall"
+    queue.get_by_role("button", name="Try again").click()
+    expect(queue).to_contain_text(re.compile(r"KiB of \d+ KiB"))
+    pane.get_by_role("button", name="Download Q8_0").click()
+    expect(queue).to_contain_text(re.compile(r"a-F16\.gguf.*a-Q8_0\.gguf.*Waiting for its turn", re.S))
+    hub.fault = None
+    queue.get_by_role("button", name="Pause").click()
+    queue.get_by_role("button", name="Load it").click()
+    expect(page.locator("#model-card h2")).to_have_text("org/Tiny-Chat/a-Q8_0.gguf")
+    page.get_by_role("button", name="Your models").click()
+    paused = row(page, "org/Tiny-Chat/a-F16.gguf")
+    expect(paused).to_contain_text("Incomplete")
+    paused.get_by_role("button", name="Resume").click()
+    expect(paused.get_by_role("button", name="Load org")).to_be_visible()
+    assert [(name, start > 0) for name, start in hub.fetched] == [
+        ("a-F16.gguf", False), ("a-Q8_0.gguf", False), ("a-F16.gguf", True)
+    ]  # fmt: skip

@@ -43,7 +43,7 @@ def test_what_is_deleted_just_after_it_was_typed_can_be_undone(open_notebook, se
     keys = page.context.new_cdp_session(page)
     for guess in ("n", "ni"):
         keys.send("Input.imeSetComposition", {"text": guess, "selectionStart": len(guess), "selectionEnd": len(guess)})
-    with page.expect_response("**/ui/notebook"):
+    with page.expect_response("**/ui/notebook?id=*"):
         server.http.post("/ui/notebook/save", json={"text": "Title. A first thought"})
     keys.send("Input.insertText", {"text": "你"})
     expect(text).to_have_value("Title. A first thought你")
@@ -66,3 +66,25 @@ def test_two_tabs_keep_each_others_text(open_notebook, server):
     second.keyboard.press("Shift+Enter")
     second.keyboard.type("Still here.")  # its caret has kept its place
     expect(first_text).to_have_value("From the second.\nStill here.\nFrom the first.")
+
+
+def test_what_is_typed_stays_in_its_notebook(open_notebook, server):
+    page, text = open_notebook()
+    listed, first = page.locator("#notebook-list"), page.locator("#notebook-list").input_value()
+    page.keyboard.type("The first")
+    page.locator("#notebook-new").press("Enter")  # before that has been saved
+    expect(text).to_have_value("")
+    expect(text).to_be_focused()
+    page.keyboard.type("The second")
+    page.locator("#notebook-rename").press("Enter")
+    page.get_by_role("textbox", name="Rename the notebook").fill("<b>Poems")
+    page.keyboard.press("Enter")
+    expect(listed.locator("option")).to_have_text(["<b>Poems", "The first"])
+    listed.select_option(first)
+    expect(text).to_have_value("The first")
+    page.click("#notebook-delete")
+    expect(text).to_have_value("The second")
+    page.locator("#notebook-notice").get_by_role("button", name="Undo").click()
+    expect(text).to_have_value("The first")
+    page.reload()
+    expect(text).to_have_value("The first")

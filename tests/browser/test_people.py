@@ -86,7 +86,7 @@ def test_a_user_has_their_own_chats_and_the_loaded_models_and_the_docs_work_offl
     page.on("response", lambda response: response.status > 401 and refused.append(response.url))
     page.reload()
     bob.wait_until_ready()
-    expect(page.get_by_role("tab")).to_have_text(["Chat", "Notebook", "Characters"])
+    expect(page.get_by_role("tab")).to_have_text(["Chat", "Notebook", "Characters", "Settings"])
     expect(page.locator("#signed-in")).to_have_text("bob")
     page.click("#model-switcher input")
     expect(page.locator("#model-switcher").get_by_role("option")).to_have_count(2)
@@ -104,3 +104,34 @@ def test_a_user_has_their_own_chats_and_the_loaded_models_and_the_docs_work_offl
     route.locator("textarea").fill(str({"messages": HELLO}).replace("'", '"'))
     route.get_by_role("button", name="Execute").click()
     expect(route.locator(".live-responses-table")).to_contain_text(GREETING)
+
+
+def test_characters_and_presets_are_their_makers_own_until_they_are_shared(signed_in):
+    def open_characters(user):
+        page = signed_in(user, user[0]).page
+        page.get_by_role("tab", name="Characters").click()
+        return page, page.locator("#character-list .cast strong")
+
+    page, names = open_characters("ada")
+    for name in ("Diary", "Pilot"):
+        page.get_by_role("button", name="New", exact=True).click()
+        expect(page.locator("#character-heading h2")).to_have_text("A new character")
+        page.locator("#character-form").get_by_label("Name", exact=True).fill(name)
+        page.click("#save-character")
+        expect(names.last).to_have_text(name)
+    page.get_by_role("button", name="Share with everyone").press("Enter")
+    expect(page.get_by_role("button", name="Stop sharing")).to_be_visible()
+    page.close()
+
+    page, names = open_characters("bob")
+    expect(names).to_have_text(["Pilot"])
+    names.click()
+    expect(page.locator("#character-heading")).to_contain_text("Everyone shares this character")
+    page.locator("#save-character").press("Enter")
+    expect(names).to_have_text(["Pilot", "Pilot (2)"])
+    page.get_by_role("tab", name="Chat").click()
+    page.get_by_text("Parameters").click()
+    page.locator("#save-preset").click()
+    page.locator("dialog[open]").get_by_role("textbox").fill("Calm")
+    page.keyboard.press("Enter")
+    expect(page.locator("#preset-notice")).to_contain_text("Only you have this preset.")

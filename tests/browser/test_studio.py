@@ -30,6 +30,19 @@ def fill(page, field, text):
     page.locator(f"{field} :is(input, textarea)").fill(text)
 
 
+def expect_in_chat(studio, name, question, learnt):
+    page = studio.page
+    page.locator("#run").get_by_role("button", name="Chat with it").click()
+    expect(page.locator("#soft-prompt input")).to_have_value(name)
+    page.click("#parameters button")
+    page.get_by_label("number input for Temperature").fill("0")
+    expect(page.get_by_label("Use the model's defaults")).not_to_be_checked()
+    page.get_by_label("Longest reply, in tokens").fill("32")
+    reply = studio.ask(question)
+    expect(reply.locator(".body")).to_contain_text(learnt)  # llama.cpp says what the trainer's own model did
+    expect(reply.locator(".figures")).to_contain_text(f"soft prompt {name}")
+
+
 def test_train_one_apply_it_and_chat(studio, server):
     page, run = studio.page, studio.page.locator("#run")
     studio.upload("[data-upload=train-data]", {"bad.csv": b"prompt,response\na,b,c"})
@@ -40,6 +53,7 @@ def test_train_one_apply_it_and_chat(studio, server):
     expect(page.locator("#train-preview")).to_contain_text("What is <b>this</b>?")
     page.click("#train-options button")
     fill(page, "#train-steps", "300")
+    fill(page, "#train-threads", "1")
     page.click("#train")
 
     expect(run).to_contain_text(re.compile(r"Step \d+ of 300.*left"))
@@ -70,15 +84,7 @@ def test_train_one_apply_it_and_chat(studio, server):
     page.get_by_label("Seed to use").fill("")
     expect(page.locator("#comparison")).to_be_hidden()
 
-    run.get_by_role("button", name="Chat with it").click()
-    expect(page.locator("#soft-prompt input")).to_have_value("values")
-    page.click("#parameters button")
-    page.get_by_label("number input for Temperature").fill("0")
-    expect(page.get_by_label("Use the model's defaults")).not_to_be_checked()
-    page.get_by_label("Longest reply, in tokens").fill("32")
-    reply = studio.ask(question)
-    expect(reply.locator(".body")).to_contain_text(learnt)  # llama.cpp says what the trainer's own model did
-    expect(reply.locator(".figures")).to_contain_text("soft prompt values")
+    expect_in_chat(studio, "values", question, learnt)
 
 
 def test_saved_chats_and_a_system_prompt_as_sources(studio, server):
@@ -107,6 +113,7 @@ def test_saved_chats_and_a_system_prompt_as_sources(studio, server):
     expect(page.locator("#train-preview")).to_contain_text("mine.txt: 8 examples")
     page.click("#train-options button")
     fill(page, "#train-steps", "20")
+    fill(page, "#train-threads", "1")
     page.click("#train")
     run = page.locator("#run")
     expect(run).to_contain_text(re.compile(r"Saved as distilled.*on 1 held-out question.*too few.*from peft", re.S))
@@ -154,7 +161,7 @@ def test_upload_download_and_remove(studio, server):
         "[data-upload=library-upload]", files | {"nan.npy": npy_bytes([[np.nan]]), "<i>é&.npy": npy_bytes([[1.0] * 64])}
     )
     notice = page.locator("#library-notice")
-    expect(notice).to_contain_text("Added as i-é&, peft-adapter.")
+    expect(notice).to_contain_text("Added as i-é&, llama-fp16-16-vectors.")
     expect(notice).to_contain_text("nan.npy has NaN")
     expect(page.locator("#soft-prompt-details")).to_contain_text(re.compile("64 wide.*llama-fp16, is 128 wide"))
     for label, name, member in (
@@ -165,6 +172,12 @@ def test_upload_download_and_remove(studio, server):
             page.get_by_role("link", name=f"Download for {label}").click()
         assert download.value.suggested_filename == name
         assert member in zipfile.ZipFile(download.value.path()).namelist()
+    notice.get_by_role("button", name="Name it").press("Enter")
+    page.get_by_role("textbox", name="Name the soft prompt").fill("Sailor")
+    page.keyboard.press("Enter")
+    expect(page.locator("#soft-prompt-details h2")).to_have_text("Sailor")
+    page.locator("#library").get_by_role("button", name="i-é&").click()
+    expect(page.locator("#soft-prompt-details h2")).to_have_text("i-é&")
     page.once("dialog", lambda dialog: dialog.accept())
     page.locator("#soft-prompt-details").get_by_role("button", name="Remove").click()
     expect(page.locator("#library")).not_to_contain_text("i-é&")

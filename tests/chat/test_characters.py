@@ -14,7 +14,8 @@ from PIL import Image
 from loadstone.chat.cards import Characters, read_character
 from loadstone.chat.characters import Character, Lore
 from loadstone.chat.presets import Presets, read_preset
-from loadstone.errors import LoadstoneError
+from loadstone.errors import ForbiddenError, LoadstoneError, NotFoundError
+from loadstone.people import OWNER, Person, acting_as
 from tests.support.chats import answer, picture, prompt_of, texts, with_template
 from tests.support.data import DATA, outside
 
@@ -196,3 +197,39 @@ def test_version_1_of_each_opens_whole(tmp_path):
     assert character == Character(
         "Ada", "A pilot.", ["Hi", "Yo"], "e", "Bo", "pirate", "", "Be brief.", lore, 3, {"tags": []}
     )
+
+
+def test_each_person_has_their_own_beside_the_shared_ones(characters, presets):
+    ada, bob = Person("ada", is_admin=True), Person("bob", is_admin=False)
+
+    def names(person):
+        with acting_as(person):
+            return [one.name for one in characters.all().values()]
+
+    shared = characters.save(Character("Guide"))
+    presets.keep("Cold", {"temperature": 0})
+    with acting_as(ada):
+        adas = characters.save(Character("Pilot"))
+    with acting_as(bob):
+        bobs = characters.save(Character("Pilot", "Mine"))
+        assert presets.get(presets.keep("Cold", {"temperature": 1})).name == "Cold (2)"
+        for forbidden in (characters.remove, lambda key: characters.save(Character("Guide", "Changed"), key)):
+            with pytest.raises(ForbiddenError):
+                forbidden(shared)
+        with pytest.raises(ForbiddenError):
+            characters.share(bobs, True)
+        with pytest.raises(NotFoundError):
+            characters.get(adas)
+        removal = characters.remove(bobs)
+    assert [names(one) for one in (OWNER, ada, bob)] == [["Guide"], ["Guide", "Pilot"], ["Guide"]]
+    assert [one.sampling["temperature"] for one in presets.all().values()] == [0]
+    with acting_as(ada):
+        assert characters.removed_since(0) == {}
+        with pytest.raises(NotFoundError):
+            characters.restore(removal)
+        characters.share(adas, True)
+    with acting_as(bob):
+        assert (characters.removed_since(0), characters.restore(removal)) == ({removal: "Pilot"}, bobs)
+        assert (characters.get(adas).description, characters.find("pilot")) == ("", bobs)  # its id has stayed
+    characters.erase(characters.remove(shared))
+    assert (characters.removed_since(0), characters.save(Character("Guide"))) == ({}, "Guide-2")

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from loadstone.chat.characters import Character
-from loadstone.chat.notebook.store import Notebook, Page
+from loadstone.chat.notebook.store import Notebooks, Page
 from loadstone.chat.store.chats import ChatStore
 from loadstone.chat.store.records import Attachment, ChatSettings
 from loadstone.chat.variants import Variant
@@ -249,7 +249,7 @@ def test_stop_cancels_a_comparisons_load(shared, monkeypatch):
 
 def test_what_one_tab_writes_over_in_the_notebook_can_be_undone(tmp_path):
     with closing(ChatStore(tmp_path / "chats.db")) as store:
-        notebook = Notebook(store.database)
+        notebook = Notebooks(store.database)
         for text, writer in [("A", "one"), ("AB", "one"), ("other", "two")]:
             notebook.save(text, writer)
         notebook.undo()
@@ -262,8 +262,8 @@ def test_what_one_tab_writes_over_in_the_notebook_can_be_undone(tmp_path):
 def test_the_notebook_keeps_a_text_that_is_longer_than_the_context(shared):
     shared.models.load("greeter", None, {"context_length": 64})
     writing = shared.free_text
-    writing.notebook.save(text := "word " * 200, "me")
+    writing.notebooks.save(text := "word " * 200, "me")
     writing.start(ChatSettings(max_tokens=10))
     writing.task.ended.wait(30)
-    assert writing.notebook.page().text == text + GREETING
+    assert writing.notebooks.page().text == text + GREETING
     assert "did not see its first" in writing.notes[0]

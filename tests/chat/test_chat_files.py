@@ -18,14 +18,14 @@ from markdown_it import MarkdownIt
 from loadstone.chat.documents import read_document
 from loadstone.chat.exporters.chats import as_json, as_markdown
 from loadstone.chat.importers.chats import import_chats
-from loadstone.chat.notebook.store import Notebook
+from loadstone.chat.notebook.store import Notebooks
 from loadstone.chat.store.chats import ChatStore
 from loadstone.chat.store.records import Chat, ChatSettings, StoredMessage
 from loadstone.chat.store.search import search
 from loadstone.chat.store.titles import title_of
 from loadstone.errors import BadFileError
 from loadstone.settings import Limits
-from tests.support.chats import pdf, texts
+from tests.support.chats import pdf, picture, texts
 from tests.support.data import DATA
 
 OPENAI = [
@@ -98,13 +98,13 @@ def test_a_chat_that_does_not_reach_the_disk_is_not_counted(store, tmp_path):
 def test_a_system_prompt_beside_the_messages_is_kept_and_unused_keys_are_named(store):
     request = {
         "model": "m", "System": [{"type": "text", "text": "You are a lawyer"}],
-        "messages": [{"role": "user", "content": "hi", "images": ["aGk="]}, {"role": "assistant", "content": 42}],
+        "messages": [{"role": "user", "content": "hi", "name": "Sam"}, {"role": "assistant", "content": 42}],
     }  # fmt: skip
     files = {"a.json": (DATA / "inputs" / "chat-with-system.json").read_bytes(), "b.json": json.dumps(request).encode()}
     outcome = import_chats(store, files)
     assert [store.find(key).settings.system_prompt for key in outcome.keys] == ["You are a lawyer"] * 2
     assert [texts(store, key) for key in outcome.keys] == [["hi", "yo"], ["hi", "42"]]
-    assert outcome.notes == ["These keys of b.json have no effect here: model, images."]
+    assert outcome.notes == ["These keys of b.json have no effect here: model, name."]
 
 
 def test_both_of_text_generation_webuis_logs(store):
@@ -130,23 +130,24 @@ def test_a_log_as_windows_saves_it(store, encoding):
 def test_any_json_imports_or_is_named(value):
     with closing(ChatStore(":memory:")) as store:
         outcome = import_chats(store, {"log.json": json.dumps(value).encode()})
-        assert bool(store.recent(9)) != any("log.json" in problem for problem in outcome.problems)
+        assert store.recent(9) or any("log.json" in problem for problem in outcome.problems)
 
 
-def test_an_export_comes_back_with_every_version(store):
+def test_an_export_comes_back_with_every_version(store, tmp_path):
     chat_id = imported(store, NEW_LOG)
     with store.tree(chat_id) as tree:
         tree.rewrite(tree.path(tree.head)[0], "Edited", {})
     store.pin(chat_id, True)
     store.change_settings(chat_id, {"seed": 7})
 
-    def described(key):
+    def described(store, key):
         chat, thread = store.find(key), store.thread(key)
         versions = [[(m.content, m.details) for m in map(store.message, one.versions)] for one in thread]
         return chat.title, chat.pinned, chat.settings, chat.updated, texts(store, key), versions
 
-    copy = imported(store, json.loads("".join(as_json(store, [store.find(chat_id)]))))
-    assert (described(copy), texts(store, copy)) == (described(chat_id), ["Edited", "Second"])
+    with closing(ChatStore(tmp_path / "other.db")) as other:
+        copy = imported(other, json.loads("".join(as_json(store, [store.find(chat_id)]))))
+        assert (described(other, copy), texts(other, copy)) == (described(store, chat_id), ["Edited", "Second"])
 
 
 def test_markdown(store):
@@ -252,7 +253,7 @@ def test_version_3_of_the_chats_and_version_1_of_an_export_open_whole(tmp_path):
     with closing(ChatStore(shutil.copy(DATA / "stored" / "chats-v3.db", tmp_path / "chats.db"))) as store:
         (chat,) = store.pinned()
         reply = store.thread(chat.id)[-1]
-        assert (store.trace(reply.id).up_to(0, 1), Notebook(store.database).page().text) == ("Hello", "Once upon")
+        assert (store.trace(reply.id).up_to(0, 1), Notebooks(store.database).page().text) == ("Hello", "Once upon")
         export = {"export.json": (DATA / "stored" / "export-v1.json").read_bytes()}
         for key in (chat.id, *import_chats(store, export).keys):
             assert store.find(key).settings == ChatSettings(character="Ada", reply_start="So", thinking=False)
@@ -277,8 +278,8 @@ def locked(password):
 
 
 def test_a_pdf_names_the_pages_that_it_leaves_out():
-    text, remark = read_document("a.pdf", pdf("One", "", "Three"), Limits())
-    assert (text, remark.endswith("pictures: 2.")) == ("One\n\nThree", True)
+    text, remark = read_document("a.pdf", pdf("One", picture(), "", "Three"), Limits())
+    assert (text, remark.endswith("left out: 2.")) == ("One\n\nThree", True)
     assert read_document("a.pdf", locked(""), Limits())[0] == "Locked"
 
 

@@ -123,8 +123,8 @@ def test_deleted_chats_and_messages_are_listed_for_as_long_as_they_are_kept(stor
     store.delete(gone)
     deleted_at = time.time()
     monkeypatch.setattr("time.time", lambda: deleted_at + DAY - 600)
-    listed = [(one.chat_id, one.message_id, one.excerpt) for one in recently_deleted(store.database)]
-    assert listed == [(gone, None, ""), (kept, middle.id, "b"), (kept, edit.id, "A")]
+    listed = [(one.kind, one.id, one.holder_id) for one in recently_deleted(store.database)]
+    assert listed == [("chat", gone, ""), ("message", str(middle.id), kept), ("message", str(edit.id), kept)]
     with store.tree(kept) as tree:
         tree.restore(middle.id)
     assert texts(store, kept) == ["a", "b", "c"]

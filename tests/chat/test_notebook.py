@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from loadstone.chat.notebook.store import Notebook
+from loadstone.chat.notebook.store import Notebooks
 from loadstone.chat.notebook.text_merge import merge_texts
 from loadstone.chat.store.chats import ChatStore
 
@@ -42,10 +42,28 @@ def test_no_word_that_either_side_has_added_is_lost(data):
 
 def test_a_merge_is_a_step_of_its_own(tmp_path):
     with closing(ChatStore(tmp_path / "chats.db")) as store:
-        notebook = Notebook(store.database)
+        notebook = Notebooks(store.database)
         notebook.save("One", "first tab", base="")
         notebook.save("Two", "second tab", base="")
         notebook.save("Two more", "second tab", base="Two")
         assert notebook.page().text == "Two more\nOne"
         notebook.undo()
         assert notebook.page().text == "Two\nOne"
+
+
+def test_each_notebook_has_its_own_text_and_steps(tmp_path):
+    with closing(ChatStore(tmp_path / "chats.db")) as store:
+        notebooks = Notebooks(store.database)
+        story, poem, unused = notebooks.find(), notebooks.create(), notebooks.create()
+        for text, key in (("Once", story), ("# Rain\nfalls", poem), ("Once upon", story)):
+            notebooks.save(text, text, None, key)
+        notebooks.undo(poem)
+        notebooks.save("Once upon a time", "me", None, story)  # this must not take the poem's step to redo
+        notebooks.redo(poem)
+        notebooks.rename(story, " A  story ")
+        assert notebooks.titles() == {unused: "Untitled", poem: "Rain", story: "A story"}
+        assert [notebooks.page(key).text for key in (poem, story, "")] == ["# Rain\nfalls", *["Once upon a time"] * 2]
+
+        assert (notebooks.delete(unused), notebooks.delete(story), notebooks.find(story)) == (False, True, poem)
+        notebooks.save("Once upon a time, more", "another tab", "Once upon a time", story)
+        assert ([*notebooks.titles()], notebooks.page(story).text) == ([poem, story], "Once upon a time, more")

@@ -14,7 +14,16 @@ from tests.support.warm_start import run_command as run
 
 
 def test_the_public_python_api(capsys):
-    assert loadstone.__all__ == ["LoadstoneError", "Model", "__version__", "load", "main"]
+    assert loadstone.__all__ == [
+        "Evaluation",
+        "LoadstoneError",
+        "Model",
+        "Studio",
+        "TrainedRun",
+        "__version__",
+        "load",
+        "main",
+    ]
     with pytest.raises(SystemExit):
         loadstone.main(["--version"])
     assert capsys.readouterr().out == f"Loadstone {loadstone.__version__}\n"

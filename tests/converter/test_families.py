@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import openai
 import pytest
 from transformers import AutoModelForCausalLM
 
@@ -13,13 +14,16 @@ from loadstone.formats import model_types
 from loadstone.formats.gguf_header import read_gguf_header
 from loadstone.install.llama_source import source_dir
 from tests.support import embedding_families
-from tests.support.adapters import IDS, with_lora, with_lora_everywhere
+from tests.support.adapters import IDS, with_lora, with_lora_everywhere, with_prefix
 from tests.support.client import prompt_logprobs
-from tests.support.data import copy_model, mean_difference, read_json
+from tests.support.data import TINY_LLAMA, copy_model, mean_difference, read_json
 from tests.support.described_gguf import assert_cache_is_as_planned
 from tests.support.families import FAMILIES, SOFT_PROMPT_TOKENS, random_family
 from tests.support.reuse import assert_reads_little_again
 from tests.support.soft_prompts import write_kobold
+
+NO_DEEP_PREFIX = dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text", "lfm2", "granitemoehybrid"), "recurrent state")
+NO_DEEP_PREFIX |= dict.fromkeys(("gemma4_text", "glm4_moe"), "Try a PyTorch loader")
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -37,7 +41,19 @@ def test_alone_with_a_soft_prompt_and_with_a_lora(server, families, family):
     assert mean_difference(found, wanted[SOFT_PROMPT_TOKENS:]) < 0.005
     assert_reads_little_again(server, family)
 
+    assert_deep_prefix_matches_or_is_refused(server, family, families[family])
     assert_lora_matches(server, family, families[family])
+
+
+def assert_deep_prefix_matches_or_is_refused(server, name, folder):
+    if name in NO_DEEP_PREFIX:
+        with_prefix(AutoModelForCausalLM.from_pretrained(TINY_LLAMA), server.home / "softprompts" / "deep")
+        with pytest.raises(openai.BadRequestError, match=NO_DEEP_PREFIX[name]):
+            prompt_logprobs(server, IDS, soft_prompt="deep")
+        return
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype="float32", attn_implementation="eager")
+    wanted = with_prefix(model, server.home / "softprompts" / f"{name}-deep")
+    assert mean_difference(prompt_logprobs(server, IDS, soft_prompt=f"{name}-deep"), wanted) < 0.005
 
 
 def assert_lora_matches(server, name, folder):

@@ -1,8 +1,11 @@
 """The loop and the prefix cache, over a runtime whose next token is a hash of all that a sequence holds."""
 
+import pickle
 import zlib
+from collections import Counter
 from dataclasses import dataclass
 from functools import partial
+from itertools import count, cycle
 from weakref import WeakSet
 
 import numpy as np
@@ -10,23 +13,34 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from loadstone.engine.events import Delta, End, Waiting
+from loadstone.engine.control_vector import ControlVector
+from loadstone.engine.events import Delta, End, Failure, Waiting
+from loadstone.engine.kept_prefixes import SentPrefixes
+from loadstone.engine.kv_prefix import KvPrefix
 from loadstone.engine.outbox import Outbox
-from loadstone.engine.prefix_cache import shared_length
+from loadstone.engine.prefix_cache import PrefixCache, shared_length
 from loadstone.engine.request import Request
 from loadstone.engine.runtime import RuntimeFacts
 from loadstone.engine.sampling import Sampling
 from loadstone.engine.scheduler import Scheduler
 from loadstone.engine.sequence import Sequence
-from loadstone.engine.speculative.proposer import Proposer
 from loadstone.engine.tokenizers.base import Tokenizer, TokenizerInfo
-from loadstone.runtimes.llama_cpp.threads import choose_threads
+from loadstone.engine.tuning.tuner import Tuner
 
 CONTEXT = 160
 
 
 def following(history):
     return zlib.crc32(repr(history).encode()) % 4
+
+
+def steered(inputs, directions):
+    """What a sequence holds of them."""
+    return inputs if directions is None else [(one, directions.item()) for one in inputs]
+
+
+def vector(value):
+    return value and ControlVector(np.array([[value]], np.float32))
 
 
 class Letters(Tokenizer):
@@ -41,18 +55,42 @@ class Letters(Tokenizer):
 
 class HashingRuntime:
     def __init__(self, sequences, **abilities):
-        self.facts = RuntimeFacts("CPU", CONTEXT, sequences, step_tokens=16, vocab_size=4, hidden_size=1, **abilities)
-        self.held = {number: [] for number in range(sequences)}
+        self.facts = RuntimeFacts("CPU", CONTEXT, sequences, 16, 4, hidden_size=1, residual_shape=(2, 1), **abilities)
+        self.held, self.steering = {number: [] for number in range(sequences)}, None
 
-    def run(self, spans):
-        assert sum(len(span.content) for span in spans) <= self.facts.step_tokens
+    def meanwhile(self):
+        pass
+
+    def steer(self, directions):
+        self.steering = directions
+
+    def get_prefix(self, sequence, length):
+        return KvPrefix(np.array(self.held[sequence]))
+
+    def set_prefix(self, sequence, prefix):
+        assert not self.held[sequence]
+        self.held[sequence] = prefix.values.tolist()
+
+    def run_unless(self, spans, is_wanted_back):
+        return None if is_wanted_back() else self.run(spans, self.facts.long_step_tokens)
+
+    def write_bytes(self, snapshot, file):
+        pickle.dump(snapshot, file)
+
+    def from_bytes(self, data):
+        return pickle.loads(data)
+
+    def run(self, spans, most=16):
+        assert sum(len(span.content) for span in spans) <= most
+        self.meanwhile()
         results = []
         for span in spans:
             held = self.held[span.sequence]
             assert span.position == len(held)
-            held += span.content.tolist() if isinstance(span.content, np.ndarray) else span.content
+            held += steered(np.asarray(span.content).tolist(), self.steering)
             ends = range(len(held) - span.logits + 1, len(held) + 1)
-            results.append(np.eye(4, dtype=np.float32)[[following(held[:end]) for end in ends]])
+            logits = np.eye(4, dtype=np.float32)[[following(held[:end]) for end in ends]]
+            results.append(logits * (1 + (self.steering is not None)))
         assert sum(len(self.held[number]) for number in range(3)) <= CONTEXT
         return results
 
@@ -107,27 +145,53 @@ class Saved:
 
 
 class HalfRightProposer:
-    def propose(self, keys, owner, most, costs):
-        draft = []
-        while len(draft) < min(most, len(keys) % 9):
-            draft.append(following(keys + draft) if (len(keys) + len(draft)) % 5 else 0)
-        return draft
+    def propose(self, slots, most):
+        drafts = {}
+        for sequence in slots:
+            keys, draft = sequence.keys, []
+            while len(draft) < min(most // len(slots), sequence.draft_budget, len(keys) % 9):
+                drafts[sequence] = draft
+                draft.append(following(keys + draft) if (len(keys) + len(draft)) % 5 else 0)
+        return drafts
+
+    def record(self, *_):
+        pass
+
+    leave = record
+
+
+def scheduler_of(runtime, proposer=None, swap_bytes=0, store=None, **tuner):
+    return Scheduler(runtime, proposer, PrefixCache(runtime, swap_bytes, store), Tuner(runtime, **tuner))
 
 
 def alone(request):
-    history, text = [one for part in request.prompt for one in np.asarray(part).tolist()], ""
+    directions, text = request.control_vector and request.control_vector.directions, ""
+    history = request.prefix.values.tolist() if request.prefix else []
+    for part in request.prompt[bool(request.prefix) :]:
+        history += steered(np.asarray(part).tolist(), directions)
     while len(text) < request.max_tokens and len(history) < CONTEXT:
-        history.append(following(history))
-        text += "abcd"[history[-1]]
+        text += "abcd"[token := following(history)]
+        history += steered([token], directions)
     return text
 
 
-def request_of(opening, rest, most, embedding, owner, group, place, scored):
+def request_of(opening, rest, most, embedding, owner, group, place, scored, steering, prefix, is_ahead):
     prompt = [(0,) * opening, tuple(rest)]
     if embedding is not None:
         prompt.insert(place, np.full((20, 1), embedding, np.float32))
+    if prefix:
+        prompt.insert(0, KvPrefix(np.full(12, prefix)))
     scoring = {"echo": True, "logprobs": 0} if scored else {}
-    return Request(tuple(prompt), Sampling(temperature=0), most, owner=owner, group=group, **scoring)
+    return Request(
+        tuple(prompt),
+        Sampling(temperature=0),
+        most,
+        owner=owner,
+        group=group,
+        control_vector=vector(steering),
+        is_ahead=is_ahead,
+        **scoring,
+    )
 
 
 REQUESTS = st.builds(
@@ -140,20 +204,27 @@ REQUESTS = st.builds(
     st.sampled_from(["", "many"]),
     st.integers(0, 2),
     st.booleans(),
+    st.sampled_from([None, None, 1, -1]),
+    st.sampled_from([None, None, 7, 8]),
+    st.sampled_from([False, False, True]),
 )
 
 
 RUNTIMES = st.sampled_from([
-    partial(HashingRuntime, 3, verifies_drafts=True, swaps=True),
+    partial(HashingRuntime, 3, verifies_drafts=True, swaps=True, long_step_tokens=64),
+    partial(HashingRuntime, 3, verifies_drafts=True, swaps=True, overlaps=True, attends_to_idle=True),
+    partial(ForgetfulRuntime, 3, window=2, verifies_drafts=True, takes_back=2, swaps=True),
     partial(ForgetfulRuntime, 3, window=16, verifies_drafts=True, swaps=True),
-    partial(ForgetfulRuntime, 3, swaps=True),
+    partial(ForgetfulRuntime, 3, verifies_drafts=True, takes_back=0, swaps=True),
 ])  # fmt: skip
 
 
 @settings(max_examples=150)
 @given(st.lists(st.tuples(REQUESTS, st.integers(0, 30), st.none() | st.integers(1, 60)), max_size=8), RUNTIMES)
 def test_whatever_else_comes_and_goes_each_request_gets_its_own_reply(plan, runtime):
-    scheduler, events = Scheduler(runtime(), HalfRightProposer(), swap_bytes=400), [[] for _ in plan]
+    timing = {"clock": count(0, 0.02).__next__, "is_wanted_back": cycle([True, False, False]).__next__}
+    scheduler = scheduler_of(runtime(), HalfRightProposer(), swap_bytes=400, **timing)
+    events = [[] for _ in plan]
     sequences = [
         Sequence(request, Letters(), CONTEXT, own.append) for (request, *_), own in zip(plan, events, strict=True)
     ]
@@ -190,7 +261,7 @@ def finish(scheduler, request, context=CONTEXT):
 
 
 def test_parking_keeps_to_its_limit_and_drops_the_oldest():
-    scheduler = Scheduler(HashingRuntime(3, swaps=True), swap_bytes=250)
+    scheduler = scheduler_of(HashingRuntime(3, swaps=True), swap_bytes=250)
     chats = [Request(((letter,) * 100,), max_tokens=1) for letter in range(4)]
     assert [finish(scheduler, chat).cached_tokens for chat in chats] == [0] * 4
     assert [finish(scheduler, chats[at]).cached_tokens for at in (3, 2, 1, 0)] == [99, 99, 99, 0]
@@ -200,7 +271,7 @@ def test_parking_keeps_to_its_limit_and_drops_the_oldest():
 @given(st.lists(st.tuples(st.sampled_from("ab"), st.sampled_from([40, 100]), st.booleans()), max_size=8), RUNTIMES)
 def test_nothing_that_was_read_for_one_person_is_reused_for_another(plan, runtime):
     """Whether it is being read, is still in the context, or is parked."""
-    scheduler, events = Scheduler(runtime(), swap_bytes=400), []
+    scheduler, events = scheduler_of(runtime(), swap_bytes=400), []
     for number, (owner, length, waits) in enumerate([*plan, ("new", 100, True)]):
         request = Request(((0,) * length + (number % 4,),), max_tokens=1, owner=owner)
         scheduler.add(Sequence(request, Letters(), CONTEXT, events.append if owner == "new" else lambda _: None))
@@ -228,60 +299,71 @@ def test_a_newcomer_is_served_at_once_beside_one_who_has_taken_every_place(greed
     assert {own[-1].reply_tokens for own in theirs} == {30}
 
 
-class TimedRuntime:
-    """Writes `text` from the start of the context, on a clock of its own."""
-
-    def __init__(self, text, seconds):
-        self.facts = RuntimeFacts("CPU", len(text), 4, 128, 4, 1, verifies_drafts=True)
-        self.text, self.seconds, self.now, self.steps = text, seconds, 0.0, []
-
-    def run(self, spans):
-        self.steps.append((len(spans), self.seconds(sum(len(span.content) for span in spans))))
-        self.now += self.steps[-1][1]
-        ends = [span.position + len(span.content) + 1 for span in spans]
-        return [np.eye(4)[self.text[end - span.logits : end]] for span, end in zip(spans, ends, strict=True)]
-
-    def truncate(self, sequence, length):
-        return length
+def test_people_share_the_time_equally_however_many_control_vectors_each_uses():
+    runtime, written = HashingRuntime(6), Counter()
+    scheduler = scheduler_of(runtime, clock=lambda: step / 10)
+    for party in [("a", 1), ("a", 2), ("a", None), ("b", 3)]:
+        request = Request(((1,),), Sampling(temperature=0), owner=party[0], control_vector=vector(party[1]))
+        scheduler.add(Sequence(request, Letters(), CONTEXT, lambda _, party=party: written.update([party])))
+    for step in range(90):  # noqa: B007 (the clock reads it)
+        scheduler.step()
+    assert written["b", 3] == pytest.approx(45, abs=3)
+    assert [written["a", one] for one in (1, 2, None)] == pytest.approx([15] * 3, abs=3)
 
 
-@pytest.mark.parametrize(
-    ("repeats", "extra_token", "lowest", "highest"),
-    [(True, 0.1, 4, 7), (True, 0.35, 2, 3), (True, 2, 0.85, 1), (False, 0.1, 0.97, 1.05), (False, 0.35, 0.97, 1)],
-)
-def test_speculation_gains_on_a_quotation_and_backs_off_where_it_does_not_pay(repeats, extra_token, lowest, highest):
-    random = np.random.default_rng(0)
-    prompt = random.integers(0, 4, 800).tolist()
-    text = prompt + (prompt if repeats else random.integers(0, 4, 800).tolist())
-    runtime = TimedRuntime(text, lambda tokens: 1 + extra_token * (tokens - 1) if tokens <= 16 else 0)
-    scheduler = Scheduler(runtime, Proposer(), clock=lambda: runtime.now)
-    end = finish(scheduler, Request((tuple(prompt),), Sampling(temperature=0), 800), len(text))
-    assert lowest <= (end.reply_tokens - 1) / runtime.now <= highest
+def test_a_runtime_that_passes_over_a_control_vector_is_found_out():
+    runtime = HashingRuntime(3)
+    runtime.steer = lambda _: None
+    failure = finish(scheduler := Scheduler(runtime), Request(((1,),), control_vector=vector(1)))
+    assert isinstance(failure, Failure)
+    assert "changes nothing" in str(failure.error)
+    assert finish(scheduler, Request(((1,),), max_tokens=3)).reply_tokens == 3
 
 
-def test_a_long_prompt_holds_a_reply_up_for_a_quarter_of_a_second_at_a_time():
-    runtime = TimedRuntime([0] * 4000, lambda tokens: 0.02 + 0.004 * tokens)
-    scheduler = Scheduler(runtime, clock=lambda: runtime.now)
-    scheduler.add(Sequence(Request(((0,),), max_tokens=500), Letters(), 4000, lambda event: None))
-    scheduler.step()
-    finish(scheduler, Request(((1,) * 2000,), max_tokens=1), 4000)
-    together = [seconds for spans, seconds in runtime.steps if spans == 2]
-    assert (max(together) <= 0.26, len(together) < 50) == (True, True)
+@given(st.lists(st.integers(1, 6), max_size=30))
+def test_a_prefix_is_not_sent_to_a_worker_that_still_has_it(sizes):
+    parent, worker = SentPrefixes(most_bytes=80_000), SentPrefixes(most_bytes=80_000)
+    for number, size in enumerate(sizes):
+        sent = pickle.dumps(parent.pack(Request((KvPrefix(np.full(size * 1000, size)), (number,)))))
+        request = worker.unpack(pickle.loads(sent))
+        assert (request.prefix.values.tolist(), request.prompt[1:]) == ([size] * size * 1000, ((number,),))
+        assert len(sent) < 4000 or size not in sizes[max(0, number - 2) : number]
 
 
-@pytest.mark.parametrize(
-    ("quiet", "busy"),
-    [({2: 8, 1: 12}, {2: 29, 1: 12}), ({16: 30, 12: 20, 8: 24, 4: 40}, {16: 200, 12: 150, 8: 25, 4: 40})],
-)
-def test_the_thread_count_follows_the_machines_load(quiet, busy):
-    chooser = choose_threads(max(quiet))
-    count = next(chooser)
-    for times in (quiet, busy, quiet):
-        spent = []
-        for _ in range(3000):
-            spent.append(times[count])
-            count = chooser.send(spent[-1])
-        assert sum(spent[1000:]) / 2000 < 1.1 * min(times.values())
+def test_on_a_gpu_a_token_is_spelt_and_sent_while_the_next_step_runs():
+    runtime, log = HashingRuntime(3, overlaps=True), []
+    scheduler, run = scheduler_of(runtime), runtime.run
+    runtime.run = lambda spans: (log.append("("), run(spans), log.append(")"))[1]
+    request = Request(((1,),), Sampling(temperature=0), 4)
+    scheduler.add(Sequence(request, Letters(), CONTEXT, lambda event: log.append(getattr(event, "text", "."))))
+    while scheduler.busy:
+        scheduler.step()
+    assert "".join(log) == "(){}()({})({}){}.".format(*alone(request))
+
+
+def test_where_idle_chats_would_slow_a_step_they_make_way_and_come_back():
+    runtime = HashingRuntime(3, swaps=True, attends_to_idle=True)
+    scheduler, long = scheduler_of(runtime, swap_bytes=400), Request(((1,) * 140,), max_tokens=1)
+    finish(scheduler, long)
+    finish(scheduler, Request(((2,),), max_tokens=3))
+    assert sum(map(len, runtime.held.values())) == 3
+    assert finish(scheduler, long).cached_tokens == 139
+
+
+def test_reading_ahead_gives_way_at_once_and_what_it_has_read_is_used():
+    scheduler, ahead = scheduler_of(HashingRuntime(3)), []
+    scheduler.add(Sequence(Request(((1,) * 100,), max_tokens=0, is_ahead=True), Letters(), CONTEXT, ahead.append))
+    for _ in range(3):
+        scheduler.step()
+    scheduler.add(Sequence(Request(((2, 3),), max_tokens=5), Letters(), CONTEXT, (other := []).append))
+    for _ in range(5):
+        scheduler.step()
+    assert [type(event) for event in other] == [Delta] * 5 + [End]
+    assert ahead == [Waiting(0, 0.16), Waiting(0, 0.32), Waiting(0, 0.48)]
+    for _ in range(4):
+        scheduler.step()
+    assert not scheduler.busy
+    assert finish(scheduler, Request(((1,) * 100 + (2,),), max_tokens=1)).cached_tokens == 100
 
 
 @given(st.sampled_from([0.001, 0.02, 0.05, 2.0]), st.integers(1, 80))

@@ -11,7 +11,7 @@ from loadstone.engine.sequence import Sequence
 from loadstone.engine.state_checkpoints import RESERVED_CHECKPOINTS, StateCheckpoints
 from loadstone.generation.boundaries import user_offsets
 from loadstone.message import Message, ToolResult
-from tests.engine.test_scheduler import CONTEXT, ForgetfulRuntime, Letters, finish
+from tests.engine.test_scheduler import CONTEXT, ForgetfulRuntime, Letters, finish, scheduler_of
 
 SYSTEM = (0,) * 40
 
@@ -55,7 +55,7 @@ def test_replies_to_one_prompt_share_most_of_its_reading():
 
 
 def test_a_parked_chat_can_still_be_edited():
-    scheduler = Scheduler(ForgetfulRuntime(3, swaps=True), swap_bytes=20_000)
+    scheduler = scheduler_of(ForgetfulRuntime(3, swaps=True), swap_bytes=20_000)
     other = Request(((3,) * 150,), max_tokens=1)  # it leaves no room in the context
     assert cached(scheduler, chat((1, 50), (2, 20)), other, chat((1, 50), (3, 20))) == [0, 0, 90]
 
@@ -63,7 +63,7 @@ def test_a_parked_chat_can_still_be_edited():
 @pytest.mark.parametrize(("swap_bytes", "most"), [(0, RESERVED_CHECKPOINTS), (16_000, RESERVED_CHECKPOINTS + 8)])
 def test_they_keep_to_their_memory_and_the_system_prompts_outlasts_a_long_chat(swap_bytes, most):
     runtime = ForgetfulRuntime(3, swaps=True)
-    scheduler, counts = Scheduler(runtime, swap_bytes=swap_bytes), []
+    scheduler, counts = scheduler_of(runtime, swap_bytes=swap_bytes), []
     for turns in range(1, 8):
         finish(scheduler, chat(*((1 + turn % 2, 16) for turn in range(turns))))
         counts.append(len(runtime.checkpoints))

@@ -3,11 +3,13 @@
 import io
 import json
 import re
+import shutil
 import wave
 from pathlib import Path
 
 import psutil
 import pytest
+from huggingface_hub import hf_hub_download
 
 from scripts.harness import STARTER, Server, role_of
 from tests.support.chats import pdf
@@ -21,6 +23,16 @@ FILES = {
 }
 
 
+def steady_voice(folder):
+    """The default voice without its noise, which makes Whisper mishear a word now and then."""
+    name = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+    weights, config = (Path(hf_hub_download("rhasspy/piper-voices", name + ending)) for ending in ("", ".json"))
+    settings = json.loads(config.read_text("utf-8"))
+    settings["inference"] |= {"noise_scale": 0, "noise_w": 0}
+    (folder / "voice.onnx.json").write_text(json.dumps(settings))
+    return str(shutil.copy(weights, folder / "voice.onnx"))
+
+
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, starter_dir):
     home = tmp_path_factory.mktemp("bundled")
@@ -28,6 +40,7 @@ def server(tmp_path_factory, starter_dir):
         (path := home / "papers" / name).parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(data)
     settings = {"documents-folder": str(home / "papers"), "example-banned_word": "Paris"}
+    settings["spoken_replies-voice"] = steady_voice(home)
     (home / "settings.json").write_text(json.dumps(settings))
     flags = f"--model-dir={starter_dir}", f"--model={STARTER}", f"--settings={home / 'settings.json'}"
     (home / "users.txt").write_text("ada:a\nbob:b")
@@ -83,6 +96,7 @@ def test_whisper_writes_down_what_piper_says(server):
     sentences = server.http.post("/extensions/spoken_replies/sentences", content=markdown).json()
     assert sentences == ["The weather is fine today.", "Let us walk to the harbor."]
     sound = server.http.post("/extensions/spoken_replies/speak", content=" ".join(sentences)).content
+    assert server.http.post("/extensions/spoken_replies/speak", content=" ".join(sentences)).content == sound
 
     def heard(before=0):
         with wave.open(io.BytesIO(sound)) as source, wave.open(written := io.BytesIO(), "wb") as target:
@@ -97,6 +111,9 @@ def test_whisper_writes_down_what_piper_says(server):
     web = psutil.Process(server.process.pid)
     assert [role_of(child) for child in web.children()].count("extension") >= 2
     assert not any(Path(one.path).name.startswith(("libtorch", "onnxruntime", "libonnx")) for one in web.memory_maps())
+    speakers = [one for one in web.children() if any("onnxruntime" in region.path for region in one.memory_maps())]
+    assert speakers
+    assert not [file for one in speakers for file in one.open_files() if "DeveloperTools" in file.path]  # its telemetry
 
 
 def test_the_example(server):
@@ -105,3 +122,9 @@ def test_the_example(server):
     choice = complete(server, prompt, max_tokens=1, logprobs=1).choices[0]
     assert (next(iter(choice.logprobs.top_logprobs[0])), "Paris" in choice.text) == (" Paris", False)
     assert server.http.get("/extensions/example/counts").json()["replies"] == before + 1
+
+
+def test_a_voice_is_fetched_by_its_name(start_server):
+    server = start_server("--extensions", "spoken_replies", zoo=None)
+    with wave.open(io.BytesIO(server.http.post("/extensions/spoken_replies/speak", content="Hello.").content)) as sound:
+        assert (sound.getframerate(), sound.getnframes() > 22050 // 2) == (22050, True)

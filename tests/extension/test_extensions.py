@@ -95,10 +95,10 @@ def test_every_hook_in_a_chat(start):
         "Start. [system]Rule.\n[user]A\n[assistant]One three\n[user]B\n[assistant]"
     )
     assert texts(shared.chats.store, chat_id) == ["a", "One three (a)", "b", "One three (b)"]
-    shared.free_text.notebook.save("x", "me")
+    shared.free_text.notebooks.save("x", "me")
     shared.free_text.start(ChatSettings())
     shared.free_text.task.ended.wait(30)
-    assert shared.free_text.notebook.page().text == "xOne three (x)"
+    assert shared.free_text.notebooks.page().text == "xOne three (x)"
 
 
 @pytest.mark.no_torch

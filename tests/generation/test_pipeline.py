@@ -9,12 +9,13 @@ import pytest
 from safetensors.numpy import load_file
 
 from loadstone.chat.store.records import StoredMessage
+from loadstone.chat.turns import turns_of
 from loadstone.engine.events import Delta, End, Failure
 from loadstone.engine.request import Request
 from loadstone.generation.parser import ParsedDelta
 from loadstone.generation.request import GenerationRequest
 from loadstone.generation.tools import Function, Toolbox
-from loadstone.message import Message, Reasoning, Text, ToolCall, ToolResult
+from loadstone.message import Image, Message, Reasoning, Text, ToolCall, ToolResult
 from loadstone.shared import SharedState
 from tests.support.chats import answer, prompt_of, with_template, write_extension
 from tests.support.data import TINY_LLAMA
@@ -118,11 +119,10 @@ def test_a_chat_with_gpt_oss_runs_tools_and_carries_on_and_branches_in_harmonys_
 def test_a_stored_reply_gives_its_parts_whether_or_not_the_calls_place_was_stored(place, before, after):
     uses = [{"name": "", "arguments": "add(", "result": "Error"}, {"name": "add", "arguments": "{}", "result": "1"}]
     details = {"tool_calls": [use | place for use in uses]}
-    first, result, last = StoredMessage(
-        7, "", None, "assistant", "<think>Hm</think>Wait.\n\nDone.", "done", details
-    ).messages()
-    assert (first.content, first.calls, last.content) == (before, [ToolCall("call_7_1", "add", {})], after)
-    assert result.parts == (ToolResult("call_7_1", "1"),)
+    stored = StoredMessage(7, "", None, "assistant", "<think>Hm</think>Wait.\n\nDone.", "done", details)
+    first, result, last = turns_of([stored], Image, sees=False)
+    assert (first.content, first.calls, last.content) == (before, [ToolCall("call_0_1", "add", {})], after)
+    assert result.parts == (ToolResult("call_0_1", "1"),)
     assert Reasoning("Hm") in (first if place else last).parts
 
 

@@ -16,7 +16,6 @@ from loadstone.runtimes.configs import POOLED_TYPES
 from loadstone.runtimes.torch.fusing import fuse_small_steps
 from loadstone.runtimes.torch.graphs import Graphs
 from loadstone.runtimes.torch.pool import Pool, can_pool
-from loadstone.runtimes.torch.products import tune_products
 from tests.support.models import random_model
 
 WINDOWED = {"sliding_window": 12}
@@ -39,8 +38,6 @@ SETTINGS = {
 def pooled(folder, device="cpu", dtype=torch.float32, context=400):
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device)
     assert can_pool(model)
-    if device == "cpu":
-        tune_products(model, dtype)
     source = sys.modules[type(model).__module__]
 
     def rotation(function):
@@ -51,11 +48,6 @@ def pooled(folder, device="cpu", dtype=torch.float32, context=400):
         fuse_small_steps(model)
         fused = rotation(source.apply_rotary_pos_emb)
     return Pool(model, fused(partial(model)), torch.device(device), dtype, context, graphs=device == "cuda")
-
-
-@pytest.fixture(autouse=True)
-def as_with_two_threads(monkeypatch):
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)  # with one, no product is split
 
 
 @pytest.mark.parametrize(
@@ -104,6 +96,19 @@ def test_the_fixed_shapes_that_cuda_graphs_need_give_the_same_logits(tmp_path):
     wanted = AutoModelForCausalLM.from_pretrained(folder)(torch.tensor([tokens])).logits[0, 240:].numpy()
     np.testing.assert_allclose(found, wanted, atol=2e-3)
     assert shapes == {((1, 1), 256, (1, 256)), ((1, 1), 400, (1, 400))}
+
+
+@torch.inference_mode()
+def test_a_chat_that_goes_on_alone_is_gathered_into_one_piece_and_the_others_stay_whole(tmp_path):
+    folder, texts = random_model(tmp_path, "llama"), [list(range(10, 70)), list(range(100, 160))]
+    pool, plain = pooled(folder), AutoModelForCausalLM.from_pretrained(folder)
+    for at in (0, 20):
+        pool.run([Span(number, at, text[at : at + 20], 0) for number, text in enumerate(texts)])
+    pool.copy(1, 2)
+    for number, text in [*enumerate(texts), (2, texts[1])]:
+        found = np.concatenate([pool.run([Span(number, at, text[at : at + 1], 1)])[0] for at in range(40, 60)])
+        np.testing.assert_allclose(found, plain(torch.tensor([text])).logits[0, 40:].numpy(), atol=2e-3)
+        assert pool._cells.is_in_one_piece(number)
 
 
 @torch.inference_mode()

@@ -9,7 +9,7 @@ from loadstone.install.builds import torch_builds
 from loadstone.install.prebuilt import needed_name
 from loadstone.install.releases import Machine, ways_for
 from loadstone.installed import Device, Libraries
-from loadstone.models.memory.suggestions import recommend
+from loadstone.models.suggestions import recommend
 from loadstone.units import GIB
 from tests.support.described import MACHINES, machine
 
@@ -119,7 +119,7 @@ def test_the_gpus_are_those_of_the_backend(tmp_path):
 
 def test_the_model_on_offer():
     built_in = replace(machine(64), gpus=(Gpu("vulkan", "Radeon 780M", 32 * GIB, 32 * GIB, integrated=True),))
-    machines = (machine(4.5), machine(64), built_in, MACHINES["8 GB"], MACHINES["24 GB"], MACHINES["Apple"])
+    machines = (machine(5), machine(64), built_in, MACHINES["8 GB"], MACHINES["24 GB"], MACHINES["Apple"])
     offers = [(known.label.split()[1], where) for known, where in map(recommend, machines)]
-    assert offers == [("2B", "RAM"), ("4B", "RAM"), ("4B", "GPU"), ("9B", "GPU"), ("27B", "GPU"), ("27B", "GPU")]
+    assert offers == [("2B", "ram"), ("4B", "ram"), ("4B", "gpu"), ("9B", "gpu"), ("27B", "gpu"), ("27B", "gpu")]
     assert recommend(machine(64, disk=1)) is None

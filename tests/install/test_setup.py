@@ -36,7 +36,9 @@ def test_the_file_says_what_flags_would_and_the_command_line_outranks_it(tmp_pat
         "--limit=json_depth=9", "--limit=loaded_models=1", "--gpu-memory", "10", "3500MiB", "--auto-devices",
         "--idle-timeout=2m", "--allow-host=a.test", "--context-length=512",
     ]  # fmt: skip
-    assert vars(flags_with(tmp_path, stored)) | {"mirrored": []} == vars(flags_with(tmp_path, {}, *words))
+    from_file, from_words = vars(flags_with(tmp_path, stored)), vars(flags_with(tmp_path, {}, *words))
+    assert (from_file.pop("origins")["listen"], from_words.pop("origins")["listen"]) == ("settings.json", "--listen")
+    assert from_file | {"mirrored": []} == from_words
     flags = flags_with(tmp_path, stored, "--listen-port=7860", "--model-dir=/c", "--limit=json_depth=5")
     settings, _ = run_settings(flags)
     assert (flags.listen_port, [*map(str, settings.model_dirs)]) == (7860, ["/c"])

@@ -135,6 +135,9 @@ def test_the_8_bit_cache_takes_half_of_fp16_and_gives_nearly_the_same_scores(sha
         logits = runtime.run([Span(0, 0, tokens[:128], 128)])
         runtime.restore(1, snapshot := runtime.snapshot(0))
         logits += runtime.run([Span(1, 128, tokens[128:], 2)])
+        runtime.truncate(1, 0)
+        runtime.set_prefix(1, runtime.get_prefix(0, 128))  # a deep prefix goes into such a cache as codes
+        assert np.allclose(runtime.run([Span(1, 128, tokens[128:], 2)])[0], logits[-1], atol=0.05)
         planned = sum(share.cache for share in load_plan.memory.shares)
         outcomes.append((torch.tensor(np.concatenate(logits)).log_softmax(-1), snapshot.nbytes, planned))
     (whole, *sizes), (rounded, *halves) = outcomes

@@ -73,7 +73,7 @@ def cache_of(route):
         ("12B.gguf", 16, {}),
         ("12B.gguf", 16, {"cache_type": "q8_0", "flash_attention": "off", "context_length": 5000}),
         ("E2B.gguf", 8, {}),
-        ("flash.gguf", 32, {"cache_type": "q4_0"}),
+        ("flash.gguf", 32, {"cache_type": "q4_0", "speculation": "off"}),
         ("9B.gguf", 8, {}),
         ("9B.gguf", 64, {}),
         ("minicpm3.gguf", 8, {}),
@@ -114,11 +114,21 @@ def test_per_layer_embeddings_stay_in_ram_and_drafting_blocks_on_disk(shared):
     assert (memory.at("cpu").weights, memory.at(0).holds) == (table * (1536 + 35 * 256), "layers 1 to 35, head")
     sizes = shared.catalog.get("flash.gguf").gguf_sizes
     loaded = sum(size for name, size in sizes.items() if not name.startswith("blk.47."))
-    route = plan_on(shared, machine(32, 24), "flash.gguf")
+    route = plan_on(shared, machine(32, 24), "flash.gguf", speculation="off")
     assert (sum(share.weights for share in route.memory.shares), route.memory.at(0).holds) == (
         loaded,
         "layers 1 to 47, head",
     )
+
+
+def test_a_multi_token_head_is_planned_for_unless_it_would_push_weights_off_the_gpu(shared):
+    whole, (roomy, tight) = (
+        sum(shared.catalog.get("flash.gguf").gguf_sizes.values()),
+        (plan_on(shared, machine(32, gpu), "flash.gguf", cpu_moe="off") for gpu in (24, 12)),
+    )
+    assert (roomy.runtime_config.head, roomy.runtime_config.gpu_layers, tight.runtime_config.head) == (True, -1, False)
+    assert sum(share.weights for share in roomy.memory.shares) == pytest.approx(whole, rel=0.005)
+    assert "head is left out" in " ".join(tight.notes)
 
 
 @pytest.mark.slow

@@ -41,7 +41,8 @@ def test_past_8192_tokens_it_takes_at_most_a_quarter_of_the_ram_that_is_left(on)
 
     assert (ram(64).context_length, ram(19).context_length) == (32768, 8192)
     left, length = ram(26, context_length=4096).at("cpu").spare, ram(26).context_length
-    assert ram(26).at("cpu").spare >= left * 3 / 4 > ram(26, context_length=length + 1024).at("cpu").spare
+    assert ram(26).at("cpu").spare == pytest.approx(left * 3 / 4, rel=0.005)  # long steps take a little of what is left
+    assert left * 3 / 4 > ram(26, context_length=length + 1024).at("cpu").spare
 
 
 def test_a_draft_models_cache_costs_no_gpu_layer_either(on):

@@ -129,12 +129,12 @@ def test_only_the_empty_file_of_a_folder_is_fetched_again(catalog, hub):
     assert (hub.fetched, catalog.get("org/tiny").problem) == ([("model.safetensors", 0)], None)
 
 
-def test_a_choice_among_gguf_files_brings_every_part_of_one(catalog, hub):
+def test_a_choice_among_gguf_files_brings_every_part_of_one_and_its_projector(catalog, hub):
     parts = ["Q8/m-00001-of-00002.gguf", "Q8/m-00002-of-00002.gguf"]
     hub.repositories["org/gguf"] = dict.fromkeys(["m-Q4.gguf", *parts, "mmproj.gguf"], b"GGUF")
     assert download(catalog, "org/gguf").detail.endswith(f": {parts[0]}, m-Q4.gguf.")
-    assert download(catalog, "org/gguf", parts[0]).state == "done"
-    assert [name for name, _ in hub.fetched] == parts
+    assert download(catalog, "org/gguf", parts[0]).result == f"org/gguf/{parts[0]}"
+    assert [name for name, _ in hub.fetched] == [*parts, "mmproj.gguf"]
 
 
 def test_a_choice_among_files_that_are_each_a_model(catalog, hub):

@@ -10,7 +10,6 @@ from loadstone.errors import LoadError, LoadstoneError
 from loadstone.models.loaders.memory_budget import NoRoomError
 from loadstone.models.memory.budget import parse_sizes
 from loadstone.models.memory.streaming import parse_percent
-from loadstone.models.memory.suggestions import suggest
 from loadstone.runtimes.placement import Percentages
 from loadstone.settings import Limits, Settings
 from loadstone.shared import SharedState
@@ -195,16 +194,6 @@ def test_auto_leaves_a_card_alone_that_pytorch_cannot_use(on):
         on(old, "8B", "fp16", device="gpu")
     mixed = on(replace(old, gpus=(card, *MACHINES["24 GB"].gpus)), "8B", "fp16")
     assert (mixed.memory.at(0).total, mixed.runtime_config.placement.main) == (0, 1)
-
-
-def test_suggestions_fit():
-    def largest(hardware):
-        return [(known.label, where) for known, where in suggest(hardware)][-2:]
-
-    assert largest(machine(6)) == [("Qwen3.5 2B", "RAM"), ("Qwen3.5 4B", "RAM")]
-    assert largest(MACHINES["8 GB"]) == [("Qwen3.5 9B", "GPU"), ("Qwen3.6 27B", "GPU and RAM")]
-    assert largest(MACHINES["24 GB"]) == [("Qwen3.5 9B", "GPU"), ("Qwen3.6 27B", "GPU")]
-    assert suggest(replace(machine(64), free_disk=MIB)) == []
 
 
 @pytest.mark.parametrize(

@@ -15,13 +15,20 @@ import pytest
 
 from loadstone.cli.remotes import read_remotes
 from loadstone.engine.events import Delta
+from loadstone.engine.forwarded import Forwarded
 from loadstone.engine.request import Request
 from loadstone.errors import LoadstoneError
+from loadstone.generation.parser import ParsedDelta
+from loadstone.generation.request import GenerationRequest
+from loadstone.generation.tools import Function, Toolbox
+from loadstone.message import Message, Text, ToolCall, ToolResult
 from loadstone.settings import Limits, Remote
 from loadstone.shared import SharedState
 from scripts.harness import free_port
+from tests.api.test_bodies import RED, RED_URL, by_url, user
 from tests.support.client import chat, complete, error_of, is_idle, pieces, say, wait_until
 from tests.support.data import DATA, expected, mean_difference
+from tests.support.tools import CITY, CLOCK, SCHEMA, WEATHER, fits_schema
 from tests.support.warm_start import WarmServer
 
 REFERENCE = expected("llama-fp16")
@@ -36,6 +43,8 @@ def in_front_of(url, home):
 
 def assert_relays_the_tiny_llama(front, name):
     assert front.load(name)["runtime"] == "remote"
+    wanted = {"type": "json_schema", "json_schema": {"name": "person", "schema": SCHEMA}}
+    assert fits_schema(json.loads(say(front, response_format=wanted, max_tokens=200)))
     reply = complete(front, REFERENCE["prompt"], max_tokens=4)
     assert reply.choices[0].text
     assert REFERENCE["greedy_text"].startswith(reply.choices[0].text)
@@ -55,6 +64,11 @@ def test_in_front_of_another_loadstone(start_server, tmp_path):
     with in_front_of(back.url, tmp_path / "front") as front:
         assert_relays_the_tiny_llama(front, "box/llama-fp16")
         assert_relays_scores(front)
+        assert_relays_constraints(front)
+        (forced,) = chat(front, tools=[CLOCK, WEATHER], tool_choice=WEATHER).choices[0].message.tool_calls
+        assert (forced.function.name, [*json.loads(forced.function.arguments)]) == ("weather", ["city"])
+        with pytest.raises(openai.BadRequestError, match="llama-fp16 cannot take pictures"):
+            chat(front, user(by_url(RED_URL)))
         with pytest.raises(openai.BadRequestError, match=r"context of llama-fp16 holds 2048") as caught:
             complete(front, [5] * 3000)
         assert caught.value.code == "context_length_exceeded"
@@ -97,11 +111,19 @@ def test_in_front_of_a_real_server(tmp_path, zoo, program):
                     say(front, extra_body={"top_k": 3, "min_p": 0.1})
             else:
                 assert_relays_scores(front)
+                assert_relays_constraints(front)
                 assert say(front, max_tokens=9, temperature=5, extra_body={"top_k": 1}) == say(front, max_tokens=9)
                 assert front.info()["context_length"] == 2048
     finally:
         process.terminate()
         process.wait()
+
+
+def assert_relays_constraints(front):
+    assert fits_schema(
+        json.loads(complete(front, "A", max_tokens=200, extra_body={"json_schema": SCHEMA}).choices[0].text)
+    )
+    assert say(front, extra_body={"grammar": 'root ::= "ok"'}) == "ok"
 
 
 def event(finish=None, **delta):
@@ -121,7 +143,12 @@ def scripted(app_settings):
             seen.append(
                 (self.headers["Authorization"], json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
             )
-            self.answer(*script)
+            status, *parts = script
+            if status == "no tools":
+                status, parts = (
+                    (400, ['{"error": "m does not support tools"}']) if "tools" in seen[-1][1] else (200, parts)
+                )
+            self.answer(status, *parts)
 
         def answer(self, status, *parts):
             self.send_response(status)
@@ -151,6 +178,55 @@ def test_a_chat_is_stored_with_its_reasoning(scripted):
         shared.chats.send(chat_id, "Again", {"sampling": {"min_p": 0.1}})
 
 
+def answered(shared, **fields):
+    events, found = [], ParsedDelta()
+    shared.pipeline(shared.models.current, GenerationRequest(**fields)).start(events.append, hold=False)
+    wait_until(lambda: events and not isinstance(events[-1], ParsedDelta))
+    for one in events[:-1]:
+        found.add(one)
+    return found.answer, [(call.name, call.arguments) for call in found.calls], events[-1].reason
+
+
+def call_piece(index, arguments, name=None):
+    return event(tool_calls=[{"index": index, "id": name, "function": {"name": name, "arguments": arguments}}])
+
+
+TOOLS = Toolbox((Function("weather", "", CITY), Function("clock", "", {})))
+
+
+def test_tools_and_pictures_go_in_openais_own_form(scripted):
+    shared, script, seen = scripted
+    script += 200, event(content="Well."), call_piece(0, '{"city":', "weather"), call_piece(1, "", "clock")
+    script += event(content="\n"), call_piece(0, ' "Oslo"}'), event("tool_calls")
+    messages = [
+        Message("user", parts=[RED, Text("Where?")]),
+        Message("assistant", "", [ToolCall("a", "clock", {}), ToolCall("b", "clock", {})]),
+        Message("user", parts=[ToolResult("a", "Noon"), RED]),
+        Message("user", parts=[ToolResult("b", "Still")]),
+    ]
+    calls = [("weather", {"city": "Oslo"}), ("clock", {})]
+    assert answered(shared, messages=messages, tools=TOOLS) == ("Well.", calls, "stop")
+    (_, body), picture = seen[0], {"type": "image_url", "image_url": {"url": RED_URL}}
+    assert ([tool["function"]["name"] for tool in body["tools"]], "stop" in body) == (["weather", "clock"], False)
+    asked, calling, *results = body["messages"]
+    assert asked["content"] == [picture, {"type": "text", "text": "Where?"}]
+    assert calling["tool_calls"][1] == {"id": "b", "type": "function", "function": {"name": "clock", "arguments": "{}"}}
+    assert results == [
+        {"role": "tool", "tool_call_id": "a", "content": "Noon"},
+        {"role": "tool", "tool_call_id": "b", "content": "Still"},
+        {"role": "user", "content": [picture]},
+    ]
+
+
+def test_a_server_that_takes_no_tools_is_told_of_them_in_the_messages(scripted):
+    shared, script, seen = scripted
+    script += "no tools", event("stop", content='<tool_call>{"name": "clock", "arguments": {}}</tool_call>')
+    assert answered(shared, messages=[Message("user", "When?")], tools=TOOLS) == ("", [("clock", {})], "stop")
+    assert '"name": "clock"' in seen[1][1]["messages"][0]["content"]
+    with pytest.raises(LoadstoneError, match="cannot take a forced tool call"):  # Ollama would ignore that
+        answered(shared, messages=[Message("user", "When?")], tools=replace(TOOLS, forced=("clock",)))
+
+
 @pytest.mark.parametrize(
     ("answer", "words"),
     [
@@ -169,7 +245,7 @@ def test_a_server_that_fails(scripted, answer, words):
     shared, script, seen = scripted
     script += answer
     events = []
-    shared.models.current.generate(Request((), source="Hi"), events.append)
+    shared.models.current.generate(Request((), source=Forwarded({"prompt": "Hi"}, 1)), events.append)
     wait_until(lambda: events and not isinstance(events[-1], Delta))
     assert words in str(events[-1].error)
     assert len(seen) == 1

@@ -12,11 +12,12 @@ from loadstone.engine.speculative.proposer import Proposer
 from loadstone.runtimes.configs import LlamaCppConfig
 from loadstone.runtimes.opening import open_runtime
 from tests.support import models
+from tests.support.client import complete
 from tests.support.data import DATA, TOKENS, copy_model, edit_json, mean_difference
 from tests.support.reuse import assert_reads_little_again
 from tests.support.runtimes import opened
 from tests.support.soft_prompts import write_kobold
-from tests.support.traffic import run_traffic
+from tests.support.traffic import assert_drafts_change_nothing, run_traffic
 
 # As Qwen3.5's does, it opens the reasoning itself, and leaves that of earlier turns out.
 REASONING_TEMPLATE = (
@@ -43,6 +44,17 @@ def test_a_next_turn_a_regenerate_an_edit_and_a_new_chat_read_little(server, fam
     write_kobold(server.home / "softprompts" / f"{name}.zip", rows)
     assert_reads_little_again(server)
     assert_reads_little_again(server, name)
+
+    # From disk, an edit near the end needs a checkpoint too.
+    def edited(ending):
+        reply = complete(server, [*TOKENS[:100] * 3, ending], max_tokens=4, logprobs=0, logit_bias={0: -100, 2: -100})
+        return reply.usage.prompt_tokens_details.cached_tokens, reply.choices[0].logprobs.token_logprobs
+
+    _, cold = edited(7)
+    server.unload()
+    server.load(name)
+    cached, restored = edited(7)
+    assert (cached >= 295, mean_difference(restored, cold) < 0.002) == (True, True)
 
 
 def read_whole(runtime, tokens):
@@ -90,7 +102,18 @@ def on_llama_cpp(name, context, swa_full=False):
 @pytest.mark.parametrize("context", [256, 4096])
 def test_llama_cpp_computes_the_same_whatever_was_cached(name, swa_full, context):
     runtime = on_llama_cpp(name, context, swa_full)
-    assert_traffic_is_right(runtime, rounds=20, longest_turn=60 if context == 256 else 200, proposer=Proposer())
+    assert_traffic_is_right(runtime, rounds=20, longest_turn=60 if context == 256 else 200, proposer=Proposer(runtime))
+
+
+@pytest.mark.parametrize("name", ["qwen35.gguf", "qwen3_5_text", "gemma4_text", "lfm2"])
+def test_a_draft_that_breaks_off_is_taken_back_by_a_checkpoint(shared, families, name):
+    if name.endswith(".gguf"):
+        runtime = on_llama_cpp(name, 256)
+    else:
+        copy_model(shared.settings.model_dirs[0] / name, families[name])
+        runtime = opened(shared, name, context_length=256)
+    assert runtime.facts.takes_back == 0
+    assert_drafts_change_nothing(runtime)
 
 
 def test_a_copy_goes_on_when_its_source_has_filled_the_window_cache():

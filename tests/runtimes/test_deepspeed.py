@@ -13,10 +13,22 @@ import openai
 import psutil
 import pytest
 from safetensors.numpy import load_file, save_file
+from transformers import AutoModelForCausalLM
 
 from scripts.harness import Server, command, command_environment, free_port, role_of
-from tests.support.client import assert_matches, complete, error_of, is_idle, is_running, pieces, wait_until
-from tests.support.data import DATA, DEVICES, copy_model, expected, read_json
+from tests.support.adapters import IDS, hooked, with_prefix
+from tests.support.client import (
+    assert_matches,
+    complete,
+    error_of,
+    is_idle,
+    is_running,
+    pieces,
+    prompt_logprobs,
+    wait_until,
+)
+from tests.support.data import DATA, DEVICES, TINY_LLAMA, copy_model, expected, mean_difference, read_json
+from tests.support.soft_prompts import write_control_vector
 from tests.support.tools import assert_keeps_to_a_schema
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="DeepSpeed runs on Linux")
@@ -72,6 +84,11 @@ def test_two_ranks_stream_stop_and_survive_a_death(start_server):
     server = start_server()
     server.load("llama-fp16", loader="deepspeed", ranks=2, device="cpu")
     assert_computes_rightly(server)
+    direction = np.linspace(-2, 2, 128)
+    write_control_vector(server.home / "softprompts" / "up.gguf", {"direction.1": direction})
+    with hooked(AutoModelForCausalLM.from_pretrained(TINY_LLAMA, dtype="float32"), {1: direction}) as model:
+        wanted = with_prefix(model, server.home / "softprompts" / "deep")
+    assert mean_difference(prompt_logprobs(server, IDS, soft_prompt=["deep", "up"]), wanted) < 0.015
     assert_keeps_to_a_schema(server)
     ranks = ranks_under(server.process.pid)
     assert ranks.keys() == {"model", "rank 1"}

@@ -10,6 +10,7 @@ from scripts.harness import STARTER
 from tests.support.client import chat, prompt_logprobs
 from tests.support.data import mean_difference, outside, read_json
 from tests.support.models import transformers_logprobs
+from tests.support.warm_start import run_command
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
@@ -26,6 +27,23 @@ def test_auto_runs_it_on_llama_cpp_as_transformers_would(start_server, starter_d
     assert (
         mean_difference(prompt_logprobs(server, tokens), transformers_logprobs(starter_dir / STARTER, tokens)) < 0.015
     )
+
+
+def test_a_control_vector_from_two_descriptions_changes_its_mood(start_server, starter_dir):
+    server = start_server(zoo=starter_dir)
+    server.load(STARTER, threads=1)
+    words = ["mood", "--toward=cheerful and excited", "--away-from=gloomy and sad", f"--model={STARTER}"]
+    made = run_command(server.home, "softprompt", "steer", *words, f"--model-dir={starter_dir}")
+    assert "Saved as mood" in made.stdout, made.stderr
+
+    def gladness(strength):
+        """By how many nats the one text is likelier than the other."""
+        texts = ("What a wonderful day! I love it here.", "What a miserable day. I hate it here.")
+        chosen = {"name": "mood", "strength": strength}
+        glad, sad = (sum(prompt_logprobs(server, text, soft_prompt=chosen)) for text in texts)
+        return glad - sad
+
+    assert gladness(-1) + 2 < gladness(0) < gladness(1) - 2
 
 
 @pytest.mark.parametrize("loader", ["fp32", "llama.cpp"])

@@ -27,7 +27,8 @@ def rows(server):
 
 def load_gguf(server, name):
     shutil.copy(GGUFS / f"{name}.gguf", server.models)
-    server.load(f"{name}.gguf")
+    # llama.cpp takes no long step in a Qwen3-VL so shallow that its last layer takes a picture's features.
+    server.load(f"{name}.gguf", cpu_memory="1" if name == "qwen3vl" else None)
     assert mean_difference(prompt_logprobs(server, PROMPT), EXPECTED[name]["alone"]) < 0.005
 
 

@@ -2,13 +2,18 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
 
 import pytest
 
+from loadstone.engine.runtime import Span
+from loadstone.runtimes.opening import open_runtime
+from loadstone.tasks import Task
 from tests.support import models
 from tests.support.client import complete, error_of, pieces
 from tests.support.data import TOKENS, mean_difference
+from tests.support.planning import plan
+from tests.support.runtimes import scores as scores_of
 from tests.support.soft_prompts import embeddings, write_kobold
 
 ROUTES = [
@@ -100,6 +105,54 @@ def test_an_earlier_branch_comes_back_from_the_cache(exact, folder):
     scores, usage = written(exact, [*first, 7], 6)
     assert usage.prompt_tokens_details.cached_tokens == 260
     assert_greedy(scores, greedy(folder, (*first, 7), 6))
+
+
+def test_a_text_comes_back_from_disk_after_an_unload_unless_its_file_is_damaged(server, folder, route):
+    def cached_after_a_load(*ending, **options):
+        server.unload()
+        server.load("exact", **route, draft_model=None)
+        scores, usage = written(server, [*text, *ending], 6, soft_prompt="opening", **options)
+        assert_greedy(scores, greedy(folder, (*TOKENS[:9], *text, *ending), 6))
+        return usage.prompt_tokens_details.cached_tokens
+
+    text = passage(50, 300)
+    assert [cached_after_a_load(7), cached_after_a_load(8), cached_after_a_load(9, extra_body={"store": False})] == [
+        0,
+        309,
+        0,
+    ]
+    for path in (server.home / "data" / "cache" / "prefixes").rglob("*.zip"):
+        data = bytearray(path.read_bytes())
+        data[len(data) // 2] ^= 1
+        path.write_bytes(data)
+    assert [cached_after_a_load(7), cached_after_a_load(8)] == [0, 309]
+
+
+def test_what_is_on_disk_outlasts_a_restart_but_serves_no_other_weights_or_cache_type(start_server):
+    def cached(**options):
+        server.load("own", **{"cache_type": None} | options)
+        return written(server, passage(51, 300), 1)[1].prompt_tokens_details.cached_tokens
+
+    server = start_server("--no-spare-worker")
+    models.random_model(server.models / "own", "llama")
+    assert cached() == 0
+    server.stop()
+    server.start()
+    assert [cached(), cached(cache_type="q8_0"), cached()] == [299, 0, 299]
+    server.unload()
+    models.random_model(server.models / "own", "llama", noise=0.07)
+    assert cached() == 0
+
+
+def test_replies_that_are_drafted_for_together_are_those_of_plain_decoding(server, folder, route):
+    models.scripted(
+        server.models / f"ring-{route['loader']}", [f" {word}" for word in "abcdefgh"], endless=True, slow=True
+    )
+    server.load(f"ring-{route['loader']}", **route)
+    ring = " a b c d e f g h"
+    reply = complete(server, [ring * 2, f"{ring} a b d c{ring} a", f"{ring} a b c"], max_tokens=40)
+    assert [choice.text for choice in reply.choices] == [(ring * 6)[skipped:][:80] for skipped in (0, 2, 6)]
+    assert reply.usage.completion_tokens_details.accepted_prediction_tokens > 40
 
 
 def test_a_system_prompt_that_arrives_several_times_at_once_is_read_once(exact):
@@ -213,3 +266,36 @@ def test_llama_cpps_attention_options(server, folder, options, tolerance):
     found = complete(server, tokens, echo=True, logprobs=0, max_tokens=0).choices[0].logprobs.token_logprobs[1:]
     assert ("cache_type" in options) * 0.001 < mean_difference(found, wanted) < tolerance
     assert ("cache_type" in options) == ("cache is rounded" in " ".join(info["notes"]))
+
+
+def test_a_long_step_that_is_given_up_leaves_no_trace(shared):
+    folder = models.random_model(shared.settings.model_dirs[0] / "own", "llama")
+    runtime, tokens, asked = opened_on_llama_cpp(shared, "own"), passage(6, 400), []
+    runtime.run([Span(0, 0, tokens[:100], 0)])
+    assert runtime.run_unless([Span(0, 100, passage(7, 300), 1)], lambda: asked.append(1) or len(asked) > 20) is None
+    assert runtime.run_unless([Span(0, 100, tokens[100:390], 1)], lambda: False)[0].shape == (1, 512)
+    assert (
+        mean_difference(scores_of(runtime, tokens, start=390), models.transformers_logprobs(folder, tokens)[390:])
+        < 0.005
+    )
+
+
+def test_flash_attention_is_timed_and_the_next_load_goes_by_that(shared):
+    models.random_model(shared.settings.model_dirs[0] / "own", "llama", max_position_embeddings=4096)
+    runtime, planned = opened_on_llama_cpp(shared, "own"), partial(plan, shared, "own", "llama.cpp")
+    choice = planned(options={"device": "cpu"}).tuning.attention
+    choice.measure_if_due(runtime, lambda: True)
+    assert not shared.settings.measurement_dir.exists()
+    seconds = runtime.time_attention(lambda: False)
+    assert ([*seconds], all(0 < one < 1 for one in seconds.values())) == (["auto", "off"], True)
+    runtime.time_attention = lambda _: {"auto": 2.0, "off": 1.0}
+    choice.measure_if_due(runtime, lambda: False)
+    plans = [
+        planned(options={"device": "cpu", **own}) for own in ({}, {"flash_attention": "on"}, {"cache_type": "q8_0"})
+    ]
+    assert [one.runtime_config.flash_attention for one in plans] == ["off", "on", "auto"]
+
+
+def opened_on_llama_cpp(shared, name):
+    config = shared.models.prepare(name, "llama.cpp", {"device": "cpu"}, Task("Repacking")).runtime_config
+    return open_runtime(config, lambda *_: None)[0]

@@ -1,3 +1,5 @@
+from contextlib import ExitStack, contextmanager
+
 import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
@@ -35,3 +37,25 @@ def with_lora_everywhere(model, target):
             torch.nn.init.normal_(parameter, std=0.03)
     adapted.save_pretrained(target)
     return models.transformers_logprobs(adapted, IDS)
+
+
+def with_prefix(model, folder, kind="PREFIX_TUNING", slots=24, seed=0):
+    """Saves a random deep prefix as PEFT does. Returns PEFT's own log-probabilities of `IDS` behind it."""
+    import peft
+
+    torch.manual_seed(seed)
+    config = peft.get_peft_config({"peft_type": kind, "task_type": "CAUSAL_LM", "num_virtual_tokens": slots})
+    adapted = peft.get_peft_model(model, config)
+    adapted.save_pretrained(folder)
+    return models.transformers_logprobs(adapted, IDS)
+
+
+@contextmanager
+def hooked(model, directions):
+    """Adds each direction to the output of the layer of its number, by a plain forward hook."""
+    layers = model.transformer.h if hasattr(model, "transformer") else model.get_decoder().layers
+    with ExitStack() as hooks:
+        for number, direction in directions.items():
+            added = torch.tensor(direction, dtype=torch.float32)
+            hooks.enter_context(layers[number].register_forward_hook(lambda _, __, output, added=added: output + added))
+        yield model

@@ -49,11 +49,16 @@ def picture(**chunks):
 
 
 def pdf(*pages, **options):
+    """Each page is its text, or the bytes of a picture that fills it."""
+    from reportlab.lib.utils import ImageReader
     from reportlab.pdfgen.canvas import Canvas
 
     canvas = Canvas(written := io.BytesIO(), **options)
-    for text in pages:
-        canvas.drawString(72, 720, text)
+    for page in pages:
+        if isinstance(page, bytes):
+            canvas.drawImage(ImageReader(io.BytesIO(page)), 0, 0, 595, 842)
+        else:
+            canvas.drawString(72, 720, page)
         canvas.showPage()
     canvas.save()
     return written.getvalue()

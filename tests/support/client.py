@@ -76,3 +76,11 @@ def is_idle(pid):
     before = busy_seconds()
     time.sleep(0.4)
     return busy_seconds() - before < 0.05
+
+
+def import_files(http, files):
+    """As the page imports chats. Returns the HTML in which it tells of the outcome."""
+    begun = http.post("/ui/import", json={"files": [[name, len(data)] for name, data in files.items()]}).json()
+    http.post(f"/ui/import/{begun['id']}/piece?at=0", content=b"".join(files.values())).raise_for_status()
+    wait_until(lambda: not http.get("/ui/import").json().get("running"))
+    return http.get("/ui/import").json()["html"]

@@ -81,22 +81,22 @@ WRAPPERS = {
             "head_dim": 16,
             "rope_parameters": {"rope_type": "default", "mrope_section": [3, 3, 2], "mrope_interleaved": True},
         },
-        _QWEN_SIGHT,
+        _QWEN_SIGHT | {"deepstack_visual_indexes": [0]},  # as in real ones, the last layer takes no picture's features
     ),
 }
 
 
-def random_vision_model(folder, kind):
+def random_vision_model(folder, kind, text=None, sight=None, settings=None):
     """Saves it, and returns it."""
     import torch
     from transformers import AutoConfig, AutoModelForImageTextToText
 
-    text, sight = WRAPPERS[kind]
+    text, sight = (text, sight) if text else WRAPPERS[kind]
     shape = {"vocab_size": 512, "hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 2, "pad_token_id": 2}
     text = shape | {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 512} | text
     torch.manual_seed(0)
     config = AutoConfig.for_model(kind, text_config=text, vision_config=dict(sight), pad_token_id=2)
-    config.image_token_id = config.video_token_id = config.audio_token_id = 1
+    config.update(settings or dict.fromkeys(("image_token_id", "video_token_id", "audio_token_id"), 1))
     model = AutoModelForImageTextToText.from_config(config, attn_implementation="eager").eval()
     with torch.no_grad():
         for parameter in model.parameters():

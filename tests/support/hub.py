@@ -7,7 +7,7 @@ import threading
 import time
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 TOKEN = "hf_secret"
 _ROUTE = re.compile(r"/(api/models/)?([^/]+/[^/]+)(?:/(tree|resolve)/[^/]+/?(.*))?")
@@ -23,6 +23,9 @@ class Hub(ThreadingHTTPServer):
             "NO_PROXY": "127.0.0.1",
         }
         self.repositories, self.gated, self.fetched = {}, set(), []
+        self.facts = {}  # what it says of a repository, such as its downloads
+        self.ranges = []  # each Range header
+        self.heeds_ranges = True
         self.fault = None  # for large files: "drop" or "stall" halfway, or "damage"
         self.interruptions = {}  # a part of a path -> the (status, body, headers) of the next answers to it
         self.asked = []  # each request's path and time
@@ -30,6 +33,20 @@ class Hub(ThreadingHTTPServer):
 
     def publish(self, name, folder):
         self.repositories[name] = {path.name: path.read_bytes() for path in folder.iterdir()}
+
+    def about(self, name):
+        return {"id": name, "sha": "c" * 40, "gated": name in self.gated and "auto"} | self.facts.get(name, {})
+
+    def search(self, query):
+        """As the hub does, it gives only the fields that were asked for."""
+        found = [
+            self.about(name)
+            for name, files in self.repositories.items()
+            if all(word in name.lower() for word in query["search"][0].lower().split())
+            and ("filter" not in query or any(file.endswith(".gguf") for file in files))
+        ]
+        found.sort(key=lambda model: model.get(query["sort"][0], 0), reverse=True)
+        return [{key: model[key] for key in ("id", *query["expand"]) if key in model} for model in found]
 
 
 @contextmanager
@@ -64,19 +81,27 @@ class _Handler(BaseHTTPRequestHandler):
         waiting = [answers for part, answers in self.server.interruptions.items() if part in self.path and answers]
         if waiting:
             self._send(*waiting[0].pop(0))
+        elif self.path.startswith("/api/models?"):
+            self._send(200, json.dumps(self.server.search(parse_qs(urlsplit(self.path).query))).encode())
         elif files is None:
             self._send(404, b"{}", {"X-Error-Code": "RepoNotFound"})
         elif kind is None:
-            self._send(200, json.dumps({"id": name, "sha": "c" * 40}).encode())
+            self._send(200, json.dumps(self.server.about(name)).encode())
         elif kind == "tree":
             self._send(200, json.dumps([_listed(*item) for item in files.items()]).encode())
         elif name in self.server.gated and self.headers["Authorization"] != f"Bearer {TOKEN}":
             self._send(401, b"{}", {"X-Error-Code": "GatedRepo"})
         else:
-            start = int(self.headers.get("Range", "bytes=0-")[6:-1])
-            self.server.fetched.append((file, start))
-            fault = self.server.fault if _is_large(files[file]) and not start else None
-            self._send(206 if start else 200, files[file][start:], fault=fault)
+            self._send_file(file, files[file])
+
+    def _send_file(self, name, data):
+        wanted = self.headers["Range"] if self.server.heeds_ranges else None
+        start, last = map(int, wanted.removeprefix("bytes=").split("-")) if wanted else (0, len(data) - 1)
+        self.server.fetched.append((name, start))
+        self.server.ranges += [wanted] if wanted else []
+        fault = self.server.fault if _is_large(data) and not start else None
+        headers = {"Content-Range": f"bytes {start}-{last}/{len(data)}"} if wanted else {}
+        self._send(206 if wanted else 200, data[start : last + 1], headers, fault)
 
     def _send(self, status, body, headers=None, fault=None):
         self.send_response(status)

@@ -1,6 +1,7 @@
 import io
 import zipfile
 
+import gguf
 import numpy as np
 from safetensors.numpy import load_file
 
@@ -33,4 +34,18 @@ def write_kobold(path, rows, meta=None, *, folder="", compression=zipfile.ZIP_ST
         archive.writestr(folder + "tensor.npy", rows if isinstance(rows, bytes) else npy_bytes(rows))
         if meta is not None:
             archive.writestr(folder + "meta.json", meta)
+    return path
+
+
+def write_control_vector(path, tensors, architecture="controlvector"):
+    """As llama.cpp's cvector-generator lays one out."""
+    writer = gguf.GGUFWriter(path, architecture)
+    writer.add_string("controlvector.model_hint", "llama")
+    writer.add_int32("controlvector.layer_count", len(tensors))
+    for name, values in tensors.items():
+        writer.add_tensor(name, np.asarray(values, np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
     return path

@@ -3,11 +3,13 @@
 import random
 
 from loadstone.engine.events import Delta
+from loadstone.engine.prefix_cache import PrefixCache
 from loadstone.engine.request import Request
 from loadstone.engine.sampling import Sampling
 from loadstone.engine.scheduler import Scheduler
 from loadstone.engine.sequence import Sequence
 from loadstone.engine.tokenizers.base import Tokenizer, TokenizerInfo
+from tests.support.data import mean_difference
 
 
 class _Numbers(Tokenizer):
@@ -22,7 +24,7 @@ class _Numbers(Tokenizer):
 
 def run_traffic(runtime, rounds, *, seed=0, longest_turn=60, swap_bytes=2**30, proposer=None):
     """Each request's prompt, its reply, the log-probabilities of the reply, and how much of the prompt was cached."""
-    chance, scheduler = random.Random(seed), Scheduler(runtime, proposer, swap_bytes)
+    chance, scheduler = random.Random(seed), Scheduler(runtime, proposer, PrefixCache(runtime, swap_bytes))
     context, results = runtime.facts.context_length, []
 
     def words():
@@ -49,3 +51,53 @@ def run_traffic(runtime, rounds, *, seed=0, longest_turn=60, swap_bytes=2**30, p
             results.append((prompt, reply, [score.logprob for score in scores], events[-1].cached_tokens))
             chats.append([*turns[:-1], turns[-1] + (reply if chance.random() < 0.5 else [])])
     return results
+
+
+class _Foreseeing:
+    """Drafts what plain decoding wrote, but for every fifth token."""
+
+    def __init__(self, texts, longest):
+        self._texts, self._longest = texts, longest
+
+    def propose(self, slots, most):
+        drafts = {}
+        for one in slots:
+            text = next(text for text in self._texts if text[: one.prompt_length] == one.keys[: one.prompt_length])
+            places = range(len(one.keys), len(one.keys) + min(one.draft_budget, self._longest))
+            drafts[one] = [text[at] if at % 5 else (text[at] + 1) % 512 for at in places]
+        return {one: draft for one, draft in drafts.items() if draft}
+
+    def record(self, *_):
+        pass
+
+    leave = record
+
+
+def replies_to(scheduler, prompts, count):
+    """All at once. Each one's tokens, their log-probabilities, and its end."""
+    events = [[] for _ in prompts]
+    for prompt, own in zip(prompts, events, strict=True):
+        request = Request((tuple(prompt),), Sampling(temperature=0), count, logprobs=0)
+        scheduler.add(Sequence(request, _Numbers(), 256, own.append))
+    while scheduler.busy:
+        scheduler.step()
+    scores = [[score for event in own if isinstance(event, Delta) for score in event.scores] for own in events]
+    ends = [own[-1] for own in events]
+    return [
+        ([int(one.piece) for one in own], [one.logprob for one in own], end)
+        for own, end in zip(scores, ends, strict=True)
+    ]
+
+
+def assert_drafts_change_nothing(runtime, together=1, longest=7):
+    chance = random.Random(0)
+    prompts = [[chance.randrange(3, 512) for _ in range(20 + 3 * number)] for number in range(together)]
+    plain = replies_to(scheduler := Scheduler(runtime), prompts, 24)
+    scheduler.forget()
+    proposer = _Foreseeing([prompt + reply for prompt, (reply, *_) in zip(prompts, plain, strict=True)], longest)
+    fast = replies_to(scheduler := Scheduler(runtime, proposer), prompts, 24)
+    scheduler.forget()
+    for (tokens, scores, end), (wanted, wanted_scores, _) in zip(fast, plain, strict=True):
+        assert tokens == wanted
+        assert mean_difference(scores, wanted_scores) < 0.002
+        assert 0 < end.guessed_right < end.guessed_tokens

@@ -43,3 +43,9 @@ def trained(route, *, examples=EXAMPLES, system_prompt="", rows=None, **options)
     with closing(TemplateSandbox(Limits())) as sandbox:
         train(plan, sandbox, updates.append, lambda *_: None)
     return updates[0], updates[1:-1]
+
+
+def ended(started):
+    run, task = started
+    assert task.ended.wait(300)
+    return run, task

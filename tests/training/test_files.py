@@ -7,9 +7,12 @@ import json
 import os
 import pickle
 import shutil
+import tracemalloc
 import zipfile
 from contextlib import suppress
+from dataclasses import replace
 
+import gguf
 import numpy as np
 import pytest
 import torch
@@ -19,14 +22,17 @@ from peft import PeftModel
 from safetensors.torch import save
 from transformers import AutoModelForCausalLM
 
-from loadstone.errors import BadFileError
+from loadstone.engine.kv_prefix import KvShape
+from loadstone.errors import BadFileError, LoadstoneError
 from loadstone.settings import Limits
+from loadstone.softprompts.control_vectors import control_vector_bytes
 from loadstone.softprompts.kobold import kobold_bytes
+from loadstone.softprompts.library import SoftPromptLibrary
 from loadstone.softprompts.peft import peft_files
 from loadstone.softprompts.reading import read_bytes, read_path
 from loadstone.softprompts.soft_prompt import SoftPrompt
 from tests.support.data import DATA, TINY_LLAMA, edit_json, mean_difference, outside, read_json
-from tests.support.soft_prompts import npy_bytes, write_kobold
+from tests.support.soft_prompts import npy_bytes, write_control_vector, write_kobold
 
 ROWS = [[0.5, -1.0, 2.0], [0.25, 0.0, 8.0]]
 LIMIT = 2**20
@@ -157,8 +163,8 @@ def test_a_peft_adapter_with_pickled_weights_in_a_folder_or_a_zip(tmp_path, zip_
 
 @pytest.mark.parametrize(
     ("config", "words"),
-    [({"peft_type": "PREFIX_TUNING"}, "PREFIX_TUNING"), ({"peft_type": "LORA"}, "LoRA folder"),
-     ({"num_transformer_submodules": 2}, "encoder")],
+    [({"peft_type": "IA3"}, "IA3"), ({"peft_type": "PREFIX_TUNING"}, "do not describe its slots"),
+     ({"peft_type": "LORA"}, "LoRA folder"), ({"num_transformer_submodules": 2}, "encoder")],
 )  # fmt: skip
 def test_other_peft_adapters_are_refused(tmp_path, config, words):
     edit_json(shutil.copytree(DATA / "softprompts" / "peft", tmp_path / "a") / "adapter_config.json", **config)
@@ -174,6 +180,87 @@ def test_peft_loads_the_export_and_gives_the_same_logits(tmp_path):
     with torch.no_grad():
         logits = model(input_ids=torch.tensor([reference["prompt_ids"]])).logits[0, -1]
     assert mean_difference(logits.log_softmax(-1).tolist(), reference["next_token_logprobs"]) < 1e-4
+
+
+def test_a_deep_prefix_keeps_what_is_said_of_it(tmp_path):
+    slots, said = (
+        np.arange(48, dtype=np.float32).reshape(24, 2).T,
+        ("Hafen", "Zoë", "A guide", ("a/b", "c"), {"run": "7"}),
+    )
+    library = SoftPromptLibrary(tmp_path, LIMITS)
+    found = library.get(library.add(SoftPrompt("harbour", slots, *said, kv_shape=KvShape(2, 3, 2))))
+    assert (found.title, found.author, found.description, found.base_models, found.provenance) == said
+    assert (found.prompt_embeds.tolist(), found.kv_shape) == (slots.tolist(), KvShape(2, 3, 2))
+
+
+@pytest.mark.parametrize("as_folder", [False, True])
+def test_a_large_prefix_is_listed_unread_and_then_read_once(tmp_path, as_folder):
+    limits, slots = Limits(upload_bytes=LIMIT, archive_member_bytes=LIMIT), np.ones((256, 2**14), np.float32)
+    library = SoftPromptLibrary(tmp_path, limits)
+    for name, last in (("good", 2), ("nan", np.nan), ("huge", 1e5)):
+        slots[-1, -1] = last
+        library.add(SoftPrompt(name, slots, description="Long", kv_shape=KvShape(16, 4, 128)))
+        if as_folder:
+            shutil.unpack_archive(tmp_path / f"{name}.zip", tmp_path / name)
+            (tmp_path / f"{name}.zip").unlink()
+    tracemalloc.start()
+    listed = {(entry.prompt.size, entry.prompt.description) for entry in library.entries()}
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert listed == {("a deep prefix of 256 slots", "Long")}
+    assert peak < slots.nbytes / 2
+    assert library.get("good").prompt_embeds.sum() == slots.size + 1
+    assert library.get("good").kv_prefix is library.get("good").kv_prefix
+    for name, words in (("nan", "NaN or infinite values, first in row 256"), ("huge", "values past 65,504")):
+        with pytest.raises(BadFileError, match=words):
+            library.get(name)
+    assert [entry.name for entry in library.entries() if entry.problem] == ["huge", "nan"]
+    with pytest.raises(BadFileError, match="prefix_bytes"):
+        SoftPromptLibrary(tmp_path, Limits(prefix_bytes=LIMIT)).get("good")
+
+
+def test_a_control_vector_as_llama_cpp_reads_and_writes_one(tmp_path):
+    path = write_control_vector(
+        tmp_path / "a.gguf", {"direction.3": [1, 2], "direction.1": [3, 4], "direction.1.b": [1, 1]}
+    )
+    assert read(path).prompt_embeds.tolist() == [[4, 5], [0, 0], [1, 2]]
+    library = SoftPromptLibrary(tmp_path, LIMITS)
+    library.add(replace(read(path), name="b", author="Zoë", base_models=("m",), provenance={"toward": "up"}))
+    written, again = gguf.GGUFReader(tmp_path / "b.gguf"), library.get("b")
+    assert written.get_field("general.architecture").contents() == "controlvector"
+    assert {one.name: one.data.tolist() for one in written.tensors} == {
+        "direction.1": [4, 5], "direction.2": [0, 0], "direction.3": [1, 2],
+    }  # fmt: skip
+    assert (again.author, again.base_models, again.provenance) == ("Zoë", ("m",), {"toward": "up"})
+    for export in (kobold_bytes, peft_files):
+        with pytest.raises(LoadstoneError, match="Export it as GGUF"):
+            export(again)
+
+
+@pytest.mark.parametrize(
+    ("tensors", "architecture", "words"),
+    [
+        ({"direction.1": [1]}, "llama", "a model or a LoRA"),
+        ({}, "controlvector", "of one length"),
+        ({"direction.1": [1], "direction.2": [1, 2]}, "controlvector", "of one length"),
+        ({"direction.1": [[1]]}, "controlvector", "one dimension"),
+        ({"direction.0": [1]}, "controlvector", "direction.1 and up"),
+        ({"direction.99999999": [1]}, "controlvector", "direction.1 and up"),
+        ({"direction.1": [1, np.nan]}, "controlvector", "direction.1 in a.gguf has NaN"),
+    ],
+)
+def test_a_bad_control_vector_is_named(tmp_path, tensors, architecture, words):
+    with pytest.raises(BadFileError, match=words):
+        read(write_control_vector(tmp_path / "a.gguf", tensors, architecture))
+
+
+@given(st.integers(0, 250), st.binary(max_size=4), st.booleans())
+def test_a_damaged_control_vector_is_explained_or_finite(at, junk, cut):
+    data = control_vector_bytes(SoftPrompt("a", np.array(ROWS, np.float32), is_control_vector=True))
+    at = at * len(data) // 250
+    with suppress(BadFileError):
+        found = read_bytes("a", "a.gguf", data[:at] + junk + (b"" if cut else data[at + len(junk) :]), LIMITS)
+        assert np.isfinite(found.prompt_embeds).all()
 
 
 def test_a_saved_zip_is_laid_out_as_koboldai_writes_one():

@@ -150,3 +150,22 @@ def test_an_upload_has_a_limit_of_its_own(start_server):
     server = start_server("--limit=request_bytes=1KiB", "--limit=upload_bytes=8KiB")
     assert server.http.post("/ui/uploads", files={"file": ("a.npy", bytes(4096))}).status_code == 200
     assert "upload_bytes" in error_of(server.http.post("/ui/uploads", files={"file": ("a.npy", bytes(9000))}), 413)
+
+
+def test_a_renamed_soft_prompt_answers_to_each_name_that_it_has_had(library, tmp_path):
+    library.add(SoftPrompt("first", np.ones((2, 3), np.float32), title="first"))
+    library.add(SoftPrompt("other", np.zeros((1, 3), np.float32)))
+    assert (library.rename("first", "a/b"), library.rename("first", "Third")) == ("a-b", "Third")
+    reopened = SoftPromptLibrary(tmp_path, Limits())
+    found = [reopened.get(name) for name in ("first", "a-b", "Third")]
+    assert (reopened.names(), {(one.name, one.title, len(one.prompt_embeds)) for one in found}) == (
+        ["other", "Third"], {("Third", "Third", 2)},
+    )  # fmt: skip
+    for taken in ("third", "first", " "):
+        with pytest.raises(LoadstoneError, match=r"already|Give"):
+            library.rename("other", taken)
+    assert library.add(SoftPrompt("first", np.ones((5, 3), np.float32))) == "first-2"  # or it would take its chats
+    assert (library.rename("Third", "first"), library.get("Third").name) == ("first", "first")
+    (tmp_path / "other.npy").write_bytes(npy_bytes([[2.0]]))
+    with pytest.raises(LoadstoneError, match=r"other\.npy would then be called other"):
+        library.rename("other", "new")

@@ -21,17 +21,11 @@ from loadstone.training.workbench import Comparison
 from scripts.harness import command, command_environment
 from tests.support.client import wait_until
 from tests.support.data import DATA
-from tests.support.training import EXAMPLES, REPLY
+from tests.support.training import EXAMPLES, REPLY, ended
 from tests.support.warm_start import run_command
 
 DATASET = Dataset("examples", "pairs", EXAMPLES)
 OPTIONS = {"steps": 200, "vectors": 4, "device": "cpu", "threads": 1}
-
-
-def ended(started):
-    run, task = started
-    assert task.ended.wait(120)
-    return run, task
 
 
 def test_a_stopped_run_keeps_its_best_step_and_resumes_as_if_it_had_not_stopped(shared):
@@ -163,7 +157,7 @@ def test_a_run_that_another_process_took_further_while_it_waited_is_left_as_it_i
 
 def test_a_run_of_a_newer_version_is_left_alone(tmp_path):
     (tmp_path / "a").mkdir()
-    save_file({"rows": np.ones(1)}, tmp_path / "a" / "run.safetensors", {"version": "2"})
+    save_file({"rows": np.ones(1)}, tmp_path / "a" / "run.safetensors", {"version": "3"})
     assert RunStore(tmp_path).all() == []
     assert (tmp_path / "a" / "run.safetensors").exists()
 

@@ -15,7 +15,8 @@ from loadstone.hardware import Gpu, Hardware
 from loadstone.training.examples import Example
 from loadstone.training.options import TrainingOptions
 from loadstone.training.samples import Sample
-from loadstone.training.trainer.fit import mean_loss, whitened_step
+from loadstone.training.trainer.fit import mean_loss
+from loadstone.training.trainer.learners import whitened_step
 from loadstone.training.trainer.loading import open_model
 from loadstone.training.trainer.loop import batch_indexes
 from loadstone.training.trainer.network import Network
@@ -148,7 +149,7 @@ def test_every_kind_of_checkpoint_learns(shared, name, precision, words, device)
     reply = TOKENIZER.encode(REPLY + "<|im_end|>")
     without, with_prompt = (
         -logprobs_after(model, rows, prompt + reply)[range(len(prompt) - 1, len(prompt + reply) - 1), reply].mean()
-        for rows in (torch.empty(0, 128), torch.tensor(steps[-1].state.prompt_embeds))
+        for rows in (torch.empty(0, 128), torch.tensor(steps[-1].state.values))
     )
     assert with_prompt < without - 1
 
@@ -214,15 +215,14 @@ def test_plain_text_is_learnt_and_a_start_text_gives_its_own_embeddings(shared):
     )
     assert steps[-1].held_out_loss < begun.loss_without - 1
     table = AutoModelForCausalLM.from_pretrained(TINY_LLAMA, dtype="float32").get_input_embeddings().weight
-    assert steps[0].state.prompt_embeds.tolist() == table[TOKENIZER.encode("a new class of its own")[:4]].tolist()
+    assert steps[0].state.values.tolist() == table[TOKENIZER.encode("a new class of its own")[:4]].tolist()
     assert "The 4 vectors start from its first ones" in begun.notes[0]
 
 
 def test_the_seed_decides(shared):
     load_plan = plan_training_load(shared, "llama-fp16")
     first, again, other = (
-        trained(load_plan, steps=2, seed=seed, start="vocabulary")[1][-1].state.prompt_embeds.tolist()
-        for seed in (1, 1, 2)
+        trained(load_plan, steps=2, seed=seed, start="vocabulary")[1][-1].state.values.tolist() for seed in (1, 1, 2)
     )
     assert first == again != other
     assert sorted(index for step in range(5) for index in batch_indexes(10, 4, step, 0)) == sorted([*range(10)] * 2)

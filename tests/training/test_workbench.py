@@ -73,7 +73,7 @@ def widened(folder, order):
 def test_all_of_the_effect_survives_a_move_to_the_same_model_at_another_width(shared):
     order = np.random.default_rng(0).permutation(256)
     widened(shared.settings.model_dirs[0] / "wide", order)
-    rows = trained(plan_training_load(shared, "llama-fp16"), steps=40, vectors=32)[1][-1].state.prompt_embeds
+    rows = trained(plan_training_load(shared, "llama-fp16"), steps=40, vectors=32)[1][-1].state.values
     write_kobold(shared.settings.softprompt_dir / "rows.zip", rows)
     move = shared.workbench.move("rows", "llama-fp16", "wide", "", Task("Moving"))
     moved = shared.soft_prompts.get("rows-wide")

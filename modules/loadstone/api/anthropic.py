@@ -1,6 +1,7 @@
 """Anthropic's `/v1/messages`."""
 
 import json
+import re
 import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -11,7 +12,8 @@ from fastapi import Request as HttpRequest
 from pydantic import BaseModel, Field
 from starlette.responses import Response
 
-from loadstone.api.bodies import GenerationBody, described, read_body, text_of, thinking_fields
+from loadstone.api.bodies import GenerationBody, described, read_body, thinking_fields, toolbox
+from loadstone.api.content import Content, ContentReader, carried_on
 from loadstone.api.errors import anthropic_error
 from loadstone.api.replies import Replies
 from loadstone.api.wire import Json, Wire, joined_pieces
@@ -19,8 +21,12 @@ from loadstone.errors import LoadstoneError
 from loadstone.generation.parser import CallPiece, ParsedDelta
 from loadstone.generation.request import GenerationRequest
 from loadstone.generation.tools import Function, Toolbox
-from loadstone.message import Message, Reasoning, ToolCall, ToolResult
+from loadstone.message import Message, Reasoning, ToolCall
 from loadstone.settings import Limits
+
+# Claude Code opens its system prompt with this, for Anthropic's servers. Its values change with each request, so
+# nothing after it would ever come from the prefix cache.
+_BILLING_HEADER = re.compile(r"x-anthropic-billing-header:(?: *[\w-]+=[^;\n]*;)*\s*")
 
 
 class AnthropicBlock(BaseModel):
@@ -31,7 +37,8 @@ class AnthropicBlock(BaseModel):
     name: str = ""
     input: dict[str, Any] = {}
     tool_use_id: str = ""
-    content: str | list[dict[str, Any]] | None = None
+    source: dict[str, Any] | str | None = None
+    content: Content = None
     is_error: bool | None = None
 
 
@@ -39,22 +46,20 @@ class AnthropicMessage(BaseModel):
     role: Literal["user", "assistant", "system"]
     content: str | list[AnthropicBlock]
 
-    def messages(self) -> Iterator[Message]:
+    def messages(self, reader: ContentReader) -> Iterator[Message]:
         blocks = [AnthropicBlock(type="text", text=self.content)] if isinstance(self.content, str) else self.content
         own = "tool_use" if self.role == "assistant" else "tool_result"
-        parts = [
-            {"type": b.type, "text": b.text} for b in blocks if b.type not in (own, "thinking", "redacted_thinking")
-        ]
-        text, tool_blocks = text_of(parts), [block for block in blocks if block.type == own]
+        parts = [vars(block) for block in blocks if block.type not in (own, "thinking", "redacted_thinking")]
+        tool_blocks = [block for block in blocks if block.type == own]
         if self.role == "assistant":
             reasoning = [Reasoning(block.thinking) for block in blocks if block.thinking]
-            yield Message("assistant", text, [*reasoning, *(ToolCall(b.id, b.name, b.input) for b in tool_blocks)])
+            calls = (ToolCall(block.id, block.name, block.input) for block in tool_blocks)
+            yield reader.message("assistant", parts, [*reasoning, *calls])
             return
         for one in tool_blocks:
-            result = f"Error: {text_of(one.content)}" if one.is_error else text_of(one.content)
-            yield Message("user", parts=[ToolResult(one.tool_use_id, result)])
+            yield reader.result(one.tool_use_id, one.content, "Error: " if one.is_error else "")
         if parts or not tool_blocks:
-            yield Message(self.role, text)
+            yield reader.message(self.role, parts)
 
 
 class AnthropicTool(BaseModel):
@@ -90,7 +95,7 @@ class MessagesBody(GenerationBody):
     WITHOUT_EFFECT: ClassVar = frozenset({"metadata", "service_tier", "cache_control"})
 
     messages: Annotated[list[AnthropicMessage], Field(min_length=1)]
-    system: str | list[dict[str, Any]] | None = None
+    system: Content = None
     max_tokens: int | None = None
     stop_sequences: list[str] | None = None
     temperature: float | None = None
@@ -101,14 +106,16 @@ class MessagesBody(GenerationBody):
     thinking: AnthropicThinking | None = None
     output_config: AnthropicOutput | None = None
 
-    def request(self) -> GenerationRequest:
-        messages = [Message("system", system)] if (system := text_of(self.system)) else []
-        messages += [one for message in self.messages for one in message.messages()]
-        is_begun = messages[1:] and messages[-1].role == "assistant" and not messages[-1].calls
+    def requests(self) -> list[GenerationRequest]:
+        reader = ContentReader()
+        system = reader.message("system", self.system).content
+        if header := _BILLING_HEADER.match(system):
+            system = system[header.end() :]
+        messages = [Message("system", system)] if system else []
+        messages += [one for message in self.messages for one in message.messages(reader)]
         wanted = self.output_config and self.output_config.format
-        return GenerationRequest(
-            messages=messages[:-1] if is_begun else messages,
-            beginning=messages[-1].content if is_begun else "",
+        request = GenerationRequest(
+            **carried_on(messages),
             soft_prompt=self.mix(),
             sampling={"temperature": self.temperature, "top_p": self.top_p, "top_k": self.top_k},
             max_tokens=self.max_tokens,
@@ -121,18 +128,16 @@ class MessagesBody(GenerationBody):
                 self.thinking.budget_tokens if self.thinking else None,
             ),
         )
+        return [request]
 
     def _toolbox(self) -> Toolbox | None:
         choice = self.tool_choice or AnthropicToolChoice()
         functions = tuple(
             Function(t.name, t.description or "", t.input_schema or {}, bool(t.strict)) for t in self.tools or ()
         )
-        if not functions and choice.type in ("any", "tool"):
-            raise LoadstoneError("`tool_choice` asks for a call, and there are no `tools`. Give some.")
-        forced = {"any": tuple(one.name for one in functions), "tool": (choice.name,)}.get(choice.type, ())
-        if not functions or choice.type == "none":
-            return None
-        return Toolbox(functions, forced, not choice.disable_parallel_tool_use)
+        mode = "required" if choice.type in ("any", "tool") else choice.type
+        name = choice.name if choice.type == "tool" else None
+        return toolbox(functions, mode, name, parallel=not choice.disable_parallel_tool_use)
 
 
 class _MessagesWire(Wire):
@@ -177,7 +182,10 @@ class _MessagesWire(Wire):
         return [_event("error", error=anthropic_error(error)["error"])]
 
     def _close_block(self) -> list[str]:
-        return [_event("content_block_stop", index=self._index)] if self._open else []
+        """Some clients send back only the reasoning that came with a signature, though an empty one will do."""
+        signature = _event("content_block_delta", index=self._index, delta={"type": "signature_delta", "signature": ""})
+        signed = [signature] if self._open == "thinking" else []
+        return [*signed, _event("content_block_stop", index=self._index)] if self._open else []
 
     def _message(self, content: list[Json], usage: Json) -> Json:
         message = {"id": self._id, "type": "message", "role": "assistant", "model": self.model, "content": content}
@@ -203,13 +211,13 @@ def anthropic_routes(replies: Replies, limits: Limits) -> APIRouter:
     async def messages(http: HttpRequest) -> Response:
         """A reply to a conversation. If the last message is the assistant's, it is carried on."""
         body = await read_body(MessagesBody, http, limits)
-        return await replies.respond(body, [body.request()], _MessagesWire(body.stop_sequences or ()))
+        return await replies.respond(body, _MessagesWire(body.stop_sequences or ()))
 
     @router.post("/v1/messages/count_tokens", **described(MessagesBody))
     async def count_tokens(http: HttpRequest) -> dict[str, int]:
         """The length of the prompt that these messages and tools make."""
         body = await read_body(MessagesBody, http, limits)
-        return {"input_tokens": await replies.count_tokens(body.model, body.request())}
+        return {"input_tokens": await replies.count_tokens(body)}
 
     return router
 

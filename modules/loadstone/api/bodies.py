@@ -1,14 +1,18 @@
 """The API's request bodies, and how they are read."""
 
 import json
-from collections.abc import Mapping
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, TypeVar
 
 import anyio
 from fastapi import Request
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
+from loadstone.api.validation import explained
 from loadstone.errors import LoadstoneError
+from loadstone.generation.request import GenerationRequest
+from loadstone.generation.tools import Function, Toolbox
 from loadstone.models.loaders.options import ALL_OPTIONS
 from loadstone.options import described_as
 from loadstone.people import acting
@@ -32,6 +36,10 @@ _CONSTRAINTS: dict[str, tuple[object, ...]] = {
     "response_format": ({"type": "text"},),
     "tool_choice": ("none", "auto"),
 }
+# Front ends for many servers send one value under each server's name for it.
+_SYNONYMS = {"stopping_strings": "stop", "grammar_string": "grammar", "typical": "typical_p", "sampler_seed": "seed"}
+_SYNONYMS |= {"repeat_penalty": "repetition_penalty", "rep_pen": "repetition_penalty", "mirostat": "mirostat_mode"}
+_SYNONYMS |= dict.fromkeys(("max_tokens", "max_new_tokens", "n_predict", "num_predict"), "max_tokens")
 
 
 def refuse_constraints(extra: Mapping[str, object], prefix: str = "") -> None:
@@ -89,15 +97,26 @@ class GenerationBody(BaseModel):
         list[SoftPromptPart], BeforeValidator(_as_parts, json_schema_input_type=str | list[str | SoftPromptPart] | None)
     ] = []
 
+    @abstractmethod
+    def requests(self) -> list[GenerationRequest]:
+        """They differ in their prompts alone. Pictures are decoded for this, so it is not for the event loop."""
+
     def mix(self) -> Mix:
         return tuple(part.part() for part in self.soft_prompt)
 
     def wanted_context(self) -> int | None:
         return None
 
+    def wanted_stay(self) -> float | None:
+        """For how many idle seconds the model should stay loaded."""
+        return None
+
     def unknown_fields(self) -> list[str]:
         """Clients send other servers' extensions, so these are reported, not refused."""
         extra = {name: value for name, value in (self.model_extra or {}).items() if value is not None}
+        for name in extra.keys() & _SYNONYMS.keys():
+            if extra[name] == getattr(self, _SYNONYMS[name], None):
+                del extra[name]
         refuse_constraints(extra)
         for name, harmless in self.UNSUPPORTED.items():
             if name in extra and extra[name] not in harmless:
@@ -114,12 +133,14 @@ def thinking_fields(switch: bool | None, effort: str | None, budget: int | None 
     }
 
 
-def text_of(content: str | list[dict[str, Any]] | None) -> str:
-    parts = content if isinstance(content, list) else [{"type": "text", "text": content or ""}]
-    for part in parts:
-        if part.get("type") not in ("text", "input_text", "output_text") or not isinstance(part.get("text"), str):
-            raise LoadstoneError(f"Only text can be read, not a content part of type '{part.get('type')}'.")
-    return "\n".join(part["text"] for part in parts)
+def toolbox(functions: Sequence[Function], mode: str, name: str | None = None, *, parallel: bool) -> Toolbox | None:
+    """`mode` is none, auto or required. Any of the functions may then be called, unless one has that `name`."""
+    if not functions and mode == "required":
+        raise LoadstoneError("`tool_choice` asks for a call, and there are no `tools`. Give some.")
+    if not functions or mode == "none":
+        return None
+    forced = [one.name for one in functions] if name is None else [name]
+    return Toolbox(tuple(functions), tuple(forced) if mode == "required" else (), parallel)
 
 
 def described(kind: type[BaseModel]) -> dict[str, Any]:
@@ -135,9 +156,14 @@ Body = TypeVar("Body", bound=BaseModel)
 async def read_body(kind: type[Body], request: Request, limits: Limits) -> Body:
     """Whatever type the client says that it has, and within the limits."""
     data = await request.body()
-    if seconds := request.app.state.body_pacer.delay(acting().name, len(data)):
-        await anyio.sleep(seconds)
+    await pace(request, len(data))
     return await anyio.to_thread.run_sync(_parse, kind, data, limits)
+
+
+async def pace(request: Request, size: int) -> None:
+    """Before that many bytes are read for the acting person."""
+    if seconds := request.app.state.body_pacer.delay(acting().name, size):
+        await anyio.sleep(seconds)
 
 
 def _parse(kind: type[Body], data: bytes, limits: Limits) -> Body:
@@ -163,7 +189,4 @@ def _parse(kind: type[Body], data: bytes, limits: Limits) -> Body:
     try:
         return kind.model_validate(value)
     except ValidationError as error:
-        first = error.errors()[0]
-        # Pydantic adds the names of a union's members to the path.
-        path = [str(part) for part in first["loc"] if part != "str" and "[" not in str(part)]
-        raise LoadstoneError(f"`{'.'.join(path)}`: {first['msg']}.") from None
+        raise LoadstoneError(explained(error.errors(include_url=False), value)) from None

@@ -39,7 +39,7 @@ class Guard:
         try:
             access.check_host(headers.get("host", ""))
             access.check_origin(headers.get("origin"), headers.get("host", ""))
-            person = self._identify(request)
+            person = await self._identify(request)
             pending = [await self._whole_body(headers, receive, *self._body_limit(scope["path"], person))]
         except LoadstoneError as error:
             await _refusal(request, error)(scope, receive, send)
@@ -61,7 +61,7 @@ class Guard:
         with acting_as(person):
             await self._app(scope, replay, send_with_policy)
 
-    def _identify(self, request: HTTPConnection) -> Person:
+    async def _identify(self, request: HTTPConnection) -> Person:
         accounts, headers = self._accounts, request.headers
         is_preflight = request["method"] == "OPTIONS" and "access-control-request-method" in headers
         if request["path"] in _OPEN_PATHS or (is_preflight and "origin" in headers and accounts.access.origins):
@@ -72,13 +72,15 @@ class Guard:
         if (account := accounts.sessions.account_of(session_token(request))) is not None:
             request.scope[SESSION_KEY] = True
             return accounts.person(account)
-        return accounts.person(accounts.check(*credentials_in(headers), address_of(request)))
+        user, password = credentials_in(headers)
+        account = accounts.roster.holder_of(password) or await accounts.verify(user, password, address_of(request))
+        return accounts.person(account)
 
     def _body_limit(self, path: str, person: Person) -> tuple[int, str]:
         """In bytes, and how to raise it."""
         if person is _NOBODY:
             return _BYTES_BEFORE_SIGN_IN, "Send only the user name and the password."
-        name = "upload_bytes" if path == UPLOAD_PATH else "request_bytes"
+        name = "upload_bytes" if path in (UPLOAD_PATH, "/v1/internal/soft-prompts") else "request_bytes"
         return getattr(self._limits, name), limit_hint(name)
 
     async def _whole_body(self, headers: Headers, receive: Receive, most_bytes: int, cure: str) -> Message:

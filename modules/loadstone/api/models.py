@@ -101,6 +101,13 @@ def modified(entry: ModelEntry) -> int:
     return 0
 
 
+def capabilities(entry: ModelEntry) -> list[str]:
+    """In Ollama's words."""
+    if entry.task != "generate":
+        return ["embedding" if entry.task == "embed" else "rerank"]
+    return ["completion", "tools", *(["vision"] if entry.sees else [])]
+
+
 def _listed(entry: ModelEntry, is_loaded: bool, context_length: int | None) -> dict[str, Any]:
     usable = "needs_base_model" if entry.needs_base else "ready"
     return {
@@ -113,6 +120,7 @@ def _listed(entry: ModelEntry, is_loaded: bool, context_length: int | None) -> d
         "parameters": entry.parameters,
         "precision": entry.precision,
         "size": entry.size,
+        "capabilities": capabilities(entry),
         "context_length": context_length,
         "max_context_length": entry.context_length,
         "status": "incomplete" if entry.incomplete else "unusable" if entry.problem else usable,

@@ -1,5 +1,6 @@
 """From what any protocol asks for to replies in progress."""
 
+import hashlib
 import logging
 import threading
 import uuid
@@ -14,10 +15,13 @@ from urllib.parse import quote
 import anyio
 from starlette.responses import Response
 
+from loadstone import __version__
 from loadstone.api.bodies import GenerationBody
 from loadstone.api.generation import Admission, GenerationResponse, too_many_logprobs
 from loadstone.api.wire import Choice, Wire
+from loadstone.engine.disk.folders import API
 from loadstone.errors import BusyError, TooLargeError
+from loadstone.generation.prompts import Prompt
 from loadstone.generation.request import GenerationRequest
 from loadstone.generation.steering import check_request
 from loadstone.models.model import Model
@@ -50,10 +54,9 @@ class Replies:
         self._shared, self._limits = shared, shared.settings.limits
         self._shares = defaultdict[str, _Share](lambda: _Share(self._limits.waiting_requests))
 
-    async def respond(
-        self, body: GenerationBody, requests: Sequence[GenerationRequest], wire: Wire, copies: int = 1
-    ) -> Response:
-        """The `requests` differ in their prompts alone, and each is answered `copies` times."""
+    async def respond(self, body: GenerationBody, wire: Wire, copies: int = 1) -> Response:
+        """Each of the body's requests is answered `copies` times."""
+        requests = await self._in_thread(body.requests)
         headers, wanted = {}, body.wanted_context()
         if unknown := body.unknown_fields():
             headers["X-Loadstone-Ignored"] = ",".join(quote(name[:64]) for name in unknown[:64])
@@ -64,18 +67,24 @@ class Replies:
             warnings = await self._in_thread(partial(self._check, lease.model, choices, copies, requests[0].mix))
             if (length := lease.model.runtime.context_length) < (wanted or 0):
                 warnings.append(f"The context is {length:,} tokens, not {wanted:,}.")
-            wire.model = lease.model.name
+            if (stay := body.wanted_stay()) is not None:
+                self._shared.selection.keep_alive(lease.model, stay)
+            wire.model, wire.fingerprint = lease.model.name, _fingerprint(lease.model)
             wire.choices = [one for choice in choices for one in _copies(choice, copies)]
             admission = Admission(lease, at_once, held.pop_all().close)
             return GenerationResponse(wire, bool(body.stream), admission, self._limits, headers, warnings)
 
-    async def count_tokens(self, name: str | None, asked: GenerationRequest) -> int:
+    async def count_tokens(self, body: GenerationBody) -> int:
+        return (await self.prompt(body)).request.length
+
+    async def prompt(self, body: GenerationBody) -> Prompt:
+        requests = await self._in_thread(body.requests)
         with ExitStack() as held:
             self._admit(1, held)
-            lease, (choice,) = await self._in_thread(partial(self._prepare, name, [asked], held))
+            lease, (choice,) = await self._in_thread(partial(self._prepare, body.model, requests, held))
             if (request := choice.generation.prompt.request).length > lease.model.most_counted:
                 lease.model.check(request)  # refuses a prompt that was not counted to its end
-            return request.length
+            return choice.generation.prompt
 
     async def with_model(self, name: str | None, work: Callable[[Model], T], context: int | None = None) -> T:
         def run() -> T:
@@ -121,9 +130,12 @@ class Replies:
         shared.selection.widen(name, context)
         model = held.enter_context(lease := shared.selection.lease(name))
         embeds = shared.prompter.prompt_embeds(model, requests[0].mix)
+        folder = shared.prefix_folders.folder(acting().name, API) if requests[0].may_be_stored else None
         for request in requests:
             with self._share.prompting:
-                generation = shared.pipeline(model, replace(request, soft_prompt=embeds, group=group))
+                generation = shared.pipeline(
+                    model, replace(request, soft_prompt=embeds, group=group, cache_folder=folder)
+                )
             if requests[1:]:  # so that the prompts after a bad one are not read
                 model.check(generation.prompt.request)
             is_text = request.messages is None and isinstance(request.text, str)
@@ -138,6 +150,13 @@ class Replies:
         if echoed * copies > self._limits.reply_logprobs:
             raise too_many_logprobs(self._limits)
         return self._shared.prompter.warnings(model, mix)
+
+
+def _fingerprint(model: Model) -> str:
+    """It changes with whatever may change a seeded reply: the files, how they are run, and Loadstone's version."""
+    plan = model.load_plan
+    facts = __version__, plan.model_name, plan.fingerprint, plan.runtime, plan.summary, sorted(plan.options.items())
+    return f"fp_{hashlib.sha256(ascii(facts).encode()).hexdigest()[:10]}"
 
 
 def _copies(choice: Choice, count: int) -> Iterator[Choice]:

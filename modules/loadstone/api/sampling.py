@@ -18,6 +18,9 @@ def _field(name: str, **more: Any) -> Any:
 _OPENAI = {name: _field(name) for name in NUMBERS} | {
     "top_k": _field("top_k", ge=-1),  # vLLM's way to switch it off
     "mirostat_mode": _field("mirostat_mode", validation_alias=AliasChoices("mirostat_mode", "mirostat")),
+    "repetition_penalty": _field(
+        "repetition_penalty", validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
+    ),
     BREAKERS: (str | list[str] | None, None),
 }
 _OLLAMA = {

@@ -8,8 +8,7 @@ from starlette.responses import Response
 
 from loadstone.people import require_admin
 from loadstone.shared import SharedState
-from loadstone.softprompts.kobold import kobold_bytes
-from loadstone.softprompts.library import Entry
+from loadstone.softprompts.library import Entry, file_of
 
 _FILE = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
 
@@ -33,9 +32,9 @@ def soft_prompt_routes(shared: SharedState) -> APIRouter:
 
     @router.get("/{name:path}", response_class=Response, responses={200: {"content": _FILE}})
     def fetch_soft_prompt(name: str) -> Response:
-        """As a KoboldAI zip."""
+        """As a KoboldAI zip; a deep prefix as a zip of a PEFT adapter; a control vector as GGUF."""
         headers = {"Content-Disposition": "attachment"}
-        return Response(kobold_bytes(library.get(name)), headers=headers, media_type="application/octet-stream")
+        return Response(file_of(library.get(name))[1], headers=headers, media_type="application/octet-stream")
 
     @router.delete("/{name:path}")
     def delete_soft_prompt(name: str) -> dict[str, Any]:
@@ -56,5 +55,6 @@ def _listed(entry: Entry) -> dict[str, Any]:
         "problem": None,
         "vectors": len(prompt.prompt_embeds),
         "width": prompt.prompt_embeds.shape[1],
+        "kind": prompt.kind.replace(" ", "_"),
         **about,
     }

@@ -41,13 +41,13 @@ def token_routes(replies: Replies, limits: Limits) -> APIRouter:
         """The text that these tokens were made from."""
         body = await read_body(DecodeBody, request, limits)
         return await replies.with_model(
-            body.model, lambda model: {"model": model.name, "text": _text(model, body.tokens)}
+            body.model, lambda model: {"model": model.name, "text": text_of(model, body.tokens)}
         )
 
     return router
 
 
-def _text(model: Model, tokens: list[int]) -> str:
+def text_of(model: Model, tokens: list[int]) -> str:
     facts = model.tokenizer
     data = b"".join(model.pieces(tuple(tokens[tokens[:1] == [facts.automatic_bos] :])))
     return (data.removeprefix(b" ") if facts.adds_first_space else data).decode(errors="replace")

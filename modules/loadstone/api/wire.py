@@ -14,15 +14,17 @@ from loadstone.generation.pipeline import Generation
 
 Json = dict[str, Any]
 FEW_SCORES = 1000  # log-probabilities that are spelt in a millisecond or two
+# No spaces, as from other servers: llama.vim drops a reply in which it does not find `"content":"`.
+_ENCODER = json.JSONEncoder(separators=(",", ":"))
 
 
 def count_scores(scores: Sequence[TokenScore]) -> int:
     return sum(1 + len(score.alternatives) for score in scores)
 
 
-def to_json(value: Json, scores: int) -> str:
-    """For many scores it takes the slower encoder, since no other thread can run during `json.dumps`."""
-    return json.dumps(value) if scores <= FEW_SCORES else "".join(json.JSONEncoder().iterencode(value))
+def to_json(value: Json | list[Json], scores: int) -> str:
+    """For many scores it takes the slower way, since no other thread can run during `encode`."""
+    return _ENCODER.encode(value) if scores <= FEW_SCORES else "".join(_ENCODER.iterencode(value))
 
 
 def joined_pieces(pieces: Sequence[CallPiece]) -> list[CallPiece]:
@@ -64,14 +66,15 @@ class Choice:
 
 
 class Wire(ABC):
-    """`model` and `choices` are set before any method is called."""
+    """`model`, `fingerprint` and `choices` are set before any method is called."""
 
     media_type: ClassVar[str] = "text/event-stream; charset=utf-8"
     model: str
+    fingerprint: str
     choices: Sequence[Choice]
 
     @abstractmethod
-    def whole(self) -> Json: ...
+    def whole(self) -> Json | list[Json]: ...
 
     def opening(self) -> list[str]:
         return []

@@ -1,16 +1,15 @@
 """Characters in other apps' files: text-generation-webui's, Pygmalion's, and cards of versions 1 to 3."""
 
 import base64
-import io
 import struct
 import zlib
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from PIL import Image, ImageOps
 from pydantic import TypeAdapter, ValidationError
 
+from loadstone.chat.attachments import is_picture
 from loadstone.chat.characters import Character, Lore
 from loadstone.chat.importers.loose_files import (
     Imported,
@@ -21,13 +20,13 @@ from loadstone.chat.importers.loose_files import (
     unknown_keys,
 )
 from loadstone.chat.json_store import JsonStore, first_problem
+from loadstone.chat.thumbnails import shrunk
 from loadstone.errors import BadFileError
 from loadstone.files import lowered, whole_text
 from loadstone.units import MIB
 
 _PNG = b"\x89PNG\r\n\x1a\n"
-_PICTURES = (".png", ".jpg", ".jpeg", ".webp", ".gif")
-_PICTURE_SIDE, _MOST_PIXELS, _LARGEST_CARD = 384, 64_000_000, 16 * MIB
+_PICTURE_SIDE, _LARGEST_CARD = 384, 16 * MIB
 _CREDITS = ("creator", "creator_notes", "character_version")
 _STRUCTURE = ("spec", "spec_version", "data", "character_book", "alternate_greetings", "tags")
 
@@ -38,8 +37,8 @@ class Characters(JsonStore[Character]):
 
     def import_files(self, files: dict[str, bytes]) -> Imported:
         """A picture with the same stem as a YAML or JSON file belongs to that."""
-        texts = {Path(name).stem.lower() for name in files if not _is_picture(name, files[name])}
-        pictures = {Path(name).stem.lower(): name for name in files if _is_picture(name, files[name])}
+        texts = {Path(name).stem.lower() for name in files if not is_picture(name, files[name])}
+        pictures = {Path(name).stem.lower(): name for name in files if is_picture(name, files[name])}
 
         def add(file: str, data: bytes, notes: list[str]) -> list[str]:
             character = read_character(file, data, notes)
@@ -52,8 +51,8 @@ class Characters(JsonStore[Character]):
 
 
 def read_character(file: str, data: bytes, notes: list[str]) -> Character:
-    is_picture = _is_picture(file, data)
-    fields = parse_mapping(text_of(file, _card_in(file, data) if is_picture else data, notes), file)
+    is_card = is_picture(file, data)
+    fields = parse_mapping(text_of(file, _card_in(file, data) if is_card else data, notes), file)
     if "greetings" in fields and "version" in fields:
         return _own(file, fields, notes)
     fields |= lowered(fields["data"]) if isinstance(fields.get("data"), dict) else {}
@@ -83,7 +82,7 @@ def read_character(file: str, data: bytes, notes: list[str]) -> Character:
         text("example_dialogue", "mes_example"),
         text("your_name", "user", "<|user|>"),
         text("soft_prompt"),
-        thumbnail(file, data) if is_picture else "",
+        thumbnail(file, data) if is_card else "",
         text("post_history_instructions").replace("{{original}}", "").strip(),
         _lore(file, book.get("entries")),
         int(_figure(book.get("scan_depth"), Character.lore_depth)),
@@ -98,23 +97,7 @@ def read_character(file: str, data: bytes, notes: list[str]) -> Character:
 
 
 def thumbnail(file: str, data: bytes) -> str:
-    """Drawn anew, so that nothing of the file but its pixels is ever served."""
-    try:
-        with Image.open(io.BytesIO(data), formats=("PNG", "JPEG", "WEBP", "GIF")) as image:
-            if image.width * image.height > _MOST_PIXELS:
-                raise Image.DecompressionBombError
-            upright = ImageOps.exif_transpose(image).convert("RGBA")
-    except Image.DecompressionBombError:
-        raise BadFileError(f"{file} has more than {_MOST_PIXELS:,} pixels. Use a smaller picture.") from None
-    except (OSError, ValueError, SyntaxError):
-        raise BadFileError(f"{file} is not a whole PNG, JPEG, WebP or GIF picture. Save it again as one.") from None
-    upright.thumbnail((_PICTURE_SIDE, _PICTURE_SIDE))
-    upright.save(written := io.BytesIO(), "WEBP", quality=85)
-    return base64.b64encode(written.getvalue()).decode()
-
-
-def _is_picture(name: str, data: bytes) -> bool:
-    return data.startswith(_PNG) or Path(name).suffix.lower() in _PICTURES
+    return base64.b64encode(shrunk(data, _PICTURE_SIDE, file)).decode()
 
 
 def _card_in(file: str, data: bytes) -> bytes:

@@ -5,7 +5,9 @@ from dataclasses import replace
 
 from loadstone.chat.characters import Character
 from loadstone.chat.store.records import ChatSettings, StoredMessage
+from loadstone.chat.turns import turn_count, turns_of
 from loadstone.generation.request import GenerationRequest
+from loadstone.generation.tool_use import PictureReader
 from loadstone.message import Message
 from loadstone.models.model import Model
 
@@ -34,15 +36,17 @@ def chat_request(
     character: Character | None,
     past: Sequence[StoredMessage],
     *,
+    picture: PictureReader,
     is_new: bool = False,
     continued: str | None = None,
 ) -> GenerationRequest:
     """With `is_new`, the last message has just been written. `continued` is the text that the reply carries on."""
-    messages = [message for stored in past for message in stored.messages()]
+    messages = turns_of(past, picture, sees=model.capabilities.pictures)
     systems = [settings.system_prompt]
     if character:
         systems = [character.system_text([message.content for message in messages]), character.filled(systems[0])]
     system = "\n\n".join(text for text in systems if text.strip())
+    dropped = next((one.details["dropped"] for one in reversed(past) if "dropped" in one.details), 0)
     request = replace(
         text_request(model, settings),
         messages=[Message("system", system), *messages] if system else messages,
@@ -50,7 +54,7 @@ def chat_request(
         reasoning_effort=settings.reasoning_effort or None,
         thinking_budget=settings.thinking_budget if model.capabilities.logits else None,
         beginning=settings.reply_start if continued is None else continued,
-        dropped_before=next((one.details["dropped"] for one in reversed(past) if "dropped" in one.details), 0),
+        dropped_before=turn_count(messages, dropped),
         is_new=is_new,
         typed=past[-1].own_words if is_new else None,
         continues=continued is not None,

@@ -7,24 +7,33 @@ from contextlib import contextmanager
 from contextvars import copy_context
 from dataclasses import asdict, dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from loadstone.chat.cards import Characters
 from loadstone.chat.characters import Character
 from loadstone.chat.context import chat_request
 from loadstone.chat.presets import Presets
+from loadstone.chat.project_search import Asker, ProjectSearch
 from loadstone.chat.reply import Leaser, Reply
+from loadstone.chat.sight import check_sight, pictures_in, unseen_pictures
+from loadstone.chat.store.allowed_tools import AllowedTools
 from loadstone.chat.store.chats import ChatStore, complete_title
 from loadstone.chat.store.records import Attachment, ChatSettings, StoredMessage
 from loadstone.chat.store.tree import Tree
+from loadstone.chat.tools import ChatTools
+from loadstone.chat.turns import calls_after_edit, calls_carried_on
 from loadstone.chat.variants import Variant, settled, take_up
+from loadstone.engine.disk.folders import PrefixFolders
 from loadstone.errors import BusyError, LoadstoneError, NoModelError, NotFoundError
 from loadstone.files import whole_text
 from loadstone.generation.pipeline import Pipeline
 from loadstone.generation.prompts import Prompter
 from loadstone.generation.request import GenerationRequest
+from loadstone.mcp_client.servers import McpServers
 from loadstone.models.model import Model
 from loadstone.models.selection import ModelSelection
+from loadstone.people import acting
 
 Changes = Mapping[str, Any]
 _KEPT_BY_AN_EDIT = ("model", "loader", "runtime", "options", "soft_prompt", "sampling", "seed")
@@ -42,12 +51,12 @@ class Conversations:
 
     def __init__(
         self, store: ChatStore, models: ModelSelection, prompter: Prompter, pipeline: Pipeline, presets: Presets,
-        characters: Characters,
+        characters: Characters, servers: McpServers | None = None, search: ProjectSearch | None = None,
+        prefix_folders: PrefixFolders | None = None,
     ) -> None:  # fmt: skip
-        self.store = store
+        self.store, self._search, self._prefix_folders = store, search, prefix_folders
         self._models, self._prompter, self._pipeline = models, prompter, pipeline
-        self._presets, self._characters = presets, characters
-        self._lease_current: Leaser = partial(models.lease, None)
+        self._presets, self._characters, self._servers = presets, characters, servers
         self._replies: dict[str, list[Reply]] = {}  # by chat; several in a comparison
         self._lock = threading.Lock()  # so that two tabs cannot start two replies in one chat
 
@@ -63,16 +72,20 @@ class Conversations:
 
     def send(
         self, chat_id: str | None, text: str, changes: Changes, attachments: Sequence[Attachment] = (),
-        variants: Sequence[Variant] = (),
+        variants: Sequence[Variant] = (), *, project_id: str | None = None,
     ) -> str:  # fmt: skip
-        """Add a message, to a new chat if none is given, and start the reply. Returns the chat's id."""
+        """Add a message and start the reply. With no chat, in a new one of that project. Returns the chat's id."""
         if not ((text := whole_text(text)).strip() or attachments):
             raise LoadstoneError("Write a message first.")
+        if project_id:
+            changes = {**asdict(self.store.projects.get(project_id).settings), **changes}
         with self._lock:
             settings = self._checked(chat_id, changes, needs_model=not variants)
-            sides = self._sides(variants, settings) if variants else [({}, self._lease_current, settings)]
+            if any(file.pictures for file in attachments):
+                check_sight(self._models, settings, variants)
+            sides = self._sides(variants, settings) if variants else [({}, self._leaser(settings), settings)]
             subject = text if text.strip() else attachments[0].name
-            chat_id = chat_id or self.store.create(subject, settings).id
+            chat_id = chat_id or self.store.create(subject, settings, project_id=project_id).id
             self.store.change_settings(chat_id, changes)
             with self.store.tree(chat_id) as tree:
                 files = {"attachments": [asdict(one) for one in attachments]} if attachments else {}
@@ -91,7 +104,7 @@ class Conversations:
             if not ((chat := self.store.find(chat_id)) and chat.comparing and "contender" in message.details):
                 raise LoadstoneError("That comparison has ended. Its replies are now versions of one another.")
             chosen = Variant(**message.details["contender"])
-            changes = chosen.changes(self._presets)
+            changes = chosen.changes(self._presets) | ({"model": chosen.model} if chat.settings.model else {})
             take_up(chosen, self._models)
             for reply in reversed(self._replies.get(chat_id, ())):  # the last first, or the next would start
                 if reply.id != message_id:
@@ -141,6 +154,7 @@ class Conversations:
     def delete_message(self, chat_id: str, message_id: int) -> bool:
         """Returns whether it went alone, and not with all that follows it."""
         with self._idle_tree(chat_id) as tree:
+            self._erase_prefixes(chat_id)
             return tree.delete(tree.get(message_id))
 
     def restore_message(self, chat_id: str, message_id: int) -> None:
@@ -155,6 +169,12 @@ class Conversations:
         with self._lock:
             self.stop(chat_id)
             self.store.delete(chat_id)
+            self._erase_prefixes(chat_id)
+
+    def cache_folder(self, chat_id: str) -> Path | None:
+        """For what a model reads of it. None once it has been deleted."""
+        with self._lock:
+            return self._cache_folder(chat_id) if self.store.find(chat_id) else None
 
     def reply_in(self, chat_id: str, message_id: int | None = None) -> Reply | None:
         """The chat's reply that is being written, or that could not be saved."""
@@ -174,6 +194,13 @@ class Conversations:
             self.stop(chat_id)
             for reply in replies:
                 reply.ended.wait(2)
+
+    def _cache_folder(self, chat_id: str) -> Path | None:
+        return self._prefix_folders.folder(acting().name, chat_id) if self._prefix_folders else None
+
+    def _erase_prefixes(self, chat_id: str) -> None:
+        if self._prefix_folders:
+            self._prefix_folders.erase_chat(chat_id)
 
     def _message(self, chat_id: str, message_id: int | None) -> StoredMessage:
         with self.store.tree(chat_id) as tree:
@@ -197,10 +224,13 @@ class Conversations:
             self.store.change_settings(chat_id, changes)
             with self.store.tree(chat_id) as tree:
                 asked = parent(tree, message)
-                if asked is None and not self._character(settings.character):
+                if asked is None and not self.character(settings.character):
                     raise LoadstoneError("There is no message before this reply to answer. Edit it instead.")
-                tree.move_head(at := tree.add(asked, "assistant", continued or "", "streaming"), touched=True)
-            job = _Job(Reply(self.store, at, continued or ""), self._lease_current, settings)
+                if asked and (question := tree.get(asked)).role == "user" and pictures_in(question.details):
+                    check_sight(self._models, settings)
+                calls = {} if continued is None else calls_carried_on(message, continued)
+                tree.move_head(at := tree.add(asked, "assistant", continued or "", "streaming", calls), touched=True)
+            job = _Job(Reply(self.store, at, continued or "", **calls), self._leaser(settings), settings)
             self._start(chat_id, asked, [job], is_new=is_new, continued=continued)
 
     def _checked(
@@ -211,17 +241,30 @@ class Conversations:
             if (chat := self.store.find(chat_id)) and chat.comparing:
                 raise LoadstoneError("Choose the reply to carry on from first.")
         settings = replace(self.store.change_settings(chat_id, {}) if chat_id else ChatSettings(), **changes)
-        if needs_model and not self._models.manager.loading:
-            if (model := self._models.current) is None:
-                raise NoModelError("No model is loaded. Choose one at the top, or add one in the Models tab.")
-            request = chat_request(model, settings, None, (), continued=continued)
+        if needs_model and (model := self._answering(settings)):
+            request = chat_request(model, settings, None, (), continued=continued, picture=self.store.pictures.get)
             request.check()
             self._prompter.prompt_embeds(model, request.mix)
             if not model.capabilities.tokenizer:  # it has more to refuse, and its prompt costs nothing to make
                 model.check(self._prompter.prompt(model, request).request)
         return settings
 
-    def _character(self, character_id: str) -> Character | None:
+    def _answering(self, settings: ChatSettings) -> Model | None:
+        """None if it has yet to be loaded. Raises if there will be none."""
+        if not settings.model:
+            if self._models.manager.loading:
+                return None
+            if self._models.current is None:
+                raise NoModelError("No model is loaded. Choose one at the top, or add one in the Models tab.")
+        if (model := loaded_model(self._models, settings)) is None and settings.model not in self._models.choosable():
+            why = "is no longer among the models" if acting().is_admin else "is not loaded"
+            raise NoModelError(f"The model that is set for this chat, {settings.model}, {why}. Choose one at the top.")
+        return model
+
+    def _leaser(self, settings: ChatSettings) -> Leaser:
+        return partial(self._models.lease, settings.model or None)
+
+    def character(self, character_id: str) -> Character | None:
         """A chat goes on without a character who has been deleted, and has them again if they are brought back."""
         try:
             return self._characters.get(character_id) if character_id else None
@@ -258,18 +301,29 @@ class Conversations:
     ) -> None:
         unsaved = {reply.id: reply.text for reply in self._replies.get(chat_id, ()) if "unsaved" in reply.details}
         self._replies[chat_id] = replies = [job.reply for job in jobs]
+        folder = self._cache_folder(chat_id)
 
-        def ask(settings: ChatSettings, model: Model) -> GenerationRequest:
+        def ask(job: _Job, model: Model) -> GenerationRequest:
             with self.store.tree(chat_id) as tree:
                 past = [replace(one, content=unsaved.get(one.id, one.content)) for one in tree.path(asked)]
             is_unhooked = is_new and not any("sampling" in one.details for one in replies)  # the input hooks run once
-            character = self._character(settings.character)
-            return chat_request(model, settings, character, past, is_new=is_unhooked, continued=continued)
+            if unseen := unseen_pictures(past, model):
+                job.reply.details = job.reply.details | {"unseen_pictures": unseen}
+            character, picture = self.character(job.settings.character), self.store.pictures.get
+            request = chat_request(
+                model, job.settings, character, past, is_new=is_unhooked, continued=continued, picture=picture
+            )
+            return replace(request, cache_folder=folder)
 
         def write() -> None:
             for job in jobs:
                 if not job.reply.ended.is_set():
-                    job.reply.write(job.lease, partial(ask, job.settings), self._pipeline)
+                    chosen, allowed = job.settings.tools, AllowedTools(self.store.database)
+                    tools = ChatTools(self._servers, chosen, allowed) if self._servers and chosen else None
+                    steps: tuple[Leaser, Asker] = job.lease, partial(ask, job)
+                    if self._search:
+                        steps = self._search.around(*steps, chat_id, asked, job.reply)
+                    job.reply.write(*steps, self._pipeline, tools)
             with self._lock:
                 if self._replies.get(chat_id) is replies and not any("unsaved" in one.details for one in replies):
                     del self._replies[chat_id]
@@ -277,9 +331,14 @@ class Conversations:
         threading.Thread(target=copy_context().run, args=[write], name="reply", daemon=True).start()
 
 
+def loaded_model(models: ModelSelection, settings: ChatSettings) -> Model | None:
+    """The one that answers a chat with these settings, if it is loaded."""
+    return models.manager.find(settings.model) if settings.model else models.current
+
+
 def _edited_details(old: StoredMessage, text: str, removed: Collection[int]) -> dict[str, Any]:
     files = [file for place, file in enumerate(old.details.get("attachments", ())) if place not in removed]
     if not (text.strip() or files):
         raise LoadstoneError("A message cannot be empty. To take it out, delete it.")
     details = {name: old.details[name] for name in _KEPT_BY_AN_EDIT if name in old.details}
-    return details | ({"attachments": files} if files else {})
+    return details | calls_after_edit(old, whole_text(text)) | ({"attachments": files} if files else {})

@@ -39,8 +39,10 @@ class Presets(JsonStore[Preset]):
         super().__init__(folder, Preset)
 
     def keep(self, name: str, sampling: dict[str, Any]) -> str:
-        """Saves a preset, in the place of any that has its name, and returns its key."""
-        return self.save(Preset(name.strip(), sampling), self.find(name))
+        """Saves a preset, in the place of any that has its name and that this person may change. Returns its key."""
+        if (key := self.find(name)) and not self.may_change(key):
+            return self.add(name, lambda free: Preset(free, sampling))
+        return self.save(Preset(name.strip(), sampling), key)
 
     def import_files(self, files: dict[str, bytes]) -> Imported:
         def add(file: str, data: bytes, notes: list[str]) -> list[str]:

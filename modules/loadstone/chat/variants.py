@@ -27,7 +27,13 @@ class Variant:
         """To the chat's settings."""
         changes: dict[str, Any] = {}
         if self.soft_prompt is not None:
-            changes |= {"soft_prompt": self.soft_prompt, "strength": 1.0, "blend_with": "", "stacked": []}
+            changes |= {
+                "soft_prompt": self.soft_prompt,
+                "strength": 1.0,
+                "blend_with": "",
+                "stacked": [],
+                "strengths": {},
+            }
         return changes | ({"sampling": presets.get(presets.require(self.preset)).sampling} if self.preset else {})
 
 

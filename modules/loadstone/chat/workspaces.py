@@ -8,6 +8,7 @@ from pathlib import Path
 
 from loadstone.chat.conversations import Conversations
 from loadstone.chat.notebook.writer import FreeText
+from loadstone.chat.read_ahead import ReadAhead
 from loadstone.chat.store.chats import ChatStore
 from loadstone.chat.store.recovery import open_mended
 from loadstone.files import safe_file_name, writing_to
@@ -19,6 +20,7 @@ from loadstone.settings import Settings
 class Workspace:
     chats: Conversations
     free_text: FreeText
+    read_ahead: ReadAhead
     notice: str = ""  # what was done about a damaged database
 
 
@@ -32,12 +34,12 @@ class Workspaces:
 
     def own(self) -> Workspace:
         """The workspace of the person who is acting, opened at its first use."""
-        if (person := acting()) not in self._workspaces:
+        if (workspace := self._workspaces.get(person := acting())) is None:
             with self._opening:
                 if (path := self._path(person)) not in self._by_path:
                     self._by_path[path] = self._open(path)
-                self._workspaces[person] = self._by_path[path]
-        return self._workspaces[person]
+                workspace = self._workspaces[person] = self._by_path[path]
+        return workspace
 
     def stop(self) -> None:
         """Ends what is being written."""
@@ -47,6 +49,16 @@ class Workspaces:
 
     def close(self) -> None:
         for workspace in [*self._by_path.values()]:
+            workspace.chats.store.close()
+
+    def close_of(self, user: str) -> None:
+        """For one who has been removed. Their replies end, and their file may then be moved."""
+        with self._opening:
+            workspace = self._by_path.pop(own_database(self._settings.data_dir, user), None)
+            self._workspaces = {person: one for person, one in self._workspaces.items() if one is not workspace}
+        if workspace:
+            workspace.chats.close()
+            workspace.free_text.close()
             workspace.chats.store.close()
 
     def _path(self, person: Person) -> Path:

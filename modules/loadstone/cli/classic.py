@@ -30,7 +30,7 @@ def flags_for_extensions(flags: argparse.Namespace, settings: Settings) -> dict[
     values = {
         name.strip("-").replace("-", "_"): value is not None if name.startswith("-") else value
         for name, value in vars(flags).items()
-        if name not in ("run", "api_key")
+        if name not in ("run", "api_key", "origins")
     }
     values |= {"model_dir": settings.model_dirs[0], "lora_dir": settings.lora_dir}
     values = {name: str(value) if isinstance(value, Path) else value for name, value in values.items()}

@@ -14,6 +14,7 @@ from pathlib import Path
 from loadstone.cli.parser import Parser
 from loadstone.errors import LoadstoneError
 from loadstone.installed import MIRROR, OWN_LIBRARIES
+from loadstone.models.catalog.places import usual_stores
 from loadstone.settings import Limits, Settings, home_folder
 from loadstone.tasks import Task
 from loadstone.units import GIB, MIB
@@ -32,6 +33,12 @@ def add_common_flags(parser: Parser) -> None:
         metavar="DIR",
         help="where models are; several may be given, and downloads go to the first",
     )
+    add(
+        "--apps-home",
+        type=absolute_path,
+        metavar="DIR",
+        help="look for other apps' models under this home folder alone",
+    )
     add("--softprompt-dir", type=absolute_path, metavar="DIR", help="where soft prompts are")
     add("--lora-dir", type=absolute_path, metavar="DIR", help="where LoRA adapters are")
     add("--extension-dir", type=absolute_path, metavar="DIR", help="the folder set aside for extensions")
@@ -46,7 +53,7 @@ def add_common_flags(parser: Parser) -> None:
 
 
 def common_settings(flags: argparse.Namespace) -> Settings:
-    home = home_folder()
+    home, apps_home, user_home = home_folder(), flags.apps_home, Path(os.path.expanduser("~"))
     model_dirs = tuple(flags.model_dir or [home / "models"])
     for folder in model_dirs:
         if folder.is_file():
@@ -62,6 +69,8 @@ def common_settings(flags: argparse.Namespace) -> Settings:
         limits=Limits(**dict(flags.limit)),
         verbose=flags.verbose,
         disk_cache_dir=flags.disk_cache_dir,
+        stores=usual_stores(apps_home, {}, None) if apps_home else usual_stores(user_home, os.environ, Path("/")),
+        origins=flags.origins,
     )
 
 
@@ -121,7 +130,7 @@ def absolute_path(text: str) -> Path:
 
 def _limit(text: str) -> tuple[str, int]:
     names = [field.name for field in fields(Limits)]
-    match = re.fullmatch(r"(\w+)=([1-9]\d*) ?(|kib|mib|gib)", text.strip().lower().replace("-", "_"))
-    if match is None or match[1] not in names:
+    match = re.fullmatch(r"(\w+)=(\d+) ?(|kib|mib|gib)", text.strip().lower().replace("-", "_"))
+    if match is None or match[1] not in names or not (int(match[2]) or match[1] == "prefix_disk_bytes"):
         raise argparse.ArgumentTypeError(f"write it like request_bytes=64MiB. The names are {', '.join(names)}")
     return match[1], int(match[2]) * _UNITS[match[3]]

@@ -18,6 +18,7 @@ from loadstone.install.builds import torch_advice
 from loadstone.install.packages import BACKENDS, LLAMA_CPP, TORCH
 from loadstone.install.releases import this_machine, ways_for
 from loadstone.installed import own_libraries
+from loadstone.preferences import Preferences
 from loadstone.settings import Settings
 from loadstone.tasks import Report, Task
 from loadstone.units import format_bytes, format_number
@@ -75,9 +76,11 @@ def _folders(settings: Settings) -> list[tuple[str, str]]:
             return f"{folder} cannot be written to. Change its permissions, or choose another {flag}."
         return f"{folder}, with {format_bytes(shutil.disk_usage(existing).free)} free"
 
-    entries = Catalog(settings.model_dirs, trusts_code=settings.trust_remote_code).scan()
+    folders = Preferences(settings).model_dirs
+    entries = Catalog(folders, trusts_code=settings.trust_remote_code).scan()
     rows = [("Data", described(settings.data_dir, "--data-dir"))]
     rows += [("Models", described(folder, "--model-dir")) for folder in settings.model_dirs]
+    rows += [("Models", f"{folder}, added in the page") for folder in folders if folder not in settings.model_dirs]
     rows.append(
         ("", f"{sum(not entry.problem for entry in entries)} of {format_number(len(entries), 'model')} can be loaded.")
     )

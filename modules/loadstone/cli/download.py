@@ -4,12 +4,12 @@ import argparse
 
 from loadstone.cli.common import common_settings, follow
 
-USAGE = "download REPOSITORY [--file NAME.gguf] [options]"
+USAGE = "download REPOSITORY [--file NAME] [options]"
 
 
 def add_flags(parser: argparse.ArgumentParser) -> list[argparse.ArgumentParser]:
     parser.add_argument("repository", help="such as Qwen/Qwen2.5-0.5B-Instruct")
-    parser.add_argument("--file", metavar="NAME.gguf", help="which GGUF file, where there are several")
+    parser.add_argument("--file", metavar="NAME", help="which GGUF, by its name or its quantization, such as Q4_K_M")
     return [parser]
 
 

@@ -12,6 +12,7 @@ from loadstone.cli.state import command_state
 from loadstone.errors import LoadstoneError
 from loadstone.files import writing_to
 from loadstone.lab.options import WINDOWING, parse_loader_options
+from loadstone.units import format_table
 
 if TYPE_CHECKING:
     from loadstone.lab.comparisons import Comparison
@@ -103,10 +104,6 @@ def _measure(flags: argparse.Namespace, shared: "SharedState") -> list["Measurem
 
 def _table(table: "Comparison", budget: int | None) -> str:
     """Perplexities on different windows cannot be compared, so each set of them has a table."""
-    padded = [
-        [(cell.ljust if at < 2 else cell.rjust)(max(map(len, column))) for cell in column]
-        for at, column in enumerate(table.columns)
-    ]
-    rows = "\n".join("  ".join(row) for row in zip(*padded, strict=True))
+    rows = format_table(zip(*table.columns, strict=True), texts=2)
     routes = "\n".join(f"{table.label(one)} ({one.device}): {one.route}" for one in table.rows)
     return "\n\n".join(filter(None, [f"{table.caption}.", rows, routes, table.earlier, table.advice(budget).text]))

@@ -30,12 +30,38 @@ class Parser(argparse.ArgumentParser):
         return add
 
 
-def add_option_flags(add: AddFlag, options: Sequence[Option]) -> None:
+class _Several(argparse.Action):
+    """One value or more. A last word that is no value is the `name`, as in `--vectors 8 pirate`."""
+
+    def __init__(self, *names: Any, convert: Callable[[str], object], listed: Sequence[str], **kind: Any) -> None:
+        super().__init__(*names, **kind)
+        self._convert, self._listed = convert, listed
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, flags: argparse.Namespace, words: Any, _: object = None
+    ) -> None:
+        values = []
+        for number, word in enumerate(words, 1):
+            try:
+                value = self._convert(word)
+                if self._listed and value not in self._listed:
+                    raise ValueError
+                values.append(value)
+            except ValueError:
+                if flags.name or not values or number < len(words):
+                    raise argparse.ArgumentError(self, f"invalid value: {word!r}") from None
+                flags.name = word
+        setattr(flags, self.dest, values or [self.const])
+
+
+def add_option_flags(add: AddFlag, options: Sequence[Option], *, lists: bool = False) -> None:
+    """With `lists`, a flag that takes a number or a choice takes several."""
     for option in options:
         names = ["--" + option.name.replace("_", "-")]
         if option.name == "wbits":
             names.append("--gptq-bits")  # its name in early 2023
-        add(*names, **_kind_of(option), help=f"{option.label}. {option.help}")
+        kind = _list_of(option) if lists and (option.bounds or option.choices) else _kind_of(option)
+        add(*names, **kind, help=f"{option.label}. {option.help}")
 
 
 def given(flags: argparse.Namespace, options: Sequence[Option]) -> dict[str, Any]:
@@ -51,6 +77,13 @@ def _kind_of(option: Option) -> dict[str, Any]:
     if option.bounds:
         return {"type": float if option.is_fractional else int, "metavar": "N"}
     return {"nargs": "+", "metavar": "N"} if option.takes_words else {"metavar": "TEXT"}
+
+
+def _list_of(option: Option) -> dict[str, Any]:
+    single = _kind_of(option)
+    metavar = single.get("metavar") or f"{{{','.join(option.choices)}}}"
+    bare = {"nargs": "*", "const": single["const"]} if "const" in single else {"nargs": "+"}  # a switch needs no word
+    return {"action": _Several, "convert": single["type"], "listed": option.choices, "metavar": metavar, **bare}
 
 
 def _as_listed(choices: Sequence[str], text: str) -> str:

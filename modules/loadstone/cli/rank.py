@@ -19,6 +19,7 @@ from loadstone.models.loaders.repack_cache import shape_identity
 from loadstone.models.plan import LoadPlan
 from loadstone.models.planner import Planner
 from loadstone.models.remembered import Remembered
+from loadstone.preferences import Preferences
 from loadstone.process.ranks.link import Link, Message, control_port
 from loadstone.process.scratch import Scratch, check_writable
 from loadstone.runtimes.configs import TorchConfig
@@ -36,7 +37,7 @@ class Rank:
         """`options` are from its own command line. Those of rank 0's commands outrank them."""
         assert settings.launch is not None
         self._settings, self._launch, self._options = settings, settings.launch, options
-        self._catalog = Catalog(settings.model_dirs, trusts_code=settings.trust_remote_code)
+        self._catalog = Catalog(Preferences(settings).model_dirs, trusts_code=settings.trust_remote_code)
         remembered = Remembered(settings.data_dir / "models.json")
         self._planner = Planner(settings, self._catalog, Installer(managed_records()), remembered)
         self._empty = detect_hardware(settings.offload_home(DEEPSPEED.name))  # as it is with no model

@@ -14,9 +14,11 @@ from loadstone.cli.remotes import read_remotes
 from loadstone.cli.settings_file import enabled_extensions, read_settings_file, warn_of_unknown
 from loadstone.cli.state import add_permission_flags
 from loadstone.errors import LoadstoneError
+from loadstone.files import lowered
 from loadstone.hardware import detect_gpus
 from loadstone.install.packages import CONVERTER, LLAMA_CPP
 from loadstone.models.loaders.options import ALL_OPTIONS, loader_options, resolve_options
+from loadstone.preferences import Preferences
 from loadstone.settings import Options, Settings
 from loadstone.tasks import Task
 
@@ -57,6 +59,7 @@ def add_run_flags(parser: Parser) -> None:
     add("--no-starter", action="store_true", help="download no model when there is none")
     add("--no-install", action="store_true", help="install nothing, in the background or when it is needed")
     add("--no-spare-worker", action="store_true", help="keep no process with PyTorch imported")
+    add("--no-read-ahead", action="store_true", help="let the model read a chat only when a message is sent")
     add("--idle-timeout", type=_seconds, metavar="TIME", help="unload a model that is idle for this long, such as 10m")
     add("--nvme-offload-dir", type=absolute_path, metavar="DIR", help="offload to here, for deepspeed")
     add("--local_rank", "--local-rank", help=argparse.SUPPRESS)  # launchers add it
@@ -116,13 +119,18 @@ def run_settings(flags: argparse.Namespace) -> tuple[Settings, Options]:
     settings = common_settings(flags)
     file, mirrored = vars(flags).pop("settings_file"), vars(flags).pop("mirrored")
     stored = read_settings_file(file, must_exist=bool(flags.settings))
-    extensions = enabled_extensions(flags.extensions, stored, file)
+    fixed = enabled_extensions(flags.extensions, stored, file)
+    typed = enabled_extensions(flags.extensions, {}, file)
+    origins = {f"extensions:{name.lower()}": "--extensions" if name in typed else file.name for name in fixed}
+    extensions = tuple(dict.fromkeys((*fixed, *Preferences(settings).saved.extensions)))
     stored = {key: value for key, value in stored.items() if key not in mirrored}  # a key is not for extensions
     warn_of_unknown(stored, extensions, file)
     settings = replace(
         settings,
         extensions=extensions,
-        stored={key: value for key, value in stored.items() if key.lower() != "remotes"},
+        origins={**settings.origins, **origins},
+        stored={key: value for key, value in stored.items() if key.lower() not in ("remotes", "mcpservers")},
+        mcp_servers=lowered(stored).get("mcpservers") or {},
         flags=flags_for_extensions(flags, settings),
         nvme_offload_dir=flags.nvme_offload_dir,
         launch=find_launch() if flags.loader == "deepspeed" else None,
@@ -130,6 +138,7 @@ def run_settings(flags: argparse.Namespace) -> tuple[Settings, Options]:
         trust_remote_code=flags.trust_remote_code,
         force_cpu=flags.cpu,
         spare_worker=not flags.no_spare_worker,
+        read_ahead=not flags.no_read_ahead,
         idle_seconds=flags.idle_timeout,
         rwkv_cuda_kernel=flags.rwkv_cuda_on,
     )

@@ -66,7 +66,7 @@ def run(flags: argparse.Namespace) -> None:
 
         Rank(settings, {**settings.default_options, **options}).serve()
         return
-    access, aliases = _access(flags), tuple(map(parse_alias, flags.alias))
+    access, aliases = _access(flags, settings.data_dir), tuple(map(parse_alias, flags.alias))
     with _bind(flags.listen, flags.listen_port) as listener, _sole_server(settings.data_dir):
         access = replace(
             access, default_owner=settle_default_owner(settings.data_dir, access.users, bool(access.api_key))
@@ -97,14 +97,21 @@ def _sole_server(data_dir: Path) -> Iterator[None]:
         yield
 
 
-def _access(flags: argparse.Namespace) -> Access:
+def _access(flags: argparse.Namespace, data_dir: Path) -> Access:
+    from loadstone.api.auth.default_owner import recorded_default_owner
+    from loadstone.api.auth.user_file import read_user_file
+
     if flags.api_key is not None and not (flags.api_key.strip() and flags.api_key.isascii()):
         raise LoadstoneError("--api-key must be ASCII text, and not empty.")
     users = read_users(flags.gradio_auth_path) if flags.gradio_auth_path else ()
     key = flags.api_key and flags.api_key.strip()
-    if (flags.listen or flags.share) and not key and not users:
+    added, is_reachable = read_user_file(data_dir).users, flags.listen or flags.share
+    # Users that a key's holder has added may have no administrator among them, and the holder's chats are not theirs.
+    is_in_hand = users or (any(one.is_admin for one in added.values()) and recorded_default_owner(data_dir))
+    if (is_reachable or added) and not key and not is_in_hand:
         key = secrets.token_urlsafe(12)
-        log.warning("Other machines can connect. The password and API key for this run: %s", key)
+        why = "Other machines can connect" if is_reachable else "Users have been added, so there is a sign-in"
+        log.warning("%s. The password and API key for this run: %s", why, key)
     hosts = tuple(host.lower() for host in flags.allow_host)
     origins = tuple(origin.lower().rstrip("/") for origin in flags.allow_origin)
     if bad := [origin for origin in origins if "://" not in origin]:

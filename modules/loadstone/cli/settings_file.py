@@ -36,7 +36,7 @@ def enabled_extensions(flags: Sequence[str], stored: dict[str, Any], path: Path)
 
 def warn_of_unknown(stored: dict[str, Any], extensions: Sequence[str], path: Path) -> None:
     prefixes = tuple(f"{name.lower()}-" for name in extensions)  # each extension checks its own
-    unknown = [key for key in lowered(stored) if key not in ("version", "remotes", *_LISTS)]
+    unknown = [key for key in lowered(stored) if key not in ("version", "remotes", "mcpservers", *_LISTS)]
     warn_of_no_effect([key for key in unknown if not key.startswith(prefixes)], path)
 
 

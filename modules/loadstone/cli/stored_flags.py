@@ -20,12 +20,14 @@ def fill_from_settings(flags: argparse.Namespace, words: list[str], parser: Pars
     """Adds to `flags` those in the file that the command's `parser` takes, and that its `words` do not have.
 
     It notes the file as `settings_file`, and as `mirrored` those of its keys that are flags of the `server`.
+    `origins` says what set each flag: itself, or the file.
     """
     file = flags.settings or (flags.data_dir or home_folder() / "data") / "settings.json"
     stored, own, known = read_settings_file(file, must_exist=bool(flags.settings)), _by_key(parser), _by_key(server)
     flags.settings_file, flags.mirrored = file, [key for key in stored if _name(key) in known]
     typed = {word.partition("=")[0] for word in words}
     given = {action.dest for flag, action in parser.settable.items() if flag in typed}
+    flags.origins = {action.dest: flag for flag, action in parser.settable.items() if flag in typed}
     _check_guards(stored, [name for name in _GUARDS if name in own and name not in given], file)
     typed_limits, flags.limit = flags.limit, []
     for key in flags.mirrored:
@@ -35,6 +37,7 @@ def fill_from_settings(flags: argparse.Namespace, words: list[str], parser: Pars
         action = parser.settable[flag]
         if action.dest in given and action.dest != "limit":
             continue
+        flags.origins.setdefault(action.dest, file.name)
         try:
             _, left = parser.file_parser.parse_known_args(_arguments(flag, action, stored[key], file.parent), flags)
             if left:

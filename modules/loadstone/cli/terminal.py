@@ -7,11 +7,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from loadstone.chat.documents import attachment_of
+from loadstone.chat.attachments import attach, warning
 from loadstone.chat.store.records import Attachment, StoredMessage
+from loadstone.chat.tools import Answer
 from loadstone.cli.common import follow, harmless
 from loadstone.errors import LoadstoneError
 from loadstone.files import read_bytes
+from loadstone.generation.tool_use import ToolUse
 from loadstone.shared import SharedState
 
 _LOOK_SECONDS = 0.03
@@ -23,7 +25,7 @@ class Terminal:
     def __init__(self, shared: SharedState, changes: dict[str, Any], *, resume: bool) -> None:
         self._shared, self._chats, self._changes = shared, shared.chats, changes
         self._chat_id = next((chat.id for chat in self._chats.store.recent(1)), "") if resume else ""
-        self._attached: list[Attachment] = []
+        self._attached: dict[str, Attachment] = {}  # by their ids as a draft's files
         self._commands: dict[str, tuple[Callable[[str], object], str]] = {
             "/new": (self._start_again, "start a new chat"),
             "/again": (lambda _: self._redo(self._chats.regenerate), "write the last reply again"),
@@ -33,6 +35,7 @@ class Terminal:
             "/preset": (self._preset, "sample as the preset NAME says, or with none, as the model does"),
             "/soft-prompt": (self._soft_prompt, "apply the soft prompt NAME, or none"),
             "/attach": (self.attach, "attach FILE to the next message"),
+            "/detach": (lambda _: self._attached.clear(), "take out what has been attached"),
             "/chats": (self._open, "list the latest chats, or with a NUMBER, open one"),
             "/help": (self._help, "show this list"),
         }
@@ -60,9 +63,11 @@ class Terminal:
 
     def attach(self, name: str) -> None:
         path, shared = Path(name.strip("'\"")).expanduser(), self._shared
-        file, remark = attachment_of(path.name, read_bytes(path), shared.settings.limits, shared.models.current)
-        self._attached.append(file)
-        _tell(f"Attached {file.name}: {file.tokens:,} tokens. {remark}")
+        model = shared.models.current
+        file_id, file, remark = attach(self._chats.store, path.name, read_bytes(path), shared.settings.limits, model)
+        self._attached[file_id] = file
+        cost = f": {file.tokens:,} tokens" if file.tokens else ""
+        _tell(" ".join(filter(None, [f"Attached {file.name}{cost}.", remark, warning(file, model)])))
 
     def _take(self, text: str) -> None:
         if match := re.fullmatch(r"(/[\w-]+)(?:\s+(.*))?", text.strip(), re.DOTALL):
@@ -73,8 +78,9 @@ class Terminal:
             self.send(text)
 
     def send(self, text: str) -> None:
-        self._chat_id = self._chats.send(self._chat_id or None, text, self._changes, self._attached)
-        self._attached = []
+        self._chat_id = self._chats.send(self._chat_id or None, text, self._changes, [*self._attached.values()])
+        self._chats.store.draft_files.remove(self._attached)
+        self._attached = {}
         self._print_reply()
 
     def _redo(self, action: Callable[[str, dict[str, Any]], None]) -> None:
@@ -91,6 +97,8 @@ class Terminal:
                 if not reply.ended.wait(_LOOK_SECONDS) and not held and (text := reply.text) != printed:
                     new, printed = text[len(printed) :], text
                     print(harmless(new), end="", flush=True)
+                elif reply.tools and (uses := reply.tool_uses) and reply.tools.is_asking(len(uses) - 1):
+                    reply.tools.answer(len(uses) - 1, _approval(uses[-1]))
             except KeyboardInterrupt:
                 reply.stop()
         message = self._chats.as_it_stands(self._chats.store.thread(self._chat_id, 1)[0])
@@ -153,10 +161,21 @@ def _read() -> str:
     return text.rstrip().removesuffix(_BLOCK).strip("\n")
 
 
+def _approval(use: ToolUse) -> Answer:
+    _tell(f"\nThe model wants to call {use.tool} of {use.server}, with {use.arguments}")
+    if not sys.stdin.isatty():  # what is piped in is the next message
+        _tell("It is refused, as there is nobody to ask.")
+        return "no"
+    _tell("Allow it? y: once, a: always for this tool, n: no")
+    answers: dict[str, Answer] = {"y": "once", "yes": "once", "a": "always", "always": "always"}
+    return answers.get(sys.stdin.readline().strip().lower(), "no")
+
+
 def _report(message: StoredMessage) -> None:
     facts = message.details
     for call in facts.get("tool_calls", ()):
-        _tell(f"Called {call['name'] or 'a tool'} with {call['arguments']}")
+        if call.get("status") not in ("waiting", "refused"):
+            _tell(f"Called {call['name'] or 'a tool'} with {call['arguments']}")
     for note in (*facts.get("notes", ()), *filter(None, [facts.get("unsaved")])):
         _tell(note)
     if facts.get("dropped"):

@@ -11,6 +11,7 @@ from starlette.responses import RedirectResponse
 
 from loadstone.api.access import Access
 from loadstone.api.app import create_app
+from loadstone.api.auth.user_routes import user_routes
 from loadstone.imports import quick_imports
 from loadstone.shared import SharedState
 
@@ -43,7 +44,8 @@ def serve_until_stopped(
     if with_ui:
         with quick_imports():
             from loadstone.ui.app import mount_ui
-        mount_ui(app, shared)
+        app.include_router(user_routes(app.state.accounts, shared))
+        mount_ui(app, shared, app.state.accounts)
     else:
         app.add_api_route("/", lambda: RedirectResponse("docs"))
     config = uvicorn.Config(app, log_level="warning", ws="none", timeout_graceful_shutdown=2, timeout_keep_alive=75)

@@ -27,10 +27,10 @@ def convert(job: ConverterJob, target: Path, report: Report) -> None:
     try:
         off_by = difference(job.config, weights, hparams_of, target)
     except Exception as error:
-        if _is_passing(error):
+        if is_passing(error):
             raise
         if job.config["model_type"] not in TESTED_TYPES:  # those are trusted even if no cut of them can be run
-            raise UnmappableError(f"a trial on its first layers failed ({_brief(error)})") from None
+            raise UnmappableError(f"a trial on its first layers failed ({brief(error)})") from None
     else:
         if not off_by <= TOLERANCE:
             raise UnmappableError(f"on its first layers, llama.cpp differs from transformers by {off_by:.0%}")
@@ -43,19 +43,25 @@ def convert(job: ConverterJob, target: Path, report: Report) -> None:
                     del weights[name]
                     for part in ("_blocks", "_scales"):
                         weights[name + part] = partial(deferred, reader.stored(stored + part))
-        write_gguf(hparams, weights, job.storage, target, report)
+        head: Weights = {name: partial(deferred, reader.floats(name)) for name in job.head_names}
+        try:
+            write_gguf(hparams, weights | head, job.storage, target, report, job.add_vocabulary)
+        except Exception as error:
+            if is_passing(error) or not head:
+                raise
+            write_gguf(hparams, weights, job.storage, target, report, job.add_vocabulary)  # a head only adds speed
     except Exception as error:
-        if _is_passing(error):
+        if is_passing(error):
             raise
-        raise UnmappableError(f"llama.cpp's converter failed ({_brief(error)})") from None
+        raise UnmappableError(f"llama.cpp's converter failed ({brief(error)})") from None
 
 
-def _is_passing(error: Exception) -> bool:
+def is_passing(error: Exception) -> bool:
     """Whether the disk, the memory or a damaged file is at fault, and not the converter."""
     if isinstance(error, OSError):
         return not isinstance(error, FileNotFoundError)  # some converters want files beside the weights
     return isinstance(error, BadFileError | MemoryError | OutOfMemoryError) or "can't allocate memory" in str(error)
 
 
-def _brief(error: Exception) -> str:
+def brief(error: Exception) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}".rstrip(":. ")

@@ -11,9 +11,11 @@ from typing import Any
 import numpy as np
 
 from loadstone.engine.runtime import FloatArray, Span
+from loadstone.engine.tokenizers.huggingface import HuggingFaceTokenizer, TokenizerFiles
 from loadstone.errors import LoadError
 from loadstone.formats.checkpoint import Checkpoint
 from loadstone.formats.gguf_types import Storage, size_of
+from loadstone.formats.gguf_vocabulary import AddVocabulary, from_definition
 from loadstone.formats.mapping.rope import LONGROPE_LIMIT
 from loadstone.formats.mapping.rules import UnmappableError
 from loadstone.formats.model_types import converter_architecture, stated_text_config, text_config
@@ -27,6 +29,7 @@ TESTED_TYPES = {
     *("gemma4_text", "glm4_moe", "gpt_oss", "granitemoehybrid", "lfm2", "ministral3", "mixtral", "olmo3"),
     *("qwen3_5_moe_text", "qwen3_5_text", "qwen3_moe", "smollm3"),
 }
+_TYPES_WITH_HEADS = ("qwen3_5_text", "qwen3_5_moe_text")
 LAYER = re.compile(r"(?:^|\.)(?:layers|h|blocks)\.(\d+)\.")
 _TABLES = {
     r"embed_tokens_per_layer\.weight": "per_layer_token_embd.weight",
@@ -40,6 +43,7 @@ class ConverterJob:
     checkpoint: Checkpoint
     architecture: str  # the converter's name for it
     storage: Storage
+    add_vocabulary: AddVocabulary | None = None
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, storage: Storage) -> "ConverterJob":
@@ -72,6 +76,12 @@ class ConverterJob:
         return {name: own for name, own in names if not ((layer := LAYER.search(name)) and int(layer[1]) >= count)}
 
     @property
+    def head_names(self) -> list[str]:
+        """Of a multi-token head that llama.cpp can run."""
+        has_head = self.config["model_type"] in _TYPES_WITH_HEADS and "mtp.fc.weight" in self.checkpoint.shapes
+        return sorted(name for name in self.checkpoint.shapes if has_head and name.startswith("mtp."))
+
+    @property
     def config(self) -> dict[str, Any]:
         """Of the language model."""
         whole = self.checkpoint.config
@@ -91,7 +101,12 @@ class ConverterJob:
                 target = f"blk.{layer[1]}.{'ffn_up_exps.weight' if is_expert else name[layer.end() :]}"
             kind = self.storage.likely_kind(self.checkpoint, stored, target, shapes[stored])
             sizes[target] += size_of(shapes[stored], kind)
-        return dict(sizes)
+        head = sum(
+            size_of(shapes[name], self.storage.likely_kind(self.checkpoint, name, name, shapes[name]))
+            for name in self.head_names
+        )
+        behind = f"blk.{self.config.get('num_hidden_layers')}.nextn.eh_proj.weight"
+        return dict(sizes) | ({behind: head} if head else {})
 
     def write(self, target: Path, report: Report) -> None:
         report("Starting llama.cpp's converter", None)
@@ -99,6 +114,20 @@ class ConverterJob:
             from loadstone.converter.converting import convert  # it imports PyTorch
 
         convert(self, target, report)
+
+
+def convert_projector(checkpoint: Checkpoint, folder: Path, file_type: str, target: Path, report: Report) -> None:
+    report("Converting its picture encoder", None)
+    with quick_imports():
+        from loadstone.converter.projector import write_projector  # it imports PyTorch
+
+    write_projector(checkpoint, folder, file_type, target)
+
+
+def add_vocabulary(files: TokenizerFiles, rows: int, writer: Any) -> None:
+    """Good for looking tokens up. The model's text is still split by its own tokenizer."""
+    tokenizer, values = HuggingFaceTokenizer(files), {"ggml.add_space_prefix": False}
+    from_definition(tokenizer.definition(), rows, tokenizer.facts.named_tokens, values).add_to(writer)
 
 
 def logits_of_gguf(path: Path, embeds: FloatArray, texts: list[list[int]], report: Report) -> FloatArray:

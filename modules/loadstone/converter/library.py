@@ -14,6 +14,7 @@ import torch
 from transformers import CONFIG_MAPPING
 
 from loadstone.converter.sources import Source
+from loadstone.formats.gguf_vocabulary import AddVocabulary
 from loadstone.install.llama_source import source_dir
 
 Weights = dict[str, Callable[[], Any]]  # each makes one of the converter's deferred tensors, anew
@@ -35,7 +36,9 @@ def config_of(values: Mapping[str, Any]) -> Any:
     return kind.from_dict(kind._decode_special_floats(copy.deepcopy(plain)))
 
 
-def run_converter(hparams: dict[str, Any], weights: Weights) -> tuple[Any, dict[str, Any]]:
+def run_converter(
+    hparams: dict[str, Any], weights: Weights, add_vocabulary: AddVocabulary | None = None
+) -> tuple[Any, dict[str, Any]]:
     """Its GGUFWriter, filled but not written, and the torch side of the writer's tensors, by name."""
     conversion = import_converter()
     base, gguf = conversion.ModelBase, conversion.base.gguf
@@ -46,7 +49,7 @@ def run_converter(hparams: dict[str, Any], weights: Weights) -> tuple[Any, dict[
     # It has no other way in than a folder of its own liking. The tokenizer stays a file of its own.
     base.load_hparams = staticmethod(lambda *_, **__: copy.deepcopy(hparams))
     base.index_local_tensors = index
-    base.no_mtp = True
+    base.no_mtp = not any(name.startswith("mtp.") for name in weights)
     conversion.TextModel.prepare_metadata = base.prepare_metadata
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(hparams))
@@ -54,12 +57,16 @@ def run_converter(hparams: dict[str, Any], weights: Weights) -> tuple[Any, dict[
         placeholder = {"model": {"vocab": [0] * hparams["vocab_size"]}, "added_tokens": []}
         Path(folder, "tokenizer.json").write_text(json.dumps(placeholder))
         kind = conversion.get_model_class(hparams["architectures"][0])
+        kind._original_block_count = hparams.get("num_hidden_layers")  # a head's layer comes behind those
         model = kind(Path(folder), gguf.LlamaFileType.MOSTLY_F16, Path(folder, "unused.gguf"), model_name="model")
         model = getattr(model, "impl", model)  # Mistral 3 hands its work on
         tensors = _record_tensors(model)
         model.prepare_tensors()
         model.prepare_metadata(vocab_only=False)
-    model.gguf_writer.add_tokenizer_model("none")
+    if add_vocabulary:
+        add_vocabulary(model.gguf_writer)
+    else:
+        model.gguf_writer.add_tokenizer_model("none")
     model.gguf_writer.add_vocab_size(hparams["vocab_size"])
     return model.gguf_writer, tensors
 

@@ -15,6 +15,7 @@ from loadstone.converter.library import Weights, run_converter
 from loadstone.converter.tracing import Run, parts_of, sources_of, trace
 from loadstone.formats.gguf_blocks import BLOCK, block_kind, to_blocks
 from loadstone.formats.gguf_types import SUMMARY_KEY, OutsideF16Error, Storage, check_f16_holds, size_of, summarize
+from loadstone.formats.gguf_vocabulary import AddVocabulary
 from loadstone.formats.packed.layer import Grid
 from loadstone.tasks import Report
 
@@ -53,17 +54,27 @@ class _Matrix:
 
 
 def write_gguf(
-    hparams: dict[str, Any], weights: Weights, storage: Storage | None, target: Path, report: Report
+    hparams: dict[str, Any],
+    weights: Weights,
+    storage: Storage | None,
+    target: Path,
+    report: Report,
+    add_vocabulary: AddVocabulary | None = None,
 ) -> None:
     """With no `storage`, every matrix is written in float32."""
     try:
-        _write(hparams, weights, storage, target, report)
+        _write(run_converter(hparams, weights, add_vocabulary), storage, target, report)
     except OutsideF16Error:
-        _write(hparams, weights, storage and replace(storage, prefer_bf16=True), target, report)
+        _write(
+            run_converter(hparams, weights, add_vocabulary),
+            storage and replace(storage, prefer_bf16=True),
+            target,
+            report,
+        )
 
 
-def _write(hparams: dict[str, Any], weights: Weights, storage: Storage | None, target: Path, report: Report) -> None:
-    writer, lazies = run_converter(hparams, weights)
+def _write(converted: tuple[Any, dict[str, Any]], storage: Storage | None, target: Path, report: Report) -> None:
+    writer, lazies = converted
     (tensors,) = writer.tensors
     kinds, done = {}, 0
 

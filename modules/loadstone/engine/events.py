@@ -14,6 +14,7 @@ class TokenScore:
     logprob: float | None
     alternatives: tuple[tuple[bytes, float], ...] = ()
     offset: int = 0  # where its text starts, in characters
+    ids: tuple[int, ...] = ()  # the token's, and then the alternatives'. Another server tells none
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class End:
     guessed_tokens: int = 0
     guessed_right: int = 0
     failed_scripts: tuple[tuple[str, str], ...] = ()  # extensions' names, each with what its logits hook raised
+    reasoning_tokens: int = 0  # those of `reply_tokens` that were inside the reasoning
     stop_string: str | None = None  # the one that ended it
 
     @property

@@ -1,15 +1,21 @@
 """What the engine is asked for one reply."""
 
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
+from loadstone.engine.control_vector import ControlVector
+from loadstone.engine.forwarded import Forwarded
+from loadstone.engine.kv_prefix import KvPrefix
+from loadstone.engine.pictures import PictureSegment
 from loadstone.engine.sampling import Sampling
+from loadstone.engine.soft_input import SoftInput, Steered
 from loadstone.errors import LoadstoneError
 from loadstone.extension.script import Script
 
-Segment = tuple[int, ...] | NDArray[np.float32]  # token ids, or embeddings as [count, hidden_size]
+# Token ids, embeddings as [count, hidden_size], or a part of a picture. The first may be any soft input.
+Segment = tuple[int, ...] | SoftInput | PictureSegment
 
 MOST_LOGPROBS = 100
 MOST_STOP_STRINGS = 64
@@ -49,9 +55,10 @@ class Request:
     end_tokens: frozenset[int] = frozenset()
     logprobs: int | None = None  # how many alternatives to report with each token; None reports nothing
     echo: bool = False
+    scored_from: int = 1  # the first echoed token that gets a score. What comes before may be read from the cache
     starts_text: bool = False  # the reply opens a text, so a first space belongs to the tokenizer or the format
     speculation: bool = True  # if the model was loaded with it
-    source: str | tuple[tuple[str, str], ...] | None = None  # text, or roles and texts, for a server that tokenizes
+    source: Forwarded | None = None  # in the place of the prompt, for a server that tokenizes
     scripts: tuple[Script, ...] = ()  # the extensions whose logits hooks apply
     grammar: Grammar | None = None
     thinking: Thinking = Thinking()
@@ -59,8 +66,16 @@ class Request:
     boundaries: tuple[int, ...] = ()  # lengths of the prompt at which a later one is likely to differ, in rising order
     owner: str = ""  # the person. What the model has read for one is never reused for another
     group: str = ""  # the same for all the replies of one API request, which share one turn
+    cache_folder: Path | None = None  # where what has been read may be kept on disk
+    is_ahead: bool = False  # it only fills the cache, for a request that may come, and gives way to any other
+    control_vector: ControlVector | None = None  # it moves here from the start of the prompt
 
     def __post_init__(self) -> None:
+        if self.prompt and isinstance(first := self.prompt[0], Steered):
+            object.__setattr__(self, "control_vector", first.vector)
+            object.__setattr__(
+                self, "prompt", self.prompt[1:] if first.front is None else (first.front, *self.prompt[1:])
+            )
         if self.max_tokens is not None and self.max_tokens < 0:
             raise LoadstoneError("max_tokens must be 0 or more.")
         if self.logprobs is not None and not 0 <= self.logprobs <= MOST_LOGPROBS:
@@ -72,9 +87,8 @@ class Request:
 
     @property
     def length(self) -> int:
-        if self.source is not None:  # a guess on the high side
-            texts = [self.source] if isinstance(self.source, str) else [text for _, text in self.source]
-            return sum(8 + len(text.encode(errors="replace")) // 3 for text in texts)
+        if self.source is not None:
+            return self.source.length
         return sum(map(len, self.prompt))
 
     @property
@@ -84,8 +98,12 @@ class Request:
 
     @property
     def embeds(self) -> tuple[Segment, ...]:
-        return tuple(segment for segment in self.prompt if not isinstance(segment, tuple))
+        return tuple(segment for segment in self.prompt if isinstance(segment, np.ndarray | KvPrefix))
 
-    def with_tokens(self, tokens: tuple[int, ...]) -> "Request":
-        """In the place of its text, behind its embeddings."""
-        return replace(self, prompt=(*self.embeds, tokens))
+    @property
+    def prefix(self) -> KvPrefix | None:
+        return next((one for one in self.prompt[:1] if isinstance(one, KvPrefix)), None)
+
+    def with_tokens(self, *segments: Segment) -> "Request":
+        """In the place of its text and pictures, behind its embeddings."""
+        return replace(self, prompt=(*self.embeds, *segments))

@@ -31,6 +31,7 @@ class Sampler:
         end_tokens: Collection[int] = (),
     ) -> None:
         self._settings, self._piece, self._end_tokens = settings, piece, end_tokens
+        self._is_greedy = settings.temperature < 1e-5 or settings.top_k == 1
         is_dry = settings.dry_multiplier and settings.dry_base >= 1
         self._repetition = Repetition(settings, prompt, piece) if is_dry else None
         self._most_surprise = 2 * settings.mirostat_tau  # mirostat's mu, in bits
@@ -40,6 +41,11 @@ class Sampler:
         self._written: Counter[int] = Counter()
 
     def sample(self, logits: Floats) -> int:
+        if self._is_greedy:  # the same as below, in far fewer calls
+            token = int((scores := self._penalized(logits)).argmax())
+            check_finite(scores[token])
+            self.accept(token, 1)
+            return token
         tokens, weights = self.candidates(logits)
         at = _draw(weights, self._random.random())
         self.accept(token := int(tokens[at]), float(weights[at] / weights.sum()) if self._settings.mirostat_mode else 1)
@@ -58,7 +64,7 @@ class Sampler:
         scores = self._penalized(logits)
         best = int(scores.argmax())
         check_finite(scores[best])
-        if settings.temperature < 1e-5 or settings.top_k == 1:
+        if self._is_greedy:
             return np.array([best]), np.ones(1, np.float32)
         peak = scores[best]
         if 0 < settings.top_k < len(scores):
@@ -121,9 +127,12 @@ class Sampler:
     def _penalized(self, logits: Floats) -> Floats:
         settings = self._settings
         counts_the_reply = settings.presence_penalty or settings.frequency_penalty
-        if not (settings.logit_bias or settings.repetition_penalty != 1 or counts_the_reply or self._repetition):
+        is_biased = settings.logit_bias or settings.ban_eos_token
+        if not (is_biased or settings.repetition_penalty != 1 or counts_the_reply or self._repetition):
             return logits
         scores = logits.copy()
+        if settings.ban_eos_token:
+            scores[[token for token in self._end_tokens if 0 <= token < len(scores)]] = -np.inf
         for token, bias in settings.logit_bias:
             scores[token] += bias
         if settings.repetition_penalty != 1:
@@ -140,7 +149,7 @@ class Sampler:
 
 
 def check_finite(best_score: float) -> None:
-    if not np.isfinite(best_score):
+    if not math.isfinite(best_score):
         raise WorkerError(
             "The model produced scores that are not numbers. Its values may overflow 16-bit floats: "
             "load it with the bf16 or fp32 loader. If that does not help, its weights are damaged."

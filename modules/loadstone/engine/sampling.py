@@ -46,6 +46,7 @@ class Sampling:
     presence_penalty: float = _number(0.0, "Presence penalty", (-2, 2), (-2, 2, 0.05))
     frequency_penalty: float = _number(0.0, "Frequency penalty", (-2, 2), (-2, 2, 0.05))
     logit_bias: tuple[tuple[int, float], ...] = ()
+    ban_eos_token: bool = False  # the model may not end its reply
     seed: int | None = None
     dry_multiplier: float = _number(0.0, "DRY multiplier", (0, 100), (0, 5, 0.05))
     dry_base: float = _number(1.75, "DRY base", (0, 100), (1, 4, 0.05), switched_by="dry_multiplier")
@@ -87,7 +88,7 @@ NUMBERS: dict[str, Parameter] = {
     name: declared["number"] for name, declared in _DECLARED.items() if "number" in declared
 }
 SAMPLING_RANGES = {name: parameter.bounds for name, parameter in NUMBERS.items()}
-PARAMETERS = (*NUMBERS, BREAKERS)  # what a preset holds: all but the seed and the biases
+PARAMETERS = (*NUMBERS, BREAKERS)  # what a preset holds: all but the seed, the biases and the ban
 # Each of these has no effect while the one that it names is 0.
 SWITCHED_BY: dict[str, str] = {name: one["switched_by"] for name, one in _DECLARED.items() if one.get("switched_by")}
 LLAMA_CPP_NAMES = {"repetition_penalty": "repeat_penalty", "mirostat_mode": "mirostat"}  # Ollama's too

@@ -49,6 +49,11 @@ class StateCheckpoints:
         own = (one for one in self._kept if one.owner == owner and len(one.keys) <= length)
         return next((one for one in sorted(own, key=lambda one: -len(one.keys)) if _begins(keys, one.keys)), None)
 
+    def along(self, keys: Sequence[int], owner: str) -> list[Checkpoint]:
+        """The shortest first."""
+        own = (one for one in self._kept if one.owner == owner and _begins(keys, one.keys))
+        return sorted(own, key=lambda one: len(one.keys))
+
     def reach(self, keys: Sequence[int], owner: str, length: int) -> int:
         return len(found.keys) if (found := self.latest(keys, owner, length)) else 0
 

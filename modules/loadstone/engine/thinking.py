@@ -11,7 +11,8 @@ class ThinkingWatch:
         self._thinking, self._tokenizer = thinking, tokenizer
         self._block = thinking.opened  # the one that the reply is in
         self._possible = () if thinking.opened else thinking.blocks  # those that it may yet enter
-        self._recent, self._spent = b"", 0
+        self._recent = b""
+        self.spent = 0  # tokens of reasoning
         self._forced: deque[int] = deque()
 
     @property
@@ -21,7 +22,7 @@ class ThinkingWatch:
     def forced_token(self, *, must_end: bool = False) -> int | None:
         """The next token of the text that ends the reasoning, if the model has no more say in that."""
         budget = self._thinking.budget
-        if self._block and not self._forced and (must_end or (budget is not None and self._spent >= budget)):
+        if self._block and not self._forced and (must_end or (budget is not None and self.spent >= budget)):
             self._forced += self._tokenizer.split_inside(self._block.ending)
         return self._forced.popleft() if self._forced else None
 
@@ -32,7 +33,7 @@ class ThinkingWatch:
         if self._block is None:
             self._enter()
             return
-        self._spent += 1
+        self.spent += 1
         closing = self._block.closing.encode()
         _, found, rest = self._recent.partition(closing)
         self._recent = rest if found else self._recent[-len(closing) :]

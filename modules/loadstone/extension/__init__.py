@@ -6,13 +6,16 @@ A script makes one `Extension`, and marks its functions with that object's decor
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from loadstone.message import Message
 from loadstone.people import acting
+
+if TYPE_CHECKING:
+    from loadstone.retrieval.folder_index import FolderIndex
 
 __all__ = [
     "Extension",
@@ -122,6 +125,7 @@ class _Hooks:
     packages: list[tuple[str, str, str]] = field(default_factory=list)
     call_worker: Callable[[int, tuple[Any, ...], dict[str, Any]], Any] | None = None  # set by the web process
     read_text: Callable[[Path], str] | None = None  # likewise
+    open_index: "Callable[[Sequence[Path], Path], FolderIndex] | None" = None  # likewise, for the bundled documents
     remember: Callable[[dict[str, Any]], None] | None = None  # likewise
 
 

@@ -12,7 +12,6 @@ from loadstone.extension.enabled import Enabled
 from loadstone.extension.script import Script
 from loadstone.extension.tools import Tool
 from loadstone.files import whole_text
-from loadstone.message import ToolCall
 from loadstone.models.model import Model
 
 if TYPE_CHECKING:
@@ -24,7 +23,7 @@ class Chain:
 
     def __init__(self, enabled: Sequence[Enabled], tools: Mapping[str, Tool], model: Model, is_chat: bool) -> None:
         self.notes: list[str] = []
-        self._enabled, self._model, self._is_chat = enabled, model, is_chat
+        self._enabled, self.model, self._is_chat = enabled, model, is_chat
         # Who is asking is noted now, as some hooks run later, on other threads.
         self._replies = {one.name: Reply(model.name, is_chat) for one in enabled}
         self.tools = {
@@ -38,12 +37,21 @@ class Chain:
     def changes_output(self) -> bool:
         return any(changes_output(one) for one in self._enabled)
 
+    @property
+    def changes_input(self) -> bool:
+        classic = ("chat_input_modifier", "input_modifier")
+        return any(one.api.hooks.input or any(hook_of(one, name) for name in classic) for one in self._on())
+
+    @property
+    def changes_earlier_turns(self) -> bool:
+        classic = ("history_modifier", "state_modifier")
+        typed = any(one.api.hooks.messages or one.api.hooks.prompt for one in self._on())
+        return typed or any(hook_of(one, name) for one in self._on() for name in classic)
+
     def review(self, request: "GenerationRequest") -> "GenerationRequest":
         """Before any other hook."""
         if any(hook_of(one, name) for one in self._on() for name in REPLY_HOOKS):
-            self._state = state_of(
-                request, self._model.sampling(**request.sampling), self._model.runtime.context_length
-            )
+            self._state = state_of(request, self.model.sampling(**request.sampling), self.model.runtime.context_length)
         for name in ("history_modifier", "state_modifier") if self._is_chat else ("state_modifier",):
             for one in self._on(name):
                 with self._trying(one, name):
@@ -87,18 +95,18 @@ class Chain:
         """Those whose logits hooks the model's process is to run."""
         if not self._local(lambda one: one.api.hooks.logits, "logits hook"):
             return ()
-        return tuple(replace(one.script, model_name=self._model.name) for one in self._on() if one.api.hooks.logits)
+        return tuple(replace(one.script, model_name=self.model.name) for one in self._on() if one.api.hooks.logits)
 
     def scripts_failed(self, failures: Sequence[tuple[str, str]]) -> None:
         for name, why in failures:
             self.notes += [one.switch_off("its logits hook", why) for one in self._enabled if one.name == name]
 
-    def run_tool(self, call: ToolCall) -> str:
+    def run_tool(self, name: str, arguments: object) -> str:
         """A mistake in the call is its result, so that the model can try again."""
-        if (tool := self.tools.get(call.name)) is None or not tool.owner.is_on:
-            return f"Error: there is no function named {call.name}."
+        if (tool := self.tools.get(name)) is None or not tool.owner.is_on:
+            return f"Error: there is no function named {name}."
         try:
-            return whole_text(tool.run(call.arguments))
+            return whole_text(tool.run(arguments))
         except LoadstoneError as error:
             self.notes += [] if tool.owner.is_on else [str(error)]
             return f"Error: {error}"
@@ -111,7 +119,7 @@ class Chain:
         self.notes += [note for note in new if note not in self.notes]
 
     def _local(self, has: Callable[[Enabled], object], hook: str) -> bool:
-        if not (is_local := self._model.capabilities.tokenizer and self._model.capabilities.logits):
+        if not (is_local := self.model.capabilities.tokenizer and self.model.capabilities.logits):
             self._pass_over(has, hook, "the model is on another server")
         return is_local
 

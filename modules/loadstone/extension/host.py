@@ -55,15 +55,17 @@ class Extensions:
         installer: Installer,
         model_name: Callable[[], str | None],
         read_text: Callable[[Path], str],
+        open_index: Callable[..., Any] | None = None,
     ) -> None:
         self.enabled: list[Enabled] = []
         self.settings_revision = uuid.uuid4().hex  # changes whenever a panel may show a setting that is not in force
         self._settings, self._installer, self._read_text = settings, installer, read_text
+        self._open_index = open_index
         self._tools: dict[str, Tool] = {}
         self._loaders: dict[str, tuple[Enabled, Loader]] = {}
-        self._workers: list[Worker] = []
-        if settings.extensions:
-            offer_modules(settings.flags, settings.stored, lambda: model_name() or "None")
+        self._workers: dict[str, list[Worker]] = {}  # by extension
+        self._paused: dict[str, Enabled] = {}  # switched off after their setup, which must not run twice
+        self._model_name = model_name
         folders = extension_folders(settings)
         for wanted in settings.extensions:
             name = wanted if wanted in folders else next((n for n in folders if n.lower() == wanted.lower()), wanted)
@@ -76,7 +78,9 @@ class Extensions:
 
     def get(self, name: str) -> Enabled:
         if (one := next((one for one in self.enabled if one.name == name), None)) is None:
-            raise NotFoundError(f"No extension named '{name}' is enabled. Start Loadstone with --extensions NAME.")
+            raise NotFoundError(
+                f"No extension named '{name}' is on. Switch it on in the Extensions tab, or with --extensions NAME."
+            )
         return one
 
     def chain(self, model: Model, *, is_chat: bool) -> Chain:
@@ -85,16 +89,45 @@ class Extensions:
     def loaders(self) -> list[Loader]:
         return [loader for one, loader in self._loaders.values() if one.is_on]
 
+    def check_exists(self, name: str) -> None:
+        if name not in extension_folders(self._settings) and all(one.name != name for one in self.enabled):
+            raise NotFoundError(f"There is no such extension in {self._settings.extension_dir}.")
+
     def switch_on(self, name: str) -> None:
-        if (one := self.get(name)).started:
+        """Also one that has failed. If that was before it had started, its script is read again."""
+        old = next((one for one in self.enabled if one.name == name), None)
+        if old and old.started:
+            old.problem = ""
+            return
+        if one := self._paused.pop(name, None):
             one.problem = ""
+            with one.attempt("its script"):
+                self._register(one)
+        else:
+            self._unregister(name)
+            one = self._start(name, extension_folders(self._settings))
+        self.enabled = [one if other is old else other for other in self.enabled] if old else [*self.enabled, one]
+
+    def switch_off(self, name: str) -> None:
+        """Replies that are being written keep its hooks."""
+        self._paused |= {one.name: one for one in self.enabled if one.name == name and one.started}
+        self.enabled = [one for one in self.enabled if one.name != name]
+        self._unregister(name)
 
     def close(self) -> None:
-        for worker in self._workers:
+        for workers in [*self._workers.values()]:
+            for worker in workers:
+                worker.close()
+
+    def _unregister(self, name: str) -> None:
+        self._tools = {key: tool for key, tool in self._tools.items() if tool.owner.name != name}
+        self._loaders = {key: pair for key, pair in self._loaders.items() if pair[0].name != name}
+        for worker in self._workers.get(name, ()):
             worker.close()
 
     def _start(self, name: str, folders: dict[str, Path]) -> Enabled:
         settings = self._settings
+        offer_modules(settings.flags, settings.stored, lambda: self._model_name() or "None")
         folder, own_data = folders.get(name, settings.extension_dir / name), settings.data_dir / "extensions" / name
         one = Enabled(Script(name, folder, own_data, settings.flags, settings.stored))
         if name not in folders or "." in name:
@@ -140,20 +173,20 @@ class Extensions:
         known = {package.name: package for package in self._installer.packages}
         packages = [known.get(package.name, package) for package in packages]
         self._installer.packages = tuple(dict.fromkeys((*packages, *self._installer.packages)))
-        self._workers += (workers := [Worker(one.script, number) for number in range(len(hooks.workers))])
+        workers = self._workers[one.name] = [Worker(one.script, number) for number in range(len(hooks.workers))]
         hooks.call_worker = partial(self._call_worker, workers, packages)
-        hooks.read_text = self._read_text
+        hooks.read_text, hooks.open_index = self._read_text, self._open_index
         for name, function in hooks.tools.items():
             if name in self._tools:
                 raise ValueError(f"the extension {self._tools[name].owner.name} has a tool named {name} already")
-            self._tools[name] = Tool(one, function)
+            self._tools = self._tools | {name: Tool(one, function)}  # a reply may be reading the old one
         for name, custom in hooks.loaders.items():
             if name in self._loaders or any(loader.name == name for loader in LOADERS):
                 raise ValueError(f"there is a loader named {name} already")
             plan = partial(plan_torch, weight_format=WeightFormat("float16", "float32"), custom=(one.script, name))
             failed = partial(_loader_failed, one)
             loader = Loader(name, custom.description, CUSTOM_OPTIONS, plan, opening("float"), ("torch",), failed)
-            self._loaders[name] = one, loader
+            self._loaders = self._loaders | {name: (one, loader)}
 
     def _call_worker(
         self, workers: list[Worker], packages: list[Package], number: int, arguments: tuple[Any, ...],

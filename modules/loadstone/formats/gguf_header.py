@@ -109,11 +109,20 @@ class _Parser:
         if element in _SCALARS:
             self._advance(length * _SCALARS[element].size)
         else:
-            if self._position + 8 * length > len(self._data):
-                raise truncated(self._path, self._position + 8 * length)
-            for _ in range(length):
-                self._advance(self._number(_U64))
+            self._skip_strings(length)
         return SkippedArray(length)
+
+    def _skip_strings(self, count: int) -> None:
+        """A vocabulary has up to half a million, so the bounds are checked once, at the end."""
+        if self._position + 8 * count > len(self._data):
+            raise truncated(self._path, self._position + 8 * count)
+        data, end, length_at = self._data, self._position, _U64.unpack_from
+        try:
+            for _ in range(count):
+                end += 8 + length_at(data, end)[0]
+        except (struct.error, OverflowError):
+            end += 8
+        self._advance(end - self._position)
 
     def _string(self) -> str:
         length = self._number(_U64)

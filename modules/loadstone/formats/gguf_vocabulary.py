@@ -1,6 +1,6 @@
 """A tokenizer.json in GGUF's terms, for a file that other programs are to run."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,6 +8,8 @@ import gguf
 from gguf import TokenType
 
 from loadstone.formats.mapping.rules import UnmappableError
+
+AddVocabulary = Callable[[gguf.GGUFWriter], None]
 
 _NAMED = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 

@@ -1,6 +1,7 @@
 """Small float arrays from the bytes of .npy, safetensors and torch files. Nothing in them is run."""
 
 import io
+import json
 import math
 import pickletools
 import tokenize
@@ -45,6 +46,11 @@ def read_safetensors(data: bytes, where: str) -> dict[str, Floats]:
         name: _floats(one["data"], _SAFETENSORS_TYPES.get(one["dtype"], one["dtype"]), where).reshape(one["shape"])
         for name, one in tensors
     }
+
+
+def safetensors_header(start: bytes) -> Any:
+    """Unchecked. The library gives the metadata only for a whole file on disk."""
+    return json.loads(start[8 : 8 + int.from_bytes(start[:8], "little")])
 
 
 def read_pickled(data: bytes, where: str, member_limit: int) -> dict[str, Floats]:

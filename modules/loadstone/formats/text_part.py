@@ -18,6 +18,10 @@ _BESIDE_TEXT = re.compile(
 )
 
 
+def is_picture_encoder(name: str) -> bool:
+    return is_beside_text(name) and not re.match(r"(model\.)?(audio_|embed_audio|mtp)", name)
+
+
 def is_beside_text(name: str) -> bool:
     """Of a tensor or a module, as a checkpoint or a LoRA names it."""
     return _BESIDE_TEXT.match(name) is not None

@@ -1,6 +1,6 @@
 """Finds where a later prompt is likely to branch off a chat's, for a model that can only go back to a checkpoint."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from loadstone.engine.request import Request
@@ -8,10 +8,13 @@ from loadstone.message import Message
 from loadstone.models.model import Model
 
 
-def with_boundaries(model: Model, request: Request, text: str, messages: Sequence[Message], dropped: int) -> Request:
+def with_boundaries(
+    model: Model, request: Request, text: str, messages: Sequence[Message], dropped: int, count: Callable[[str], int]
+) -> Request:
     """A new chat differs from the user's first message on, and an edit from the last.
 
-    `text` is the rendered chat, which leaves out the `dropped` oldest messages after the system text.
+    `text` is the rendered chat, which leaves out the `dropped` oldest messages after the system text. `count` gives
+    the tokens of a start of it.
     """
     if not (model.capabilities.tokenizer and model.runtime.checkpoint_bytes):
         return request
@@ -21,7 +24,7 @@ def with_boundaries(model: Model, request: Request, text: str, messages: Sequenc
     starts = user_offsets(text, [*opening, *messages[len(opening) + dropped :]])
     embeds = sum(map(len, request.embeds))
     # The token before a message may join with its first word.
-    lengths = (max(0, len(model.encode(text[:offset])) - 1) for offset in sorted({*starts[:1], *starts[-1:]}))
+    lengths = (max(0, count(text[:offset]) - 1) for offset in sorted({*starts[:1], *starts[-1:]}))
     return replace(request, boundaries=tuple(embeds + length for length in lengths))
 
 

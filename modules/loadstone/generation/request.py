@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-from loadstone.engine.runtime import FloatArray
 from loadstone.engine.sampling import Sampling
+from loadstone.engine.soft_input import SoftInput
 from loadstone.errors import LoadstoneError
 from loadstone.generation.dialects.switches import check_effort
+from loadstone.generation.infill import Infill
 from loadstone.generation.tools import Toolbox
 from loadstone.message import Message
 from loadstone.softprompts.mixing import Mix
@@ -19,7 +21,8 @@ class GenerationRequest:
 
     messages: Sequence[Message] | None = None
     text: str | Sequence[int] = ""
-    soft_prompt: Mix | FloatArray | None = None  # names in the library, or the vectors themselves
+    infill: Infill | None = None  # what comes after the `text` and the reply
+    soft_prompt: Mix | SoftInput | None = None  # names in the library, or the vectors themselves
 
     sampling: Mapping[str, Any] = field(default_factory=dict)  # what is missing or None is the model's own
     max_tokens: int | None = None
@@ -28,6 +31,8 @@ class GenerationRequest:
     echo: bool = False
     speculation: bool = True
     group: str = ""  # the same for the replies of one API request
+    may_be_stored: bool = True  # False if a client has asked that nothing of it be kept
+    cache_folder: Path | None = None  # where what the model reads may be kept on disk
 
     tools: Toolbox | None = None  # the client's, which it runs itself
     schema: dict[str, Any] | None = None  # of the answer
@@ -58,6 +63,13 @@ class GenerationRequest:
         Sampling.of({name: value for name, value in self.sampling.items() if value is not None})
         if self.gbnf and (self.tools or self.schema is not None):
             raise LoadstoneError("A `grammar` cannot be combined with tools or a JSON schema. Give one of them.")
+        if self.sampling.get("ban_eos_token") and (self.tools or self.gbnf or self.schema is not None):
+            raise LoadstoneError(
+                "`ban_eos_token` and `ignore_eos` cannot be combined with tools, a grammar or a JSON schema, as those "
+                "must be able to end. Give one of them."
+            )
+        if self.infill and (self.echo or not isinstance(self.text, str)):
+            raise LoadstoneError("A `suffix` needs a prompt of text, and goes with no `echo`. Leave one of them out.")
         check_effort(self.reasoning_effort)
         if self.thinking_budget is not None and self.thinking_budget < 0:
             raise LoadstoneError("The thinking budget must be 0 or more. Leave it out for no limit.")

@@ -5,9 +5,11 @@ import json
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 from loadstone.engine.tokenizers.base import LITERAL_MARK, REASONING_TAGS, TokenizerInfo
+from loadstone.generation.picture_prompts import LABEL
 from loadstone.generation.sandbox import TemplateError, TemplateRefusalError, TemplateSandbox
 from loadstone.message import Message, Part, Reasoning, Text, ToolCall, ToolResult
 
@@ -26,6 +28,9 @@ class Conventions:
     ids_name_functions: bool = False
     calls_apart: bool = False  # it would leave out the calls of a message that has text
     one_call_each: bool = False  # of a message's calls, it would write only the first
+    text_in_parts: bool = False  # it takes a message's content only as a list
+    space_before_reply: bool = False  # its prompt ends in a colon or the like, and the model writes the space
+    picture_mark: str = ""  # what it writes for a picture in such a list
 
 
 @dataclass(frozen=True)
@@ -58,7 +63,23 @@ class Template:
         """To the turns in this shape, and no other."""
         if self.conventions.calls_apart:
             turns = [one for turn in turns for one in _calls_apart(turn)]
-        usual = {"messages": self._messages(turns), "add_generation_prompt": False, "tools": None, "documents": None}
+        messages, mark, labels = self._messages(turns), self.conventions.picture_mark, list[str]()
+        for message in messages:
+            if not isinstance(content := message["content"], str):
+                continue
+            if mark and message["role"] == "user" and (found := LABEL.findall(content)):
+                pieces = filter(None, LABEL.split(content))
+                message["content"] = [{"type": "image"} if one in found else _text_part(one) for one in pieces]
+                labels += found
+            elif self.conventions.text_in_parts:
+                message["content"] = [_text_part(content)]
+        text = self.render(messages, variables)
+        if labels and len(between := text.split(mark)) == len(labels) + 1:
+            return "".join(chain.from_iterable(zip(between, [*labels, ""], strict=True)))
+        return text
+
+    def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
+        usual = {"messages": messages, "add_generation_prompt": False, "tools": None, "documents": None}
         template = self.tokenizer.chat_template or ""
         return self.sandbox.render(template, {**self.tokenizer.named_tokens, **usual, **variables})
 
@@ -67,7 +88,7 @@ class Template:
         answered: dict[str, dict[str, str]] = {}  # what the result of each call says of it
         for turn, message in zip(turns, messages, strict=True):
             if turn.reasoning and self.conventions.reasoning_in_blocks:
-                text = [{"type": "text", "text": turn.content}] if turn.content else []
+                text = [_text_part(turn.content)] if turn.content else []
                 message["content"] = [{"type": "thinking", "thinking": turn.reasoning}, *text]
             elif turn.reasoning or (turn.role == "assistant" and self.conventions.always_has_reasoning):
                 # Templates know it by different names, and choose which turns keep it.
@@ -86,11 +107,13 @@ class Template:
         return messages
 
 
-def render_chat(sandbox: TemplateSandbox, tokenizer: TokenizerInfo, turns: Sequence[Message]) -> str:
+def _text_part(text: str) -> dict[str, str]:
+    return {"type": "text", "text": text}
+
+
+def render_chat(template: Template, turns: Sequence[Message]) -> str:
     """The prompt for the next reply, with the template's own defaults. No message can end its own turn."""
-    return Template(sandbox, tokenizer).prompt(
-        without_marks(turns, tokenizer.control_tokens.keys() - REASONING_TAGS), {}
-    )
+    return template.prompt(without_marks(turns, template.tokenizer.control_tokens.keys() - REASONING_TAGS), {})
 
 
 def closing_token(sandbox: TemplateSandbox, tokenizer: TokenizerInfo) -> int | None:

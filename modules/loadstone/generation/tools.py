@@ -7,7 +7,7 @@ from typing import Any
 
 from loadstone.errors import LoadstoneError
 from loadstone.generation.dialects.dialect import CallFormat, Dialect, Literals
-from loadstone.message import Message, Reasoning, ToolCall
+from loadstone.message import Message, Reasoning, Text, ToolCall
 
 RESPONSE_TAGS = ("<tool_response>", "</tool_response>")
 _SAMPLES = {"string": "text", "integer": 1, "number": 1.5, "boolean": True, "array": [], "object": {}}
@@ -67,8 +67,11 @@ def spelt_out(messages: Sequence[Message], tools: Sequence[Mapping[str, Any]], f
             text = "\n".join(filter(None, [message.content, form.spelt(*message.calls)]))
             plain.append(Message("assistant", text, [part for part in message.parts if isinstance(part, Reasoning)]))
         elif message.result and not form.has_results:
-            earlier = [plain.pop().content] if before and before.result else []
-            plain.append(Message("user", "\n".join([*earlier, response_text(message.content)])))
+            earlier = [plain.pop()] if before and before.result else []
+            text = "\n".join([*(one.content for one in earlier), response_text(message.content)])
+            plain.append(
+                Message("user", parts=[Text(text), *(image for one in (*earlier, message) for image in one.images)])
+            )
         else:
             plain.append(message)
     if form.is_listed or not tools:

@@ -1,10 +1,12 @@
 """The processor, the memory and the disk."""
 
 import os
+import platform
 import re
 import shutil
 import subprocess
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -26,6 +28,20 @@ def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     if all(part.isdigit() for part in quota):
         counts.append(max(1, int(quota[0]) // int(quota[1])))
     return min(counts)
+
+
+def others_cpu_seconds() -> float:
+    """A clock of the processor time that other programs have had, and other virtual machines in this one's place."""
+    times = psutil.cpu_times()
+    return float(
+        times.user + times.system + getattr(times, "nice", 0) + getattr(times, "steal", 0) - time.process_time()
+    )
+
+
+def processor_name() -> str:
+    named = re.search(r"model name\s*: (.*)", info := text_of(Path("/proc/cpuinfo")))
+    model = re.search(r"\bmodel\s*: (.*)", info)  # a virtual machine may give all generations one name
+    return f"{named[1]}, model {model[1]}" if named and model else platform.processor() or platform.machine()
 
 
 def system_memory(

@@ -99,11 +99,13 @@ DEEPSPEED = Package(
     on_demand=True,
     label="DeepSpeed",
 )
-PACKAGES = (LLAMA_CPP, CONVERTER, TORCH, GPTQMODEL, DEEPSPEED)
+PEFT = Package("peft", "0.22.0", "peft", "Training a LoRA", "", supported=TORCH.supported, on_demand=True, label="PEFT")
+PACKAGES = (LLAMA_CPP, CONVERTER, TORCH, GPTQMODEL, DEEPSPEED, PEFT)
 BACKENDS = {
     "ggml": LLAMA_CPP,
     "converter": CONVERTER,
     **dict.fromkeys(("torch", "bitsandbytes", "rwkv"), TORCH),
     "gptqmodel": GPTQMODEL,
     "deepspeed": DEEPSPEED,
+    "peft": PEFT,
 }

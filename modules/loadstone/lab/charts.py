@@ -4,11 +4,12 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import product
+from typing import Any
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 from loadstone.units import round_step
 
-TEAL, AMBER = "#0d9488", "#d97706"
+TEAL, AMBER, VIOLET, BLUE = "#0d9488", "#d97706", "#a855f7", "#3b82f6"
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 480, 330, 52, 462, 36, 286
 _LETTER, _LINE = 6.6, 13  # a label's size, about
 _Box = tuple[float, float, float, float]
@@ -21,9 +22,9 @@ class Axis:
     is_log: bool = False
 
     @classmethod
-    def linear(cls, title: str, values: Iterable[float], least_step: float = 1e-9) -> "Axis":
-        """A linear axis that covers the values, and 0."""
-        low, high = min(every := [0, *values]), max(every)
+    def linear(cls, title: str, values: Iterable[float], least_step: float = 1e-9, *, zero: bool = True) -> "Axis":
+        """A linear axis that covers the values, and 0 unless `zero` is off."""
+        low, high = min(every := [0, *values] if zero else [*values]), max(every)
         step = round_step(max((high - low) / 5, least_step))
         first = math.floor(low / step)
         return cls(title, tuple(step * at for at in range(first, max(first + 1, math.ceil(high / step)) + 1)))
@@ -40,6 +41,19 @@ class Axis:
             math.log if self.is_log else float, (self.ticks[0], max(value, self.ticks[0]), self.ticks[-1])
         )
         return (at - low) / (high - low)
+
+
+class CountAxis(Axis):
+    """Logarithmic, but with a place for 0, one step before its first count."""
+
+    @classmethod
+    def covering(cls, title: str, counts: Iterable[int]) -> "CountAxis":
+        powers = [math.log2(count) for count in counts if count] or [0]
+        return cls(title, (0, *(2**at for at in range(math.floor(min(powers)), math.ceil(max(powers)) + 1))))
+
+    def share(self, value: float) -> float:
+        step = 1 + math.log2(value / self.ticks[1]) if value else 0
+        return (step + 0.4) / (len(self.ticks) - 0.2)  # with a margin, so that no point is on the edge
 
 
 class Chart:
@@ -61,8 +75,33 @@ class Chart:
         for points in series:
             path = " ".join("{:.1f},{:.1f}".format(*self._place(*point)) for point in points)
             self._add("polyline", points=path, fill="none", stroke=colour, stroke_width=2, stroke_linejoin="round")
-        self._add("text", name, x=self._legend_end, y=16, text_anchor="end", fill=colour, font_weight=600)
-        self._legend_end -= len(name) * _LETTER + 16
+        self._legend(name, colour)
+
+    def marks(
+        self, name: str, colour: str, points: Sequence[tuple[str, float, float]], line: Sequence[tuple[float, float]]
+    ) -> None:
+        """A series of points, each as (tooltip, x, y), with a line through them."""
+        self.lines(name, colour, line)
+        for label, x, y in points:
+            across, up = self._place(x, y)
+            SubElement(
+                self._add("circle", cx=across, cy=up, r=4.5, fill=colour, opacity=0.85), "title"
+            ).text = _printable(label)
+
+    def levels(self, levels: Sequence[tuple[str, float, float]]) -> None:
+        """Dashed lines to measure the points by, each as (label, x of its ring, y)."""
+        heights = [self._place(0, y)[1] for _, _, y in levels]
+        taken: list[_Box] = [(_LEFT, height - 2, _RIGHT, height + 2) for height in heights]
+        for label, x, y in levels:
+            (across, up), width = self._place(x, y), len(label) * _LETTER
+            ink: dict[str, Any] = {"stroke": "currentColor", "opacity": 0.6}
+            self._add("line", x1=_LEFT, x2=_RIGHT, y1=up, y2=up, stroke_dasharray="5 4", **ink)
+            self._add("circle", cx=across, cy=up, r=4.5, fill="none", stroke_width=1.5, **ink)
+            lefts = (across + 8, across - 8 - width)
+            boxes = [(left, top, left + width, top + _LINE) for top, left in product((up - _LINE - 3, up + 3), lefts)]
+            taken.append(box := min(boxes, key=lambda box: _crowding(box, taken)))
+            anchor, end = ("start", box[0]) if box[0] > across else ("end", box[2])
+            self._add("text", label, x=end, y=box[3] - 2, text_anchor=anchor, opacity=0.75)
 
     def dots(self, dots: Sequence[tuple[str, float, float, bool]]) -> None:
         """Draw points, each as (label, x, y, is highlighted). A label takes the nearest place that is free."""
@@ -85,6 +124,10 @@ class Chart:
 
     def __html__(self) -> str:
         return tostring(self.root, encoding="unicode")
+
+    def _legend(self, name: str, colour: str) -> None:
+        self._add("text", name, x=self._legend_end, y=16, text_anchor="end", fill=colour, font_weight=600)
+        self._legend_end -= len(name) * _LETTER + 16
 
     def _place(self, x: float, y: float) -> tuple[float, float]:
         return _LEFT + (_RIGHT - _LEFT) * self._across.share(x), _BOTTOM - (_BOTTOM - _TOP) * self._up.share(y)

@@ -95,9 +95,9 @@ class Evaluation:
         if entry.kind == "remote":
             raise LoadstoneError(f"{entry.name} is on another server, which gives no logits. Choose a local model.")
         prompt = self._soft_prompts.get(subject.soft_prompt) if subject.soft_prompt else None
-        if prompt and entry.shape.hidden_size:
+        if prompt and prompt.is_shallow and entry.shape.hidden_size:  # others are checked once the model has loaded
             prompt.check_fits(entry.name, entry.shape.hidden_size)
-        length = text.windowing.window + (len(prompt.prompt_embeds) if prompt else 0)
+        length = text.windowing.window + (prompt.positions if prompt else 0)
         if entry.context_length and length > entry.context_length:
             raise LoadstoneError(
                 f"A window takes {length:,} tokens, and {entry.name} was made for {entry.context_length:,}. "

@@ -1,7 +1,5 @@
 """What has been measured, kept between runs: one file for each."""
 
-import csv
-import io
 import json
 import logging
 import time
@@ -11,13 +9,13 @@ from pathlib import Path
 
 from loadstone.errors import BadFileError
 from loadstone.files import read_record, write_object, writing_to
+from loadstone.formats.spreadsheet import csv_text
 
 log = logging.getLogger(__name__)
 
 CHAT_CONTEXT = 4096  # tokens
 
 _VERSION = 1
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
 @dataclass(frozen=True)
@@ -96,10 +94,5 @@ def as_json(measurements: Sequence[Measurement]) -> str:
 
 
 def as_csv(measurements: Sequence[Measurement]) -> str:
-    writer = csv.writer(written := io.StringIO(), lineterminator="\n")
-    writer.writerow(field.name for field in fields(Measurement))
-    for one in measurements:  # a name must not become a spreadsheet's formula
-        writer.writerow(
-            f"'{v}" if isinstance(v, str) and v.startswith(_FORMULA_STARTS) else v for v in vars(one).values()
-        )
-    return written.getvalue()
+    header = [field.name for field in fields(Measurement)]
+    return csv_text([header, *(vars(one).values() for one in measurements)])

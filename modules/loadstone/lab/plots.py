@@ -1,14 +1,17 @@
-"""What the lab draws: quality against size and speed, and a calibration's layers."""
+"""What the lab draws: quality against size and speed, a calibration's layers, and runs against their context."""
 
 from collections.abc import Sequence
+from statistics import fmean
 
-from loadstone.lab.charts import AMBER, TEAL, Axis, Chart
+from loadstone.lab.charts import AMBER, BLUE, TEAL, VIOLET, Axis, Chart, CountAxis
 from loadstone.lab.comparisons import Comparison
 from loadstone.lab.layers import OUTLIER_FACTOR, Layer
 from loadstone.lab.measurements import Measurement
+from loadstone.training.scoreboard import KINDS, Scoreboard
 from loadstone.units import GIB, MIB
 
 _LEAST_KL = 0.001
+_KIND_COLOURS = {"vector": BLUE, "lora": VIOLET, "deep": AMBER, "shallow": TEAL}
 
 
 def quality_charts(comparison: Comparison, chosen: Measurement | None) -> list[Chart]:
@@ -49,3 +52,17 @@ def layer_charts(layers: Sequence[Layer]) -> list[Chart]:
     cache.lines("Values", TEAL, *([(at, values[end]) for at, _, values in cached] for end in (0, 1)))
     cache.lines("Keys", AMBER, *([(at, keys[end]) for at, keys, _ in cached] for end in (0, 1)))
     return [inputs, outliers, cache]
+
+
+def scoreboard_chart(board: Scoreboard) -> Chart:
+    """A point for each run. Each kind's line goes through the mean of its runs that take the same context."""
+    points = [(row.kind, (row.name, row.context_tokens, row.loss)) for row in board.rows if row.loss is not None]
+    across = CountAxis.covering("Tokens of context that it takes", [x for _, (_, x, _) in points])
+    up = Axis.linear("Loss. Lower is better", [y for _, (_, _, y) in points], 0.001, zero=False)
+    chart = Chart("The loss against the context", across, up)
+    chart.levels([point for kind, point in points if kind == "baseline"])
+    for kind, colour in _KIND_COLOURS.items():
+        if own := [point for its_kind, point in points if its_kind == kind]:
+            means = [(at, fmean(y for _, x, y in own if x == at)) for at in sorted({x for _, x, _ in own})]
+            chart.marks(KINDS[kind], colour, own, means)
+    return chart

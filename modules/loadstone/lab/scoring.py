@@ -6,7 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
+from loadstone.engine.kv_prefix import KvPrefix
+from loadstone.engine.prefix_check import PrefixWriter
 from loadstone.engine.runtime import FloatArray, Runtime, Span
+from loadstone.engine.soft_input import SoftInput, Steered
+from loadstone.engine.steering import Steering
 from loadstone.errors import LoadstoneError
 from loadstone.files import writing_to
 
@@ -32,7 +36,7 @@ class Scores:
 
 
 def score_window(
-    tokens: list[int], skip: int, prompt_embeds: FloatArray | None, kept: ReferenceLogprobs | None, runtime: Runtime
+    tokens: list[int], skip: int, prompt_embeds: SoftInput | None, kept: ReferenceLogprobs | None, runtime: Runtime
 ) -> Scores:
     step = min(runtime.facts.step_tokens, _POSITIONS_AT_ONCE)
     before = 0 if prompt_embeds is None else len(prompt_embeds)
@@ -40,9 +44,16 @@ def score_window(
     with ExitStack() as stack:
         stack.callback(runtime.truncate, 0, 0)
         file = kept and stack.enter_context(kept.path.open("wb" if kept.is_being_written else "rb"))
-        for at in range(0, before, step):
-            assert prompt_embeds is not None
-            runtime.run([Span(0, at, prompt_embeds[at : at + step], 0)])
+        if isinstance(prompt_embeds, Steered):
+            (steering := Steering(runtime)).check(0)
+            stack.callback(steering.use, None)
+            steering.use(prompt_embeds.vector)
+            prompt_embeds = prompt_embeds.front
+        if isinstance(prompt_embeds, KvPrefix):
+            PrefixWriter(runtime).write(0, prompt_embeds)
+        elif prompt_embeds is not None:
+            for at in range(0, before, step):
+                runtime.run([Span(0, at, prompt_embeds[at : at + step], 0)])
         for at in range(0, len(tokens) - 1, step):
             end = min(at + step, len(tokens) - 1)
             wanted = max(0, end - max(at, skip))

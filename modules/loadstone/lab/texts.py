@@ -11,9 +11,10 @@ from typing import Any
 
 from loadstone.errors import LoadstoneError
 from loadstone.files import written_aside
+from loadstone.generation.learning.chat_format import learn
 from loadstone.generation.prompts import Prompter
 from loadstone.generation.sandbox import TemplateSandbox
-from loadstone.generation.templates import render_chat
+from loadstone.generation.templates import Template, render_chat
 from loadstone.lab.corpus import Corpus, Document
 from loadstone.lab.options import LabOptions
 from loadstone.lab.own_text import AT_ONCE, LONGEST_PASSAGE, write_passages
@@ -108,7 +109,10 @@ def _cut(
     report("Choosing the samples", None)
     tokenizer, chance = open_tokenizer(source), random.Random(draw.seed)
     with closing(TemplateSandbox(limits)) as sandbox:
-        text = "\n\n".join(d if isinstance(d, str) else render_chat(sandbox, tokenizer.facts, d) for d in documents)
+        template = Template(sandbox, tokenizer.facts)
+        if not all(isinstance(one, str) for one in documents):
+            template = learn(template).template
+        text = "\n\n".join(one if isinstance(one, str) else render_chat(template, one) for one in documents)
     block = draw.length * _CHARACTERS_TO_DRAW_FROM
     if len(starts := range(0, len(text) - block + 1, block)) > draw.samples:  # not all of it need be tokenized
         text = "\n\n".join(text[at : at + block] for at in chance.sample(starts, draw.samples))

@@ -1,8 +1,10 @@
 """What happens by itself: idle and hung models go, memory that is short is given back, and the warm worker starts."""
 
 import logging
+import math
 import threading
 from collections.abc import Callable
+from weakref import WeakKeyDictionary
 
 from loadstone.hardware import system_memory
 from loadstone.models.model import Model
@@ -15,7 +17,7 @@ log = logging.getLogger(__name__)
 _ROUND_SECONDS = 1.0
 _QUIET_ROUNDS = 10  # before the warm worker starts, as its imports would slow a reply
 _VARIANT_SECONDS = 120  # long enough to read a comparison and try another
-_SHORT_OF_MEMORY = GIB
+SHORT_OF_MEMORY = GIB
 
 
 class Housekeeper:
@@ -26,9 +28,15 @@ class Housekeeper:
         stall_seconds: float, wants_warm_worker: Callable[[], bool],
     ) -> None:  # fmt: skip
         self._host, self._warm_worker, self._changing = host, warm_worker, changing
-        self._idle_seconds, self._wants_warm_worker = idle_seconds, wants_warm_worker
+        self.idle_timeout, self._wants_warm_worker = idle_seconds, wants_warm_worker
         self._stall_seconds, self._stopped = stall_seconds, threading.Event()
         self._quiet_rounds = 0
+        self.kept_alive = WeakKeyDictionary[Model, float]()  # a model's own seconds, in the place of the timeout
+
+    def patience(self, model: Model) -> float:
+        """For how many seconds it may be idle."""
+        usual = _VARIANT_SECONDS if model.load_plan.is_variant else self.idle_timeout or math.inf
+        return self.kept_alive.get(model, usual)
 
     def start(self) -> None:
         threading.Thread(target=self._run, name="housekeeping", daemon=True).start()
@@ -40,10 +48,9 @@ class Housekeeper:
         host = self._host
         running = [model for model in host.residents if model.pids]
         for model in running:
-            patience = _VARIANT_SECONDS if model.load_plan.is_variant else self._idle_seconds
-            if patience and host.idle_seconds(model) > patience:
+            if host.idle_seconds(model) > self.patience(model):
                 self._retire(model, "it was idle")
-        if free_memory < _SHORT_OF_MEMORY:
+        if free_memory < SHORT_OF_MEMORY:
             if unused := [model for model in running if model is not host.current and host.idle_seconds(model)]:
                 self._retire(unused[-1], "memory is short")
             else:

@@ -1,5 +1,6 @@
 """Loads and evicts models. Who may do that, and which model each person has chosen, is in selection.py."""
 
+import math
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -11,6 +12,7 @@ from loadstone.install.installer import Installer
 from loadstone.install.packages import TORCH
 from loadstone.models.catalog.entry import ModelEntry
 from loadstone.models.catalog.scan import Catalog
+from loadstone.models.encoder import require_task
 from loadstone.models.housekeeping import Housekeeper
 from loadstone.models.loaders.adapters import ADAPTER_OPTIONS, is_replaced, prepare_adapter
 from loadstone.models.loaders.auto import AUTO
@@ -37,6 +39,7 @@ class ModelManager:
         self.catalog, self._settings, self._installer = catalog, settings, installer
         self.remembered = Remembered(settings.data_dir / "models.json")
         self.chosen: Collection[str] = ()  # people's own choices. Like the current one, they make room only by sleeping
+        self.offered_encoders: set[str] = set()  # loaded, and not unloaded by hand. Anyone's request brings one back
         launch = settings.launch
         self._cluster = Cluster(launch, settings.limits.rank_seconds) if launch and launch.ranks > 1 else None
         self.planner = Planner(settings, catalog, installer, self.remembered, self._cluster)
@@ -75,6 +78,21 @@ class ModelManager:
         """Whether another model may be about to become the current one."""
         return any(task.running and task not in self._aside for task in self._tasks)
 
+    def set_idle_timeout(self, seconds: float | None) -> None:
+        self._housekeeper.idle_timeout = seconds
+
+    def keep_alive(self, model: Model, seconds: float | None) -> None:
+        """For how long it may be idle before it is unloaded. None is as for any other model."""
+        if seconds is None:
+            self._housekeeper.kept_alive.pop(model, None)
+        else:
+            self._housekeeper.kept_alive[model] = seconds
+
+    def expires_in(self, model: Model) -> float | None:
+        """The seconds until it is unloaded for being idle. None is never."""
+        left = self._housekeeper.patience(model) - self._host.idle_seconds(model)
+        return max(0, left) if math.isfinite(left) else None
+
     def find(self, name: str) -> Model | None:
         return next((model for model in self.residents if model.name == name), None)
 
@@ -84,13 +102,20 @@ class ModelManager:
         return model is not None and not model.asleep and model.load_plan.fingerprint == fingerprint_of(entry)
 
     def load(self, name: str, loader: str | None = None, options: Mapping[str, object] | None = None) -> Model:
-        """Whatever is not given is as it was the last time that this model was loaded."""
+        """Whatever is not given is as it was the last time. A language model becomes the current one."""
         with self._new_turn(name) as task:
             return self._load(task, name, loader, options or {}, _GRACE_SECONDS)
 
     def in_background(self, title: str, work: Callable[[Task], object]) -> Task:
         """Replies that are asked for meanwhile wait for it."""
         return self._new_task(title).start(work)
+
+    @contextmanager
+    def aside(self, title: str, cancelled: threading.Event | None = None) -> Iterator[Task]:
+        """Work that nobody's reply waits for. The page shows it as it shows a load."""
+        task = self._new_task(title, cancelled, aside=True)
+        with task.recording():
+            yield task
 
     def load_within(
         self, task: Task, name: str, loader: str | None = None, options: Mapping[str, object] | None = None
@@ -108,6 +133,7 @@ class ModelManager:
     def widen(self, name: str, loader_name: str | None, context_length: int) -> None:
         """Loads it with at least that context, which is not remembered. Replies in progress end first."""
         with self._new_turn(name) as task:
+            self._require_writer(name)
             model = self.find(name)
             if model is None or model.asleep or model.runtime.context_length < context_length:
                 context = self._context(task, name, loader_name, {"context_length": context_length})
@@ -138,6 +164,7 @@ class ModelManager:
             name = name or (self.current.name if self.current else None)
             keys = [model.key for model in self._host.residents if everything or model.name == name]
             self._host.unload(keys, _GRACE_SECONDS)
+            self.offered_encoders = set() if everything else self.offered_encoders - {name}
             if self.current is None:
                 self.remembered.use(None)
             with self._listing:
@@ -154,6 +181,7 @@ class ModelManager:
                 raise NoModelError
             if lease := self.lease_resident(model, cancelled):
                 return lease
+        self._require_writer(name)
         if not ((model := self.find(name)) and (lease := self._lease_if_ready(model))):
             # The lease is taken within the turn, or another request's switch could come first.
             with self._new_turn(name, cancelled) as task:
@@ -164,6 +192,19 @@ class ModelManager:
             self._host.choose(lease.model)
             self.remembered.use(lease.model.name)
         return lease
+
+    def lease_encoder(self, name: str, cancelled: threading.Event | None = None, parent: Task | None = None) -> Lease:
+        """An embedding or rerank model, which is loaded beside the others if need be."""
+        if (model := self.find(name)) and (lease := self._lease_if_ready(model, cancelled)):
+            return lease
+        with self._new_turn(name, cancelled, aside=True, parent=parent) as task:
+            if (model := self.find(name)) is None or self._is_outdated(model):
+                model = self._load(task, name, None, {}, None)
+            return self._host.lease(model.key)
+
+    def is_wanted_back(self, name: str) -> bool:
+        """Whether a switch or an unload is waiting for the leases on that model."""
+        return any(model.name == name and self._host.is_changing(model) for model in self._host.residents)
 
     def lease_resident(self, model: Model, cancelled: threading.Event | None = None) -> Lease | None:
         """It is started again if need be, but not made the current one. None if it has gone meanwhile."""
@@ -178,6 +219,7 @@ class ModelManager:
 
     def lease_as(self, name: str, loader_name: str, cancelled: threading.Event | None = None) -> Lease:
         """For one reply of a comparison. Which model and loader are in force stays as it is."""
+        self._require_writer(name)
         if lease := self.lease_running(name, loader_name):
             return lease
         with self._new_turn(name, cancelled, aside=True) as task:
@@ -226,7 +268,7 @@ class ModelManager:
     @contextmanager
     def borrow(self, name: str, task: Task) -> Iterator[Model]:
         """The named model for a short job. If it is not resident, it gets a worker of its own meanwhile."""
-        name = self.catalog.get(name).name
+        self._require_writer(name := self.catalog.get(name).name)
         if (resident := self.find(name)) and (lease := self._lease_if_ready(resident)):
             with lease as model:
                 yield model
@@ -272,16 +314,23 @@ class ModelManager:
         afresh: bool = False,
     ) -> Model:
         entry = self.catalog.get(name)
+        if not (writes := entry.task == "generate"):
+            with self._listing:
+                self._aside.add(task)
         loader, options, to_remember = self.planner.choose(entry, loader_name, given)
         context, model = self.planner.context(entry, loader, options, self._host.residents, task), self.find(entry.name)
         if model is None or afresh or not _is_running(model, context):
-            model = self._starter.start(context, self.planner.prepare(context), grace)
+            plan = self.planner.prepare(context)
+            model = self._starter.start(context, plan, *((grace, None) if writes else (None, self.chosen)))
         elif model.load_plan.options != options or is_replaced(model.load_plan.adapter, self._settings.lora_dir):
             adapter = prepare_adapter(context, model.load_plan.runtime_config)
             self._host.adapt(replace(model.load_plan, options=options, adapter=adapter), task)
-        self._host.choose(model)
+        if writes:
+            self._host.choose(model)
+        else:
+            self.offered_encoders = {*self.offered_encoders, model.name}
         saved_loader = loader.name if loader_name else self.remembered.choice(model.name)[0]
-        self.remembered.loaded(model.name, saved_loader, to_remember)
+        self.remembered.loaded(model.name, saved_loader, to_remember, is_current=writes)
         return model
 
     def _start_aside(self, context: LoadContext, *, is_variant: bool = False) -> Lease:
@@ -293,18 +342,24 @@ class ModelManager:
         loader, options, _ = self.planner.choose(entry, loader_name, given)
         return self.planner.context(entry, loader, options, self._host.residents, task)
 
-    def _lease_if_ready(self, model: Model) -> Lease | None:
+    def _require_writer(self, name: str) -> None:
+        if model := self.find(name):
+            require_task(name, model.load_plan.task, "generate")
+        elif entry := self.catalog.find(name):
+            require_task(name, entry.task, "generate")
+
+    def _lease_if_ready(self, model: Model, cancelled: threading.Event | None = None) -> Lease | None:
         if model.asleep or self._is_outdated(model):
             return None
         if model.oom and not model.load_plan.second_try:
-            self._shrink(model, model.oom)
+            self._shrink(model, model.oom, cancelled)
         with suppress(NoModelError):  # it has just made way for another
-            return self._host.lease(model.key)
+            return self._host.lease(model.key, cancelled)
         return None
 
-    def _shrink(self, model: Model, error: OutOfMemoryError) -> None:
+    def _shrink(self, model: Model, error: OutOfMemoryError, cancelled: threading.Event | None) -> None:
         """For a model that ran out of memory during a reply. With no smaller plan, it starts again as it was."""
-        with self._new_turn(model.name) as task:
+        with self._new_turn(model.name, cancelled, aside=bool(model.load_plan.recipe)) as task:
             if self.find(model.name) is model:
                 context = self._context(task, model.name, model.load_plan.loader, {})
                 try:
@@ -326,18 +381,23 @@ class ModelManager:
             return False
         return any(entry.is_local_and_usable and entry.kind != "gguf" for entry in self.catalog.scan())
 
-    def _new_task(self, title: str, cancelled: threading.Event | None = None, *, aside: bool = False) -> Task:
-        task = Task(title)
+    def _new_task(
+        self, title: str, cancelled: threading.Event | None = None, *, aside: bool = False, parent: Task | None = None
+    ) -> Task:
+        task = Task(title, parent)
         task.cancelled = cancelled or task.cancelled
         with self._listing:
             if aside:
                 self._aside.add(task)
-            self._tasks = [*(other for other in self._tasks if other.running), task]
+            if parent is None:  # which shows its progress and its errors
+                self._tasks = [*(other for other in self._tasks if other.running), task]
         return task
 
     @contextmanager
-    def _new_turn(self, name: str, cancelled: threading.Event | None = None, *, aside: bool = False) -> Iterator[Task]:
-        task = self._new_task(f"Loading {name}", cancelled, aside=aside)
+    def _new_turn(
+        self, name: str, cancelled: threading.Event | None = None, *, aside: bool = False, parent: Task | None = None
+    ) -> Iterator[Task]:
+        task = self._new_task(f"Loading {name}", cancelled, aside=aside, parent=parent)
         with task.recording(), self._turn(task):
             yield task
 
@@ -356,4 +416,6 @@ def _is_running(model: Model, context: LoadContext) -> bool:
     plan, options = model.load_plan, context.options
     changed = {name for name in (*plan.options, *options) if plan.options.get(name) != options.get(name)}
     same = (plan.fingerprint, plan.loader, model.failure) == (fingerprint_of(context.entry), context.loader, None)
+    if plan.recipe:
+        return same and not changed
     return same and changed <= {*ADAPTER_OPTIONS} and not (plan.runtime == "ggml" and lora_needs_torch(context))

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from loadstone.engine.events import Event
+from loadstone.engine.pictures import Layout
 from loadstone.engine.request import Request
-from loadstone.engine.runtime import RuntimeFacts
+from loadstone.engine.runtime import BLIND, RuntimeFacts
 from loadstone.engine.sampling import SAMPLING_RANGES, Sampling
 from loadstone.engine.tokenizers.base import TokenizerInfo
 from loadstone.errors import LoadstoneError, OutOfMemoryError
+from loadstone.message import Image
 from loadstone.models.plan import LoadPlan
 
 
@@ -21,6 +23,7 @@ class Capabilities:
     tokenizer: bool = True  # its prompts are rendered and tokenized here, so hooks see them and a reply can be begun
     soft_prompts: bool = True
     logits: bool = True  # each token's scores are at hand: for probabilities, grammars and logits hooks
+    pictures: bool = False
 
 
 class Model(ABC):
@@ -70,6 +73,19 @@ class Model(ABC):
     @abstractmethod
     def encode(self, text: str, most: int | None = None) -> tuple[int, ...]:
         """With `most`, it may stop once it has more tokens than that."""
+
+    def check_sees(self) -> None:
+        if not self.capabilities.pictures:
+            why = "".join(f"{note.removeprefix(BLIND)} " for note in self.notes if note.startswith(BLIND))
+            raise self.cannot("pictures", f"{why}Choose a model that can see, or leave the picture out.")
+
+    def picture_tokens(self, image: Image) -> int | None:
+        """How much of the context it takes, if that is known here."""
+        return None
+
+    def layout(self, image: Image, mark: str) -> Layout:
+        """What stands for a picture in a prompt. `mark` is what the chat template writes for one."""
+        raise self.cannot("pictures in a prompt that is made here")
 
     def cannot(self, what: str, cure: str = "Leave that out, or use a local model.") -> LoadstoneError:
         """The error for something that is not among its capabilities."""

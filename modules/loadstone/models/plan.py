@@ -6,8 +6,10 @@ from pathlib import Path
 
 from loadstone.engine.runtime import Adapter
 from loadstone.engine.worker import Tuning
+from loadstone.formats.sentence_transformers import Recipe
 from loadstone.hardware import Gpu
-from loadstone.models.catalog.entry import Served
+from loadstone.models.catalog.entry import ModelTask, Served
+from loadstone.models.catalog.modelfile import Modelfile
 from loadstone.process.ranks.group import StartRanks
 from loadstone.runtimes.configs import RuntimeConfig
 from loadstone.runtimes.placement import MemoryPlan
@@ -62,7 +64,13 @@ class LoadPlan:
     # The last step of preparing it, for what cannot be planned: asking a server, or gathering ranks.
     finish: Callable[["LoadPlan"], "LoadPlan"] | None = None
     chat_template: str | None = None  # in the place of the model's own
+    modelfile: Modelfile = field(default_factory=Modelfile)
     is_variant: bool = False  # on another loader than the one in force, for a comparison. It answers nobody else
+    recipe: Recipe | None = None  # of an embedding or rerank model
+
+    @property
+    def task(self) -> ModelTask:
+        return self.recipe.task if self.recipe else "generate"
 
     @property
     def key(self) -> str:

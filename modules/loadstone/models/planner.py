@@ -12,18 +12,20 @@ from loadstone.errors import LoadError, NotFoundError
 from loadstone.files import read_object
 from loadstone.formats.flexgen_folder import TOKENIZER_REPOSITORY
 from loadstone.formats.rwkv_header import PILE_ROWS, WORLD_ROWS
-from loadstone.hardware import Hardware
+from loadstone.hardware import Hardware, detect_gpus
 from loadstone.install.installer import Installer
 from loadstone.install.packages import LLAMA_CPP
 from loadstone.models.backends import backends_for, provide_backend, unavailable_backends
 from loadstone.models.catalog.entry import NEEDS_BASE, ModelEntry, first_count
 from loadstone.models.catalog.folders import describe_weights, has_tokenizer
 from loadstone.models.catalog.scan import Catalog
+from loadstone.models.encoder import require_task
 from loadstone.models.loaders.adapters import prepare_adapter
 from loadstone.models.loaders.auto import AUTO
 from loadstone.models.loaders.base import LoadContext, Loader, UnsuitableError
 from loadstone.models.loaders.borrowed import borrowed_folder
 from loadstone.models.loaders.chat_template import chosen_template
+from loadstone.models.loaders.encoders import plan_encoder
 from loadstone.models.loaders.llama_cpp import reaches_a_gpu
 from loadstone.models.loaders.options import resolve_options
 from loadstone.models.loaders.registry import LOADERS, find_loader, why_not
@@ -31,6 +33,7 @@ from loadstone.models.loaders.repack_cache import convert, source_identity
 from loadstone.models.loaders.rope_scaling import with_rope_scaling
 from loadstone.models.loaders.tokenizer import tokenizer_files
 from loadstone.models.loaders.tuning import plan_tuned
+from loadstone.models.memory.budget import gpu_room
 from loadstone.models.model import Model
 from loadstone.models.plan import LoadPlan
 from loadstone.models.remembered import Remembered
@@ -38,6 +41,7 @@ from loadstone.models.usage import hardware_without
 from loadstone.process.parent import run_job
 from loadstone.process.ranks.cluster import Cluster
 from loadstone.process.scratch import check_writable
+from loadstone.runtimes.placement import Place
 from loadstone.settings import Options, OptionValue, Settings
 from loadstone.tasks import Task
 
@@ -82,9 +86,15 @@ class Planner:
         saved_loader, saved = self._remembered.choice(entry.name)
         if all(loader.name != saved_loader for loader in self.loaders):  # its extension is no longer on
             saved_loader = LOADERS[0].name
-        loader = find_loader(loader_name or self._settings.default_loader or saved_loader, self.loaders)
+        run_loader, run_options = self._settings.default_loader, self._settings.default_options
+        if entry.task != "generate":  # the command line's choices are meant for the chat's model
+            run_loader, run_options = (
+                None,
+                {key: run_options[key] for key in ("device", "threads") if key in run_options},
+            )
+        loader = find_loader(loader_name or run_loader or saved_loader, self.loaders)
         keep = resolve_options(loader.name, loader.options, saved, given)
-        options = resolve_options(loader.name, loader.options, {**saved, **self._settings.default_options}, given)
+        options = resolve_options(loader.name, loader.options, {**saved, **run_options}, given)
         return Choice(loader, options, keep)
 
     def context(
@@ -102,6 +112,9 @@ class Planner:
         entry = self._completed(entry, options, task)
         if entry.problem or entry.needs_base:
             raise LoadError(f"{entry.name} cannot be loaded. {entry.problem or NEEDS_BASE}")
+        if not replacing:  # only a job plans that way, and every job is for a language model
+            require_task(entry.name, entry.task, "generate")
+        is_encoder = entry.task != "generate"
         unavailable, pending = backends_for(self._installer, entry, loader, task)
         if why := why_not(loader, entry, unavailable):
             raise LoadError(why)
@@ -109,9 +122,10 @@ class Planner:
         hardware = hardware or hardware_without(residents if replacing else (), offload_home)
         may_use_gpu = hardware.gpus or options.get("device") == "gpu" or options.get("gpu_layers")
         asks_ggml = may_use_gpu and "ggml" not in (*unavailable, *pending) and loader.name in ("auto", "llama.cpp")
+        has_draft = "draft_model" in options and not is_encoder
         unread = TokenizerFiles(entry.path, entry.path / "tokenizer.json")
         return LoadContext(
-            entry=with_rope_scaling(entry, options),
+            entry=entry if is_encoder else with_rope_scaling(entry, options),
             loader=loader.name,
             options=options,
             tokenizer=self._tokenizer(entry, options, task) if task and entry.kind != "remote" else unread,
@@ -124,14 +138,16 @@ class Planner:
             pending=pending,
             provide=partial(provide_backend, self._installer, task),
             cluster=self._cluster,
-            draft=self._draft_context(str(options["draft_model"]), task) if "draft_model" in options else None,
+            draft=self._draft_context(str(options["draft_model"]), task) if has_draft else None,
             chat_template=self._chat_template(entry, options),
+            tighter=_gpu_rooms_beside(entry.name, residents) if is_encoder and residents and hardware.gpus else {},
         )
 
     def plan(self, context: LoadContext) -> LoadPlan:
         """It only reads, so the memory bar in the UI and the load itself come from the same code."""
-        plan = plan_tuned(self.loader_of(context), context)
-        return replace(plan, fingerprint=fingerprint_of(context.entry), chat_template=context.chat_template)
+        is_encoder, fingerprint = context.entry.task != "generate", fingerprint_of(context.entry)
+        plan = plan_encoder(context) if is_encoder else plan_tuned(self.loader_of(context), context, fingerprint)
+        return replace(plan, fingerprint=fingerprint, chat_template=context.chat_template)
 
     def prepare(self, context: LoadContext) -> LoadPlan:
         """A plan that is ready to start, with its files converted."""
@@ -145,12 +161,14 @@ class Planner:
             plan = self.plan(context)  # a converted file's real sizes, or a failure to make it, can change it
         if plan.scratch:
             check_writable(plan.scratch.parent)
+        if plan.recipe:
+            return plan
         context = replace(context, files_in_use=context.files_in_use | made)
         return replace(plan, adapter=prepare_adapter(context, plan.runtime_config)).finished()
 
     def _draft_context(self, name: str, task: Task | None) -> LoadContext:
         try:
-            return self.context(self._catalog.get(name), AUTO, {}, (), task)
+            return self.context(self._catalog.get(name), AUTO, {}, (), task, replacing=False)
         except (LoadError, NotFoundError) as error:
             raise LoadError(f"{name} cannot be the draft model. {error}") from None
 
@@ -225,8 +243,16 @@ def fingerprint_of(entry: ModelEntry) -> str:
     with suppress(OSError):
         if entry.kind != "remote":
             beside = entry.path.glob("[!.]*") if entry.path.is_dir() else ()
-            return source_identity(sorted({*entry.files, *(path for path in beside if path.suffix in _DESCRIBING)}))
+            files = {*entry.files, *entry.modelfile.sources}
+            return source_identity(sorted({*files, *(path for path in beside if path.suffix in _DESCRIBING)}))
     return ""
+
+
+def _gpu_rooms_beside(name: str, residents: Sequence[Model]) -> dict[Place, int]:
+    """An encoder takes only what the other models leave of a GPU. It does well enough on the CPU."""
+    own = [model.load_plan.memory for model in residents if model.key == name and model.pids]
+    gpus = enumerate(detect_gpus())
+    return {index: gpu_room(gpu) + sum(plan.at(index).total for plan in own) for index, gpu in gpus}
 
 
 def _files_of(load_plan: LoadPlan) -> list[Path]:

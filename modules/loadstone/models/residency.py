@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from loadstone.errors import CancelledError, LoadError, LoadstoneError, NoModelError, WorkerError
+from loadstone.models.encoder import EncoderModel
 from loadstone.models.local import LocalModel
 from loadstone.models.model import Model
 from loadstone.models.plan import LoadPlan, RemoteConfig
@@ -80,23 +81,21 @@ class ModelHost:
 
     def start(self, load_plan: LoadPlan, task: Task | None = None) -> Model:
         """A model that is not kept here."""
-        return (
-            RemoteModel(load_plan)
-            if isinstance(load_plan.runtime_config, RemoteConfig)
-            else LocalModel(load_plan, self._warm_worker, task)
-        )
+        if isinstance(load_plan.runtime_config, RemoteConfig):
+            return RemoteModel(load_plan)
+        return (EncoderModel if load_plan.recipe else LocalModel)(load_plan, self._warm_worker, task)
 
-    def lease(self, name: str) -> Lease:
+    def lease(self, name: str, cancelled: threading.Event | None = None) -> Lease:
         """Waits out a change, and starts a worker that has died again."""
-        lease = self._take(name)
+        lease = self._take(name, cancelled)
         if (model := lease.model).responds(_HUNG_SECONDS):
             return lease
         lease.release()
-        with self._change([model.key]):
+        with self._change([model.key], cancelled):
             if self.find(model.key) is model and not (self.is_closed or model.asleep):
                 self._stop([model], WorkerError("The model process stopped answering, and was started again."))
                 self._keep(self.start(model.load_plan))
-        return self._take(name)
+        return self._take(name, cancelled)
 
     def release(self, lease: Lease) -> None:
         with self._changed:
@@ -183,18 +182,18 @@ class ModelHost:
         for model in self.residents:
             model.close(CancelledError("The reply was cut short because Loadstone was shut down."))
 
-    def _take(self, name: str) -> Lease:
+    def _take(self, name: str, cancelled: threading.Event | None) -> Lease:
         with self._changed:
-            self._changed.wait_for(lambda: name not in (self._changing or ()))
+            self._wait_for(lambda: name not in (self._changing or ()), cancelled)
             if (model := self.find(name)) is None or model.asleep:
                 raise NoModelError
             self._leases.add(lease := Lease(self, model))
             return lease
 
     @contextmanager
-    def _change(self, names: Collection[str]) -> Iterator[set[str]]:
+    def _change(self, names: Collection[str], cancelled: threading.Event | None = None) -> Iterator[set[str]]:
         with self._changed:
-            self._changed.wait_for(lambda: self._changing is None)
+            self._wait_for(lambda: self._changing is None, cancelled)
             self._changing = changing = set(names)
         try:
             yield changing
@@ -202,6 +201,11 @@ class ModelHost:
             with self._changed:
                 self._changing = None
                 self._changed.notify_all()
+
+    def _wait_for(self, condition: Callable[[], bool], cancelled: threading.Event | None) -> None:
+        while not self._changed.wait_for(condition, 0.1 if cancelled else None):
+            if cancelled and cancelled.is_set():
+                raise CancelledError("The wait for the model was cancelled.")
 
     def _is_leased(self, models: Collection[Model]) -> bool:
         return any(lease.model in models for lease in self._leases)

@@ -5,6 +5,8 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from loadstone.errors import LoadError, OutOfMemoryError
+from loadstone.hardware import Hardware, system_memory
+from loadstone.models.housekeeping import SHORT_OF_MEMORY
 from loadstone.models.loaders.base import LoadContext
 from loadstone.models.memory.eviction import Tenant, who_stays
 from loadstone.models.model import Model
@@ -86,9 +88,22 @@ class Starter:
         residents = self._host.residents
         working = [model.load_plan for model in residents if not (model.failure or plan.second_try)]
         working.sort(key=lambda one: one.is_variant)  # a variant is the first to make room
+        others = [one for one in working if one.key != plan.key]
+        if not (plan.recipe and _fits_beside_all(plan, context.hardware)):
+            fitting = who_stays(_tenant(plan), [*map(_tenant, others)], context.hardware, len(others) + 1)
+            others = [one for one in others if one.key in fitting]
+        # Encoders are counted by themselves, so that the limit never makes one take turns with the chat's model.
         most = context.settings.limits.loaded_models
-        staying = who_stays(_tenant(plan), [*map(_tenant, working)], context.hardware, most)
+        alike = [one.key for one in others if bool(one.recipe) == bool(plan.recipe)]
+        staying = {one.key for one in others} - {*alike[max(0, most - 1) :]}
         return [model.key for model in residents if model.key not in staying]
+
+
+def _fits_beside_all(plan: LoadPlan, hardware: Hardware) -> bool:
+    """For an encoder, whose part of a GPU was planned that way already."""
+    is_unified = any(gpu.shares_ram for gpu in hardware.gpus)
+    ram = sum(share.total for share in plan.memory.shares if share.place == "cpu" or is_unified)
+    return ram + plan.memory.program + SHORT_OF_MEMORY <= system_memory()[1]
 
 
 def _tenant(plan: LoadPlan) -> Tenant:

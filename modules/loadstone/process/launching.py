@@ -21,6 +21,7 @@ _ENVIRONMENT = {
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "OPENBLAS_NUM_THREADS": "1",  # NumPy's idle threads would spin against the runtime's
+    "ORT_DISABLE_TELEMETRY": "1",  # ONNX Runtime, which reads replies aloud, would report to its maker
     "PYTHONUNBUFFERED": "1",
     "PYTHONIOENCODING": "utf-8",
     "TOKENIZERS_PARALLELISM": "false",

@@ -8,10 +8,11 @@ from typing import ClassVar, Literal
 from loadstone.engine.tokenizers.huggingface import TokenizerFiles
 from loadstone.extension.script import Script
 from loadstone.formats.checkpoint import Checkpoint
-from loadstone.runtimes.placement import Placement, Policy
+from loadstone.runtimes.placement import Place, Placement, Policy
 
 # The tokens whose logits llama.cpp sets GPU memory aside for. A whole step's would take 1 GiB with Gemma's vocabulary.
 GGML_OUTPUTS = 256
+HEAD_TOKENS, HEAD_STEP = 3, 64  # the most that a multi-token head drafts, and reads in one step
 
 # The PyTorch runtime runs these over one shared cache. Their tokens meet only in plain attention, and learn their
 # positions only from position_ids. Each is tested.
@@ -43,6 +44,16 @@ class TokenizerSource:
 
 
 @dataclass(frozen=True)
+class Vision:
+    """A picture encoder."""
+
+    place: Place
+    most_tokens: int  # for one picture, where the model takes any size
+    projector: Path | None = None  # llama.cpp's mmproj file
+    is_in_model: bool = False  # PyTorch builds it as a part of the model that writes the text
+
+
+@dataclass(frozen=True)
 class LlamaCppConfig:
     path: Path
     tokenizer: TokenizerFiles | None  # None: the one inside the file
@@ -55,11 +66,14 @@ class LlamaCppConfig:
     from_disk: bool = False  # the file is larger than the memory for it
     flash_attention: str = "auto"
     cache_type: str = "f16"
-    may_use_fewer_threads: bool = False
+    long_steps: bool = False  # there is room to read a prompt in steps of up to LONG_CPU_STEP
+    head: bool = False  # its multi-token head is loaded, and drafts
     swa_full: bool = True  # sliding-window layers keep the whole context, so that a chat can be cut back anywhere
+    windowed_layers: tuple[bool, ...] = ()  # which have a sliding window
     sequences: int = 8  # each costs a recurrent state, and a window's cells unless swa_full is on
     n_cpu_moe: int = 0  # the experts of so many layers, from the first, stay in RAM
     rope_scaling: RopeScaling | None = None
+    vision: Vision | None = None
 
 
 @dataclass(frozen=True)
@@ -99,6 +113,8 @@ class TorchConfig:
     zero: Zero | None = None
     cache_ranges: Path | None = None  # a calibration, by which the cache is kept in 8 bits
     rope_scaling: RopeScaling | None = None
+    vision: Vision | None = None
+    measurements: Path | None = None  # the folder in which they are remembered
     custom: tuple[Script, str] | None = None  # an extension, and the name of its loader that builds the model
 
 

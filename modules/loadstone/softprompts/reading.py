@@ -1,20 +1,27 @@
 """Reads a soft prompt in any format. The content tells which."""
 
 import base64
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 from loadstone.errors import BadFileError
 from loadstone.files import decode_text, parse_object
 from loadstone.formats.archives import Archive
+from loadstone.formats.gguf_header import GGUF_MAGIC
 from loadstone.formats.safetensors_header import is_safetensors
 from loadstone.formats.small_arrays import read_npy, read_pickled, read_safetensors
 from loadstone.settings import Limits, limit_hint
 from loadstone.softprompts import peft
+from loadstone.softprompts.control_vectors import read_control_vector
 from loadstone.softprompts.kobold import read_kobold
 from loadstone.softprompts.soft_prompt import SoftPrompt, checked_embeds
-from loadstone.units import format_bytes, format_names
+from loadstone.units import MIB, format_bytes, format_names
 
-SUFFIXES = (".zip", ".json", ".npy", ".safetensors")  # of files that share a stem, the first takes it as its name
+# Of files that share a stem, the first takes it as its name.
+SUFFIXES = (".zip", ".json", ".npy", ".safetensors", ".gguf")
+_OUTLINED_BYTES = MIB
 
 
 class NotASoftPromptError(BadFileError):
@@ -22,28 +29,59 @@ class NotASoftPromptError(BadFileError):
 
 
 def read_path(name: str, path: Path, limits: Limits) -> SoftPrompt:
-    def read(file: Path) -> bytes | None:
-        try:
-            if (size := file.stat().st_size) > limits.upload_bytes:
-                raise BadFileError(
-                    f"{file.name} has {format_bytes(size)}, far more than a soft prompt, and past the limit of "
-                    f"{format_bytes(limits.upload_bytes)}. {limit_hint('upload_bytes')}"
-                )
-            return file.read_bytes()
-        except FileNotFoundError:
-            return None
-        except OSError as error:
-            raise BadFileError(f"{file.name} cannot be read: {error.strerror}.") from None
-
+    with _deep_prefix_in(path, limits) as read:
+        if read:
+            return peft.read_peft(name, path.name, read, limits.prefix_bytes)
     if path.is_dir():
-        return peft.read_peft(name, path.name, lambda file: read(path / file), limits.archive_member_bytes)
-    return read_bytes(name, path.name, read(path) or b"", limits)
+        return peft.read_peft(
+            name, path.name, partial(_read, path, limits, "upload_bytes"), limits.archive_member_bytes
+        )
+    return read_bytes(name, path.name, _read(path.parent, limits, "upload_bytes", path.name) or b"", limits)
+
+
+def read_outline(name: str, path: Path, limits: Limits) -> SoftPrompt | None:
+    """All but the values, if it is a large deep prefix."""
+    with _deep_prefix_in(path, limits) as read:
+        if read and len(start := read(peft.WEIGHTS, _OUTLINED_BYTES) or b"") >= _OUTLINED_BYTES:
+            return peft.outline(name, path.name, read(peft.CONFIG), start)
+    return None
+
+
+@contextmanager
+def _deep_prefix_in(path: Path, limits: Limits) -> Iterator[Callable[..., bytes | None] | None]:
+    """What reads its files, or their starts, if it is one. They may be far larger than other soft prompts."""
+    with ExitStack() as held:
+        read: Callable[..., bytes | None] = partial(_read, path, limits, "prefix_bytes")
+        try:
+            if not path.is_dir():
+                read = Archive(held.enter_context(path.open("rb")), path.name, limits.prefix_bytes, "prefix_bytes").read
+            is_deep = peft.is_deep(read(peft.CONFIG, _OUTLINED_BYTES))
+        except (BadFileError, OSError):  # reading it as any other will say what is wrong
+            is_deep = False
+        yield read if is_deep else None
+
+
+def _read(folder: Path, limits: Limits, limit: str, file: str, count: int = -1) -> bytes | None:
+    try:
+        if (size := (folder / file).stat().st_size) > (most := getattr(limits, limit)):
+            raise BadFileError(
+                f"{file} has {format_bytes(size)}, far more than a soft prompt, and past the limit of "
+                f"{format_bytes(most)}. {limit_hint(limit)}"
+            )
+        with (folder / file).open("rb") as opened:
+            return opened.read(count)
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise BadFileError(f"{file} cannot be read: {error.strerror}.") from None
 
 
 def read_bytes(name: str, file: str, data: bytes, limits: Limits) -> SoftPrompt:
     suffix, most = Path(file).suffix.lower(), limits.archive_member_bytes
     if not data:
         raise BadFileError(f"{file} is empty. Download it again.")
+    if data.startswith(GGUF_MAGIC) or suffix == ".gguf":
+        return read_control_vector(name, file, data)
     if data.startswith(b"\x93NUMPY") or (suffix == ".npy" and not data.startswith(b"PK")):
         return SoftPrompt(name, checked_embeds(read_npy(data, file), file))
     if is_safetensors(data[:16]) or suffix == ".safetensors":

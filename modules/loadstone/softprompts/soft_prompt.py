@@ -1,17 +1,21 @@
-"""Learnt embedding vectors that go in front of a prompt."""
+"""What steers a model without words: embeddings, a deep prefix's keys and values, or a control vector."""
 
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from loadstone.engine.kv_prefix import KvPrefix, KvShape
+from loadstone.engine.runtime import RuntimeFacts
 from loadstone.errors import BadFileError, LoadstoneError
 
 FloatArray = NDArray[np.float32]
 
+_LARGEST_HALF = 65504
 # Parts of a model's name that tell how it is stored, not which model it is.
 _STORAGE_WORDS = re.compile(
     r"(?<![a-z0-9])(gg(uf|ml)(v\d)?|gptq|awq|gem[mv]|fast|bnb|hf|bin|pth?|safetensors|[bn]?fp?(4|8|16|32)|(int|w|g)\d+"
@@ -22,15 +26,81 @@ _STORAGE_WORDS = re.compile(
 @dataclass(frozen=True)
 class SoftPrompt:
     name: str  # in the library
-    prompt_embeds: FloatArray  # [count, hidden_size]
+    prompt_embeds: FloatArray  # [count, hidden_size]; or slots, as PEFT flattens them; or directions, from layer 1
     title: str = ""
     author: str = ""
     description: str = ""
     base_models: tuple[str, ...] = ()  # what its file says that it was made for
     provenance: Mapping[str, Any] = field(default_factory=dict)  # how Loadstone made it
+    kv_shape: KvShape | None = None  # if it is a deep prefix
+    is_control_vector: bool = False
+
+    @property
+    def is_shallow(self) -> bool:
+        """Whether it is embeddings."""
+        return not (self.kv_shape or self.is_control_vector)
+
+    @property
+    def kind(self) -> str:
+        return "soft prompt" if self.is_shallow else "deep prefix" if self.kv_shape else "control vector"
+
+    @property
+    def positions(self) -> int:
+        """How much of the context it takes."""
+        return 0 if self.is_control_vector else len(self.prompt_embeds)
+
+    @property
+    def size(self) -> str:
+        count, width = self.prompt_embeds.shape
+        if self.is_control_vector:
+            return f"a control vector, {width} wide"
+        return f"a deep prefix of {count} slots" if self.kv_shape else f"{count} vectors, {width} wide"
+
+    @cached_property
+    def kv_prefix(self) -> KvPrefix:
+        """Always the same object, so that it is hashed once."""
+        assert self.kv_shape
+        return KvPrefix.of_rows(self.prompt_embeds, self.kv_shape)
+
+    def check_runs_on(self, model: str, runtime: RuntimeFacts) -> None:
+        if self.is_control_vector:
+            self._check_steers(model, runtime)
+        elif not self.kv_shape:
+            self.check_fits(model, runtime.hidden_size)
+        elif not runtime.kv_shape:
+            raise LoadstoneError(f"{model} cannot take {self.name}, which is a deep prefix. {runtime.why_no_prefix}")
+        elif self.kv_shape != runtime.kv_shape:
+            raise LoadstoneError(
+                f"The deep prefix {self.name} is for a model with {self.kv_shape}, and {model} has "
+                f"{runtime.kv_shape}. Use it with the model that it was trained for."
+            )
+
+    def _check_steers(self, model: str, runtime: RuntimeFacts) -> None:
+        if not runtime.residual_shape:
+            raise LoadstoneError(
+                f"{model} cannot take {self.name}, which is a control vector: this loader does not reach its layers. "
+                "Use another loader."
+            )
+        (last, own), (layers, width) = self.prompt_embeds.shape, runtime.residual_shape
+        if own != width or last > layers:  # llama.cpp allows one direction past the last layer
+            raise LoadstoneError(
+                f"The control vector {self.name} is {own} wide and reaches layer {last}, and {model} is {width} wide "
+                f"with {layers} layers. Use it with the model that it was made for, or make one for this model."
+            )
+
+    def misfit(self, model: str, runtime: RuntimeFacts) -> str | None:
+        try:
+            self.check_runs_on(model, runtime)
+        except LoadstoneError as error:
+            return str(error)
+        return None
+
+    def check_shallow(self, to: str) -> None:
+        if not self.is_shallow:
+            raise LoadstoneError(f"{self.name} is a {self.kind}, which has no embeddings to {to}.")
 
     def check_fits(self, model: str, hidden_size: int) -> None:
-        """`hidden_size` is 0 for a runtime that takes no embeddings."""
+        """Of embeddings. `hidden_size` is 0 for a runtime that takes none."""
         if not hidden_size:
             raise LoadstoneError(
                 f"llama.cpp cannot give {model} a soft prompt: it takes only text for this architecture. "
@@ -60,6 +130,12 @@ def checked_embeds(values: FloatArray, where: str, *, batched: bool = True) -> F
             "Use an earlier save."
         )
     return prompt_embeds
+
+
+def check_in_range(values: FloatArray, where: str) -> None:
+    """An infinity in a 16-bit cache could reach the other requests that share it."""
+    if not -_LARGEST_HALF <= values.min() <= values.max() <= _LARGEST_HALF:
+        raise BadFileError(f"{where} has NaN, or values past {_LARGEST_HALF:,}. Use an earlier save, or make it again.")
 
 
 def _identities(name: str) -> set[str]:

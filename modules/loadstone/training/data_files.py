@@ -43,6 +43,15 @@ def bundled_questions() -> Dataset:
     )
 
 
+def general_questions(*, only_facts: bool) -> list[Example]:
+    """To rehearse. Two in three ask for a fact, as those are what a prefix takes for questions on its own subject."""
+    facts = read_dataset("facts.txt", bundled("facts.txt"), replies=False).examples
+    if only_facts:
+        return [*facts]
+    others = bundled_questions().examples[::2]
+    return [example for three in zip(facts[::2], facts[1::2], others, strict=False) for example in three]
+
+
 def holds_records(name: str, data: bytes) -> bool:
     """Whether it is a file of examples, and not a document."""
     suffix = PurePath(name).suffix.lower()

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from loadstone.errors import LoadstoneError
@@ -62,3 +62,14 @@ def split(examples: Sequence[Example], held_out: int | None, seed: int) -> tuple
     held = random.Random(seed).sample(distinct, count)
     contents = {example.content for example in held}
     return [example for example in examples if example.content not in contents], held
+
+
+def as_chats(examples: Sequence[Example], seed: int) -> list[Example]:
+    """With a quarter of them asked after another, as they will be in a chat."""
+    shuffled = random.Random(seed).sample(examples, len(examples))
+    whole = [example for example in shuffled if not example.unfinished]
+    firsts = whole[: len(shuffled) // 4]
+    rest = [*whole[len(firsts) :], *(example for example in shuffled if example.unfinished)]
+    random.Random(seed).shuffle(rest)
+    chats = [replace(last, turns=first.turns + last.turns) for first, last in zip(firsts, rest, strict=False)]
+    return chats + rest[len(chats) :]

@@ -29,6 +29,7 @@ class Inspection:
 def inspect(prompt: SoftPrompt, source: TableSource, report: Report) -> Inspection:
     report("Reading the model's embeddings", None)
     table = EmbeddingTable(source)
+    prompt.check_shallow("inspect. Compare shows what it does")
     prompt.check_fits(source.model, table.hidden_size)
     directions, norms = _unit(prompt.prompt_embeds), []
     cosines, tokens = np.empty((len(directions), 0), np.float32), np.empty((len(directions), 0), np.intp)
@@ -54,6 +55,7 @@ def move_prompt_embeds(
     """Map a soft prompt by the linear fit between two models' shared tokens. Also returns how many they share."""
     report("Reading both models' embeddings", None)
     source, target = EmbeddingTable(origin), EmbeddingTable(destination)
+    prompt.check_shallow("move. Train one for the other model")
     prompt.check_fits(origin.model, source.hidden_size)
     there = {piece: token for token, piece in target.pieces.items()}
     pairs = np.array([(token, there[piece]) for token, piece in source.pieces.items() if piece in there], np.intp)

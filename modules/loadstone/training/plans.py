@@ -68,8 +68,12 @@ def _check_trainable(context: LoadContext, precision: str) -> None:
         )
 
 
-def plan_training(context: LoadContext, precision: str, chat_loader: str) -> TrainingLoadPlan:
+def plan_training(
+    context: LoadContext, precision: str, chat_loader: str, *, for_lora: bool = False
+) -> TrainingLoadPlan:
     _check_trainable(context, precision)
+    if for_lora:
+        context.require("peft")
     entry = context.entry
     gpu = context.hardware.torch_gpus[0] if context.hardware.torch_gpus and context.device != "cpu" else None
     unusable: dict[Place, int] = {index: 0 for index, one in enumerate(context.hardware.gpus) if one.torch_problem}
@@ -79,6 +83,8 @@ def plan_training(context: LoadContext, precision: str, chat_loader: str) -> Tra
     placement = {option.name for option in PLACEMENT}
     context = replace(context, options={k: v for k, v in context.options.items() if k not in placement})
     candidates = [precision] if precision != "auto" else _best_first(context, gpu is not None, chat_loader)
+    if for_lora and not (candidates := [one for one in candidates if one != "packed"]):
+        raise LoadError("PEFT cannot put a LoRA on packed layers. Set precision to auto, which unpacks them.")
     # A quarter more than the weights is left for the backward pass, unless nothing smaller remains.
     weight_format = next((one for one in candidates if _size(context, one) * 5 // 4 <= free), candidates[-1])
     size = _size(context, weight_format)
@@ -96,13 +102,13 @@ def plan_training(context: LoadContext, precision: str, chat_loader: str) -> Tra
         runtime_config = _gguf_weights(context, DTYPES[weight_format], gpu.name if gpu else None)
         summary = f"PyTorch, {entry.precision} unpacked to {DTYPES[weight_format]} by transformers' GGUF reader"
     else:
-        load_plan = _torch_plan(context, weight_format)
+        load_plan = _torch_plan(context.for_text(), weight_format)
         assert isinstance(load_plan.runtime_config, TorchConfig)
         runtime_config, summary = load_plan.runtime_config, load_plan.summary
     return TrainingLoadPlan(
         runtime_config,
         tokenizer_source(context),
-        prepare_adapter(context, runtime_config),
+        None if for_lora else prepare_adapter(context, runtime_config),  # the new one will take its place
         summary,
         notes,
         context.threads,

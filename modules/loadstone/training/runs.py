@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load_file, save
@@ -17,14 +17,17 @@ from safetensors.numpy import load_file, save
 from loadstone.errors import BadFileError, LoadstoneError, NotFoundError
 from loadstone.files import locked, read_object, write_object, writing_to, written_aside
 from loadstone.softprompts.soft_prompt import FloatArray
+from loadstone.training.document.recall import Recall
 from loadstone.training.examples import Example
+from loadstone.training.lora_files import LoraLayout
+from loadstone.training.options import Kind, Method
 from loadstone.units import format_number
 
 log = logging.getLogger(__name__)
 
-_VERSION, _FILE = 1, "run.safetensors"
+_VERSION, _FILE = 2, "run.safetensors"
 _STARTING_SECONDS = 60  # after which a run that lives holds its lock
-_HELD_OUT_UNITS = {"examples": "example", "text": "passage", "system prompt": "question"}
+_HELD_OUT_UNITS = {"examples": "example", "text": "passage", "system prompt": "question", "document": "question"}
 # The best step is chosen on the same examples, so on a handful it can look good by chance.
 _FEWEST_TO_JUDGE_BY = 8
 Part = Literal["trained", "held-out", "answered"]  # the last is the held-out examples, with any replies made for them
@@ -38,8 +41,8 @@ class Run:
     model: str
     options: dict[str, Any]  # those that were given, and the steps and vectors
     source: str  # the data's name
-    method: Literal["examples", "text", "system prompt"]
-    system_prompt: str = ""
+    method: Method
+    system_prompt: str = ""  # or the document's text: what the result stands in for
     id: str = field(default_factory=lambda: f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}")
     state: Literal["unfinished", "done", "failed"] = "unfinished"
     error: str = ""
@@ -55,6 +58,8 @@ class Run:
     replies: list[str] = field(default_factory=list)
     seconds: float = 0
     saved_as: str = ""
+    lora: LoraLayout | None = None
+    recall: Recall | None = None  # of a document. It has no contexts until the training has ended
     held_out_count: int = 0  # not stored: it is that of the examples beside the run
 
     @property
@@ -62,18 +67,32 @@ class Run:
         return int(self.options["steps"])
 
     @property
+    def split_seed(self) -> int:
+        return int(self.options.get("split_seed", self.options.get("seed", 0)))
+
+    @property
+    def kind(self) -> Kind:
+        return cast(Kind, self.options.get("kind", "shallow"))
+
+    @property
     def best(self) -> tuple[int, float] | None:
+        """The step that is kept. For a document that is the last, as choosing by its questions would flatter it."""
+        if self.method == "document" and self.checks:
+            return self.checks[-1]
         return min(self.checks, key=lambda check: check[1], default=None)
 
     @property
     def outcome(self) -> str:
         if not (self.best and self.best[0] and self.loss_without):
             return ""
+        if self.recall and self.recall.contexts:
+            return self.recall.outcome
         (step, loss), without = self.best, self.loss_without
         unit = _HELD_OUT_UNITS[self.method]
         held_out = format_number(self.held_out_count, f"held-out {unit}")
-        measure = "the KL from the model under its system prompt" if self.system_prompt else "the loss"
-        figures = f"At step {step}, on {held_out}, {measure} is {loss:.3g}, against {without:.3g} with no soft prompt."
+        measure = "the KL from the model under its system prompt" if self.method == "system prompt" else "the loss"
+        nothing = "no LoRA" if self.kind == "lora" else "no soft prompt"
+        figures = f"At step {step}, on {held_out}, {measure} is {loss:.3g}, against {without:.3g} with {nothing}."
         if self.held_out_count < _FEWEST_TO_JUDGE_BY:
             return f"{figures} That is too few to tell how it does on others: hold out {_FEWEST_TO_JUDGE_BY} or more."
         return f"{figures} So it does not help." if loss >= without else figures
@@ -145,9 +164,12 @@ def _read(path: Path) -> Run:
     try:
         with safe_open(path, framework="numpy") as file:
             stored = file.metadata()
-        if stored["version"] != str(_VERSION):
+        if int(stored["version"]) > _VERSION:
             raise BadFileError(f"{path} was written by a newer Loadstone. Update this one.")
-        run = Run(**json.loads(stored["run"]) | {"id": path.parent.name})
+        fields = json.loads(stored["run"])
+        run = Run(**fields | {"id": path.parent.name})
+        run.lora = LoraLayout(**fields["lora"]) if run.lora else None
+        run.recall = Recall.from_stored(fields["recall"]) if run.recall else None
         run.held_out_count = len(read_object(path.with_name("held-out.json"), optional=True).get("examples", ()))
     except (SafetensorError, OSError, ValueError, TypeError, KeyError) as error:
         raise BadFileError(f"{path} is damaged ({error}). Delete its folder.") from None

@@ -8,8 +8,7 @@ from typing import Any
 from loadstone.engine.tokenizers.base import TokenizerInfo
 from loadstone.errors import LoadstoneError
 from loadstone.generation.beginnings import answered
-from loadstone.generation.dialects.dialect import Dialect
-from loadstone.generation.learning.chat_format import learn
+from loadstone.generation.learning.chat_format import ChatFormat, learn
 from loadstone.generation.sandbox import TemplateError, TemplateSandbox
 from loadstone.generation.templates import Template, as_plain_text, closing_token, plain_stops, render_chat
 from loadstone.message import Message
@@ -23,6 +22,7 @@ class Sample:
     tokens: tuple[int, ...]
     scored: tuple[int, ...]  # the indexes of the tokens that the loss is on. Never 0
     teacher: tuple[Any, Any] | None = None  # for each of them, the likeliest tokens and their log-probabilities
+    weight: float = 1.0
 
 
 class SampleEncoder:
@@ -36,11 +36,11 @@ class SampleEncoder:
         self._closing = () if closing is None else (closing,)
 
     @cached_property
-    def _dialect(self) -> Dialect:
-        return learn(Template(self._sandbox, self._tokenizer)).dialect
+    def _format(self) -> ChatFormat:
+        return learn(Template(self._sandbox, self._tokenizer))
 
     def prompt(self, turns: Sequence[Message]) -> tuple[int, ...]:
-        return tuple(self._encode(render_chat(self._sandbox, self._tokenizer, turns)))
+        return tuple(self._encode(render_chat(self._format.template, turns)))
 
     def samples(self, examples: Sequence[Example], longest: int) -> tuple[list[Sample], list[str]]:
         """The samples, and a note if any example was truncated to `longest` tokens."""
@@ -81,11 +81,12 @@ class SampleEncoder:
         return samples
 
     def _reply(self, before: Sequence[Message], reply: str, ends: bool) -> Sample:
-        prompt, plain = render_chat(self._sandbox, self._tokenizer, before), partial(as_plain_text, self._tokenizer)
+        prompt, plain = render_chat(self._format.template, before), partial(as_plain_text, self._tokenizer)
         if self._tokenizer.chat_template is None:
             text = f"{prompt} {plain(reply)}{plain_stops(self._tokenizer)[0] if ends else ''}"
         else:
-            text = answered(prompt, reply, self._dialect, plain, has_space=self._tokenizer.adds_first_space)
+            has_space = self._tokenizer.adds_first_space or self._format.template.conventions.space_before_reply
+            text = answered(prompt, reply, self._format.dialect, plain, has_space=has_space)
         tokens = tuple(self._encode(text))
         if ends:
             tokens += self._closing

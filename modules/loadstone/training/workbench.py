@@ -23,7 +23,7 @@ from loadstone.training.runs import RunStore
 from loadstone.training.trials import Losses, Trials
 from loadstone.units import format_number
 
-_HELD_OUT_UNITS = {"examples": "example", "text": "passage", "system prompt": "sampled answer"}
+_HELD_OUT_UNITS = {"examples": "example", "text": "passage", "system prompt": "sampled answer", "document": "question"}
 _COMPARED_TOKENS = 96
 _SAMPLED_REPLIES, _SAMPLED_TOKENS = 12, 32
 _LEAST_EFFECT = 0.02  # nats a token. A share of less would be noise
@@ -87,16 +87,17 @@ class Workbench:
         elif not result.question:
             raise LoadstoneError(f"{_why_nothing_is_held_out(prompt)} Give a message to try it on, or a data file.")
         with self._models.borrow(model_name, task) as model:
-            prompt_embeds, trials = self._prompter.prompt_embeds(model, (part,)), Trials(model, self._prompter, task)
+            trials = Trials(model, self._prompter, task)
+            trials.slots((part,))  # one that does not fit is refused before the first reply
             result.notes += self._prompter.warnings(model, (part,))
-            for index, own in enumerate((None, prompt_embeds) if result.question else ()):
+            for index, own in enumerate(((), (part,)) if result.question else ()):
                 task.report(f"Writing {'with' if index else 'without'} it")
                 show = partial(result.replies.__setitem__, index)
                 chat = model.tokenizer.chat_template is not None or prompt.provenance.get("method", "text") != "text"
                 text, ended = trials.reply(result.question, own, result.seed, _COMPARED_TOKENS, chat=chat, on_text=show)
                 show(text + ("" if ended else "…"))
             if data:
-                result.measured_on, result.losses = measured_on, trials.losses(data.examples, prompt_embeds)
+                result.measured_on, result.losses = measured_on, trials.losses(data.examples, (part,))
                 result.notes += [*data.notes, *result.losses.notes]
             else:
                 result.notes.append(f"{_why_nothing_is_held_out(prompt)} Give a file to measure the loss on.")
@@ -112,7 +113,7 @@ class Workbench:
         prompt_embeds, shared = run_job(partial(move_prompt_embeds, prompt, sources[0], sources[1]), "move", task)
         with self._models.borrow(origin, task) as model:
             trials, examples = Trials(model, self._prompter, task), []
-            own = self._prompter.prompt_embeds(model, (Part(name),))
+            own = (Part(name),)
             questions = bundled_questions().examples
             for seed, question in enumerate(questions[:: len(questions) // _SAMPLED_REPLIES][:_SAMPLED_REPLIES]):
                 task.report(f"Sampling what it does on {origin}", seed / _SAMPLED_REPLIES)
@@ -136,18 +137,14 @@ class Workbench:
         return replace(move, name=self._library.add(moved))
 
     def own_model(self, prompt: SoftPrompt) -> str | None:
-        """A model in the catalog that it was made for: the current one if it is, else the very one that it names."""
-        names = [entry.name for entry in self._models.catalog.scan() if entry.is_local_and_usable]
-        alike = [name for name in names if prompt.base_models and not prompt.warning(name)]
-        current = model.name if (model := self._models.current) else None
-        return min(alike, key=lambda name: (name != current, name not in prompt.base_models), default=None)
+        return own_model(self._models, prompt)
 
     def _table(self, model: str, task: Task) -> TableSource:
         return table_source(self._models.context_beside(model, {}, task))
 
     def _held_out(self, prompt: SoftPrompt) -> Dataset | None:
         try:
-            run = self._runs.get(run_id) if (run_id := _run_of(prompt)) else None
+            run = self._runs.get(run_id) if (run_id := run_id_of(prompt)) else None
         except NotFoundError:
             run = None
         if run is None:
@@ -157,12 +154,20 @@ class Workbench:
         return Dataset(name, run.method, examples)
 
 
-def _run_of(prompt: SoftPrompt) -> str:
+def own_model(models: ModelManager, prompt: SoftPrompt) -> str | None:
+    """A model in the catalog that it was made for: the current one if it is, else the very one that it names."""
+    names = [entry.name for entry in models.catalog.scan() if entry.is_local_and_usable]
+    alike = [name for name in names if prompt.base_models and not prompt.warning(name)]
+    current = model.name if (model := models.current) else None
+    return min(alike, key=lambda name: (name != current, name not in prompt.base_models), default=None)
+
+
+def run_id_of(prompt: SoftPrompt) -> str:
     """The id of the run that trained it, or that trained what it was moved from."""
     return str(prompt.provenance.get("run") or prompt.provenance.get("from_run") or "")
 
 
 def _why_nothing_is_held_out(prompt: SoftPrompt) -> str:
-    if _run_of(prompt):
+    if run_id_of(prompt):
         return f"The run that trained {prompt.name} is no longer kept here, and its held-out examples went with it."
     return f"{prompt.name} was not trained here, so it has no held-out examples."

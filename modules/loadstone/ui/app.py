@@ -3,34 +3,54 @@
 import os
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gradio as gr
 from fastapi import FastAPI, Request
+from pydantic import BaseModel
 from starlette.middleware import Middleware
 
-from loadstone.people import SESSION_KEY
+from loadstone.people import SESSION_KEY, require_admin
 from loadstone.shared import SharedState
 from loadstone.ui.characters_tab import CharactersTab
 from loadstone.ui.chat_routes import chat_routes
 from loadstone.ui.chat_tab import ChatTab
-from loadstone.ui.extension_panels import build_tabs, head_html, keep_panels_current, panel_ids, takes_uploads
+from loadstone.ui.extension_panels import (
+    build_tabs,
+    head_html,
+    in_the_page,
+    keep_panels_current,
+    panel_ids,
+    takes_uploads,
+)
 from loadstone.ui.fragments import fragment
 from loadstone.ui.gates import AdminGate, StaleGate
 from loadstone.ui.lab_results import lab_routes
 from loadstone.ui.lab_tab import LabTab
+from loadstone.ui.live_page import LivePage
 from loadstone.ui.markdown import code_styles
+from loadstone.ui.model_routes import model_routes
 from loadstone.ui.models_tab import ModelsTab
 from loadstone.ui.notebook_routes import notebook_routes
+from loadstone.ui.settings_routes import settings_routes
 from loadstone.ui.status import Status
 from loadstone.ui.studio_tab import StudioTab
+from loadstone.ui.tool_routes import tool_routes
 from loadstone.ui.transfers import Uploads, add_transfer_routes
 from loadstone.ui.wiring import AT_ONCE, Page, on_signal, panel, signal
+
+if TYPE_CHECKING:
+    from loadstone.api.auth.accounts import Accounts
 
 _STATIC = Path(__file__).parent / "static"
 
 
-def mount_ui(app: FastAPI, shared: SharedState) -> None:
+class _Switch(BaseModel):
+    name: str
+    on: bool
+
+
+def mount_ui(app: FastAPI, shared: SharedState, accounts: "Accounts") -> None:
     os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
     status, uploads = Status(shared), Uploads(shared.settings.limits.upload_bytes)
     add_transfer_routes(app, shared, uploads)
@@ -47,9 +67,26 @@ def mount_ui(app: FastAPI, shared: SharedState) -> None:
     app.include_router(chat_routes(shared, uploads))
     app.include_router(notebook_routes(shared))
     app.include_router(lab_routes(shared))
+    app.include_router(tool_routes(shared))
+    app.include_router(model_routes(shared))
+    app.include_router(settings_routes(shared, accounts))
+
+    @app.post("/ui/extensions")
+    async def switch_extension(switch: _Switch) -> None:
+        require_admin("switch an extension on or off")
+        await live.change(partial(shared.switch_extension, switch.name, on=switch.on))
+
+    live = LivePage(app, partial(_mount_page, shared, uploads), partial(in_the_page, shared.extensions))
+    # Last, and so behind the guard, which says who is asking.
+    app.user_middleware += [Middleware(StaleGate, live=live), Middleware(AdminGate, live=live)]
+
+
+def _mount_page(shared: SharedState, uploads: Uploads, app: FastAPI) -> Page:
+    """It runs again whenever an extension's panel comes or goes, so nothing that must last is made here."""
     first_tab = "notebook" if shared.settings.flags.get("notebook") else "chat"
 
-    with Page(title="Loadstone", analytics_enabled=False, fill_width=True) as page:
+    page = Page(title="Loadstone", analytics_enabled=False, fill_width=True)
+    with page:
         panel("masthead", fragment("common.masthead"))
         panel("overlays", fragment("sheets.overlays"))
         with gr.Tabs(elem_id="tabs"):
@@ -66,15 +103,16 @@ def mount_ui(app: FastAPI, shared: SharedState) -> None:
             with _tab("Characters", "characters"):
                 characters = CharactersTab(shared, uploads)
             with _tab("Extensions", "extensions"):
-                panel("extension-list-holder", '<div class="cards" id="extension-list"></div>')
+                panel("extension-list-holder", fragment("extensions.page"))
+            with _tab("Settings", "settings"):
+                panel("settings-holder", fragment("settings.page"))
             build_tabs(shared.extensions)
         with page.open_to_all():
             chat.wire(signal("chat-outdated"))
             characters.wire(signal("characters-outdated"))
-        for name, tab in (("models", models), ("studio", studio), ("lab", lab)):
+        models.wire()
+        for name, tab in (("studio", studio), ("lab", lab)):
             tab.wire(signal(f"{name}-outdated"))
-        revived = signal("revive")
-        on_signal(revived, shared.extensions.switch_on, revived, None)
         cancelled = signal("cancel-job")
         on_signal(cancelled, shared.jobs.cancel, cancelled, None, **AT_ONCE)
         keep_panels_current(page)
@@ -83,8 +121,6 @@ def mount_ui(app: FastAPI, shared: SharedState) -> None:
     # In the head, because Gradio rewrites the selectors of the CSS that it is given.
     styles = "\n".join([*(path.read_text("utf-8") for path in sorted(_STATIC.glob("*.css"))), code_styles()])
     scripts = "\n".join(path.read_text("utf-8") for path in sorted(_STATIC.glob("*.js")))  # they share one scope
-    # Last, and so behind the guard, which says who is asking.
-    app.user_middleware += [Middleware(StaleGate, page=page), Middleware(AdminGate, page=page)]
     gr.mount_gradio_app(
         app,
         page,
@@ -104,6 +140,7 @@ def mount_ui(app: FastAPI, shared: SharedState) -> None:
     # Gradio looks at its empty queue a thousand times a second, which stalls the model's threads each time.
     # Only the workbench's long jobs, and extensions' panels, use it.
     page._queue.sleep_when_free, page._queue.progress_update_sleep_when_free = 0.25, 1
+    return page
 
 
 def _sources(shared: SharedState) -> list[Path]:

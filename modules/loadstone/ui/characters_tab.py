@@ -8,6 +8,7 @@ import gradio as gr
 from loadstone.chat.cards import thumbnail
 from loadstone.chat.characters import Character
 from loadstone.errors import LoadstoneError
+from loadstone.people import acting
 from loadstone.shared import SharedState
 from loadstone.ui.controls import name_list, on_commit, or_none, text_box
 from loadstone.ui.fragments import fragment
@@ -85,6 +86,9 @@ class CharactersTab:
             return self._edited(values, {self._picture: ""})
         if do == "discard":
             return self._show(key, discard=True)
+        if do == "share":
+            self._characters.share(key, self._characters.is_own(key))
+            return self._refresh(key) | {self._heading: self._heading_html(key, self._stored(key))}
         if do == "restore":
             return self._show(self._characters.restore(text))
         said = f"{self._characters.get(key).name} was deleted."
@@ -111,6 +115,11 @@ class CharactersTab:
             self._shared.soft_prompts.get(soft_prompt)
         changes: Updates = {**texts, "greetings": greetings, "soft_prompt": soft_prompt}
         character = replace(old, **changes, picture=values[self._picture])
+        if old_key and not self._characters.may_change(old_key):
+            key = self._characters.add(character.name, lambda free: replace(character, name=free))
+            said = f"Saved as {self._stored(key).name}, a copy of your own. The shared one is as it was."
+            updates = self._unsaved.saved(old_key, values, key) | {self._texts["name"]: self._stored(key).name}
+            return self._around(key, self._stored(key)) | updates | {self._notice: fragment("common.remark", text=said)}
         key = self._characters.save(character, old_key or None)
         # The fields stay as they are, as more may have been typed since.
         updates = self._around(key, character) | self._unsaved.saved(old_key, values, key)
@@ -138,13 +147,15 @@ class CharactersTab:
 
     def _refresh(self, key: str) -> Updates:
         characters = self._characters
+        listed = {"all": characters.all(), "own": characters.own_keys(), "problems": characters.problems()}
         return {
-            self._list: fragment("characters.list", all=characters.all(), chosen=key, problems=characters.problems()),
+            self._list: fragment("characters.list", chosen=key, **listed),
             self._soft_prompt: gr.update(choices=or_none(self._shared.soft_prompts.names())),
         }
 
     def _heading_html(self, key: str, character: Character) -> str:
-        return fragment("characters.heading", key=key, character=character)
+        is_own, is_admin = self._characters.is_own(key), acting().is_admin
+        return fragment("characters.heading", key=key, character=character, is_own=is_own, is_admin=is_admin)
 
 
 def _field(label: str, lines: int, placeholder: str = "") -> gr.Textbox:

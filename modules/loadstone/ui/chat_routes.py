@@ -4,22 +4,24 @@ import math
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Path
+from pydantic import BaseModel
 from starlette.responses import HTMLResponse, Response, StreamingResponse
 
-from loadstone.chat.documents import attachment_of
 from loadstone.chat.exporters.chats import as_json, as_markdown
 from loadstone.chat.store.records import StoredMessage
 from loadstone.chat.store.search import search
-from loadstone.chat.store.trash import recently_deleted
 from loadstone.chat.variants import MOST_VARIANTS
 from loadstone.engine.sampling import SWITCHED_BY, Sampling
 from loadstone.errors import NotFoundError
-from loadstone.files import safe_file_name
-from loadstone.generation.prompts import can_count
+from loadstone.files import safe_file_name, whole_text
 from loadstone.models.loaders.registry import why_not
 from loadstone.shared import SharedState
-from loadstone.ui.chat_view import deleted_records
+from loadstone.ui.attachment_routes import attachment_routes
+from loadstone.ui.chat_deleted import deleted_routes
+from loadstone.ui.chat_places import project_at, settings_at
 from loadstone.ui.fragments import fragment
+from loadstone.ui.import_routes import import_routes
+from loadstone.ui.project_routes import project_routes
 from loadstone.ui.transcript import event_stream, live_events
 from loadstone.ui.transfers import Uploads, download_headers, file_download
 
@@ -27,8 +29,17 @@ _MOST_HITS = 30
 _Id = Annotated[int, Path(ge=0, le=2**62)]
 
 
+class _Draft(BaseModel):
+    chat: str = ""
+    text: str = ""
+    files: list[str] = []
+
+
 def chat_routes(shared: SharedState, uploads: Uploads) -> APIRouter:
     router = APIRouter(prefix="/ui")
+    for part in (deleted_routes(shared), attachment_routes(shared, uploads), import_routes(shared)):
+        router.include_router(part)
+    router.include_router(project_routes(shared, uploads))
 
     def stored(message_id: int) -> StoredMessage:
         if (message := shared.chats.store.message(message_id)) is None:
@@ -38,6 +49,16 @@ def chat_routes(shared: SharedState, uploads: Uploads) -> APIRouter:
     @router.get("/replies/{ids}")
     async def follow(ids: Annotated[str, Path(pattern=r"^[0-9]{1,18}(,[0-9]{1,18}){0,99}$")]) -> StreamingResponse:
         return event_stream(live_events(shared.chats, list(map(int, ids.split(",")))))
+
+    @router.post("/read-ahead")
+    def read_ahead(draft: _Draft) -> dict[str, int]:
+        store, tokens = shared.chats.store, 0
+        if shared.settings.read_ahead:
+            chat, files = store.find(draft.chat), [store.draft_files.get(one, "A file") for one in draft.files]
+            chat_id, project_id = (chat.id, chat.project_id) if chat else (None, project_at(draft.chat))
+            settings, text = settings_at(store, draft.chat), whole_text(draft.text)
+            tokens = shared.workspaces.own().read_ahead.start(chat_id, project_id, settings, text, files)
+        return {"tokens": tokens}
 
     @router.get("/search")
     def find(q: str) -> HTMLResponse:
@@ -49,12 +70,6 @@ def chat_routes(shared: SharedState, uploads: Uploads) -> APIRouter:
         facts, prompt = stored(message_id).details, shared.chats.store.trace(message_id).prompt
         sampling = _in_effect(facts.get("sampling", {}))
         return HTMLResponse(fragment("sheets.details", facts=facts, sampling=sampling, prompt=prompt))
-
-    @router.get("/messages/{message_id}/files/{number}")
-    def file(message_id: _Id, number: _Id) -> HTMLResponse:
-        if not (files := stored(message_id).details.get("attachments", [])[number:]):
-            raise NotFoundError("That message has no such file.")
-        return HTMLResponse(fragment("sheets.file", file=files[0]))
 
     @router.get("/messages/{message_id}/tokens")
     def tokens(message_id: _Id) -> dict[str, Any]:
@@ -81,23 +96,6 @@ def chat_routes(shared: SharedState, uploads: Uploads) -> APIRouter:
             )
         )
 
-    @router.post("/attachments/{upload}")
-    def attach(upload: str) -> dict[str, Any]:
-        """Its text waits in the chat database, and the page holds only its id."""
-        ((name, data), *_), model = uploads.get(upload, last_use=True).items(), shared.selection.current
-        file, remark = attachment_of(name, data, shared.settings.limits, model)
-        cost = fragment("composer.cost", tokens=file.tokens, exact=can_count(model), model=model)
-        return {"id": shared.chats.store.draft_files.add(file), "cost": cost.strip(), "remark": remark}
-
-    @router.post("/draft-files/{file_id}/remove")
-    def detach(file_id: str) -> None:
-        shared.chats.store.draft_files.remove([file_id])
-
-    @router.get("/deleted")
-    def deleted() -> HTMLResponse:
-        entries = recently_deleted(shared.chats.store.database)
-        return HTMLResponse(fragment("sheets.deleted", entries=entries, records=deleted_records(shared)))
-
     @router.get("/export")
     def export(chat: str = "", format: Literal["json", "md"] = "json") -> Response:
         store = shared.chats.store
@@ -108,8 +106,11 @@ def chat_routes(shared: SharedState, uploads: Uploads) -> APIRouter:
             raise NotFoundError("That chat has been deleted.")
         character = shared.characters.all().get(one.settings.character)
         speaker = character.name if character else ""
-        text = "".join(as_json(store, [one])) if format == "json" else as_markdown(one, store.thread(chat), speaker)
-        return file_download(f"{safe_file_name(one.title)}.{format}", text.encode(errors="replace"))
+        name = f"{safe_file_name(one.title)}.{format}"
+        if format == "json":
+            return StreamingResponse(as_json(store, [one]), headers=download_headers(name))
+        text = as_markdown(one, store.thread(chat), speaker, store.pictures.get)
+        return file_download(name, text.encode(errors="replace"))
 
     return router
 

@@ -1,4 +1,4 @@
-"""What the Chat tab shows of the store: the list of chats, and a window on one of them."""
+"""What the Chat tab shows of the store: the list of chats, and a window on a chat or a project."""
 
 import time
 from dataclasses import dataclass
@@ -9,12 +9,14 @@ from markupsafe import Markup
 from loadstone.chat.store.records import Chat
 from loadstone.chat.store.trash import KEPT_SECONDS, recently_deleted
 from loadstone.shared import SharedState
+from loadstone.ui.chat_places import project_at
 from loadstone.ui.fragments import fragment
 from loadstone.ui.transcript import message_html
 
 LIST_STEP = 100
 _STEP = 20  # messages
 _FEATURED = 6
+_IN_SIDEBAR = 8  # of a project's chats
 
 
 @dataclass(frozen=True)
@@ -36,20 +38,47 @@ class Window:
         return f"{self.later} {self.count}"
 
 
-def deleted_records(shared: SharedState) -> list[tuple[str, str, str]]:
-    """The characters and presets that were deleted in the last day: each one's kind, its removal and its name."""
-    since = time.time() - KEPT_SECONDS
+def deleted_records(shared: SharedState, since: float = 0) -> list[tuple[str, str, str]]:
+    """The deleted characters and presets: each one's kind, its removal and its name."""
     removed = {"Character": shared.characters.removed_since(since), "Preset": shared.presets.removed_since(since)}
     return [(kind, removal, name) for kind, names in removed.items() for removal, name in names.items()]
 
 
-def list_html(shared: SharedState, current: str, count: int) -> str:
+def list_html(shared: SharedState, place: str, chat: Chat | None, count: int) -> str:
+    """Of the projects, only the open one lists its chats, so the work does not grow with what is stored."""
     store = shared.chats.store
-    chats = store.recent(count + 1)
-    recent, more = [chat for chat in chats[:count] if not chat.pinned], count + LIST_STEP if chats[count:] else None
-    has_deleted = bool(recently_deleted(store.database, 1) or deleted_records(shared))
+    chats = store.in_project(None, count + 1)
+    opened = chat.project_id if chat else project_at(place)
+    latest = store.in_project(opened, _IN_SIDEBAR + 1) if opened else []
+    inside = latest[:_IN_SIDEBAR]
+    if chat and opened and chat.id not in [one.id for one in inside]:
+        inside.append(chat)
     return fragment(
-        "chat.list", pinned=store.pinned(), recent=recent, current=current, more=more, has_deleted=has_deleted
+        "chat.list",
+        pinned=store.pinned(),
+        projects=store.projects.names(),
+        opened=opened,
+        inside=[one for one in inside if not one.pinned],
+        more_inside=len(latest) > _IN_SIDEBAR,
+        recent=[one for one in chats[:count] if not one.pinned],
+        current=place,
+        more=count + LIST_STEP if chats[count:] else None,
+        has_deleted=bool(recently_deleted(store.database, 1) or deleted_records(shared, time.time() - KEPT_SECONDS)),
+    )
+
+
+def project_html(shared: SharedState, place: str, window: Window) -> str:
+    """Empty unless a project's page is open. Here the window is on its chats."""
+    store = shared.chats.store
+    if (project := store.projects.find(project_at(place))) is None:
+        return ""
+    chats = store.in_project(project.id, window.count + 1)
+    return fragment(
+        "projects.page",
+        project=project,
+        documents=store.documents.listed(project.id),
+        items=Markup(fragment("chat.dated_items", chats=chats[: window.count])),
+        more=Window(0, window.count + LIST_STEP) if chats[window.count :] else None,
     )
 
 

@@ -1,4 +1,4 @@
-"""The Extensions tab: what is on, what each adds, and what has gone wrong."""
+"""The Extensions tab: a switch for each, what it adds, and what has gone wrong."""
 
 import ast
 from contextlib import suppress
@@ -12,15 +12,15 @@ from loadstone.ui.fragments import fragment
 
 
 def list_html(shared: SharedState) -> str:
-    enabled, installer = shared.extensions.enabled, shared.installer
+    enabled, installer = {one.name: one for one in shared.extensions.enabled}, shared.installer
     statuses = {package.name: installer.status(package) for package in installer.packages}
-    rows = [
-        (one, _about(one.script.folder), _parts(one), [(name, statuses[name.lower()]) for name in _packages(one)])
-        for one in enabled
-    ]
-    folders = extension_folders(shared.settings)
-    others = {name: _about(folder) for name, folder in folders.items() if all(one.name != name for one in enabled)}
-    return fragment("extensions.list", rows=rows, others=others, settings=shared.settings)
+    folders = extension_folders(shared.settings) | {name: one.script.folder for name, one in enabled.items()}
+    rows = []
+    for name in sorted(folders, key=str.casefold):
+        one = enabled.get(name)
+        packages = [(package, statuses[package.lower()]) for package in _packages(one)] if one else []
+        rows.append((name, one, _about(folders[name]), _parts(one) if one else [], packages))
+    return fragment("extensions.list", rows=rows, settings=shared.settings)
 
 
 def _packages(one: Enabled) -> list[str]:

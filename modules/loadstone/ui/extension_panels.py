@@ -68,6 +68,16 @@ def head_html(extensions: Extensions) -> str:
     return html
 
 
+def in_the_page(extensions: Extensions) -> list[Enabled]:
+    """Those that are on, and have a panel, styles or a script."""
+
+    def has_text(one: Enabled, kind: str) -> bool:
+        return (one.script.folder / f"page.{kind}").is_file() or bool(hook_of(one, f"custom_{kind}"))
+
+    on = (one for one in extensions.enabled if one.is_on)
+    return [one for one in on if _builders(one) or has_text(one, "css") or has_text(one, "js")]
+
+
 def _builders(one: Enabled) -> list[Callable[[], object]]:
     return [*one.api.hooks.panels, *filter(None, [hook_of(one, "ui")])] if one.is_on else []
 

@@ -9,7 +9,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from loadstone.errors import ForbiddenError
 from loadstone.people import acting, require_admin
-from loadstone.ui.wiring import Page
+from loadstone.ui.live_page import LivePage
 
 _GRADIO = "/gradio_api/"
 _FOR_ALL = ("info", "heartbeat", "startup-events", "app_id")  # what its page asks for as it opens
@@ -20,8 +20,8 @@ _STALE = {"error": "Connection errored out. "}  # on these very words, Gradio's 
 class AdminGate:
     """Keeps Gradio's own routes for administrators, but for the events that are open to all."""
 
-    def __init__(self, app: ASGIApp, page: Page) -> None:
-        self._app, self._page = app, page
+    def __init__(self, app: ASGIApp, live: LivePage) -> None:
+        self._app, self._live = app, live
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path, pending = scope.get("path", ""), list[Message]()
@@ -30,7 +30,7 @@ class AdminGate:
         if route == "run" and not (is_open or acting().is_admin):
             pending.append(await receive())  # the guard has made the body one message
             with suppress(ValueError, AttributeError, RecursionError):
-                is_open = self._page.is_open(json.loads(pending[0].get("body", b"")).get("fn_index"))
+                is_open = self._live.page.is_open(json.loads(pending[0].get("body", b"")).get("fn_index"))
         try:
             if not is_open:
                 require_admin("do that")
@@ -50,8 +50,8 @@ class StaleGate:
     Gradio calls a handler by its number, and other extensions or another version number them differently.
     """
 
-    def __init__(self, app: ASGIApp, page: Page) -> None:
-        self._app, self._page = app, page
+    def __init__(self, app: ASGIApp, live: LivePage) -> None:
+        self._app, self._live = app, live
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http" and self._is_stale(scope["path"], Headers(scope=scope)):
@@ -61,6 +61,6 @@ class StaleGate:
 
     def _is_stale(self, path: str, headers: Headers) -> bool:
         if _HEADER in headers and path.startswith(("/ui/", "/gradio_api/", "/extensions/")):
-            return headers[_HEADER] != self._page.identity
+            return headers[_HEADER] != self._live.page.identity
         # A browser must say which page an event is from. Programs send no Origin.
         return "origin" in headers and path.startswith(("/gradio_api/run/", "/gradio_api/queue/join"))

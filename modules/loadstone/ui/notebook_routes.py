@@ -2,10 +2,11 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from typing import Any, Literal
+from functools import partial
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from starlette.responses import StreamingResponse
 
 from loadstone.chat.store.records import ChatSettings
@@ -17,7 +18,12 @@ from loadstone.ui.fragments import fragment
 from loadstone.ui.transcript import UPDATE_SECONDS, event_line, event_stream
 
 
-class _Edit(BaseModel):
+class _Order(BaseModel):
+    id: Annotated[str, Field(pattern="^[0-9a-f]{0,32}$")] = ""  # empty: the one that was last written in
+    title: str = ""
+
+
+class _Edit(_Order):
     text: str | None = None  # as the tab has it, if that has changed
     base: str | None = None  # as the tab had it before that
     writer: str = ""
@@ -29,20 +35,36 @@ class _Edit(BaseModel):
 def notebook_routes(shared: SharedState) -> APIRouter:
     router = APIRouter(prefix="/ui/notebook")
 
-    def state(known_text: str | None = None) -> dict[str, Any]:
+    def state(key: str, known_text: str | None = None) -> dict[str, Any]:
         writing = shared.free_text
         revision = writing.revision  # first: if the text changes meanwhile, the tab must find itself out of date
-        is_writing, page, model = writing.is_writing, writing.notebook.page(), shared.selection.current
+        is_writing, page, model = writing.is_writing_in(key), writing.notebooks.page(key), shared.selection.current
         count = fragment("notebook.count", tokens=count_tokens(model, page.text), exact=can_count(model), model=model)
         text = writing.given if is_writing else page.text
         shown = {"count": count, "undo": page.can_undo, "redo": page.can_redo, "writing": is_writing}
-        return shown | {"revision": revision} | ({} if text == known_text else {"text": text})
+        shown |= {"id": key, "titles": [*writing.notebooks.titles().items()], "revision": revision}
+        return shown | ({} if text == known_text else {"text": text})
 
     @router.get("")
-    def read() -> dict[str, Any]:
+    def read(id: str = "") -> dict[str, Any]:
         presets = [preset.name for preset in shared.presets.all().values()]
         choices = fragment("notebook.choices", presets=presets, soft_prompts=shared.soft_prompts.names())
-        return state() | {"choices": choices}
+        return state(shared.free_text.notebooks.find(id)) | {"choices": choices}
+
+    @router.post("/list/{action}")
+    def manage(action: Literal["open", "new", "rename", "delete", "restore"], order: _Order) -> dict[str, Any]:
+        writing, notebooks, key, notice = shared.free_text, shared.free_text.notebooks, order.id, ""
+        if action == "new":
+            key = notebooks.create()
+        elif action == "rename":
+            notebooks.rename(key, order.title)
+        elif action == "restore":
+            notebooks.restore(key)
+        elif action == "delete":
+            title = notebooks.titles().get(key)
+            if writing.change(key, lambda: notebooks.delete(key)):
+                notice = fragment("notebook.deleted", key=key, title=title)
+        return state(notebooks.find(key)) | {"notice": notice}
 
     @router.post("/stop")
     def stop() -> dict[str, Any]:
@@ -51,18 +73,19 @@ def notebook_routes(shared: SharedState) -> APIRouter:
 
     @router.post("/{action}")
     def change(action: Literal["save", "undo", "redo", "continue"], edit: _Edit) -> dict[str, Any]:
-        writing, notebook = shared.free_text, shared.free_text.notebook
+        writing, notebooks = shared.free_text, shared.free_text.notebooks
+        key = edit.id or notebooks.find()
         if (text := edit.text) is not None:
-            writing.change(lambda: notebook.save(text, edit.writer, edit.base))
+            writing.change(key, lambda: notebooks.save(text, edit.writer, edit.base, key))
         if action == "continue":
             if not (edit.max_tokens.isdecimal() and len(edit.max_tokens) < 10 and int(edit.max_tokens)):
                 raise LoadstoneError("The number of new tokens must be a whole number from 1 up.")
             changes = Variant(soft_prompt=edit.soft_prompt, preset=edit.preset).changes(shared.presets)
-            writing.start(ChatSettings(max_tokens=int(edit.max_tokens), **changes))
-            return {"text": writing.given, "writing": True}
+            writing.start(ChatSettings(max_tokens=int(edit.max_tokens), **changes), key)
+            return {"id": key, "text": writing.given, "writing": True}
         if action != "save":
-            writing.change(notebook.undo if action == "undo" else notebook.redo)
-        return state(edit.text)
+            writing.change(key, partial(notebooks.undo if action == "undo" else notebooks.redo, key))
+        return state(key, edit.text)
 
     @router.get("/live")
     async def live() -> StreamingResponse:

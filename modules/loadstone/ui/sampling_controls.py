@@ -11,6 +11,7 @@ from loadstone.chat.presets import complete_sampling
 from loadstone.chat.store.records import ChatSettings
 from loadstone.engine.sampling import BREAKERS, NUMBERS, PARAMETERS, Sampling, parse_breakers
 from loadstone.errors import LoadstoneError
+from loadstone.people import acting
 from loadstone.shared import SharedState
 from loadstone.ui.controls import name_list, on_commit, or_none, slider
 from loadstone.ui.fragments import fragment
@@ -111,7 +112,8 @@ class SamplingControls:
             return self.show({})
         if key not in self._presets.all():
             key = self._presets.require(key)  # a name that was typed, and not chosen
-        return self.show(self._presets.get(key).sampling, key)
+        owner = fragment("characters.preset_owner", is_own=self._presets.is_own(key), is_admin=acting().is_admin)
+        return self.show(self._presets.get(key).sampling, key) | {self._notice: owner}
 
     def _do(self, values: Updates, do: str, text: str = "") -> Updates:
         if do == "save":
@@ -119,7 +121,10 @@ class SamplingControls:
         if do == "restore":
             return self._load(self._presets.restore(text))
         if not (key := values[self._preset]):
-            raise LoadstoneError("Choose the preset to delete first.")
+            raise LoadstoneError("Choose the preset first.")
+        if do == "share":
+            self._presets.share(key, self._presets.is_own(key))
+            return self._load(key)
         said, order = (
             f"{self._presets.get(key).name} was deleted.",
             {"do": "restore", "text": self._presets.remove(key)},

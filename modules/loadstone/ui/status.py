@@ -7,20 +7,24 @@ from collections import defaultdict, deque
 from dataclasses import replace
 from typing import Any
 
-from loadstone.hardware import detect_gpus, system_memory
+from loadstone.hardware import detect_gpus
 from loadstone.install.packages import LLAMA_CPP
 from loadstone.lab.jobs import LabJob
 from loadstone.models.downloads import DownloadJob
+from loadstone.models.fit import Fit, fit_of_plan, place_of
 from loadstone.models.loaders.adapters import find_adapters
-from loadstone.models.memory.suggestions import Known, recommend, suggest
+from loadstone.models.model import Model
+from loadstone.models.suggestions import Known, recommend
 from loadstone.models.usage import hardware_without, measure_usage
 from loadstone.people import Person, acting, require_admin
 from loadstone.shared import STARTER_MODEL, SharedState
 from loadstone.tasks import Task
 from loadstone.training.launcher import TrainingJob
+from loadstone.ui.catalog_watch import CatalogWatch
 from loadstone.ui.extension_list import list_html
 from loadstone.ui.fragments import fragment
-from loadstone.ui.loss_plot import loss_plot
+from loadstone.ui.memory_bars import measured_bars
+from loadstone.ui.studio_status import studio_html
 
 _DISK_SECONDS = 3
 _OFFER = "offer"
@@ -31,8 +35,8 @@ class Status:
     def __init__(self, shared: SharedState) -> None:
         self._shared = shared
         self._disk: tuple[float, object] = (-_DISK_SECONDS, None)
-        self._usable: list[str] = []
-        self._offers: dict[str, tuple[Known, str] | None] = {}
+        self._catalog = CatalogWatch(shared.catalog)
+        self._offers: dict[str, tuple[Known, Fit] | None] = {}
         self._dismissed = defaultdict[Person, deque[str]](lambda: deque(maxlen=_MOST_DISMISSED))
 
     def dismiss(self, key: str) -> None:
@@ -52,34 +56,18 @@ class Status:
         residents = shared.models.residents
         packages = [(package, shared.installer.status(package)) for package in shared.installer.packages]
         person = acting()
-        line = fragment("status.line", model=model, task=task, starter=STARTER_MODEL, is_admin=person.is_admin)
+        line = fragment("status.line", **_running(model), task=task, starter=STARTER_MODEL, is_admin=person.is_admin)
         html = {"model-line": line + self._offer(downloads) + self._notice()}
-        if tab not in ("chat", "notebook", "characters"):
+        if tab not in ("chat", "notebook", "characters", "settings"):
             require_admin("see that tab")
         if tab == "studio":
-            html["runs"] = self._runs(trainings)
+            html |= studio_html(shared, self._is_shown)
         if tab == "lab":
             html["lab-job"] = fragment("lab.progress", jobs=lab_jobs)
         if tab == "extensions":
             html["extension-list"] = list_html(shared)
         if tab == "models":
-            (total, free), gpus = system_memory(), detect_gpus()
-            html["model-card"] = fragment(
-                "status.card",
-                model=model,
-                task=task,
-                used=measure_usage(model, gpus, residents) if model else {},
-                others=[
-                    (other, sum(measure_usage(other, gpus, residents).values()))
-                    for other in sorted(residents, key=lambda other: other.name)
-                    if other is not model
-                ],
-                total=total,
-                free=free,
-                gpus=gpus,
-            )
-            hardware = hardware_without(residents, shared.settings.model_dirs[0])
-            html["suggestions"] = fragment("models.suggestions", suggestions=suggest(hardware))
+            html["model-card"] = self._card(model, task)
             loaded_names = [one.name for one in residents]
             html["download-state"] = fragment("status.downloads", jobs=downloads, loaded=loaded_names)
             can_retry = any(
@@ -95,7 +83,7 @@ class Status:
         ]
         states = [status.state for _, status in packages], [one.is_on for one in shared.extensions.enabled]
         stored = self._on_disk(), shared.soft_prompts.fingerprint(), shared.lab.evaluation.measurements.fingerprint()
-        facts = (loaded, tasks, states, names, stored)
+        facts = (loaded, tasks, states, names, stored, self._catalog.revision(), [job.gguf for job in downloads])
         revision = hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]
         return {
             "html": html,
@@ -105,6 +93,12 @@ class Status:
             "user": person.name,
             "is_admin": person.is_admin,
         }
+
+    def _card(self, model: Model | None, task: Task | None) -> str:
+        residents, gpus = sorted(self._shared.models.residents, key=lambda one: one.name), detect_gpus()
+        usage = {one: measure_usage(one, gpus, residents) for one in residents}
+        others = [(one, sum(used.values())) for one, used in usage.items() if one is not model]
+        return fragment("status.card", **_running(model), task=task, others=others, bars=measured_bars(usage, gpus))
 
     def _is_shown(self, task: Task) -> bool:
         if task.parent:  # which shows its progress and its errors
@@ -130,8 +124,9 @@ class Status:
         return fragment("status.offer", known=known, where=where, job=job, key=_OFFER)
 
     def _has_other_models(self) -> bool:
-        self._on_disk()
-        return any(name != STARTER_MODEL for name in self._usable)
+        self._catalog.revision()
+        usable = (entry for entry in self._catalog.entries if entry.task == "generate" and not entry.problem)
+        return any(entry.name != STARTER_MODEL for entry in usable)
 
     def _notice(self) -> str:
         notice = self._shared.workspaces.own().notice
@@ -140,30 +135,13 @@ class Status:
             return ""
         return fragment("common.dismissable", text=notice, key=key, is_problem=False)
 
-    def _runs(self, jobs: list[TrainingJob]) -> str:
-        """The latest run in full. Above it, the jobs that wait or have failed. Below it, the earlier runs."""
-        training = self._shared.training
-        waiting = [job for job in jobs if job.waiting]
-        begun = [job for job in jobs if job.has_begun]
-        stored = [run for run in training.runs.all() if all(run.id != job.run.id for job in waiting)]
-        latest = begun[-1] if begun else None
-        run = latest.run if latest else next(iter(stored), None)
-        return fragment(
-            "training.runs",
-            run=run,
-            job=latest,
-            waiting=waiting,
-            failed=[job for job in begun[:-1] if job.state == "failed" and not job.run.error],
-            is_in_library=run and training.is_in_library(run),
-            lines=run and loss_plot(run),
-            others=[other for other in stored if run and other.id != run.id],
-        )
-
     def _on_disk(self) -> object:
         if time.monotonic() - self._disk[0] >= _DISK_SECONDS:
-            entries = [(entry.name, entry.problem) for entry in self._shared.catalog.scan()]
-            self._usable = [name for name, problem in entries if not problem]
             adapters = find_adapters(self._shared.settings.lora_dir)
             soft_prompts = [entry.fingerprint for entry in self._shared.soft_prompts.entries()]
-            self._disk = time.monotonic(), (entries, soft_prompts, [*adapters])
+            self._disk = time.monotonic(), (soft_prompts, [*adapters])
         return self._disk[1]
+
+
+def _running(model: Model | None) -> dict[str, object]:
+    return {"model": model, "fit": model and fit_of_plan(model.load_plan), "place": model and place_of(model.load_plan)}

@@ -1,8 +1,13 @@
 """The Soft prompts tab: training on one side, and the library on the other."""
 
+import json
+
 import gradio as gr
 
 from loadstone.shared import SharedState
+from loadstone.softprompts import peft
+from loadstone.ui.control_vector_panel import ControlVectorPanel
+from loadstone.ui.evaluation_panel import EvaluationPanel
 from loadstone.ui.fragments import fragment
 from loadstone.ui.train_panel import TrainPanel
 from loadstone.ui.transfers import Uploads
@@ -17,6 +22,8 @@ class StudioTab:
             with gr.Column(min_width=320):
                 self._train = TrainPanel(shared, uploads)
                 panel("runs-holder", '<div id="runs"></div>')
+                self._evaluation = EvaluationPanel(shared, uploads)
+                panel("earlier-runs-holder", '<div id="earlier-runs"></div>')
             with gr.Column(min_width=320):
                 with gr.Column(elem_classes="card"):
                     self._library = panel("library")
@@ -24,15 +31,24 @@ class StudioTab:
                 with gr.Column(elem_classes="card", elem_id="workbench"):
                     self._details = panel("soft-prompt-details")
                     self._workbench = WorkbenchPanel(shared, uploads)
+                self._control_vector = ControlVectorPanel(shared)
         self._chosen = signal("library-entry")
 
     def wire(self, changed: gr.HTML) -> None:
         chosen, upload, removal = self._chosen, signal("library-upload"), signal("library-remove")
         outputs = {chosen, self._library, self._notice, self._details, *self._workbench.outputs}
-        for source, handler in ((chosen, self._select), (upload, self._add), (removal, self._remove)):
+        handlers = {
+            chosen: self._select,
+            upload: self._add,
+            removal: self._remove,
+            signal("library-rename"): self._rename,
+        }
+        for source, handler in handlers.items():
             on_signal(source, reporting(self._notice, handler), source, outputs)
         on_signal(changed, self._refresh, [chosen, self._workbench.model], outputs)
         self._train.wire(changed)
+        self._control_vector.wire(changed)
+        self._evaluation.wire(changed)
         self._workbench.wire(chosen)
 
     def _refresh(self, name: str, model: str | None) -> Updates:
@@ -58,11 +74,20 @@ class StudioTab:
         }
 
     def _add(self, upload: str) -> Updates:
-        outcomes = self._shared.soft_prompts.add_files(self._uploads.get(upload, last_use=True))
+        files = self._uploads.get(upload, last_use=True)
+        outcomes = self._shared.soft_prompts.add_files(files)
         added = [outcome for outcome in outcomes if isinstance(outcome, str)]
         notice = fragment("common.remark", text=f"Added as {', '.join(added)}.") if added else ""
+        if peft.CONFIG in map(str.lower, files) and isinstance(outcomes[-1], str):  # the adapter is added last
+            notice += fragment("studio.unnamed", name=outcomes[-1])
         notice += "".join(fragment("common.problem", text=one) for one in outcomes if not isinstance(one, str))
         return (self._select(added[0]) if added else {}) | {self._notice: notice}
+
+    def _rename(self, order: str) -> Updates:
+        old, wanted = json.loads(order)
+        new = self._shared.soft_prompts.rename(old, wanted)
+        said = f"{old} is now called {new}. Chats and characters that use it go on as before."
+        return self._select(new) | {self._notice: fragment("common.remark", text=said) if new != old else ""}
 
     def _remove(self, name: str) -> Updates:
         kept = self._shared.soft_prompts.remove(name)

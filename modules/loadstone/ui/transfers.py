@@ -13,15 +13,20 @@ from fastapi import FastAPI, Request
 from starlette.datastructures import UploadFile
 from starlette.responses import Response
 
-from loadstone.errors import LoadstoneError
+from loadstone.errors import LoadstoneError, NotFoundError
 from loadstone.files import safe_file_name
 from loadstone.formats.archives import zipped
-from loadstone.people import Person, acting
+from loadstone.formats.spreadsheet import csv_file
+from loadstone.lab.charts import as_file
+from loadstone.lab.plots import scoreboard_chart
+from loadstone.people import Person, acting, require_admin
 from loadstone.settings import UPLOAD_PATH
 from loadstone.shared import SharedState
+from loadstone.softprompts.control_vectors import control_vector_bytes
 from loadstone.softprompts.kobold import kobold_bytes
 from loadstone.softprompts.peft import peft_files
 from loadstone.training.data_files import EXAMPLE_FILE, bundled
+from loadstone.training.evaluation import EvaluationJob
 
 _KEPT_SECONDS = 3600
 _MOST_UPLOADS = 4096  # for each person, however small they are
@@ -73,13 +78,24 @@ def add_transfer_routes(app: FastAPI, shared: SharedState, uploads: Uploads) -> 
         return {"id": uploads.keep(files)}
 
     @app.get("/ui/soft-prompt")
-    def download(name: str, format: Literal["kobold", "peft"]) -> Response:
+    def download(name: str, format: Literal["kobold", "peft", "gguf"]) -> Response:
         prompt, stem = shared.soft_prompts.get(name), safe_file_name(name)
+        if format == "gguf":
+            return file_download(f"{stem}.gguf", control_vector_bytes(prompt))
         if format == "kobold":
             return file_download(f"{stem}.zip", kobold_bytes(prompt))
         return file_download(
             f"{stem}-peft.zip", zipped({f"{stem}/{file}": data for file, data in peft_files(prompt).items()})
         )
+
+    @app.get("/ui/evaluation")
+    def evaluation(id: str, format: Literal["csv", "svg"]) -> Response:
+        require_admin("see that table")
+        board = next((job.result for job in shared.jobs.all() if isinstance(job, EvaluationJob) and job.id == id), None)
+        if board is None:
+            raise NotFoundError("That table is no longer kept. Evaluate them again.")
+        data = csv_file(board.as_csv()) if format == "csv" else as_file([scoreboard_chart(board)])
+        return file_download(f"runs.{format}", data)
 
     @app.get("/ui/character")
     def character(id: str) -> Response:
@@ -88,7 +104,7 @@ def add_transfer_routes(app: FastAPI, shared: SharedState, uploads: Uploads) -> 
 
     @app.get("/ui/character-picture")
     def picture(id: str) -> Response:
-        cached = {"Cache-Control": "max-age=31536000"}  # its address changes with it
+        cached = {"Cache-Control": "private, max-age=31536000"}  # its address changes with it
         return Response(base64.b64decode(shared.characters.get(id).picture), headers=cached, media_type="image/webp")
 
     @app.get("/ui/example")

@@ -27,9 +27,10 @@ class WorkbenchPanel:
     def __init__(self, shared: SharedState, uploads: Uploads) -> None:
         self._shared, self._uploads = shared, uploads
         self.model = name_list("On the model", "bench-model")
-        _heading("inspect", "Inspect", "Each vector's norm, and the tokens that point most nearly its way.")
-        self._inspect = gr.Button("Inspect", elem_id="inspect", elem_classes="action")
-        self._inspection = panel("inspection")
+        with gr.Column(elem_classes="shallow-only"):  # the styles hide it for the other kinds
+            _heading("inspect", "Inspect", "Each vector's norm, and the tokens that point most nearly its way.")
+            self._inspect = gr.Button("Inspect", elem_id="inspect", elem_classes="action")
+            self._inspection = panel("inspection")
         _heading("compare", "Compare", "The same message and seed, without it and with it.")
         with gr.Row(elem_id="compare-fields"):
             question = "What is the largest ocean?"
@@ -38,11 +39,12 @@ class WorkbenchPanel:
         self._measuring = panel("compare-data", fragment("studio.measuring", file=None))
         self._compare = gr.Button("Compare", elem_id="compare", elem_classes="action")
         self._comparison = panel("comparison")
-        about = "A copy, made through the tokens that both models know, to start a training from."
-        _heading("move", "Move to another model", about)
-        self._target = name_list("To the model", "move-target", value=None)
-        self._move = gr.Button("Move", elem_id="move", elem_classes="action")
-        self._moved = panel("moved")
+        with gr.Column(elem_classes="shallow-only"):
+            about = "A copy, made through the tokens that both models know, to start a training from."
+            _heading("move", "Move to another model", about)
+            self._target = name_list("To the model", "move-target", value=None)
+            self._move = gr.Button("Move", elem_id="move", elem_classes="action")
+            self._moved = panel("moved")
         self._data = signal("compare-data")
         self.outputs = {self.model, self._target, self._inspection, self._comparison, self._moved}
 

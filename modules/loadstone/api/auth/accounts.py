@@ -1,5 +1,6 @@
-"""Checks credentials against the key and the password file."""
+"""Checks credentials against the key and the users' passwords."""
 
+import asyncio
 import base64
 import math
 import secrets
@@ -7,16 +8,18 @@ from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 
+import anyio
 from starlette.datastructures import Headers
 
 from loadstone.api.access import Access
+from loadstone.api.auth.roster import KEY_ACCOUNT, Roster
 from loadstone.api.auth.sessions import Sessions
 from loadstone.api.auth.throttle import Throttle
+from loadstone.api.auth.user_file import NO_PASSWORD, is_hash_of
 from loadstone.errors import BusyError, LoadstoneError
 from loadstone.people import Person
 from loadstone.units import format_number
 
-KEY_ACCOUNT = ""
 _THROTTLES_FOR_UNKNOWN_NAMES = 1024
 
 
@@ -32,29 +35,43 @@ class TooManyGuessesError(BusyError):
 
 
 class Accounts:
-    """Only the event loop calls `check`, so guesses cannot overtake the throttle."""
+    """Only the event loop calls `verify` and `check`, so guesses cannot overtake the throttle."""
 
     def __init__(self, access: Access, data_dir: Path) -> None:
-        self.access = access
-        self._passwords = dict(access.users) | ({KEY_ACCOUNT: access.api_key} if access.api_key else {})
-        self.sessions = Sessions(data_dir / "people" / "sessions.json", self._passwords)
+        self.access, self.roster = access, Roster(access, data_dir)
+        self.sessions = Sessions(data_dir / "people" / "sessions.json", lambda: self.roster.passwords)
         self._throttles = defaultdict[str | int, Throttle](Throttle)
+        self._hashing = asyncio.Lock()
+        self._matched: dict[str, str] = {}  # the password of each hash, once it has been given. Programs repeat it
 
     @property
     def are_required(self) -> bool:
-        return bool(self._passwords)
+        return bool(self.roster.passwords)
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.roster.users)
+
+    async def verify(self, user: str, password: str, address: str) -> str:
+        """As `check`, also for a password of which there is only a hash. That is slow, so it is done on a thread."""
+        is_known = any(not wait and self._is_right(one, password) for one, wait in self._waits(user, address).items())
+        if is_known or not (user and password and self.roster.hashes):
+            return self.check(user, password, address)
+        async with self._hashing:
+            stored = self.roster.hashes.get(user, NO_PASSWORD)  # or the time would tell which names exist
+            may_try = not self._throttle(user).seconds_to_wait(address) and not self._is_right(user, password)
+            if may_try and await anyio.to_thread.run_sync(is_hash_of, stored, password):
+                self._matched[stored] = password
+            return self.check(user, password, address)
 
     def check(self, user: str, password: str, address: str) -> str:
         """The account that these open. The key goes with any name."""
-        candidates = [user] if user and self.access.users else []
-        if self.access.api_key:
-            candidates.append(KEY_ACCOUNT)
         if not password:
             raise UnauthorizedError(f"Sign in first. {self._how_to_sign_in()}")
-        waits = {account: self._throttle(account).seconds_to_wait(address) for account in candidates}
-        tried = [account for account in candidates if not waits[account]]
+        waits = self._waits(user, address)
+        tried = [account for account, wait in waits.items() if not wait]
         for account in tried:
-            if secrets.compare_digest(self._passwords.get(account, "").encode(), password.encode()):
+            if self._is_right(account, password):
                 self._throttle(account).succeeded(address)
                 return account
         for account in tried:
@@ -64,19 +81,31 @@ class Accounts:
         raise UnauthorizedError(f"Those credentials are wrong. {self._how_to_sign_in()}")
 
     def person(self, account: str) -> Person:
-        users, default_owner = self.access.users, self.access.default_owner
-        if account == KEY_ACCOUNT:
-            return Person("", is_admin=True, is_default_owner=default_owner not in dict(users))
-        return Person(account, is_admin=account == users[0][0], is_default_owner=account == default_owner)
+        return self.roster.person(account)
+
+    def _waits(self, user: str, address: str) -> dict[str, float]:
+        """By each account that may be meant."""
+        candidates = [user] if user and self.roster.users else []
+        if self.access.api_key:
+            candidates.append(KEY_ACCOUNT)
+        return {account: self._throttle(account).seconds_to_wait(address) for account in candidates}
+
+    def _is_right(self, account: str, password: str) -> bool:
+        right = self.roster.plain.get(account) or self._matched.get(self.roster.hashes.get(account, ""), "")
+        return secrets.compare_digest(right.encode(), password.encode()) and bool(right)
 
     def _throttle(self, account: str) -> Throttle:
         # Unknown names are slowed down too, or the wait would tell which names exist.
-        return self._throttles[account if account in self._passwords else hash(account) % _THROTTLES_FOR_UNKNOWN_NAMES]
+        is_known = account in self.roster.passwords
+        return self._throttles[account if is_known else hash(account) % _THROTTLES_FOR_UNKNOWN_NAMES]
 
     def _how_to_sign_in(self) -> str:
-        ways = ["the API key as `Authorization: Bearer KEY`"] if self.access.api_key else []
-        ways += ["your user name and password by HTTP Basic"] if self.access.users else []
-        return f"Send {', or '.join(ways)}."
+        if not self.roster.users:
+            return "Send the API key as `Authorization: Bearer KEY`."
+        return (
+            "Send an API key as `Authorization: Bearer KEY`, or your user name and password by HTTP Basic. "
+            "You can make a key in the Settings tab."
+        )
 
 
 def credentials_in(headers: Headers) -> tuple[str, str]:

@@ -14,20 +14,42 @@ def settle_default_owner(data_dir: Path, users: Users, has_key: bool) -> str | N
 
     A user is recorded, so that editing the password file gives nobody else their chats.
     """
-    record = read_object(path := data_dir / "people" / "heir.json", optional=True)
+    recorded = recorded_default_owner(data_dir)
+    # A record that names a comment line of the password file names nobody.
+    if recorded is not None and not recorded.startswith(COMMENT_MARKS):
+        return recorded
+    if users and not has_key:
+        make_default_owner(data_dir, users[0][0])
+        return users[0][0]
+    if recorded is not None and has_key:
+        _merge_chats(data_dir, "")
+        forget_default_owner(data_dir)
+    return None
+
+
+def recorded_default_owner(data_dir: Path) -> str | None:
+    record = read_object(path := _path(data_dir), optional=True)
     if record and record.get("version") != 1:
         raise BadFileError(f"{path} was written by a newer Loadstone. Update this one.")
-    # A record that names a comment line of the password file names nobody.
-    if record and not str(record.get("user")).startswith(COMMENT_MARKS):
-        return str(record.get("user"))
-    default_owner = None if has_key or not users else users[0][0]
-    if default_owner is None and not (record and has_key):
-        return None
+    return str(record.get("user")) if record else None
+
+
+def make_default_owner(data_dir: Path, user: str) -> None:
+    _merge_chats(data_dir, user)
     with writing_to(data_dir, "--data-dir"):
-        # They may have had chats of their own until now, which must not drop out of sight.
-        merge_databases(own_database(data_dir, default_owner or ""), main_database(data_dir))
-        if default_owner is None:
-            path.unlink()
-        else:
-            write_object(path, {"version": 1, "user": default_owner})
-    return default_owner
+        write_object(_path(data_dir), {"version": 1, "user": user})
+
+
+def forget_default_owner(data_dir: Path) -> None:
+    with writing_to(data_dir, "--data-dir"):
+        _path(data_dir).unlink(missing_ok=True)
+
+
+def _merge_chats(data_dir: Path, user: str) -> None:
+    """They may have had chats of their own until now, which must not drop out of sight."""
+    with writing_to(data_dir, "--data-dir"):
+        merge_databases(own_database(data_dir, user), main_database(data_dir))
+
+
+def _path(data_dir: Path) -> Path:
+    return data_dir / "people" / "heir.json"

@@ -6,7 +6,7 @@ import logging
 import secrets
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
@@ -31,12 +31,12 @@ _SESSIONS = TypeAdapter(dict[str, _Session])
 
 
 class Sessions:
-    """`passwords` are by account. A session is known by a token that only its browser has."""
+    """`passwords` gives them by account, as they are now. A session is known by a token that only its browser has."""
 
-    def __init__(self, path: Path, passwords: Mapping[str, str]) -> None:
+    def __init__(self, path: Path, passwords: Callable[[], Mapping[str, str]]) -> None:
         self._path, self._passwords = path, passwords
         self._writing = threading.Lock()
-        self._sessions = _read(path) if passwords else {}  # by the token's hash, oldest first
+        self._sessions = _read(path) if passwords() else {}  # by the token's hash, oldest first
 
     def begin(self, account: str) -> str:
         token, now = secrets.token_urlsafe(32), time.time()
@@ -50,7 +50,7 @@ class Sessions:
 
     def account_of(self, token: str) -> str | None:
         session = self._sessions.get(_hash(token))
-        if session is None or session.expires <= time.time() or session.account not in self._passwords:
+        if session is None or session.expires <= time.time() or session.account not in self._passwords():
             return None
         return session.account if hmac.compare_digest(session.proof, self._proof(token, session.account)) else None
 
@@ -60,7 +60,7 @@ class Sessions:
                 self._store({key: one for key, one in self._sessions.items() if key != _hash(token)})
 
     def _proof(self, token: str, account: str) -> str:
-        return hmac.new(token.encode(), self._passwords[account].encode(), "sha256").hexdigest()
+        return hmac.new(token.encode(), self._passwords().get(account, "").encode(), "sha256").hexdigest()
 
     def _store(self, sessions: dict[str, _Session]) -> None:
         self._sessions = sessions

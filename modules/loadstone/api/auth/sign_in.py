@@ -22,7 +22,7 @@ def sign_in_routes(accounts: Accounts) -> APIRouter:
 
     def page(status: int = 200, user: str = "", problem: str = "") -> Response:
         html = templates.get_template("sign_in.html").render(
-            has_users=bool(access.users), has_key=bool(access.api_key), user=user, problem=problem
+            has_users=bool(accounts.names), has_key=bool(access.api_key), user=user, problem=problem
         )
         return HTMLResponse(html, status, {"Cache-Control": "no-store"})
 
@@ -37,15 +37,12 @@ def sign_in_routes(accounts: Accounts) -> APIRouter:
         fields = dict(parse_qsl((await request.body()).decode(errors="replace")))
         user, password = fields.get("user", "").strip(), fields.get("password", "").strip()
         try:
-            account = accounts.check(user, password, address_of(request))
+            account = await accounts.verify(user, password, address_of(request))
         except TooManyGuessesError as error:
             return page(error.status, user, str(error))
         except UnauthorizedError as error:
-            return page(error.status, user, "Wrong user name or password." if access.users else "Wrong password.")
-        await anyio.to_thread.run_sync(accounts.sessions.end, session_token(request))
-        token = await anyio.to_thread.run_sync(accounts.sessions.begin, account)
-        response, is_secure = _go_on(request), request.url.scheme == "https"
-        response.set_cookie(_cookie_name(request), token, SESSION_SECONDS, secure=is_secure, httponly=True)
+            return page(error.status, user, "Wrong user name or password." if accounts.names else "Wrong password.")
+        await anyio.to_thread.run_sync(begin_session, accounts, account, request, response := _go_on(request))
         return response
 
     @router.post(SIGN_OUT_PATH)
@@ -56,6 +53,13 @@ def sign_in_routes(accounts: Accounts) -> APIRouter:
         return response
 
     return router
+
+
+def begin_session(accounts: Accounts, account: str, request: Request, response: Response) -> None:
+    """In the place of any that the browser has."""
+    accounts.sessions.end(session_token(request))
+    token, is_secure = accounts.sessions.begin(account), request.url.scheme == "https"
+    response.set_cookie(_cookie_name(request), token, SESSION_SECONDS, secure=is_secure, httponly=True)
 
 
 def session_token(request: HTTPConnection) -> str:

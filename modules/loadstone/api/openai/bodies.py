@@ -4,19 +4,28 @@ import json
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, StrictInt
+from pydantic import AfterValidator, AliasChoices, BaseModel, ConfigDict, Field, StrictInt
 
-from loadstone.api.bodies import GenerationBody, text_of, thinking_fields
+from loadstone.api.bodies import GenerationBody, thinking_fields, toolbox
+from loadstone.api.content import Content, ContentReader, carried_on
 from loadstone.api.sampling import OpenAISampling
 from loadstone.engine.sampling import PARAMETERS
 from loadstone.errors import LoadstoneError
+from loadstone.generation.infill import Infill
 from loadstone.generation.request import GenerationRequest
 from loadstone.generation.tools import Function, Toolbox
-from loadstone.message import Message, Reasoning, ToolCall, ToolResult
+from loadstone.message import Message, Reasoning, ToolCall
 
 # As llama.cpp, vLLM and Qwen's service name it.
 _BUDGET_NAMES = ("thinking_budget_tokens", "reasoning_budget_tokens", "thinking_token_budget", "thinking_budget")
-_MOST_PROMPTS = 65536  # far past any limit on replies, and still quick to refuse
+MOST_PROMPTS = 65536  # far past any limit on replies, and still quick to refuse
+
+# llama-server's clients may call it `n_predict`. They and LM Studio's send -1 for no limit.
+MaxTokens = Annotated[
+    int | None,
+    Field(validation_alias=AliasChoices("max_tokens", "n_predict")),
+    AfterValidator(lambda most: None if most == -1 else most),
+]
 
 
 class StreamOptions(BaseModel):
@@ -36,10 +45,10 @@ class ResponseFormat(BaseModel):
 
 class SampledBody(GenerationBody, OpenAISampling):
     WITHOUT_EFFECT: ClassVar = frozenset({
-        "user", "metadata", "store", "service_tier", "parallel_tool_calls", "safety_identifier", "prompt_cache_key",
+        "user", "metadata", "service_tier", "parallel_tool_calls", "safety_identifier", "prompt_cache_key",
     })  # fmt: skip
     UNSUPPORTED: ClassVar = {
-        "functions": ([],), "function_call": ("none", "auto"), "modalities": (["text"],), "suffix": ("",),
+        "functions": ([],), "function_call": ("none", "auto"), "modalities": (["text"],),
         "best_of": (1,),
     }  # fmt: skip
 
@@ -51,12 +60,16 @@ class SampledBody(GenerationBody, OpenAISampling):
     stop: str | list[str] | None = None
     seed: int | None = None
     speculation: bool | None = None
+    store: bool | None = None
     logit_bias: dict[int, float] | None = None
+    ban_eos_token: bool | None = None
+    ignore_eos: bool | None = None  # as llama.cpp and vLLM name that
 
     def sampling(self) -> dict[str, Any]:
         chosen = {name: getattr(self, name) for name in PARAMETERS}
         top_k = 0 if chosen["top_k"] == -1 else chosen["top_k"]  # vLLM's way to switch it off
-        return chosen | {"top_k": top_k, "seed": self.seed, "logit_bias": tuple((self.logit_bias or {}).items())}
+        chosen["ban_eos_token"] = self.ban_eos_token or self.ignore_eos
+        return chosen | {"top_k": top_k, "seed": self.seed, "logit_bias": tuple(dict(self.logit_bias or {}).items())}
 
     def _request(self, **own: Any) -> GenerationRequest:
         return GenerationRequest(
@@ -64,6 +77,7 @@ class SampledBody(GenerationBody, OpenAISampling):
             sampling=self.sampling(),
             stop=(self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ()),
             speculation=self.speculation is not False,
+            may_be_stored=self.store is not False,
             schema=self.answer_schema(),
             gbnf=self.grammar or None,
             **own,
@@ -80,8 +94,9 @@ class SampledBody(GenerationBody, OpenAISampling):
 
 
 class CompletionBody(SampledBody):
-    prompt: str | list[StrictInt] | Annotated[list[str] | list[list[StrictInt]], Field(max_length=_MOST_PROMPTS)]
-    max_tokens: int | None = 16
+    prompt: str | list[StrictInt] | Annotated[list[str] | list[list[StrictInt]], Field(max_length=MOST_PROMPTS)]
+    max_tokens: MaxTokens = 16
+    suffix: str | None = None
     echo: bool | None = None
     logprobs: int | None = None
 
@@ -89,7 +104,8 @@ class CompletionBody(SampledBody):
         several = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
         prompts: list[Any] = list(self.prompt) if several else [self.prompt]
         common = self._request(max_tokens=self.max_tokens, logprobs=self.logprobs, echo=bool(self.echo))
-        return [replace(common, text=prompt) for prompt in prompts]
+        infill = Infill(self.suffix) if self.suffix else None
+        return [replace(common, text=prompt, infill=infill) for prompt in prompts]
 
 
 class FunctionBody(BaseModel):
@@ -98,15 +114,14 @@ class FunctionBody(BaseModel):
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
 
+    def as_function(self) -> Function:
+        parameters = {key: value for key, value in (self.parameters or {}).items() if value is not None}
+        return Function(self.name, self.description or "", parameters, bool(self.strict))
+
 
 class ToolBody(BaseModel):
     type: Literal["function"] = "function"
     function: FunctionBody
-
-    def as_function(self) -> Function:
-        own = self.function
-        parameters = {key: value for key, value in (own.parameters or {}).items() if value is not None}
-        return Function(own.name, own.description or "", parameters, bool(own.strict))
 
 
 class AllowedTools(BaseModel):
@@ -142,7 +157,7 @@ class CallBody(BaseModel):
 
 class ChatMessage(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[dict[str, Any]] | None = None
+    content: Content = None
     reasoning: Annotated[
         str | None, Field(validation_alias=AliasChoices("reasoning_content", "reasoning", "thinking"))
     ] = None
@@ -151,18 +166,21 @@ class ChatMessage(BaseModel):
         None
     )
 
-    def message(self) -> Message:
+    def whole_content(self) -> Content:
+        return self.content
+
+    def message(self, reader: ContentReader) -> Message:
         if self.content is None and self.role not in ("assistant", "tool"):
             raise LoadstoneError(f"A {self.role} message needs `content`.")
-        text = text_of(self.content)
+        content = self.whole_content()
         if self.role == "tool":
-            return Message("user", parts=[ToolResult(self.tool_call_id or "", text)])
+            return reader.result(self.tool_call_id or "", content)
         if self.tool_calls and self.role != "assistant":
             raise LoadstoneError(f"A {self.role} message cannot have `tool_calls`.")
         if self.role == "assistant":
             reasoning = [Reasoning(self.reasoning)] if self.reasoning else []
-            return Message("assistant", text, [*reasoning, *(one.call() for one in self.tool_calls or ())])
-        return Message("system" if self.role == "developer" else self.role, text)
+            return reader.message("assistant", content, [*reasoning, *(one.call() for one in self.tool_calls or ())])
+        return reader.message("system" if self.role == "developer" else self.role, content)
 
 
 class ReasoningBody(BaseModel):
@@ -181,8 +199,10 @@ class TemplateBody(BaseModel):
 
 
 class ChatBody(SampledBody):
+    UNSUPPORTED: ClassVar = SampledBody.UNSUPPORTED | {"suffix": ("",)}
+
     messages: Annotated[list[ChatMessage], Field(min_length=1)]
-    max_tokens: int | None = None
+    max_tokens: MaxTokens = None
     max_completion_tokens: int | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = None
@@ -193,6 +213,8 @@ class ChatBody(SampledBody):
     reasoning: ReasoningBody | None = None
     thinking_budget_tokens: Annotated[int | None, Field(validation_alias=AliasChoices(*_BUDGET_NAMES))] = None
     chat_template_kwargs: TemplateBody | None = None
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
 
     def thinking(self) -> dict[str, Any]:
         template, routed = self.chat_template_kwargs or TemplateBody(), self.reasoning or ReasoningBody()
@@ -208,28 +230,39 @@ class ChatBody(SampledBody):
         return [*super().unknown_fields(), *(f"chat_template_kwargs.{name}" for name in sorted(others))]
 
     def _toolbox(self) -> Toolbox | None:
-        choice, functions = self.tool_choice, tuple(tool.as_function() for tool in self.tools or ())
+        choice, functions = self.tool_choice or "auto", [tool.function.as_function() for tool in self.tools or ()]
+        parallel = self.parallel_tool_calls is not False
+        if isinstance(choice, ToolBody):
+            return toolbox(functions, "required", choice.function.name, parallel=parallel)
         if isinstance(choice, AllowedChoice):
             allowed = {tool.function.name for tool in choice.allowed_tools.tools}
-            choice, functions = choice.allowed_tools.mode, tuple(one for one in functions if one.name in allowed)
-        if not functions and choice not in (None, "none", "auto"):
-            raise LoadstoneError("`tool_choice` asks for a call, and there are no `tools`. Give some.")
-        forced = (
-            [choice.function.name]
-            if isinstance(choice, ToolBody)
-            else [one.name for one in functions if choice == "required"]
-        )
-        if not functions or choice == "none":
-            return None
-        return Toolbox(functions, tuple(forced), self.parallel_tool_calls is not False)
+            choice, functions = choice.allowed_tools.mode, [one for one in functions if one.name in allowed]
+        return toolbox(functions, choice, parallel=parallel)
 
-    def request(self) -> GenerationRequest:
+    def _conversation(self) -> dict[str, Any]:
+        reader, carries_on = ContentReader(), bool(self.continue_final_message)
+        if self.add_generation_prompt == carries_on:
+            raise LoadstoneError(
+                "`add_generation_prompt` must be false with `continue_final_message`, and true without it. "
+                "Leave it out."
+            )
+        messages = [message.message(reader) for message in self.messages]
+        if not carries_on:
+            return {"messages": messages}
+        if "beginning" not in (conversation := carried_on(messages)):
+            raise LoadstoneError(
+                "`continue_final_message` needs the assistant's message at the end, after others and with no calls."
+            )
+        return conversation
+
+    def requests(self) -> list[GenerationRequest]:
         if self.top_logprobs and not self.logprobs:
             raise LoadstoneError("`top_logprobs` needs `logprobs` to be true.")
-        return self._request(
-            messages=[message.message() for message in self.messages],
+        request = self._request(
+            **self._conversation(),
             max_tokens=self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens,
             logprobs=(self.top_logprobs or 0) if self.logprobs else None,
             tools=self._toolbox(),
             **self.thinking(),
         )
+        return [request]

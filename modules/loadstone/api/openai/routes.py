@@ -18,14 +18,17 @@ def openai_routes(replies: Replies, limits: Limits) -> APIRouter:
     async def chat(http: HttpRequest) -> Response:
         """A reply to a conversation, with tools, a JSON schema or a soft prompt."""
         body = await read_body(ChatBody, http, limits)
-        return await replies.respond(body, [body.request()], ChatWire(body, bool(body.logprobs)), body.n or 1)
+        return await replies.respond(body, ChatWire(body, bool(body.logprobs)), body.n or 1)
+
+    @router.post("/v1/chat/completions/input_tokens", **described(ChatBody))
+    async def count_tokens(http: HttpRequest) -> dict[str, int]:
+        """The length of the prompt that these messages and tools make."""
+        return {"input_tokens": await replies.count_tokens(await read_body(ChatBody, http, limits))}
 
     @router.post("/v1/completions", **described(CompletionBody))
     async def complete(http: HttpRequest) -> Response:
         """Carries on one text or several, given as text or as token ids."""
         body = await read_body(CompletionBody, http, limits)
-        return await replies.respond(
-            body, body.requests(), CompletionWire(body, body.logprobs is not None), body.n or 1
-        )
+        return await replies.respond(body, CompletionWire(body, body.logprobs is not None), body.n or 1)
 
     return router

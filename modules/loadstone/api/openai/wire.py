@@ -4,7 +4,6 @@ import json
 import time
 import uuid
 from abc import abstractmethod
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import ClassVar
 
@@ -25,7 +24,7 @@ class _OpenAiWire(Wire):
 
     def __init__(self, body: SampledBody, with_logprobs: bool) -> None:
         self._options, self._copies = body.stream_options or StreamOptions(), body.n or 1
-        self._with_logprobs, self._started = with_logprobs, set[int]()
+        self._with_logprobs = with_logprobs
         self._common = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time())}
 
     def whole(self) -> Json:
@@ -34,7 +33,7 @@ class _OpenAiWire(Wire):
             | {"finish_reason": _reason(choice)}
             for index, choice in enumerate(self.choices)
         ]
-        return self._common | {"model": self.model, "object": self.whole_object, "choices": choices} | self._counts()
+        return self._head(self.whole_object) | {"choices": choices} | self._counts()
 
     def waiting(self, event: Waiting) -> list[str]:
         """Only if asked for: a simple client may take every line for JSON."""
@@ -42,16 +41,23 @@ class _OpenAiWire(Wire):
         return [f"{comment}\n\n"] if self._options.include_progress else []
 
     def part(self, index: int, found: ParsedDelta) -> list[str]:
-        return [self._chunk(index, found, None)]
+        return [*self._start(index), self._chunk(index, found, None)]
 
     def end(self, index: int) -> list[str]:
-        return [self._chunk(index, ParsedDelta(), _reason(self.choices[index]))]
+        return [*self._start(index), self._chunk(index, ParsedDelta(), _reason(self.choices[index]))]
 
     def closing(self) -> list[str]:
         return [self._line({"choices": []} | self._counts()), _DONE] if self._options.include_usage else [_DONE]
 
     def failure(self, error: LoadstoneError) -> list[str]:
         return [f"data: {json.dumps(openai_error(error))}\n\n", _DONE]
+
+    def _head(self, kind: str) -> Json:
+        return self._common | {"model": self.model, "system_fingerprint": self.fingerprint, "object": kind}
+
+    def _start(self, index: int) -> list[str]:
+        """What goes before a choice's first chunk."""
+        return []
 
     def _chunk(self, index: int, found: ParsedDelta, reason: str | None) -> str:
         choice = {
@@ -60,18 +66,17 @@ class _OpenAiWire(Wire):
             "logprobs": self._scored(found.scores),
             "finish_reason": reason,
         }
-        self._started.add(index)
         return self._line({"choices": [choice]}, count_scores(found.scores))
 
     def _line(self, data: Json, scores: int = 0) -> str:
-        chunk = self._common | {"model": self.model, "object": self.chunk_object} | data
-        return f"data: {to_json(chunk, scores)}\n\n"
+        return f"data: {to_json(self._head(self.chunk_object) | data, scores)}\n\n"
 
     def _scored(self, scores: Sequence[TokenScore], *, always: bool = False) -> Json | None:
         return self._logprobs(scores) if self._with_logprobs and (scores or always) else None
 
     def _counts(self) -> Json:
-        return {"usage": _usage([choice.ended for choice in self.choices], self._copies)}
+        ends = [choice.ended for choice in self.choices]
+        return {"usage": _usage(ends, self._copies), "timings": timings(ends[0])}
 
     @abstractmethod
     def _whole(self, found: ParsedDelta) -> Json: ...
@@ -106,7 +111,15 @@ class ChatWire(_OpenAiWire):
 
     def __init__(self, body: SampledBody, with_logprobs: bool) -> None:
         super().__init__(body, with_logprobs)
-        self._begun = defaultdict[int, list[str]](list)  # the ids of each choice's calls
+        self._begun: dict[int, list[str]] = {}  # the ids of the calls of each choice that has started
+
+    def _start(self, index: int) -> list[str]:
+        """It is not sent sooner, as clients take the first chunk for the first token."""
+        if index in self._begun:
+            return []
+        self._begun[index] = []
+        choice = {"index": index, "delta": {"role": "assistant"}, "logprobs": None, "finish_reason": None}
+        return [self._line({"choices": [choice]})]
 
     def _whole(self, found: ParsedDelta) -> Json:
         calls = [_call(CallPiece.whole(call)) for call in found.calls]
@@ -120,20 +133,34 @@ class ChatWire(_OpenAiWire):
             calls.append(
                 {"index": len(begun) - 1} | (_call(piece) if is_new else {"function": {"arguments": piece.arguments}})
             )
-        return {
-            "delta": ({} if index in self._started else {"role": "assistant", "content": ""}) | _message(found, calls)
-        }
+        return {"delta": _message(found, calls)}
 
     def _logprobs(self, scores: Sequence[TokenScore]) -> Json:
-        def entry(piece: bytes, logprob: float | None) -> Json:
-            return {"token": _label(piece), "logprob": logprob, "bytes": list(piece)}
+        return {"content": logprob_entries(scores)}
 
-        return {
-            "content": [
-                entry(score.piece, score.logprob) | {"top_logprobs": [entry(*other) for other in score.alternatives]}
-                for score in scores
-            ]
-        }
+
+def logprob_entries(scores: Sequence[TokenScore]) -> list[Json]:
+    def entry(piece: bytes, logprob: float | None) -> Json:
+        return {"token": _label(piece), "logprob": logprob, "bytes": list(piece)}
+
+    return [
+        entry(score.piece, score.logprob) | {"top_logprobs": [entry(*other) for other in score.alternatives]}
+        for score in scores
+    ]
+
+
+def timings(end: End) -> Json:
+    """As llama-server gives them. Front ends show its speeds beside a reply."""
+    read, seconds = end.prompt_tokens - end.cached_tokens, end.first_token_seconds
+    return {
+        "cache_n": end.cached_tokens,
+        "prompt_n": read,
+        "prompt_ms": 1000 * seconds,
+        "prompt_per_second": read / seconds if seconds > 0 else 0.0,
+        "predicted_n": end.reply_tokens,
+        "predicted_ms": 1000 * end.reply_seconds,
+        "predicted_per_second": end.tokens_per_second or 0.0,
+    }
 
 
 def _call(piece: CallPiece) -> Json:
@@ -159,6 +186,7 @@ def _usage(ends: Sequence[End], copies: int) -> Json:
         "total_tokens": prompt + reply,
         "prompt_tokens_details": {"cached_tokens": sum(end.cached_tokens for end in ends[::copies])},
         "completion_tokens_details": {
+            "reasoning_tokens": sum(end.reasoning_tokens for end in ends),
             "accepted_prediction_tokens": right,
             "rejected_prediction_tokens": sum(end.guessed_tokens for end in ends) - right,
         },

@@ -6,16 +6,19 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from loadstone.chat.store.records import ChatSettings, Status
 from loadstone.files import whole_text
+from loadstone.generation.tool_use import CallStatus
 
 Text = Annotated[str, BeforeValidator(lambda value: whole_text(value) if isinstance(value, str) else value)]
 _Figure = Annotated[float, Field(allow_inf_nan=False, ge=0, le=2**53)]
 _Count = Annotated[int, Field(ge=0, le=2**53)]
+_Digest = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 
 
 class _File(BaseModel):
     name: Text
     text: Text
     tokens: _Count = 0
+    pictures: list[_Digest] = []
 
 
 class _ToolCall(BaseModel):
@@ -24,6 +27,11 @@ class _ToolCall(BaseModel):
     result: Text
     at: _Count = 0
     reasoning: Text = ""
+    server: Text = ""
+    tool: Text = ""
+    status: CallStatus = "done"
+    pictures: list[_Digest] = []
+    seen: _Count | None = None
 
 
 class _Details(BaseModel):
@@ -42,6 +50,8 @@ class _Details(BaseModel):
     cached_tokens: _Count = 0
     reply_tokens: _Count = 0
     dropped: _Count = 0
+    unseen_pictures: _Count = 0
+    error: Text = ""
     first_token_seconds: _Figure = 0
     tokens_per_second: _Figure | None = None
 
@@ -58,9 +68,11 @@ class FiledMessage(BaseModel):
     status: Status = "done"
     details: Annotated[dict[str, Any], AfterValidator(_checked)] = {}
     created: _Figure | None = None
+    source: Text | None = None  # what it is known by in the app that it came from
 
 
 class FiledChat(BaseModel):
+    source: Text = ""
     title: Text = ""
     pinned: bool = False
     created: _Figure | None = None

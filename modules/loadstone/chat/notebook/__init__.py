@@ -1,1 +1,1 @@
-"""The notebook: one free text, which the model carries on."""
+"""Notebooks: free texts, which the model carries on."""

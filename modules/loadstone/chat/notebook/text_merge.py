@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from difflib import SequenceMatcher
 
-from loadstone.chat.store.database import UNSPACED
+from loadstone.chat.store.schema import UNSPACED
 
 _WORD = re.compile(r"\S+|\s")
 

@@ -1,12 +1,13 @@
-"""The model carrying on the notebook's text. It runs to its end, and is saved, whether or not anyone is watching."""
+"""The model carrying on a notebook's text. It runs to its end, and is saved, whether or not anyone is watching."""
 
 import queue
 import threading
 import uuid
 from collections.abc import Callable
+from typing import TypeVar
 
 from loadstone.chat.context import text_request
-from loadstone.chat.notebook.store import Notebook
+from loadstone.chat.notebook.store import Notebooks
 from loadstone.chat.store.records import ChatSettings
 from loadstone.engine.events import End, Failure
 from loadstone.errors import BusyError
@@ -16,38 +17,39 @@ from loadstone.models.selection import ModelSelection
 from loadstone.tasks import Task
 
 _LOOK_SECONDS, _LOOKS_A_SAVE = 0.1, 5
+_Result = TypeVar("_Result")
 
 
 class FreeText:
-    def __init__(self, notebook: Notebook, models: ModelSelection, pipeline: Pipeline) -> None:
-        self.notebook = notebook
+    def __init__(self, notebooks: Notebooks, models: ModelSelection, pipeline: Pipeline) -> None:
+        self.notebooks = notebooks
         self.task: Task | None = None
-        self.given = self.added = ""
+        self.notebook_id = self.given = self.added = ""  # the model writes in one at a time
         self.notes: list[str] = []
         self._models, self._pipeline = models, pipeline
         self._lock = threading.Lock()
 
-    @property
-    def is_writing(self) -> bool:
-        return bool(self.task and self.task.running)
+    def is_writing_in(self, notebook_id: str) -> bool:
+        return bool(self.task and self.task.running) and notebook_id == self.notebook_id
 
     @property
     def revision(self) -> str:
         """Changes when an open tab is out of date. What the model writes reaches it by a stream."""
-        return self.task.id if self.task and self.task.running else self.notebook.revision
+        return self.task.id if self.task and self.task.running else self.notebooks.revision
 
-    def change(self, action: Callable[[], object]) -> None:
+    def change(self, notebook_id: str, action: Callable[[], _Result]) -> _Result:
         with self._lock:
-            if self.is_writing:
-                raise BusyError("The model is writing in the notebook. Wait for it, or press Stop.")
-            action()
+            if self.is_writing_in(notebook_id):
+                raise BusyError("The model is writing in this notebook. Wait for it, or press Stop.")
+            return action()
 
-    def start(self, settings: ChatSettings) -> None:
-        def begin() -> None:
-            self.given, self.added, self.notes = self.notebook.page().text, "", []
+    def start(self, settings: ChatSettings, notebook_id: str = "") -> None:
+        with self._lock:
+            if self.is_writing_in(self.notebook_id):
+                raise BusyError("The model is writing in one of your notebooks. Wait for it, or press Stop there.")
+            self.notebook_id = notebook_id or self.notebooks.find()
+            self.given, self.added, self.notes = self.notebooks.page(self.notebook_id).text, "", []
             self.task = Task("Writing").start(lambda task: self._write(task, settings))
-
-        self.change(begin)
 
     def stop(self) -> None:
         if self.task:
@@ -78,12 +80,12 @@ class FreeText:
                         task.cancelled.clear()  # once: a second time would give up on the output hooks
                         cancel()
                     if (looks := looks + 1) % _LOOKS_A_SAVE == 0:
-                        self.notebook.save(self.given + self.added, writer)
+                        self.notebooks.save(self.given + self.added, writer, None, self.notebook_id)
             except BaseException:
                 cancel()
                 raise
         self.added = self.added if generation.shown is None else generation.shown
-        self.notebook.save(self.given + self.added, writer)
+        self.notebooks.save(self.given + self.added, writer, None, self.notebook_id)
         if isinstance(ending, Failure):
             raise ending.error
         self.notes = list(generation.chain.notes)

@@ -13,13 +13,18 @@ from typing import Any
 
 from loadstone.chat.store.database import Database
 from loadstone.chat.store.draft_files import DraftFiles
+from loadstone.chat.store.inheritance import read_defaults, write_defaults
+from loadstone.chat.store.pictures import Pictures
+from loadstone.chat.store.preferences import Preferences
+from loadstone.chat.store.project_documents import ProjectDocuments
+from loadstone.chat.store.projects import Projects, require_project
 from loadstone.chat.store.records import Chat, ChatSettings, Status, StoredMessage, Trace
-from loadstone.chat.store.titles import title_of
+from loadstone.chat.store.titles import title_of, typed_title
 from loadstone.chat.store.trash import erase_expired
 from loadstone.chat.store.tree import Tree, find_message
-from loadstone.errors import LoadstoneError, NotFoundError
+from loadstone.errors import NotFoundError
 
-_CHAT = "SELECT id, title, settings, updated, pinned, comparing FROM chats WHERE deleted IS NULL"
+_CHAT = "SELECT id, title, settings, updated, pinned, comparing, project_id FROM chats WHERE deleted IS NULL"
 # A message and its copies share one trace, which any of them may hold.
 _TRACE = """
     FROM messages m JOIN traces ON message_id IN (
@@ -27,13 +32,16 @@ _TRACE = """
         UNION ALL SELECT id FROM messages WHERE origin_id = coalesce(m.origin_id, m.id)
     ) WHERE m.id = ?
 """
-_LONGEST_TITLE = 200
 
 
 class ChatStore:
     def __init__(self, path: Path) -> None:
         self.database = Database(path)
         self.draft_files = DraftFiles(self.database)
+        self.pictures = Pictures(self.database)
+        self.preferences = Preferences(self.database)
+        self.projects = Projects(self.database)
+        self.documents = ProjectDocuments(self.database)
 
     def mark_interrupted(self) -> None:
         """For the server's start. A command that only reads the chats may run beside replies in progress."""
@@ -41,9 +49,14 @@ class ChatStore:
             db.execute("UPDATE messages SET status = 'interrupted' WHERE status = 'streaming'")
             erase_expired(db)
         self.draft_files.erase_expired()
+        self.pictures.erase_unused()
 
     def recent(self, count: int) -> list[Chat]:
         return self._chats("ORDER BY updated DESC LIMIT ?", count)
+
+    def in_project(self, project_id: str | None, count: int) -> list[Chat]:
+        """The latest first. With None, those that are in no project."""
+        return self._chats("AND project_id IS ? ORDER BY updated DESC LIMIT ?", project_id, count)
 
     def pinned(self) -> list[Chat]:
         return self._chats("AND pinned ORDER BY updated DESC")
@@ -51,9 +64,22 @@ class ChatStore:
     def find(self, chat_id: str) -> Chat | None:
         return next(iter(self._chats("AND id = ?", chat_id)), None)
 
-    def create(self, first_message: str, settings: ChatSettings, *, named: bool = True) -> Chat:
-        chat = Chat(uuid.uuid4().hex, title_of(first_message), settings, time.time())
+    def defaults(self) -> ChatSettings:
+        """For new chats outside any project."""
         with self.database.transaction() as db:
+            return read_defaults(db)
+
+    def set_defaults(self, settings: ChatSettings) -> None:
+        with self.database.transaction() as db:
+            write_defaults(db, settings)
+
+    def create(
+        self, first_message: str, settings: ChatSettings, *, named: bool = True, project_id: str | None = None
+    ) -> Chat:
+        chat = Chat(uuid.uuid4().hex, title_of(first_message), settings, time.time(), project_id=project_id)
+        with self.database.transaction() as db:
+            if project_id:
+                require_project(db, project_id)
             add_chat(db, chat, chat.updated, named=named)
         return chat
 
@@ -67,10 +93,8 @@ class ChatStore:
         return ChatSettings(**stored)
 
     def rename(self, chat_id: str, title: str) -> None:
-        if not 0 < len(title := " ".join(title.split())) <= _LONGEST_TITLE:
-            raise LoadstoneError(f"A title needs from 1 to {_LONGEST_TITLE} characters.")
         with self.tree(chat_id) as tree:
-            tree.db.execute("UPDATE chats SET title = ?, named = 1 WHERE id = ?", (title, chat_id))
+            tree.db.execute("UPDATE chats SET title = ?, named = 1 WHERE id = ?", (typed_title(title), chat_id))
 
     def pin(self, chat_id: str, pinned: bool) -> None:
         with self.tree(chat_id) as tree:
@@ -84,7 +108,7 @@ class ChatStore:
     def restore(self, chat_id: str) -> None:
         with self.database.transaction() as db:
             if not db.execute("UPDATE chats SET deleted = NULL WHERE id = ?", (chat_id,)).rowcount:
-                raise NotFoundError("That chat was deleted more than a day ago, and has been erased.")
+                raise NotFoundError("That chat has been erased, or was deleted more than a day ago.")
 
     def branch(self, chat_id: str, message_id: int) -> str:
         """A new chat that holds this one up to that message. Returns its id."""
@@ -92,7 +116,8 @@ class ChatStore:
         with self.tree(chat_id) as tree:
             assert chat is not None
             title = f"{chat.title.removesuffix(' (branch)')} (branch)"
-            copy = add_chat(tree.db, Chat(uuid.uuid4().hex, title, chat.settings, time.time()), time.time())
+            new = Chat(uuid.uuid4().hex, title, chat.settings, time.time(), project_id=chat.project_id)
+            copy = add_chat(tree.db, new, new.updated)
             last = None
             for message in tree.path(tree.get(message_id).id):
                 status = "interrupted" if message.status == "streaming" else message.status
@@ -141,16 +166,28 @@ class ChatStore:
         with self.database.transaction() as db:
             rows = db.execute(f"{_CHAT} {rest}", values).fetchall()
         return [
-            Chat(row[0], row[1], ChatSettings(**json.loads(row[2])), row[3], bool(row[4]), bool(row[5])) for row in rows
+            Chat(chat_id, title, ChatSettings(**json.loads(settings)), updated, bool(pinned), bool(comparing), project)
+            for chat_id, title, settings, updated, pinned, comparing, project in rows
         ]
 
 
-def add_chat(db: sqlite3.Connection, chat: Chat, created: float, *, named: bool = True) -> Tree:
+def add_chat(
+    db: sqlite3.Connection, chat: Chat, created: float, *, named: bool = True, source: str | None = None
+) -> Tree:
+    """`source` is what an imported chat is known by."""
+    settings = json.dumps(asdict(chat.settings))
     db.execute(
-        "INSERT INTO chats (id, title, settings, created, updated, pinned, named) VALUES (?, ?, ?, ?, ?, ?, ?)",
-        (chat.id, chat.title, json.dumps(asdict(chat.settings)), created, chat.updated, chat.pinned, named),
+        "INSERT INTO chats (id, title, settings, created, updated, pinned, named, project_id, source) "
+        "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        (chat.id, chat.title, settings, created, chat.updated, chat.pinned, named, chat.project_id, source),
     )
     return Tree(db, chat.id)
+
+
+def imported_as(db: sqlite3.Connection, source: str) -> str | None:
+    """The id of the chat that came from there, unless it has been deleted."""
+    row = db.execute("SELECT id FROM chats WHERE source = ? AND deleted IS NULL", (source,)).fetchone()
+    return row[0] if row else None
 
 
 def complete_title(tree: Tree, message: str) -> None:

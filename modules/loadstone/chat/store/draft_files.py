@@ -7,8 +7,10 @@ from collections.abc import Iterable
 from dataclasses import asdict
 
 from loadstone.chat.store.database import Database
+from loadstone.chat.store.pictures import add_picture
 from loadstone.chat.store.records import Attachment
 from loadstone.errors import LoadstoneError
+from loadstone.message import Image
 
 _KEPT_SECONDS = 30 * 24 * 3600  # as long as ui/static/drafts.js keeps a draft
 
@@ -17,12 +19,19 @@ class DraftFiles:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def add(self, file: Attachment) -> str:
-        """Returns its id."""
+    def add(self, file: Attachment, images: Iterable[Image] = ()) -> str:
+        """With the pictures that it names. Returns its id."""
         file_id = uuid.uuid4().hex
         with self._database.transaction() as db:
             db.execute("INSERT INTO draft_files VALUES (?, ?, ?)", (file_id, time.time(), json.dumps(asdict(file))))
+            for image in images:
+                add_picture(db, image)
         return file_id
+
+    def update(self, file_id: str, file: Attachment) -> None:
+        """Its pictures must be the same."""
+        with self._database.transaction() as db:
+            db.execute("UPDATE draft_files SET file = ? WHERE id = ?", (json.dumps(asdict(file)), file_id))
 
     def get(self, file_id: str | None, name: str) -> Attachment:
         if not file_id:

@@ -6,6 +6,7 @@ from contextlib import closing
 from pathlib import Path
 
 from loadstone.chat.store.database import Database
+from loadstone.chat.store.schema import KEYED_TABLES
 
 # Each table, with its columns that hold a message's id. Both databases count those from 1.
 _MESSAGE_IDS = {"chats": ("head_id",), "messages": ("id", "parent_id", "origin_id"), "traces": ("message_id",)}
@@ -23,8 +24,12 @@ def merge_databases(source: Path, target: Path) -> None:
         _copy(db, "chats", "id IN moving", offset)
         _copy(db, "messages", "chat_id IN moving", offset)
         _copy(db, "traces", "message_id IN (SELECT id FROM source.messages WHERE chat_id IN moving)", offset)
-        db.execute("INSERT OR IGNORE INTO main.draft_files SELECT * FROM source.draft_files")
-        _join_notebooks(db)
+        db.execute(
+            "INSERT INTO main.notebook (text, writer, undone, notebook_id) SELECT text, writer, undone, notebook_id "
+            "FROM source.notebook WHERE notebook_id NOT IN (SELECT id FROM main.notebooks) ORDER BY id"
+        )
+        for table in KEYED_TABLES:  # where both have a row, the target's stays
+            db.execute(f"INSERT OR IGNORE INTO main.{table} SELECT * FROM source.{table}")
     source.rename(source.with_suffix(f".merged-{time.time_ns()}"))
 
 
@@ -35,14 +40,3 @@ def _copy(db: sqlite3.Connection, table: str, condition: str, offset: int) -> No
         f"INSERT INTO main.{table} ({', '.join(columns)}) "
         f"SELECT {', '.join(values)} FROM source.{table} WHERE {condition} ORDER BY rowid"
     )
-
-
-def _join_notebooks(db: sqlite3.Connection) -> None:
-    """There is one text, so it gets both."""
-    latest = "SELECT coalesce((SELECT text FROM {}.notebook WHERE NOT undone ORDER BY id DESC), '')"
-    (kept,), (added,) = (db.execute(latest.format(name)).fetchone() for name in ("main", "source"))
-    if not kept.endswith(added):
-        db.execute("DELETE FROM main.notebook WHERE undone")
-        db.execute(
-            "INSERT INTO main.notebook (text, writer) VALUES (?, 'merge')", (f"{kept}\n\n{added}" if kept else added,)
-        )

@@ -1,15 +1,10 @@
 """Chats and messages, as they are stored."""
 
-import json
-from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from loadstone.errors import NotFoundError
-from loadstone.files import whole_text
 from loadstone.generation.parser import split_reasoning
-from loadstone.message import Message, Reasoning, Text, ToolCall, ToolResult
 from loadstone.softprompts.mixing import Mix, Part
 
 Status = Literal["streaming", "done", "stopped", "failed", "interrupted"]
@@ -33,13 +28,17 @@ class ChatSettings:
     thinking: bool = True  # where the template has a switch for it
     reasoning_effort: str = ""  # where the template takes one. Empty: its own default
     thinking_budget: int | None = None
+    tools: list[str] = field(default_factory=list)  # the names of MCP servers, or "server/tool" for one of its tools
+    model: str = ""  # the one that answers, which is loaded if need be. Empty: the current one
+    strengths: dict[str, float] = field(default_factory=dict)  # of those in the mix that do not go by `strength`
 
     @property
     def mix(self) -> Mix:
         if not self.soft_prompt:
             return ()
-        first = Part(self.soft_prompt, self.strength, self.blend_with, self.blend)
-        return first, *(Part(name, self.strength) for name in self.stacked)
+        own = self.strengths
+        first = Part(self.soft_prompt, own.get(self.soft_prompt, self.strength), self.blend_with, self.blend)
+        return first, *(Part(name, own.get(name, self.strength)) for name in self.stacked)
 
 
 @dataclass(frozen=True)
@@ -50,6 +49,7 @@ class Chat:
     updated: float
     pinned: bool = False
     comparing: bool = False
+    project_id: str | None = None
 
 
 @dataclass(frozen=True)
@@ -57,10 +57,11 @@ class Attachment:
     name: str
     text: str
     tokens: int = 0
+    pictures: list[str] = field(default_factory=list)  # their digests. A scanned PDF has one for each page
 
     @property
     def for_model(self) -> str:
-        return f"<file name={self.name!r}>\n{self.text}\n</file>"
+        return f"<file name={self.name!r}>\n{self.text}\n</file>" if self.text else ""
 
 
 @dataclass(frozen=True)
@@ -86,36 +87,6 @@ class StoredMessage:
             return split_reasoning(self.own_words).answer
         files = [Attachment(**one).for_model for one in self.details.get("attachments", ())]
         return "\n\n".join(filter(None, [*files, self.own_words]))
-
-    def messages(self) -> Iterator[Message]:
-        """As the model is given it. A reply that has used tools is several: each call, its result, and the rest."""
-        if self.role == "user":
-            yield from [Message("user", text)] if (text := self.for_model) else ()
-            return
-        start, thought = 0, ""  # only the first part of its reasoning is in its text
-        for number, use in enumerate(self.details.get("tool_calls", ())):
-            if call := _call_of(use, f"call_{self.id}_{number}"):
-                end = max(start, use.get("at", 0))  # with no place, the call came before all of the text
-                yield _reply(self.own_words[start:end], thought, call)
-                yield Message("user", parts=[ToolResult(call.id, use["result"])])
-                start, thought = end, use.get("reasoning", "")
-        if (rest := _reply(self.own_words[start:].lstrip() if start else self.own_words, thought)).content:
-            yield rest
-
-
-def _call_of(use: dict[str, Any], call_id: str) -> ToolCall | None:
-    """None for an attempt that was no call."""
-    with suppress(ValueError, RecursionError):
-        arguments = json.loads(whole_text(json.dumps(json.loads(use["arguments"]), ensure_ascii=False)))
-        if use["name"] and isinstance(arguments, dict):
-            return ToolCall(call_id, use["name"], arguments)
-    return None
-
-
-def _reply(text: str, thought: str, *calls: ToolCall) -> Message:
-    parts = split_reasoning(text)
-    reasoning = [Reasoning(thought)] if (thought := parts.reasoning or thought) else []
-    return Message("assistant", parts=[*reasoning, Text(parts.answer), *calls])
 
 
 @dataclass(frozen=True)

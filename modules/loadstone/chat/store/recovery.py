@@ -2,6 +2,8 @@
 
 import logging
 import sqlite3
+import time
+import uuid
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from datetime import datetime
@@ -11,11 +13,12 @@ from typing import Any
 
 from loadstone.chat.store.chats import ChatStore
 from loadstone.chat.store.database import DamagedError, StorageError, damage_mark
+from loadstone.chat.store.schema import KEYED_TABLES
 from loadstone.units import format_number
 
 log = logging.getLogger(__name__)
 
-_TABLES = ("chats", "messages", "traces", "notebook", "draft_files")
+_TABLES = ("chats", "messages", "traces", "notebook", *KEYED_TABLES)
 _MOST_GAP = 100_000  # unreadable rows on end
 
 
@@ -56,6 +59,8 @@ def _copy(old: sqlite3.Connection, store: ChatStore, table: str) -> None:
         columns = ", ".join(
             f'"{row[1]}"' for row in db.execute(f"PRAGMA table_info({table})") if _has(old, table, row[1])
         )
+        if not columns:  # an older version had no such table
+            return
         for row in _readable(old, f"SELECT rowid, {columns} FROM {table}"):
             with suppress(sqlite3.Error):  # such as a message whose chat is lost
                 db.execute(f"INSERT INTO {table} ({columns}) VALUES ({', '.join('?' * len(row))})", row)
@@ -81,11 +86,23 @@ def _readable(old: sqlite3.Connection, query: str) -> Iterator[tuple[Any, ...]]:
 
 
 def _rejoin(store: ChatStore) -> None:
-    """A message whose parent is lost follows the one before it."""
+    """A message whose parent is lost follows the one before it. A lost project or notebook is made anew."""
     latest = "(SELECT max(id) FROM messages other WHERE other.chat_id = {})"
     with store.database.transaction() as db:
         before = latest.format("messages.chat_id AND other.id < messages.id")
         db.execute(f"UPDATE messages SET parent_id = {before} WHERE parent_id NOT IN (SELECT id FROM messages)")
         db.execute(
             f"UPDATE chats SET head_id = {latest.format('chats.id')} WHERE head_id NOT IN (SELECT id FROM messages)"
+        )
+        db.execute(
+            "INSERT OR IGNORE INTO projects (id, name, settings, created) SELECT project_id, 'Project', '{}', ? "
+            "FROM (SELECT project_id FROM chats UNION SELECT project_id FROM project_documents) "
+            "WHERE project_id IS NOT NULL",
+            (time.time(),),
+        )
+        db.execute("UPDATE notebook SET notebook_id = ? WHERE notebook_id = ''", (uuid.uuid4().hex,))
+        db.execute(
+            "INSERT OR IGNORE INTO notebooks (id, title, created, updated) "
+            "SELECT DISTINCT notebook_id, 'Notebook', ?1, ?1 FROM notebook",
+            (time.time(),),
         )

@@ -5,7 +5,8 @@ import unicodedata
 from dataclasses import dataclass
 from functools import lru_cache
 
-from loadstone.chat.store.database import UNSPACED, Database, spaced
+from loadstone.chat.store.database import Database
+from loadstone.chat.store.schema import UNSPACED, spaced
 
 _WORD = re.compile(r"[^\W_]+")
 _BEFORE, _AFTER = 24, 90

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from loadstone.generation.dialects.dialect import (
     TAG,
@@ -37,6 +38,7 @@ class Probe:
         self.seen: set[str] = spelt_in(self.source, self.tokens)  # the tokens that the template has, or has written
         self._rendered: dict[str, str] = {}
         self._tools: Variables = {}
+        self._choose_content()
         if "tools" in self.source and self.whole([], _TOOLS, is_prompt=True):
             self._tools = _TOOLS
         self.switches = learn_switches(self.source, lambda values: self.whole([], values, is_prompt=True))
@@ -59,6 +61,27 @@ class Probe:
         text = self.whole([*reply, *then], variables, is_prompt=not parts or bool(then))
         return text.partition(QUESTION)[2]
 
+    def _choose_content(self) -> None:
+        """A vision model's template may take a list of parts, and may take nothing else."""
+        if "image" not in self.source:
+            return
+        text = {"type": "text", "text": QUESTION}
+        as_string, as_list, with_picture = map(self._with_content, (QUESTION, [text], [{"type": "image"}, text]))
+        if QUESTION not in as_string and QUESTION in as_list:
+            self.adopt(text_in_parts=True)
+        if QUESTION in as_list and not re.search("[\"']type", as_list):
+            mark = with_picture.removeprefix(start := self.common(as_list, with_picture))
+            mark = mark.removesuffix(self.common(as_list.removeprefix(start), mark, at_end=True)).strip()
+            if spelt_in(mark, self.tokens):  # so no message can spell it
+                self.adopt(picture_mark=mark)
+
+    def _with_content(self, content: object) -> str:
+        with suppress(TemplateRefusalError):
+            text = self.template.render([{"role": "user", "content": content}], {})
+            self.seen |= spelt_in(text, self.tokens)
+            return text
+        return ""
+
     def _choose_conventions(self) -> None:
         def choose(holds: Callable[[], bool], **change: bool) -> None:
             """Makes the change if something holds with it, and not without."""
@@ -67,6 +90,8 @@ class Probe:
                 self.adopt(**change)
                 self.template = self.template if holds() else usual
 
+        if self.reply(Text(ANSWER), thinks=False).startswith(f"{self.reply(thinks=False)} {ANSWER}"):
+            self.adopt(space_before_reply=True)
         if "tool_calls" in self.source:
             choose(lambda: bool(self.reply(FIRST)), always_has_reasoning=True)
             choose(lambda: VALUES[0] in (text := self.reply(FIRST)) and "{'" not in text, arguments_as_text=True)
@@ -77,7 +102,7 @@ class Probe:
         if "thinking" in self.source:
             choose(lambda: bool(self.thought) and not re.search("[\"']type", self.thought), reasoning_in_blocks=True)
 
-    def adopt(self, **conventions: bool) -> None:
+    def adopt(self, **conventions: Any) -> None:
         self.template = replace(self.template, conventions=replace(self.template.conventions, **conventions))
 
     def atoms(self, text: str) -> list[str]:

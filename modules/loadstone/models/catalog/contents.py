@@ -14,31 +14,37 @@ from loadstone.models.catalog.entry import ModelEntry
 from loadstone.models.catalog.folders import describe_weights
 from loadstone.models.catalog.gguf_files import describe_gguf, part_names
 from loadstone.models.catalog.listing import Listing
-from loadstone.models.catalog.manifest import MANIFEST_NAME, Manifest, read_manifest
+from loadstone.models.catalog.manifest import MANIFEST_NAME, Manifest, read_manifests
+from loadstone.models.catalog.ollama import describe_store
+from loadstone.models.catalog.projectors import with_projectors
+from loadstone.settings import App
 from loadstone.units import format_names
 
 _REPOSITORY = re.compile(r"[\w.-]+/[\w.-]+")
 _NEVER_GGUF = (".json", ".txt", ".md", ".safetensors", ".py", ".jinja", ".model", ".part", ".incomplete")
 
 
-def models_in(folder: Listing, folder_name: str) -> list[ModelEntry]:
+def models_in(folder: Listing, folder_name: str, store: App | None) -> list[ModelEntry]:
     """`folder_name` is empty for a model folder itself."""
     own_name = folder_name or folder.path.name
-    manifest = read_manifest(folder.path) if MANIFEST_NAME in folder.files else None
+    manifests = read_manifests(folder.path) if MANIFEST_NAME in folder.files else []
     ggufs = [name for name in folder.files if _is_gguf(folder.path / name)]
     others = folder.files.keys() - set(ggufs)
     entries = []
     for first in sorted({part_names(name)[0] for name in ggufs}):
         name, path = f"{folder_name}/{first}".lstrip("/"), folder.path / first
         entries.append(_readable(partial(describe_gguf, name, path), ModelEntry(name, path, "gguf")))
-    if not (manifest and not manifest.gguf):
+    entries = with_projectors(entries)
+    if all(manifest.gguf for manifest in manifests):
         entries += _describe_weights(folder, folder_name, others, has_ggufs=bool(ggufs))
     repository = own_name if _REPOSITORY.fullmatch(own_name) else None
     entries = [replace(entry, repository=repository) for entry in entries]
-    if manifest:
+    for manifest in manifests:
         unfinished = _unfinished(own_name, folder.path, manifest)
         entries = [entry for entry in entries if entry.name != unfinished.name] + [unfinished]
-    return [_printable(entry) for entry in entries]
+    entries = [replace(entry, store=store) for entry in entries]
+    of_ollama = [name for name in folder.ollama_files if not name.startswith("blobs/")]
+    return [_printable(entry) for entry in (*entries, *describe_store(folder.path, of_ollama))]
 
 
 def _printable(entry: ModelEntry) -> ModelEntry:

@@ -1,4 +1,4 @@
-"""Fetches a repository's files, resumably.
+"""Fetches a repository's files, resumably and in bounded ranges.
 
 huggingface_hub's own downloader starts a file afresh after an interruption, and cannot be cancelled.
 """
@@ -17,28 +17,29 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 from loadstone.formats.signatures import first_bytes, is_lfs_pointer
 from loadstone.models.catalog.hub import (
     DownloadError,
-    RemoteFile,
-    Repository,
-    Variant,
     WebPageError,
     hub_errors,
     is_web_page,
     patiently,
 )
-from loadstone.models.catalog.manifest import MANIFEST_NAME, Manifest, write_manifest
+from loadstone.models.catalog.manifest import Manifest, forget_download, note_download
+from loadstone.models.catalog.repository import RemoteFile, Repository, Variant
 from loadstone.tasks import Report
-from loadstone.units import format_bytes
+from loadstone.units import MIB, format_bytes, format_seconds
 
 _ATTEMPTS_WITHOUT_PROGRESS = 3
 _SILENCE_SECONDS = 60
+# The most that one request asks for. The hub's storage refuses very large ones, and a proxy may hold a whole reply.
+_RANGE_BYTES = 256 * MIB
+_FIRST_ETA_SECONDS = 3
 _EDITABLE = (".json", ".jinja", ".py")
 
 
 def download_model(repository: Repository, variant: Variant, folder: Path, token: str | None, report: Report) -> None:
     try:
-        write_manifest(folder, Manifest(repository.name, variant.gguf, [file.name for file in variant.files]))
+        note_download(folder, Manifest(repository.name, variant.gguf, [file.name for file in variant.files]))
         download_files(repository, variant.files, folder, token, report)
-        (folder / MANIFEST_NAME).unlink()
+        forget_download(folder, variant.gguf)
     except OSError as error:
         raise DownloadError(
             f"{folder} cannot be written: {error.strerror}. Free some space or choose another --model-dir, then resume."
@@ -64,8 +65,11 @@ def download_files(
         nonlocal fetched, reported
         fetched += new
         if (now := time.monotonic()) - reported > 0.1:
-            speed, reported = format_bytes(fetched / max(now - started, 0.1)), now
-            report(f"{format_bytes(done + have)} of {format_bytes(total)}, {speed} a second", (done + have) / total)
+            speed, reported = max(1, fetched / max(now - started, 0.1)), now
+            detail = f"{format_bytes(done + have)} of {format_bytes(total)}, {format_bytes(speed)} a second"
+            if now - started > _FIRST_ETA_SECONDS:
+                detail += f", about {format_seconds(max(1, (total - done - have) / speed))} left"
+            report(detail, (done + have) / total)
 
     def fetch(file: RemoteFile) -> None:
         partial = _partial(folder, file)
@@ -110,14 +114,18 @@ def _fetch(url: str, size: int, partial: Path, token: str | None, progress: Call
     failures = 0
     while (had := _size(partial)) < size:
         headers = build_hf_headers(token=token) | {"Accept-Encoding": "identity"}
-        if had:
-            headers["Range"] = f"bytes={had}-"
+        end = min(size, had + _RANGE_BYTES)
+        if had or end < size:
+            headers["Range"] = f"bytes={had}-{end - 1}"
         try:
             with get_session().stream("GET", url, headers=headers, timeout=_SILENCE_SECONDS) as response:
                 hf_raise_for_status(response)
                 if is_web_page(response):  # before the file is opened, which would drop what has come so far
                     raise WebPageError
-                with partial.open("ab" if response.status_code == httpx2.codes.PARTIAL_CONTENT else "wb") as output:
+                is_range = response.status_code == httpx2.codes.PARTIAL_CONTENT  # or else it is the whole file
+                if is_range and not response.headers.get("Content-Range", "").startswith(f"bytes {had}-"):
+                    raise DownloadError("The server sent another part of the file than was asked for. Try again later.")
+                with partial.open("ab" if is_range else "wb") as output:
                     for chunk in response.iter_bytes():
                         output.write(chunk)
                         progress(output.tell(), len(chunk))
@@ -125,8 +133,9 @@ def _fetch(url: str, size: int, partial: Path, token: str | None, progress: Call
                             break  # the checksum will refuse it
                     output.flush()
                     os.fsync(output.fileno())
-            if _size(partial) < size:
+            if _size(partial) < (had + 1 if is_range else size):
                 raise httpx2.ReadError("the reply ended early")
+            failures = 0
         except httpx2.TransportError:
             failures = 1 if _size(partial) > had else failures + 1
             if failures >= _ATTEMPTS_WITHOUT_PROGRESS:

@@ -10,10 +10,12 @@ from typing import Any, Literal
 from loadstone.formats.blocks import find_blocks
 from loadstone.formats.checkpoint import Checkpoint
 from loadstone.models.catalog.layer_cache import LayerCache
+from loadstone.models.catalog.modelfile import Modelfile
 from loadstone.runtimes.configs import RopeScaling
-from loadstone.settings import Remote
+from loadstone.settings import App, Remote
 
 Format = Literal["safetensors", "pytorch", "gguf", "ggml", "rwkv", "flexgen", "remote"]
+ModelTask = Literal["generate", "embed", "rerank"]
 Rope = Literal["plain", "scaled", "unscalable"] | None  # rotary position embeddings. Users may scale plain ones
 NEEDS_BASE = (
     "These weights have no config.json, so they need a base model. Set base_model (or --base-model) to the folder or "
@@ -62,16 +64,22 @@ class ModelEntry:
     shape: Shape = Shape()
     gguf_sizes: Mapping[str, int] = field(default_factory=dict, repr=False)  # each tensor's bytes
     served: Served | None = None
+    task: ModelTask = "generate"
+    sees: bool = False  # it takes pictures
+    projector: Path | None = None  # a GGUF's mmproj file, with which it sees
     has_tokenizer: bool = False
     sampling_defaults: Mapping[str, float] = field(default_factory=dict)
     end_tokens: frozenset[int] = frozenset()
     problem: str | None = None  # why it cannot be loaded, and the cure
     incomplete: bool = False
     repository: str | None = None  # where a download can resume from
+    store: App | None = None  # the other app in whose folder it lies. Nothing there is ours to write or delete
+    modelfile: Modelfile = field(default=Modelfile(), repr=False)
 
     @property
     def is_local_and_usable(self) -> bool:
-        return self.format != "remote" and not self.problem
+        """As a language model: to train for, to quantize or to measure."""
+        return self.format != "remote" and self.task == "generate" and not self.problem
 
     @property
     def kind(self) -> str:

@@ -12,7 +12,9 @@ from loadstone.formats.flexgen_folder import flexgen_files, published_config
 from loadstone.formats.model_types import text_config
 from loadstone.formats.packed.claims import Claim
 from loadstone.formats.rwkv_header import is_rwkv, rwkv_version
+from loadstone.formats.sentence_transformers import longest_input, task_of
 from loadstone.formats.tensors import FLOAT_TYPES, TensorInfo
+from loadstone.formats.vision import can_see
 from loadstone.formats.weight_files import expected_files, one_for_each_tensor
 from loadstone.formats.weights import list_tensors
 from loadstone.models.catalog.config_facts import with_planning_facts
@@ -55,14 +57,19 @@ def describe_weights(
             _check_named_for_their_tensors(present, tensors)
         if is_rwkv(tensors):
             return _as_rwkv(entry, tensors)
-        if why := why_no_generator(config):
+        if task := task_of(home, config):
+            entry = replace(entry, task=task, context_length=longest_input(home, config, entry.context_length))
+        elif why := why_no_generator(config):
             raise BadFileError(why)
         claims = _claims(folder, {} if base else config)
         entry = _with_checkpoint(entry, describe_checkpoint(config, tensors, claims, group_hint))
+        if task and entry.kind != "float":
+            raise BadFileError(f"Embedding and rerank models are not read from {entry.precision}. Try a GGUF of it.")
         generation = config | read_object(home / "generation_config.json", optional=True)
         return replace(
             entry,
             needs_base=not config,
+            sees=bool(entry.checkpoint and can_see(entry.checkpoint, home)),
             sampling_defaults=_sampling_defaults(generation),
             end_tokens=_end_tokens(config, config.get("text_config"), generation),
         )

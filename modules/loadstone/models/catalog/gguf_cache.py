@@ -21,7 +21,7 @@ _GEMMA3N_OWN_LAYERS = 20
 
 
 def gguf_cache(metadata: Mapping[str, Any]) -> tuple[LayerCache, ...]:
-    """It leaves out the last blocks that only draft tokens, which llama.cpp does not load."""
+    """It leaves out the last blocks that only draft tokens, which are planned apart."""
     header = _Header(metadata)
     count = header.count("block_count") - header.count("nextn_predict_layers")
     return tuple(header.layer(number) for number in range(min(count, MOST_LAYERS)))

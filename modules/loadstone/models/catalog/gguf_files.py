@@ -15,6 +15,7 @@ from loadstone.formats.old_ggml import read_old_ggml
 from loadstone.formats.signatures import first_bytes, is_old_ggml
 from loadstone.models.catalog.entry import ModelEntry, Rope, commonest, first_count, numbers_in, shape_of, share_used
 from loadstone.models.catalog.gguf_cache import gguf_cache
+from loadstone.models.catalog.gguf_encoders import gguf_task
 from loadstone.models.catalog.layer_cache import LayerCache
 from loadstone.units import format_names
 
@@ -86,7 +87,7 @@ def _with_headers(entry: ModelEntry, headers: list[GgufHeader]) -> ModelEntry:
     except (KeyError, ValueError):
         precision = commonest((tensor.kind, math.prod(tensor.shape)) for tensor in tensors)
 
-    what = None
+    what, task = None, gguf_task(architecture, own, named)
     if first_count(metadata, "split.count") > len(headers):
         what = (
             f"is one of {metadata['split.count']} parts of a split model, renamed. Give the parts their names back "
@@ -100,8 +101,8 @@ def _with_headers(entry: ModelEntry, headers: list[GgufHeader]) -> ModelEntry:
         what = "is the image encoder (mmproj) of a vision model. Choose the language model that came with it."
     elif architecture in _IMAGE_GENERATORS:
         what = f"is an image model ({architecture}), which does not write text. Choose a language model."
-    elif architecture.startswith("t5") or own.get("attention.causal") is False:
-        what = f"is an encoder or embedding model ({architecture}), which cannot chat. Choose a language model."
+    elif not task and (architecture.startswith("t5") or own.get("attention.causal") is False):
+        what = f"is a kind of model ({architecture}) that Loadstone cannot run. Choose a decoder-only language model."
     elif not layers:
         what = f"is not a language model (architecture: {architecture}). It may be an image or speech model."
 
@@ -111,6 +112,7 @@ def _with_headers(entry: ModelEntry, headers: list[GgufHeader]) -> ModelEntry:
         parameters=sum(math.prod(tensor.shape) for tensor in tensors) or None,
         context_length=first_count(own, "context_length") or None,
         precision=precision,
+        task=task or "generate",
         layers=layers,
         shape=shape_of({name: tensor.shape for name, tensor in named.items()}, first_count(own, "embedding_length")),
         gguf_sizes={name: tensor.size for name, tensor in named.items()},

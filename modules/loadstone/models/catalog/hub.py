@@ -1,36 +1,34 @@
-"""What a Hugging Face repository offers, and which of its files a model needs."""
+"""Asks Hugging Face for models and their files, and explains what goes wrong."""
 
 import json
 import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 from pathlib import PurePosixPath
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import httpx2
-from huggingface_hub import HfApi, RepoFile
+from huggingface_hub import HfApi, ModelInfo, RepoFile, get_session
 from huggingface_hub.errors import HfHubHTTPError, OfflineModeIsEnabled
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
-from loadstone.errors import LoadstoneError
-from loadstone.formats.weight_files import choose_weights, lone_files
-from loadstone.models.catalog.gguf_files import part_names
+from loadstone.models.catalog.repository import DownloadError as DownloadError
+from loadstone.models.catalog.repository import HubModel, RemoteFile, Repository
 from loadstone.tasks import Report
-from loadstone.units import format_names, format_seconds
+from loadstone.units import format_seconds
 
 _NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _PAGE = re.compile(r"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/([^/?#]+/[^/?#]+).*")
-_SMALL_FILES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")
+_SECONDS = 15
+_LISTED = ("downloads", "likes", "gated", "lastModified", "pipeline_tag", "gguf", "safetensors")
+_RESULTS = 40
+_ORDERS = {"downloads": "downloads", "trending": "trendingScore", "updated": "lastModified"}
 _BUSY = (429, 502, 503, 504)
 _MOST_WAITS, _LONGEST_WAIT = 6, 900  # in a row; seconds
 
 Result = TypeVar("Result")
-
-
-class DownloadError(LoadstoneError):
-    code = "download_failed"
 
 
 class OfflineError(DownloadError):
@@ -52,65 +50,6 @@ class HubBusyError(DownloadError):
         self.seconds = seconds  # that it asks to be left alone for
 
 
-@dataclass(frozen=True)
-class RemoteFile:
-    name: str
-    size: int
-    checksum: str  # SHA-256 for large files; the Git blob id for small ones
-
-
-@dataclass(frozen=True)
-class Variant:
-    """One model among a repository's files."""
-
-    gguf: str | None  # a file that is a model by itself, most often a GGUF; None for the transformers folder
-    files: tuple[RemoteFile, ...]
-
-    @property
-    def size(self) -> int:
-        return sum(file.size for file in self.files)
-
-
-@dataclass(frozen=True)
-class Repository:
-    name: str
-    revision: str
-    files: dict[str, RemoteFile]
-
-    def small_files(self) -> tuple[RemoteFile, ...]:
-        return tuple(
-            file
-            for name, file in self.files.items()
-            if "/" not in name and name.endswith(_SMALL_FILES) and not name.endswith(".index.json")
-        )
-
-    def variants(self) -> list[Variant]:
-        found = []
-        top = [name for name in self.files if "/" not in name]
-        if "config.json" in top and (weights := choose_weights(top)):
-            if weights[0].endswith(".index.json"):
-                stem, suffix = weights[0].removesuffix(".index.json").rsplit(".", 1)
-                weights += [name for name in top if name.startswith(stem) and name.endswith(f".{suffix}")]
-            found.append(Variant(None, self.small_files() + tuple(self.files[name] for name in weights)))
-        else:  # RWKV's files, bare weights, or several quantized copies
-            found += [Variant(name, (*self.small_files(), self.files[name])) for name in lone_files(top)]
-        for name in sorted(self.files):
-            parts = part_names(name)
-            if name.lower().endswith(".gguf") and "mmproj" not in name.lower() and name == parts[0]:
-                found.append(Variant(name, tuple(self.files[part] for part in parts if part in self.files)))
-        if not found:
-            raise DownloadError(f"{self.name} has no weights that Loadstone reads.")
-        return found
-
-    def variant(self, gguf: str | None) -> Variant:
-        variants = self.variants()
-        for variant in variants:
-            if variant.gguf == gguf or (gguf is None and len(variants) == 1):
-                return variant
-        names = [variant.gguf for variant in variants if variant.gguf]
-        raise DownloadError(f"Choose one of the files in {self.name}: {format_names(names, 40) or 'it has no GGUF'}.")
-
-
 def repository_name(text: str) -> str:
     """`org/name`, from that or from the address of the model's page."""
     page = _PAGE.fullmatch(text.strip())
@@ -124,24 +63,49 @@ def look_up(text: str, token: str | None = None, report: Report | None = None) -
     """It waits for a busy hub only if there is a `report` to say so with."""
     name, api = repository_name(text), HfApi(token=token)
 
-    def ask() -> tuple[str, list[RepoFile]]:
-        with hub_errors(name):
-            try:
-                revision = api.model_info(name, timeout=15).sha or "main"
-                listed = api.list_repo_tree(name, recursive=True, revision=revision)
-                return revision, [file for file in listed if isinstance(file, RepoFile)]
-            except (json.JSONDecodeError, UnicodeDecodeError):
-                raise WebPageError from None
-            except (KeyError, TypeError, AttributeError):  # JSON, but not the hub's
-                raise DownloadError(f"The answer about {name} is not Hugging Face's. Check HF_ENDPOINT.") from None
+    def ask() -> tuple[HubModel, str, list[RepoFile]]:
+        with hub_errors(name), _answer_about(name):
+            info = api.model_info(name, timeout=_SECONDS)
+            listed = api.list_repo_tree(name, recursive=True, revision=info.sha or "main")
+            return HubModel.of(info), info.sha or "main", [file for file in listed if isinstance(file, RepoFile)]
 
-    revision, listing = patiently(ask, report) if report else ask()
+    about, revision, listing = patiently(ask, report) if report else ask()
     for file in listing:
         path = PurePosixPath(file.path)
         if path.is_absolute() or ".." in path.parts or re.search(r"[\\:]", file.path):
             raise DownloadError(f"{name} lists a file that would land outside its folder: {file.path}.")
     files = {f.path: RemoteFile(f.path, f.size, f.lfs.sha256 if f.lfs else f.blob_id) for f in listing}
-    return Repository(name, revision, files)
+    return Repository(name, revision, files, about)
+
+
+def search(words: str, *, only_gguf: bool, order: str = "downloads", token: str | None = None) -> list[HubModel]:
+    """Language models whose names have these words.
+
+    It is the request of `HfApi.list_models`, which has no timeout and, offline, tries again for half a minute.
+    """
+    query: dict[str, Any] = {"filter": ["gguf"]} if only_gguf else {}
+    query |= {"search": words, "sort": _ORDERS[order], "limit": _RESULTS, "expand": _LISTED}
+    address, headers = f"{HfApi().endpoint}/api/models", build_hf_headers(token=token)
+    with hub_errors(name := f"“{words}”"), _answer_about(name):
+        response = get_session().get(address, params=query, headers=headers, timeout=_SECONDS)
+        if response.status_code in (401, 403, 404) and not is_web_page(response):
+            raise DownloadError(
+                f"Hugging Face refused the search ({response.status_code}). Check the access token, if you gave one. "
+                "A mirror may have no search: give a model's whole name, such as org/name."
+            )
+        hf_raise_for_status(response)
+        found = [HubModel.of(ModelInfo(**item)) for item in response.json()]  # type: ignore[no-untyped-call]
+    return [model for model in found if model.is_language_model]
+
+
+@contextmanager
+def _answer_about(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (json.JSONDecodeError, UnicodeDecodeError):
+        raise WebPageError from None
+    except (KeyError, TypeError, AttributeError):  # JSON, but not the hub's
+        raise DownloadError(f"The answer about {name} is not Hugging Face's. Check HF_ENDPOINT.") from None
 
 
 def patiently(attempt: Callable[[], Result], report: Report, done: Callable[[], object] = int) -> Result:

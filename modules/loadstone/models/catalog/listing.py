@@ -2,18 +2,23 @@
 
 import logging
 import os
+import re
 import time
+from collections import ChainMap
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from loadstone.formats.sentence_transformers import MODULES_FILE, is_step_folder
 from loadstone.formats.weight_files import choose_weights, one_for_each_tensor
 from loadstone.models.catalog.manifest import MANIFEST_NAME
 
 log = logging.getLogger(__name__)
 
 _CLOCK_STEP_NS = 2 * 10**9  # FAT's, the coarsest
+OLLAMA_MANIFESTS = ("manifests", "manifests-v2")  # later versions write the second
+_OLLAMA_BLOB = re.compile("sha256-[0-9a-fA-F]{64}")  # and not a part of one that is being pulled
 
 
 class Fingerprint(NamedTuple):
@@ -38,6 +43,7 @@ class Listing:
     repository: str | None  # `org/name`, in such a cache
     files: dict[str, Fingerprint]
     folders: list[str]
+    ollama_files: dict[str, Fingerprint]  # if it is Ollama's store, the manifests and the blobs by their paths in it
     links: dict[str, int]  # the folders that are links, and when each link was made
     watched: dict[Path, Fingerprint | None]  # one of these changes when a name comes or goes
     settled: bool  # False if a further change could fall within the same tick of the disk's clock
@@ -46,10 +52,13 @@ class Listing:
         return self.settled and all(fingerprint(path) == seen for path, seen in self.watched.items())
 
     def has_same_contents(self, other: "Listing") -> bool:
-        return self is other or (self.path, self.files) == (other.path, other.files)
+        return self is other or all(
+            getattr(self, part) == getattr(other, part) for part in ("path", "files", "ollama_files")
+        )
 
     def has_same_files(self, names: Iterable[str]) -> bool:
-        return all(fingerprint(self.path / name) == self.files.get(name) for name in names)
+        known = ChainMap(self.files, self.ollama_files)
+        return all(fingerprint(self.path / name) == known.get(name) for name in names)
 
 
 def list_folder(path: Path) -> Listing:
@@ -61,10 +70,15 @@ def list_folder(path: Path) -> Listing:
     files, folders = _children(path, watched)
     if "config.json" in files and not choose_weights(files):
         _adopt_tensor_folder(path, files, folders, watched)
+    ollama_files = _take_ollama_store(path, folders, watched)
+    if MODULES_FILE in files:  # its steps and its copies for other programs have configs too, and are no models
+        folders = [name for name in folders if not (is_step_folder(name) or name in ("onnx", "openvino"))]
     now = time.time_ns()
     settled = all(abs(now - seen.modified) > _CLOCK_STEP_NS for seen in watched.values() if seen)
     links = {name: made for name in folders if (made := _link_made(path / name)) is not None}
-    return Listing(path, Path(os.path.realpath(path)), repository, files, folders, links, watched, settled)
+    return Listing(
+        path, Path(os.path.realpath(path)), repository, files, folders, ollama_files, links, watched, settled
+    )
 
 
 def _link_made(path: Path) -> int | None:
@@ -112,6 +126,20 @@ def _adopt_tensor_folder(
         (name,) = found
         folders.remove(name)
         files |= {f"{name}/{file}": inner[name][file] for file in one_for_each_tensor(inner[name])}
+
+
+def _take_ollama_store(
+    path: Path, folders: list[str], watched: dict[Path, Fingerprint | None]
+) -> dict[str, Fingerprint]:
+    """Its folders are taken out of `folders`, as a blob is no model without its manifest."""
+    if "blobs" not in folders or not (level := [name for name in OLLAMA_MANIFESTS if name in folders]):
+        return {}
+    folders[:] = [name for name in folders if name not in ("blobs", *level)]
+    for _ in ("host", "namespace", "model"):
+        level = [f"{name}/{child}" for name in level for child in _children(path / name, watched)[1]]
+    found = {f"{name}/{tag}": seen for name in level for tag, seen in _children(path / name, watched)[0].items()}
+    blobs = _children(path / "blobs", watched)[0]
+    return found | {f"blobs/{name}": seen for name, seen in blobs.items() if _OLLAMA_BLOB.fullmatch(name)}
 
 
 def _snapshot(repository: Path) -> Path:

@@ -1,4 +1,4 @@
-"""The note that marks a folder's download as unfinished, and says how to resume it."""
+"""The note that marks a folder's downloads as unfinished, and says how to resume them."""
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -7,7 +7,7 @@ from loadstone.errors import BadFileError
 from loadstone.files import read_object, write_object
 
 MANIFEST_NAME = ".loadstone-download.json"
-_VERSION = 1
+_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -17,13 +17,26 @@ class Manifest:
     files: list[str]
 
 
-def write_manifest(folder: Path, manifest: Manifest) -> None:
-    write_object(folder / MANIFEST_NAME, {"version": _VERSION, **asdict(manifest)})
-
-
-def read_manifest(folder: Path) -> Manifest | None:
+def read_manifests(folder: Path) -> list[Manifest]:
+    """One for each unfinished download, the latest last."""
     try:
         stored = read_object(folder / MANIFEST_NAME)
-        return Manifest(str(stored["repository"]), stored["gguf"], [str(name) for name in stored["files"]])
+        listed = [stored] if stored["version"] == 1 else stored["downloads"]
+        return [Manifest(str(one["repository"]), one["gguf"], [str(name) for name in one["files"]]) for one in listed]
     except (BadFileError, KeyError, TypeError):
-        return None  # the files then speak for themselves
+        return []  # the files then speak for themselves
+
+
+def note_download(folder: Path, manifest: Manifest) -> None:
+    _write(folder, [*(one for one in read_manifests(folder) if one.gguf != manifest.gguf), manifest])
+
+
+def forget_download(folder: Path, gguf: str | None) -> None:
+    _write(folder, [one for one in read_manifests(folder) if one.gguf != gguf])
+
+
+def _write(folder: Path, manifests: list[Manifest]) -> None:
+    if manifests:
+        write_object(folder / MANIFEST_NAME, {"version": _VERSION, "downloads": [*map(asdict, manifests)]})
+    else:
+        (folder / MANIFEST_NAME).unlink(missing_ok=True)

@@ -142,6 +142,7 @@ def _entry(remote: Remote, listed: dict[str, Any]) -> ModelEntry:
     return ModelEntry(
         f"{remote.name}/{name}", Path(), "remote", parameters=first_count(facts, "n_params") or None,
         context_length=first_count(facts, "max_model_len", "n_ctx", "context_length") or None,
+        sees=isinstance(able := listed.get("capabilities"), list) and "vision" in able,
         served=Served(remote, listed["id"], str(listed.get("owned_by"))),
     )  # fmt: skip
 

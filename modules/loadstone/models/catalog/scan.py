@@ -1,6 +1,7 @@
 """Lists the models under the model folders, and finds one by its name."""
 
 import math
+import os
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -12,10 +13,11 @@ from typing import Any, NamedTuple
 from loadstone.errors import NotFoundError
 from loadstone.files import whole_text
 from loadstone.models.catalog.entry import ModelEntry
+from loadstone.models.catalog.ollama import short_name
 from loadstone.models.catalog.remotes import RemoteCatalog
 from loadstone.models.catalog.support import why_unsupported
 from loadstone.models.catalog.walk import Folder, Tree, walk
-from loadstone.settings import Remote
+from loadstone.settings import Remote, Store
 from loadstone.units import format_names
 
 # Some network and cloud drives do not date their folders, so an unknown name now and then gets a full scan.
@@ -30,15 +32,44 @@ class _Found(NamedTuple):
 class Catalog:
     """`scan` looks at every file. `find` looks at the model's own, and for an unknown name at each folder's date."""
 
-    def __init__(self, roots: Sequence[Path], remotes: Sequence[Remote] = (), trusts_code: bool = False) -> None:
+    def __init__(
+        self,
+        roots: Sequence[Path],
+        remotes: Sequence[Remote] = (),
+        trusts_code: bool = False,
+        stores: Sequence[Store] = (),
+    ) -> None:
         self.roots, self._remotes = tuple(roots), RemoteCatalog(remotes)
-        self._trusts_code = trusts_code
+        self._trusts_code, self._stores = trusts_code, stores
         self.has_added_loaders: Callable[[], object] = bool  # of extensions, which may open any type of model
         self._tree, self._scanned = Tree(), -math.inf
+        self._last_named: tuple[Tree, object, list[_Found]] = self._tree, None, []  # and what they were made from
         self._walking = threading.Lock()  # only to replace the tree: a known model is found during a scan
 
     def scan(self) -> list[ModelEntry]:
         return self._sorted(self._refresh(fully=True))
+
+    def entries(self) -> list[ModelEntry]:
+        """As the last look at the disk found them."""
+        return self._sorted(self._tree) if self._tree.roots else self.scan()
+
+    def scan_by_root(self) -> dict[Path, list[ModelEntry]]:
+        tree = self._refresh(fully=True)
+        under: dict[Path, list[ModelEntry]] = {root: [] for root in tree.roots}
+        for entry, folder in self._named(tree):
+            if folder:
+                under[tree.roots[folder.root]].append(entry)
+        return under
+
+    def set_roots(self, roots: Sequence[Path]) -> None:
+        if tuple(roots) != self.roots:
+            self.roots = tuple(roots)
+            self._refresh()
+
+    def includes(self, path: Path) -> bool:
+        """Whether it is a model folder, or is listed under one."""
+        real_path = Path(os.path.realpath(path))
+        return any(listing.real_path == real_path for listing in self._refresh().listings.values())
 
     def find(self, name: str) -> ModelEntry | None:
         """Names are looked up, never joined to a path. A folder and its one model stand for each other."""
@@ -89,7 +120,7 @@ class Catalog:
                 listings, self._scanned = {}, time.monotonic()
             elif changed:
                 listings = {path: one for path, one in listings.items() if one.path != changed.listing.path}
-            self._tree = walk(self.roots, self._tree, listings)
+            self._tree = walk(self.roots, self._tree, listings, self._stores)
             return self._tree
 
     def _is_in_place(self, tree: Tree, found: _Found, wanted: str) -> bool:
@@ -97,13 +128,20 @@ class Catalog:
         if found.folder is None:
             return True
         links = [link for link in tree.links if link.leads_to(wanted.removesuffix(":latest"))]
-        listings = [tree.listings[root] for root in self.roots]
+        listings = [tree.listings[root] for root in tree.roots]
         for folder in (found.folder, *(link.parent for link in links)):
             listings += folder.listings_below_root()
         return all(listing.has_same_names() for listing in listings)
 
     def _named(self, tree: Tree) -> list[_Found]:
-        named = {entry.name: _Found(entry, None) for entry in self._remotes.entries()}
+        known_tree, known_basis, named = self._last_named
+        basis = (remote := self._remotes.entries()), bool(self.has_added_loaders())
+        if known_tree is not tree or known_basis != basis:
+            self._last_named = tree, basis, (named := self._name_all(tree, remote))
+        return named
+
+    def _name_all(self, tree: Tree, remote: list[ModelEntry]) -> list[_Found]:
+        named = {entry.name: _Found(entry, None) for entry in remote}
         for folder in tree.with_models:
             for entry in folder.models:
                 if entry.checkpoint and (why := self.why_unsupported(entry.checkpoint.config)):
@@ -135,9 +173,9 @@ class Catalog:
 
 
 def _spellings(wanted: str, tree: Tree) -> list[str]:
-    """As given, then without Ollama's tag; and each with a link's name changed for its folder's own."""
-    names = []
-    for name in dict.fromkeys([wanted, wanted.removesuffix(":latest")]):
+    """As given, then as Ollama might mean it; and each with a link's name changed for its folder's own."""
+    names, short = [], short_name(wanted)
+    for name in dict.fromkeys([wanted, wanted.removesuffix(":latest"), short, f"{short}:latest"]):
         names.append(name)
         for link in tree.links:
             if link.leads_to(name):

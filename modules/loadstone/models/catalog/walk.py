@@ -11,6 +11,8 @@ from loadstone.models.catalog.contents import models_in
 from loadstone.models.catalog.entry import ModelEntry
 from loadstone.models.catalog.gguf_files import part_names
 from loadstone.models.catalog.listing import Listing, list_folder
+from loadstone.models.catalog.places import app_at
+from loadstone.settings import Store
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,8 @@ class Folder:
 
     def holds_unchanged(self, entry: ModelEntry) -> bool:
         """A GGUF stands alone, so the files beside it need no look."""
+        if sources := entry.modelfile.sources:
+            return self.listing.has_same_files(path.relative_to(self.listing.path).as_posix() for path in sources)
         own_files = part_names(entry.path.name) if entry.kind == "gguf" else self.listing.files
         return self.listing.has_same_files(own_files)
 
@@ -46,26 +50,29 @@ class Link:
 class Tree:
     """What one walk found. Each folder is there once, however many links lead to it."""
 
+    roots: tuple[Path, ...] = ()
     folders: dict[Path, Folder] = field(default_factory=dict)  # by the path that led there
     links: list[Link] = field(default_factory=list)
     listings: dict[Path, Listing] = field(default_factory=dict)
     with_models: list[Folder] = field(default_factory=list)
 
 
-def walk(roots: Sequence[Path], earlier: Tree, trusted: dict[Path, Listing]) -> Tree:
+def walk(roots: Sequence[Path], earlier: Tree, trusted: dict[Path, Listing], stores: Sequence[Store]) -> Tree:
     """The `trusted` listings are used again if no name has come or gone in them."""
-    return _Walk(earlier, trusted).run(roots)
+    return _Walk(roots, earlier, trusted, stores).run()
 
 
 class _Walk:
-    def __init__(self, earlier: Tree, trusted: dict[Path, Listing]) -> None:
-        self._earlier, self._trusted, self._tree = earlier, trusted, Tree()
+    def __init__(
+        self, roots: Sequence[Path], earlier: Tree, trusted: dict[Path, Listing], stores: Sequence[Store]
+    ) -> None:
+        self._earlier, self._trusted, self._tree, self._stores = earlier, trusted, Tree(tuple(roots)), stores
         self._names: dict[Path, str] = {}  # by real path
         self._links: list[tuple[int, Path, str]] = []  # a heap of (time made, link, name)
         self._parents: dict[Path, Folder] = {}
 
-    def run(self, roots: Sequence[Path]) -> Tree:
-        for number, root in enumerate(roots):
+    def run(self) -> Tree:
+        for number, root in enumerate(self._tree.roots):
             self._visit(root, "", number, None)
         # Links come last, and the oldest first, so that a new one never takes a model's name.
         while self._links:
@@ -105,4 +112,4 @@ class _Walk:
         known = self._earlier.folders.get(path)
         if known and known.name == name and known.listing.has_same_contents(listing):
             return known.models
-        return models_in(listing, name)
+        return models_in(listing, name, app_at(listing.real_path, self._stores))

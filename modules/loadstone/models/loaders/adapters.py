@@ -26,7 +26,8 @@ def find_adapters(folder: Path) -> dict[str, Path]:
 
 def prepare_adapter(context: LoadContext, runtime_config: object) -> Adapter | None:
     if not (name := str(context.options.get("lora", ""))):
-        return None
+        own = context.entry.modelfile.adapter
+        return Adapter("from Ollama", own, float(context.options.get("lora_scale", 1)), own.name) if own else None
     known = find_adapters(context.settings.lora_dir)
     if name not in known:
         cure = f"Choose from {format_names([*known])}." if known else f"Put its folder in {context.settings.lora_dir}."

@@ -168,7 +168,7 @@ def _because(load_plan: LoadPlan, reason: str) -> LoadPlan:
 
 AUTO = Loader(
     "auto",
-    "The fastest route that fits, and keeps the weights if it can.",
+    "Chooses the fastest way that fits, with no loss of quality if it can.",
     (*LLAMA_CPP.options, *loader_options("rwkv_strategy")),
     plan_auto,
     lambda _: True,

@@ -68,6 +68,10 @@ class LoadContext:
         assert self.entry.checkpoint is not None
         return self.entry.checkpoint
 
+    def for_text(self) -> "LoadContext":
+        """For a job that shows the model no picture."""
+        return replace(self, entry=replace(self.entry, sees=False))
+
     def without(self, backend: str, why: str) -> "LoadContext":
         return replace(self, unavailable={**self.unavailable, backend: why})
 
@@ -85,9 +89,10 @@ class LoadContext:
         memory: MemoryPlan,
     ) -> LoadPlan:
         entry = self.entry
+        notes = [*notes, *self._unheeded_hints(), *entry.modelfile.notes]
         return LoadPlan(
-            entry.name, self.loader, self.options, runtime, summary, runtime_config, (*notes, *self._unheeded_hints()),
-            entry.sampling_defaults, entry.end_tokens, self.hardware.gpus, memory=memory,
+            entry.name, self.loader, self.options, runtime, summary, runtime_config, tuple(notes),
+            entry.sampling_defaults, entry.end_tokens, self.hardware.gpus, memory=memory, modelfile=entry.modelfile,
         )  # fmt: skip
 
     def _unheeded_hints(self) -> list[str]:

@@ -17,6 +17,7 @@ from loadstone.models.loaders.memory_budget import check_room, torch_budget_of
 from loadstone.models.loaders.options import loader_options
 from loadstone.models.loaders.pytorch import TORCH_OPTIONS, torch_plan
 from loadstone.models.loaders.repack_cache import shape_identity
+from loadstone.models.loaders.vision import plan_tower
 from loadstone.models.loaders.weight_formats import DTYPES, WeightFormat, converted_bytes, footprint_of
 from loadstone.models.memory.budget import Budget
 from loadstone.models.memory.context import fit_context
@@ -42,6 +43,8 @@ def plan_deepspeed(context: LoadContext, meeting: tuple[str, int] | None = None)
     budget, _ = torch_budget_of(context, DEEPSPEED_PROGRAM * len(devices), use_gpus=use_gpus)
     dtype = DTYPES.get(str(context.options.get("dtype"))) or context.entry.precision or "float32"
     weight_format, converted = WeightFormat(dtype, dtype), converted_bytes(context, dtype)
+    sight = plan_tower(context, budget, dtype, streams=True)
+    budget, notes = sight.budget, [*notes, *sight.notes]
     footprint = footprint_of(context, weight_format, dtype)
     base = Zero("none", launch.ranks if launch else len(devices), launch.rank if launch else 0, Path())
 
@@ -58,7 +61,17 @@ def plan_deepspeed(context: LoadContext, meeting: tuple[str, int] | None = None)
     context = replace(context, hardware=replace(context.hardware, cores=max(1, context.hardware.cores // len(devices))))
     summary = f"DeepSpeed ZeRO-3, {dtype}, {format_number(zero.ranks, 'rank')}{_WHERE[zero.offload]}"
     own_device = devices[launch.local_rank if launch else 0]
-    load_plan = torch_plan(context, weight_format, summary, plan, Placement(own_device), notes, scratch=True, zero=zero)
+    load_plan = torch_plan(
+        context,
+        weight_format,
+        summary,
+        plan,
+        Placement(own_device),
+        notes,
+        scratch=True,
+        zero=zero,
+        vision=sight.vision,
+    )
 
     def finish(planned: LoadPlan) -> LoadPlan:
         if zero.offload == "nvme":

@@ -7,6 +7,7 @@ from loadstone.models.loaders.base import LoadContext, Loader, opening
 from loadstone.models.loaders.memory_budget import check_room, torch_budget_of
 from loadstone.models.loaders.options import loader_options
 from loadstone.models.loaders.pytorch import TORCH_OPTIONS, torch_plan
+from loadstone.models.loaders.vision import plan_tower
 from loadstone.models.loaders.weight_formats import DTYPES, WeightFormat, converted_bytes, footprint_of, sized_weights
 from loadstone.models.memory.context import fit_context
 from loadstone.models.memory.footprint import TORCH_PROGRAM
@@ -21,6 +22,8 @@ def plan_flexgen(context: LoadContext) -> LoadPlan:
     budget = replace(budget, rooms={at: room for at, room in budget.rooms.items() if at not in budget.gpus[1:]})
     dtype = DTYPES.get(str(context.options.get("dtype"))) or context.entry.precision or "float32"
     weight_format, compressed = WeightFormat(dtype, dtype), context.options.get("compress_weight") == "on"
+    sight = plan_tower(context, budget, dtype, streams=True)
+    budget, notes = sight.budget, [*notes, *sight.notes]
     given = parse_percent(str(context.options["percent"])) if "percent" in context.options else None
     if given and not budget.gpus and given != without_gpu(given):
         given = without_gpu(given)
@@ -44,7 +47,17 @@ def plan_flexgen(context: LoadContext) -> LoadPlan:
     notes += check_room(context, plan, budget, "Lower percent, or leave it unset." if given else least) + fitted
     summary = f"FlexGen's policy, {dtype}{' rounded to 4-bit groups of 64' if compressed else ''}"
     summary += f", percent {percent_text(policy)}"
-    return torch_plan(context, weight_format, summary, plan, Placement(budget.main), notes, scratch=True, policy=policy)
+    return torch_plan(
+        context,
+        weight_format,
+        summary,
+        plan,
+        Placement(budget.main),
+        notes,
+        scratch=True,
+        policy=policy,
+        vision=sight.vision,
+    )
 
 
 FLEXGEN = Loader(

@@ -1,20 +1,21 @@
 """The GGUF file that llama.cpp runs for a model: its own, a converted one, or a repacked one."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from loadstone.converter.job import TESTED_TYPES, ConverterJob
+from loadstone.converter.job import TESTED_TYPES, ConverterJob, add_vocabulary
 from loadstone.files import read_object
 from loadstone.formats.checkpoint import Checkpoint
 from loadstone.formats.gguf_header import read_gguf_header
 from loadstone.formats.gguf_types import SUMMARY_KEY, Storage
 from loadstone.formats.mapping import MAPPERS, map_checkpoint
 from loadstone.formats.mapping.rules import Metadata, UnmappableError
-from loadstone.formats.model_types import stated_text_config
+from loadstone.formats.model_types import stated_text_config, text_config
 from loadstone.formats.old_ggml import convert_old_ggml
 from loadstone.formats.repack import REPACK_VERSION, Repack
+from loadstone.formats.vision import can_see
 from loadstone.install.packages import LLAMA_CPP
 from loadstone.models.loaders.base import LoadContext, UnsuitableError
 from loadstone.models.loaders.repack_cache import convert, plan_conversion, source_identity, unmappable
@@ -79,7 +80,14 @@ def _repacked(context: LoadContext, bits: int) -> GgufSource:
         raise UnsuitableError(f"Past {length:,} tokens, {why}. With a context_length of {length:,}, it can be used.")
     is_own = isinstance(writer, Repack)
     version = REPACK_VERSION if is_own else (REPACK_VERSION, LLAMA_CPP.version)
-    choices = checkpoint.config, checkpoint.packed, storage.prefer_bf16, small_tables, version
+    choices: list[object] = [checkpoint.config, checkpoint.packed, storage.prefer_bf16, small_tables, version]
+    if isinstance(writer, ConverterJob) and writer.head_names:
+        choices.append(writer.head_names)
+    if can_see(checkpoint, context.entry.base or context.entry.path) and (tokenizer := context.tokenizer):
+        # mtmd looks up a picture's marks in the GGUF.
+        rows = int(text_config(checkpoint.config)["vocab_size"])
+        writer = replace(writer, add_vocabulary=partial(add_vocabulary, tokenizer, rows))
+        choices.append(source_identity([tokenizer.definition] if tokenizer.definition.is_file() else []))
     name = f"{source_identity(list(context.entry.files), *choices)}{f'-{bits}' if bits else ''}.gguf"
     sizes, summary = writer.sizes, f"repacked and rounded to {bits} bits" if bits else "repacked"
     conversion = plan_conversion(context, name, sum(sizes.values()), writer.write, "ggml" if is_own else "converter")

@@ -1,17 +1,21 @@
 """The `llama.cpp` loader: GGUF files as they are, and transformers folders once repacked."""
 
 from dataclasses import replace
+from functools import partial
 
+from loadstone.engine.worker import Tuning
 from loadstone.errors import LoadError
 from loadstone.formats.blocks import find_blocks
 from loadstone.formats.gguf_header import read_gguf_header
 from loadstone.models.catalog.gguf_cache import gguf_cache
 from loadstone.models.catalog.layer_cache import LayerCache
 from loadstone.models.loaders.base import PACKED, SCALED, LoadContext, Loader, opening
+from loadstone.models.loaders.ggml_speed import with_speed
 from loadstone.models.loaders.gguf_source import GgufSource, gguf_source
 from loadstone.models.loaders.memory_budget import budget_of, check_room
-from loadstone.models.loaders.options import EXPERTS, HINTS, PLACEMENT, ROPE, loader_options
+from loadstone.models.loaders.options import EXPERTS, HINTS, PLACEMENT, ROPE, VISION, loader_options
 from loadstone.models.loaders.rope_scaling import rope_notes
+from loadstone.models.loaders.vision import plan_mtmd
 from loadstone.models.memory.budget import Budget
 from loadstone.models.memory.cache import ggml_caches
 from loadstone.models.memory.footprint import GGML_PROGRAM, Weights, weights_of
@@ -45,9 +49,14 @@ def plan_ggml(context: LoadContext, bits: int = 0) -> LoadPlan:
     on_gpu, notes = _uses_gpu(context)
     budget, budget_notes = budget_of(context, GGML_PROGRAM, use_gpus=on_gpu)
     source = gguf_source(context, bits)
+    sight = plan_mtmd(context, budget)
+    budget = sight.budget
     weights, layer_caches = _contents(context, source)
     n_cpu_moe, expert_notes = _wished_experts(context, weights, on_gpu)
     fit = _fit(context, weights, layer_caches, budget, n_cpu_moe)
+    refit = partial(_fit, budget=budget, n_cpu_moe=n_cpu_moe)
+    quick = with_speed(context, source, weights, fit, refit, may_take_long_steps=not (on_gpu or "cpu" in budget.capped))
+    fit, notes = quick.fit, [*notes, *quick.notes]
     plan, offload, count = fit.plan, fit.offload, len(weights.blocks)
     cards = [share.name for share in plan.shares if isinstance(share.place, int) and share.total]
     layers, device = offload.layers, " and ".join(cards) or "CPU"
@@ -60,7 +69,7 @@ def plan_ggml(context: LoadContext, bits: int = 0) -> LoadPlan:
         notes.append(f"{max(0, layers - 1)} of its {count} layers are in the GPU's memory. The CPU runs the rest.")
     if cards and (layers != -1 or offload.n_cpu_moe):
         device += " and CPU"
-    notes += [*expert_notes, *_describe(fit, weights), *rope_notes(context.entry, context.options)]
+    notes += [*expert_notes, *_describe(fit, weights), *rope_notes(context.entry, context.options), *sight.notes]
     ram, from_disk = plan.at("cpu"), bool(plan.at("disk").total)
     # A reply on a CPU goes at the speed of memory, which huge pages raise. A mapped file cannot have them.
     huge_pages = context.hardware.huge_pages and layers == 0 and not from_disk
@@ -80,18 +89,26 @@ def plan_ggml(context: LoadContext, bits: int = 0) -> LoadPlan:
         from_disk=from_disk,
         flash_attention=fit.cache.flash_attention,
         cache_type=fit.cache.cache_type,
-        may_use_fewer_threads="threads" not in context.options,
+        long_steps=quick.long_steps,
+        head=quick.head,
         swa_full=fit.cache.swa_full,
+        windowed_layers=tuple(bool(layer.window) for layer in layer_caches),
         sequences=fit.cache.sequences,
         n_cpu_moe=offload.n_cpu_moe,
         rope_scaling=context.entry.rope_scaling,
+        vision=sight.vision,
     )
     load_plan = context.make_plan(
         "ggml", f"llama.cpp, {source.summary}", runtime_config, [*notes, *budget_notes, *source.notes, *fit.notes], plan
     )
     pages = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"} if huge_pages and copied else {}
-    conversions = (source.conversion,) if source.conversion else ()
-    return replace(load_plan, environment=_BRIEF_SPINNING | pages, conversions=conversions)
+    conversions = ((source.conversion,) if source.conversion else ()) + sight.conversions
+    return replace(
+        load_plan,
+        environment=_BRIEF_SPINNING | pages,
+        conversions=conversions,
+        tuning=Tuning(attention=quick.attention),
+    )
 
 
 def _contents(context: LoadContext, source: GgufSource) -> tuple[Weights, tuple[LayerCache, ...]]:
@@ -147,10 +164,16 @@ def _uses_gpu(context: LoadContext) -> tuple[bool, list[str]]:
 
 
 def _fit(
-    context: LoadContext, weights: Weights, layers: tuple[LayerCache, ...], budget: Budget, n_cpu_moe: int | None
+    context: LoadContext,
+    weights: Weights,
+    layers: tuple[LayerCache, ...],
+    budget: Budget,
+    n_cpu_moe: int | None,
+    state_copies: int = 1,
 ) -> GgmlFit:
     options = context.options
     caches = ggml_caches(layers, str(options.get("flash_attention", "auto")), str(options.get("cache_type", "f16")))
+    caches = [replace(cache, state_copies=state_copies) for cache in caches]
     wishes = Wishes(options.get("context_length"), context.gpu_layers, n_cpu_moe)
     fit = fit_ggml(context.entry, weights, caches, budget, wishes)
     plan, notes = fit.plan, [*fit.notes]
@@ -181,6 +204,7 @@ LLAMA_CPP = Loader(
         *PLACEMENT,
         *EXPERTS,
         *loader_options("speculation", "draft_model", "flash_attention", "cache_type"),
+        *VISION,
         *ROPE,
         *HINTS,
     ),

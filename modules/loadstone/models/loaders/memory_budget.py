@@ -49,6 +49,8 @@ def torch_budget_of(context: LoadContext, program: int, *, use_gpus: bool) -> tu
 def check_room(context: LoadContext, plan: MemoryPlan, budget: Budget, cure: str) -> list[str]:
     """Refuses a plan that cannot work. One that the user chose, and that may work with a short chat, gets a note."""
     notes = []
+    if encoder := sum(part.weights + part.working for part in budget.reserved):
+        cure += f" Setting vision to off saves {format_bytes(encoder)}."
     for share in plan.shares:
         if (needed := plan.needs(share)) <= share.room:
             continue

@@ -53,9 +53,15 @@ class LoaderOptions:
     chat_template: str = option("", "Chat template", "A .jinja file beside the model, or in the models folder.")
     lora: str = option("", "LoRA", "An adapter in the LoRA folder.")
     lora_scale: float = option(1.0, "LoRA scale", "Default: 1. It changes with no reload.", (-100, 100))
+    vision: Annotated[Literal["on", "cpu", "off"], BeforeValidator(on_or_off)] = option(
+        "on", "Vision", "cpu keeps the picture encoder off the GPU."
+    )
+    picture_tokens: Whole | None = option(
+        None, "Tokens for a picture", "The most, where a model takes any size. Default: 2,048.", (64, 16384)
+    )
     speculation: Switch = option("on", "Speculation", "Checks several likely tokens in a step.")
     draft_model: str = option("", "Draft model", "A small relative that guesses ahead.")
-    flash_attention: Literal["auto", "on", "off"] = option("auto", "Flash attention", "auto uses it wherever it runs.")
+    flash_attention: Literal["auto", "on", "off"] = option("auto", "Flash attention", "auto goes by timing it here.")
     cache_type: Literal["f16", "q8_0", "q4_0"] = option("f16", "Cache type", "q8_0 halves the cache's memory.")
     cache_8bit: Switch = option("off", "8-bit cache", "For a model that the lab has calibrated.")
     rope_scaling: Literal["off", "yarn", "linear"] = option("off", "RoPE scaling", "For more than the model's context.")
@@ -73,6 +79,7 @@ ALL_OPTIONS = options_of(LoaderOptions)
 PLACEMENT = loader_options("gpu_layers", "auto_devices", "gpu_memory", "cpu_memory", "disk")
 EXPERTS = loader_options("cpu_moe", "n_cpu_moe")
 ROPE = loader_options("rope_scaling", "rope_scale", "yarn_orig_ctx")
+VISION = loader_options("vision", "picture_tokens")
 HINTS = loader_options("wbits", "groupsize")
 
 

@@ -9,8 +9,9 @@ from loadstone.formats.weight_files import one_for_each_tensor, reads_in_place
 from loadstone.models.loaders.base import PACKED, SCALED, LoadContext, Loader, opening
 from loadstone.models.loaders.calibrated import cache_ranges
 from loadstone.models.loaders.memory_budget import check_room, torch_budget_of
-from loadstone.models.loaders.options import HINTS, PLACEMENT, ROPE, loader_options
+from loadstone.models.loaders.options import HINTS, PLACEMENT, ROPE, VISION, loader_options
 from loadstone.models.loaders.rope_scaling import rope_notes
+from loadstone.models.loaders.vision import plan_tower
 from loadstone.models.loaders.weight_formats import WeightFormat, float_weights, footprint_of
 from loadstone.models.memory.budget import Budget
 from loadstone.models.memory.context import fit_context
@@ -24,6 +25,7 @@ from loadstone.runtimes.placement import MemoryPlan, Placement
 TORCH_OPTIONS = (
     *loader_options("context_length", "threads", "device", "tokenizer", "base_model", "lora", "lora_scale"),
     *loader_options("chat_template", "speculation"),
+    *VISION,
     *ROPE,
 )
 # Those of an extension's loader.
@@ -39,6 +41,9 @@ def plan_torch(context: LoadContext, weight_format: WeightFormat, **quantization
     if context.gpu_layers and not budget.gpus:
         notes.append("gpu_layers has no effect, as no GPU is used.")
     used = weight_format.gpu_dtype if budget.gpus else weight_format.cpu_dtype
+    if "custom" not in quantization:
+        sight = plan_tower(context, budget, used)
+        budget, quantization["vision"], notes = sight.budget, sight.vision, [*notes, *sight.notes]
     spread, footprint = _spread(context, weight_format, budget, used), footprint_of(context, weight_format, used)
     if context.options.get("cache_8bit") == "on":
         footprint = replace(footprint, caches=torch_caches(context.entry, 1))
@@ -91,6 +96,7 @@ def torch_plan(
         beside="".join(f" and {'disk' if name == 'Disk' else name}" for name in others),
         scratch=new_scratch(context.offload_home) if scratch else None,
         rope_scaling=entry.rope_scaling,
+        measurements=context.settings.measurement_dir,
         **more,
     )
     return replace(context.make_plan("torch", summary, runtime_config, notes, plan), scratch=runtime_config.scratch)

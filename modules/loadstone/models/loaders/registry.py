@@ -7,6 +7,7 @@ from loadstone.models.catalog.entry import ModelEntry
 from loadstone.models.loaders.auto import AUTO
 from loadstone.models.loaders.base import Loader
 from loadstone.models.loaders.deepspeed import DEEPSPEED
+from loadstone.models.loaders.encoders import ENCODER_LOADERS, KIND_NAMES
 from loadstone.models.loaders.flexgen import FLEXGEN
 from loadstone.models.loaders.llama_cpp import LLAMA_CPP
 from loadstone.models.loaders.pytorch import BF16, FP16, FP32
@@ -25,10 +26,15 @@ def find_loader(name: str, loaders: Sequence[Loader] = LOADERS) -> Loader:
     raise LoadstoneError(f"There is no loader named '{name}'. Choose from {', '.join(x.name for x in loaders)}.")
 
 
+def opens(loader: Loader, entry: ModelEntry) -> bool:
+    return loader.opens(entry) and (entry.task == "generate" or loader.name in ENCODER_LOADERS)
+
+
 def why_not(loader: Loader, entry: ModelEntry | None, unavailable: Mapping[str, str]) -> str | None:
     """None if the loader can be used, and for that model."""
-    if entry and not entry.problem and not loader.opens(entry):
-        others = [other.name for other in LOADERS[1:] if other.opens(entry)]
+    if entry and not entry.problem and not opens(loader, entry):
+        others = [other.name for other in LOADERS[1:] if opens(other, entry)]
         what = _KIND_NAMES.get(entry.kind, f"{entry.precision} weights")
+        what = KIND_NAMES[entry.task] if loader.opens(entry) else what
         return f"This loader does not open {what}. Use {', '.join(others)} or auto."
     return next((unavailable[backend] for backend in loader.needs if backend in unavailable), None)

@@ -17,12 +17,23 @@ _UNITS = {"k": 1, "m": 2, "g": 3, "t": 4}
 
 
 @dataclass(frozen=True)
+class Reserved:
+    """For a part that runs beside the language model."""
+
+    place: Place
+    weights: int
+    working: int
+    holds: str = ""
+
+
+@dataclass(frozen=True)
 class Budget:
     rooms: Mapping[Place, int]  # the GPUs that may be used, "cpu" and "disk"
     names: Mapping[Place, str]
     program: int = 0  # the idle worker's RAM, which the room leaves out
     unified: bool = False  # what the GPU takes comes out of RAM
     capped: frozenset[Place] = field(default_factory=frozenset)  # by the user, or after memory ran out
+    reserved: tuple[Reserved, ...] = ()  # every plan starts with these
 
     @property
     def gpus(self) -> list[int]:

@@ -23,6 +23,7 @@ class GgmlCache:
     cache_type: str = "f16"
     sequences: int = _MOST_SEQUENCES
     swa_full: bool = True
+    state_copies: int = 1  # more, to take a multi-token head's drafts back
 
     def sizes(self, context: int, on_gpu: bool) -> list[int]:
         flash = self.flash_attention != "off"
@@ -36,7 +37,7 @@ class GgmlCache:
                 cells = min(context, layer.window * self.sequences + step)
             cells += -cells % _GGML_PADDING
             cell = layer.keys * key_bytes + (max(layer.values, widest) if layer.values else 0) * value_bytes
-            sizes.append(int(cells * cell) + layer.state * self.sequences * _STATE_BYTES)
+            sizes.append(int(cells * cell) + layer.state * self.state_copies * self.sequences * _STATE_BYTES)
         return sizes
 
     def checkpoints(self, context: int) -> int:

@@ -22,7 +22,7 @@ _MODEST_SHARE = 1 / 4  # of the RAM that the shorter plan leaves
 
 def wanted_context(entry: ModelEntry, requested: object) -> int:
     if not isinstance(requested, int):
-        return min(entry.context_length or _UNSTATED_CONTEXT, DEFAULT_CONTEXT_CAP)
+        return min(entry.context_length or _UNSTATED_CONTEXT, entry.modelfile.context_length or DEFAULT_CONTEXT_CAP)
     if entry.context_length and requested > entry.context_length:
         limit, cure = "was made for", "Lower it, or leave it unset."
         if entry.rope_scaling:
@@ -47,9 +47,9 @@ def fit_context(
     place: Callable[[int], Placed[T]],
     is_as_fast: Callable[[Placed[T], Placed[T]], bool] = keeps_the_gpus_part,
 ) -> tuple[MemoryPlan, T, list[str]]:
-    """The longest that costs no speed and a modest share of RAM. A requested one is taken as it is."""
+    """The longest that costs no speed and a modest share of RAM. One that is asked for is taken as it is."""
     wanted, place = wanted_context(entry, requested), cache(place)
-    if requested is not None:
+    if requested is not None or (entry.modelfile.context_length and not place(wanted)[0].overdrawn):
         return *place(wanted), []
     base = _fitted(min(wanted, _WORTH_GPU_LAYERS), place)
 

@@ -10,7 +10,7 @@ from loadstone.engine.runtime import CPU_STEP, GPU_STEP
 from loadstone.formats.blocks import find_blocks
 from loadstone.formats.checkpoint import Checkpoint
 from loadstone.formats.text_part import WRAPPER_TYPES, is_beside_text
-from loadstone.models.catalog.entry import ModelEntry
+from loadstone.models.catalog.entry import ModelEntry, Shape
 from loadstone.models.memory.cache import GgmlCache, checkpoint_bytes, torch_cache
 from loadstone.runtimes.configs import GGML_OUTPUTS, POOLED_TYPES
 from loadstone.runtimes.placement import GGUF_EXPERTS
@@ -122,13 +122,14 @@ def torch_caches(entry: ModelEntry, value_bytes: int) -> Callable[[int, bool], l
 
 
 def ggml_footprint(entry: ModelEntry, weights: Weights, cache: GgmlCache) -> Footprint:
-    shape, flash = entry.shape, cache.flash_attention
-
-    def working(context: int, on_gpu: bool) -> int:
-        step = min(context, GPU_STEP if on_gpu else CPU_STEP)
-        values = 3 * shape.inner + 4 * shape.hidden_size + context
-        scores = context * shape.hidden_size // 64 if flash == "off" else 0  # for every head, which is seldom narrower
-        logits = GGML_OUTPUTS if on_gpu else 8  # in RAM, the room for them costs nothing until it is used
-        return 4 * (step * (values + scores) + logits * shape.vocab_size) + 8 * MIB
-
+    working = partial(ggml_working, entry.shape, cache)
     return Footprint(weights, cache.sizes, working, cache.checkpoints, experts_used=entry.experts_used)
+
+
+def ggml_working(shape: Shape, cache: GgmlCache, context: int, on_gpu: bool, cpu_step: int = CPU_STEP) -> int:
+    step = min(context, GPU_STEP if on_gpu else cpu_step)
+    values = 3 * shape.inner + 4 * shape.hidden_size + context
+    # For every head, which is seldom narrower.
+    scores = context * shape.hidden_size // 64 if cache.flash_attention == "off" else 0
+    logits = GGML_OUTPUTS if on_gpu else 8  # in RAM, the room for them costs nothing until it is used
+    return 4 * (step * (values + scores) + logits * shape.vocab_size) + 8 * MIB

@@ -15,6 +15,8 @@ class Ledger:
         self._layers: defaultdict[Place, list[int]] = defaultdict(list)
         self._parts: defaultdict[Place, list[str]] = defaultdict(list)
         self._experts: dict[int, int] = {}
+        for part in budget.reserved:
+            self.add(part.place, part.weights, working=part.working, holds=part.holds)
 
     def add(self, place: Place, weights: int = 0, cache: int = 0, working: int = 0, *, holds: int | str = "") -> None:
         """`holds` is a layer's number, or words."""

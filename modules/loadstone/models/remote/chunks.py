@@ -9,7 +9,10 @@ from loadstone.engine.request import Request
 from loadstone.errors import RemoteError
 from loadstone.models.catalog.entry import Served
 from loadstone.models.catalog.remotes import words_of
+from loadstone.models.remote.calls import CallWriter
 from loadstone.models.remote.dialects import cannot
+
+_REASONS = ("stop", "length", "tool_calls")
 
 
 class Chunks:
@@ -18,6 +21,7 @@ class Chunks:
         self._arrived = self._first = self._last = time.perf_counter()
         self._count = self._offset = self._scored = 0
         self._thinking = False
+        self._calls, self._after_calls = CallWriter(), ""
         self._reason: str | None = None
         self._counts = 0, 0, 0
 
@@ -37,7 +41,7 @@ class Chunks:
             ) from None
 
     def end(self, *, cancelled: bool = False) -> End:
-        if not cancelled and self._reason not in ("stop", "length"):
+        if not cancelled and self._reason not in _REASONS:
             why = f"ended the reply for '{self._reason}'" if self._reason else "broke off before the reply's end"
             raise RemoteError(f"The server {self._served.remote.name} {why}. See its log.")
         if not cancelled and self._request.logprobs is not None and self._count and not self._scored:
@@ -53,7 +57,7 @@ class Chunks:
         self._reason = choice.get("finish_reason") or self._reason
         part = choice.get("delta") or {}
         thought = "" + (part.get("reasoning_content") or part.get("reasoning") or "")
-        text = "" + (part.get("content") or choice.get("text") or "")
+        text = self._with_calls("" + (part.get("content") or choice.get("text") or ""), part.get("tool_calls") or [])
         # Reasoning comes apart from the answer. A local model writes it between tags, and so it is shown.
         if thought and not self._thinking:
             thought, self._thinking = f"<think>{thought}", True
@@ -65,6 +69,14 @@ class Chunks:
         self._last, self._count, self._scored = time.perf_counter(), self._count + 1, self._scored + len(scores)
         self._first = self._last if self._count == 1 else self._first
         return Delta((thought + text).encode(errors="replace").decode(), scores)
+
+    def _with_calls(self, text: str, pieces: list[dict[str, Any]]) -> str:
+        if self._calls.has_begun:  # it must not land inside a call
+            text, self._after_calls = "", self._after_calls + text
+        text += self._calls.push(pieces)
+        if self._reason and self._calls.has_begun:
+            text += self._calls.finish(is_whole=self._reason != "length") + self._after_calls
+        return text
 
     def _scores(self, logprobs: dict[str, Any]) -> tuple[TokenScore, ...]:
         entries = logprobs.get("content") or [

@@ -10,11 +10,12 @@ from loadstone.errors import LoadstoneError
 from loadstone.models.catalog.entry import Served
 
 _EVERYWHERE = ("temperature", "top_p", "presence_penalty", "frequency_penalty", "seed")
+_BAN = {"ban_eos_token": "ignore_eos"}
 # By the owner that each kind of server gives its models: what else it takes, and under which name.
 _ALSO = {
-    "local": {name: name for name in ("logit_bias", *PARAMETERS)},  # Loadstone
-    "llamacpp": {name: LLAMA_CPP_NAMES.get(name, name) for name in ("logit_bias", *PARAMETERS)},
-    "vllm": {name: name for name in ("logit_bias", "top_k", "min_p", "repetition_penalty")},
+    "local": {name: name for name in ("logit_bias", *PARAMETERS)} | _BAN,  # Loadstone
+    "llamacpp": {name: LLAMA_CPP_NAMES.get(name, name) for name in ("logit_bias", *PARAMETERS)} | _BAN,
+    "vllm": {name: name for name in ("logit_bias", "top_k", "min_p", "repetition_penalty")} | _BAN,
     "library": {},  # Ollama
 }
 _OPENAI = {"logit_bias": "logit_bias"}
@@ -30,25 +31,37 @@ def takes(served: Served, parameter: str) -> bool:
 
 def body_of(served: Served, request: Request) -> tuple[str, dict[str, Any]]:
     """The route, and what to post to it."""
+    source = request.source
+    fields: dict[str, Any] = dict(source.fields) if source else {"prompt": list(request.tokens)}
+    is_chat = "messages" in fields
     if request.embeds:
         raise cannot(served, "soft prompts")
-    if request.echo and (request.logprobs is not None or not isinstance(request.source, str)):
+    if request.echo and (request.logprobs is not None or not request.source):
         raise cannot(served, "echo with logprobs, or with token ids")
     if request.grammar:
-        raise cannot(served, "a JSON schema, a grammar or a forced tool call")
+        raise cannot(served, "a JSON schema or a grammar with token ids")
     if request.max_tokens == 0:
         raise cannot(served, "a max_tokens of 0")
+    if "grammar" in fields and served.owner not in ("local", "llamacpp"):
+        raise cannot(served, "a grammar")
+    if "response_format" in fields and not is_chat and served.owner != "vllm":
+        if served.owner not in ("local", "llamacpp"):
+            raise cannot(served, "a JSON schema outside a chat")
+        fields["json_schema"] = fields.pop("response_format")["json_schema"]["schema"]
+    if "tool_choice" in fields and served.owner == "library":
+        raise cannot(served, "a forced tool call")
+    if "suffix" in fields and served.owner == "llamacpp":
+        raise cannot(served, "a suffix")
     body = {"model": served.id, "stream": True, "stream_options": {"include_usage": True}}
-    body |= _sampling(served, request.sampling) | ({"stop": list(request.stop)} if request.stop else {})
+    stop = [*request.stop, *fields.pop("stop", ())]
+    body |= _sampling(served, request.sampling) | ({"stop": stop} if stop else {})
     body |= {} if request.max_tokens is None else {"max_tokens": request.max_tokens}
     if request.owner and served.owner == "vllm":  # which then keeps each person's cache apart
         body["cache_salt"] = hashlib.sha256(request.owner.encode()).hexdigest()
-    if isinstance(request.source, tuple):
-        scores = {} if request.logprobs is None else {"logprobs": True, "top_logprobs": max(1, request.logprobs)}
-        messages = [{"role": role, "content": content} for role, content in request.source]
-        return "chat/completions", body | scores | {"messages": messages}
-    scores = {} if request.logprobs is None else {"logprobs": max(1, request.logprobs)}
-    return "completions", body | scores | {"prompt": list(request.tokens) if request.source is None else request.source}
+    if request.logprobs is not None:
+        count = max(1, request.logprobs)
+        body |= {"logprobs": True, "top_logprobs": count} if is_chat else {"logprobs": count}
+    return "chat/completions" if is_chat else "completions", body | fields
 
 
 def _names(served: Served) -> dict[str, str]:

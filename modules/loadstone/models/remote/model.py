@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 import secrets
 import threading
 from collections.abc import AsyncIterator, Callable
@@ -27,10 +28,13 @@ from loadstone.units import MIB
 log = logging.getLogger(__name__)
 
 _LONGEST_LINE = 4 * MIB
+# How Ollama, llama-server and vLLM say that a model, or the server as it was started, takes no tools.
+_NO_TOOLS = re.compile("does not support tools|requires --jinja|requires --enable-auto-tool-choice")
 
 
 class RemoteModel(Model):
-    capabilities = Capabilities(tokenizer=False, soft_prompts=False, logits=False)
+    # Whether the model sees is for its server to say.
+    capabilities = Capabilities(tokenizer=False, soft_prompts=False, logits=False, pictures=True)
 
     def __init__(self, load_plan: LoadPlan) -> None:
         assert isinstance(load_plan.runtime_config, RemoteConfig)
@@ -130,13 +134,17 @@ class RemoteModel(Model):
         return end if self._owners == {""} else replace(end, cached_tokens=0)
 
     async def _read(self, request: Request, chunks: Chunks, listener: Callable[[Event], None]) -> None:
-        remote, (path, body) = self._served.remote, body_of(self._served, request)
+        remote, source, (path, body) = self._served.remote, request.source, body_of(self._served, request)
         try:
             async with self._client.stream("POST", path, json=body) as response:
                 if not response.is_success:
-                    raise refusal(remote, response.status_code, await anext(response.aiter_bytes(2**16), b""))
-                if request.echo:
-                    listener(Delta(str(request.source), echo=True))
+                    error = refusal(remote, response.status_code, await anext(response.aiter_bytes(2**16), b""))
+                    if not (source and source.without_tools and _NO_TOOLS.search(str(error))):
+                        raise error
+                    await self._read(replace(request, source=source.without_tools), chunks, listener)
+                    return
+                if request.echo and source:
+                    listener(Delta(source.fields["prompt"], echo=True))
                 async for data in _events(response):
                     if delta := chunks.read(data):
                         listener(delta)

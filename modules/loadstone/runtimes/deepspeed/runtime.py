@@ -16,6 +16,7 @@ import numpy as np
 import torch
 import torch.distributed as distributed
 
+from loadstone.engine.kv_prefix import KvPrefix
 from loadstone.engine.runtime import FloatArray, Span
 from loadstone.runtimes.configs import TorchConfig, Zero
 from loadstone.runtimes.deepspeed.building import build_nvme_reader
@@ -42,10 +43,11 @@ class ZeroRuntime(TorchRuntime):
         self._numbers, self._next_number = WeakKeyDictionary[CacheCopy, int](), count()
         super().__init__(config, report)  # every rank makes its trial steps by itself
         self._leading = self._zero.rank == 0 and self._zero.ranks > 1
-        self.facts = replace(self.facts, swaps=False)  # every rank would need the copy, and memory is short
+        # Every rank would need a swapped copy, and memory is short. They must keep to the same threads, too.
+        self.facts = replace(self.facts, swaps=False, threads=0)
 
     def run(self, spans: Sequence[Span]) -> list[FloatArray]:
-        self._tell("run", [(s.sequence, s.position, np.asarray(s.content).tolist(), s.logits) for s in spans])
+        self._tell("run", [[np.asarray(value).tolist() for value in vars(span).values()] for span in spans])
         return super().run(spans)
 
     def truncate(self, sequence: int, length: int) -> int:
@@ -55,6 +57,16 @@ class ZeroRuntime(TorchRuntime):
     def copy(self, source: int, target: int) -> None:
         self._tell("copy", source, target)
         super().copy(source, target)
+
+    def set_prefix(self, sequence: int, prefix: KvPrefix) -> None:
+        if self._leading:
+            self._tell("set_prefix", sequence, prefix.values.shape)
+            self._broadcast(prefix.values.tobytes())
+        super().set_prefix(sequence, prefix)
+
+    def steer(self, directions: FloatArray | None) -> None:
+        self._tell("steer", None if directions is None else directions.tolist())
+        super().steer(directions)
 
     def checkpoint(self, sequence: int) -> CacheCopy:
         self._tell("checkpoint", sequence, number := next(self._next_number), [*self._numbers.values()])
@@ -70,7 +82,12 @@ class ZeroRuntime(TorchRuntime):
         while True:
             verb, *arguments = json.loads(self._broadcast(None))
             if verb == "run":
-                self.run([Span(number, at, _content(values), logits) for number, at, values, logits in arguments[0]])
+                self.run([_span(*values) for values in arguments[0]])
+            elif verb == "set_prefix":
+                sequence, shape = arguments
+                self.set_prefix(sequence, KvPrefix(np.frombuffer(self._broadcast(None), np.float32).reshape(shape)))
+            elif verb == "steer":
+                self.steer(None if arguments[0] is None else np.array(arguments[0], np.float32))
             elif verb == "checkpoint":
                 sequence, number, kept = arguments
                 checkpoints = {one: checkpoints[one] for one in kept} | {number: self.checkpoint(sequence)}
@@ -147,8 +164,13 @@ class ZeroRuntime(TorchRuntime):
         deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False)
 
 
-def _content(values: list[Any]) -> Sequence[int] | FloatArray:
-    return np.array(values, np.float32) if isinstance(values[0], list) else values
+def _span(sequence: int, position: int, values: list[Any], logits: int, *rest: Any) -> Span:
+    """From its fields in JSON."""
+    content = np.array(values, np.float32) if isinstance(values[0], list) else values
+    is_picture, bidirectional, positions = rest
+    return Span(
+        sequence, position, content, logits, is_picture, bidirectional, positions and np.array(positions, np.int32)
+    )
 
 
 def _config(zero: "Zero", dtype: torch.dtype, folder: Path, on_gpu: bool, sizes: list[int]) -> dict[str, Any]:

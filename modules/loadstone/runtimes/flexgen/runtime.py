@@ -27,6 +27,8 @@ from loadstone.runtimes.torch.pool import Pool
 from loadstone.runtimes.torch.runtime import TorchRuntime
 from loadstone.tasks import Report
 
+_CACHE_MOVES = "Its cache is offloaded. Set percent so that the cache stays where the model computes."
+
 
 class FlexgenRuntime(TorchRuntime):
     _sequences = 64
@@ -34,7 +36,7 @@ class FlexgenRuntime(TorchRuntime):
     def __init__(self, config: TorchConfig, report: Report) -> None:
         super().__init__(config, report)
         if self._parked.moves_anything:  # its cache is out of the way already
-            self.facts = replace(self.facts, swaps=False)
+            self.facts = replace(self.facts, swaps=False, kv_shape=None, why_no_prefix=_CACHE_MOVES)
 
     def _load(self, config: TorchConfig, report: Report) -> tuple[Any, tuple[str, ...]]:
         assert config.policy is not None

@@ -54,9 +54,13 @@ def gpu_devices() -> list[Device]:
     return [device for _, device in _gpus()]
 
 
+def gpu_handles() -> list[int]:
+    return [handle for handle, _ in _gpus()]
+
+
 def device_list() -> ctypes.c_void_p | None:
     """For `llama_model_params.devices`, so that the cards are numbered as in a memory plan."""
-    handles = [handle for handle, _ in _gpus()]
+    handles = gpu_handles()
     return ctypes.cast((ctypes.c_void_p * (len(handles) + 1))(*handles), ctypes.c_void_p) if handles[1:] else None
 
 
@@ -67,7 +71,7 @@ def print_devices() -> None:
 def why_backends_fail() -> list[str]:
     """ggml passes over a backend that does not load, without a word."""
     reasons: dict[str, None] = {}
-    for path in sorted(_folder().glob("*ggml-*")):
+    for path in sorted(library_folder().glob("*ggml-*")):
         if path.suffix in (".so", ".dll"):
             try:
                 ctypes.CDLL(str(path))
@@ -104,7 +108,7 @@ def _prebuilt_folder() -> Path | None:
 
 
 @cache
-def _folder() -> Path:
+def library_folder() -> Path:
     if folder := _prebuilt_folder() or os.environ.get("LLAMA_CPP_LIB_PATH"):
         return Path(folder)
     binding = find_spec("llama_cpp")
@@ -114,7 +118,7 @@ def _folder() -> Path:
 
 @cache
 def _ggml() -> list[ctypes.CDLL]:
-    return [ctypes.CDLL(str(_folder() / _FILE_NAME.format(name))) for name in ("ggml-base", "ggml")]
+    return [ctypes.CDLL(str(library_folder() / _FILE_NAME.format(name))) for name in ("ggml-base", "ggml")]
 
 
 def _call(name: str, result: Any, *arguments: object) -> Any:

@@ -14,8 +14,8 @@ def batches_within(spans: Sequence[Span], most_logits: int) -> list[list[Span]]:
             if room:
                 later = span.logits - room
                 cut = len(span.content) - later
-                batches[-1].append(Span(span.sequence, span.position, span.content[:cut], room))
-                span = Span(span.sequence, span.position + cut, span.content[cut:], later)
+                batches[-1].append(span.part(0, cut, room))
+                span = span.part(cut, len(span.content), later)
             batches.append([])
             room = most_logits
         batches[-1].append(span)

@@ -2,12 +2,13 @@
 
 import ctypes
 import sys
+from typing import Any
 
 import llama_cpp as llama
 from llama_cpp._ctypes_extensions import load_shared_library
 
-from loadstone.engine.runtime import CPU_STEP, GPU_STEP
-from loadstone.runtimes.configs import GGML_OUTPUTS, LlamaCppConfig
+from loadstone.engine.runtime import CPU_STEP, GPU_STEP, LONG_CPU_STEP
+from loadstone.runtimes.configs import GGML_OUTPUTS, HEAD_TOKENS, LlamaCppConfig
 from loadstone.runtimes.llama_cpp.libraries import device_list
 from loadstone.runtimes.placement import GGUF_EXPERTS
 
@@ -29,7 +30,7 @@ def has_recurrent_state(model: llama.llama_model_p) -> bool:
 def model_params(config: LlamaCppConfig) -> llama.llama_model_params:
     """The result owns the arrays that it points to, so keep it for as long as the model."""
     params = llama.llama_model_default_params()
-    params.n_gpu_layers = config.gpu_layers
+    params.n_gpu_layers, params.load_mtp = config.gpu_layers, config.head
     if config.gpu_layers:
         params.devices = device_list()
     if config.gpu_split:
@@ -47,7 +48,8 @@ def context_params(config: LlamaCppConfig) -> llama.llama_context_params:
     on_gpu = config.gpu_layers != 0
     params = llama.llama_context_default_params()
     params.n_ctx = config.context_length
-    params.n_batch = params.n_ubatch = GPU_STEP if on_gpu else CPU_STEP
+    params.n_batch = params.n_ubatch = GPU_STEP if on_gpu else LONG_CPU_STEP if config.long_steps else CPU_STEP
+    params.n_rs_seq = HEAD_TOKENS if config.head else 0  # copies of a recurrent state, to take a draft back
     params.n_outputs_max = GGML_OUTPUTS
     params.n_seq_max = min(config.sequences, config.context_length)
     params.flash_attn_type = _FLASH_ATTENTION[config.flash_attention]
@@ -65,13 +67,16 @@ def context_params(config: LlamaCppConfig) -> llama.llama_context_params:
     return params
 
 
-def _experts_in_ram(layers: int) -> ctypes.Array[_BufferOverride]:
-    # llama.cpp knows the CPU's buffer type by its address. A wheel has several copies of ggml, so the one in use is
-    # reached through llama.cpp's own library. Windows cannot do that, and has one copy.
+def ggml_function(name: str, result: Any, *arguments: Any) -> Any:
+    # A wheel has several copies of ggml, so the one in use is reached through llama.cpp's own library. Windows cannot
+    # do that, and has one copy.
     binding = llama.llama_cpp
     ggml = load_shared_library("ggml-base", binding._base_path) if sys.platform == "win32" else binding._lib
-    cpu_buffer_type = ggml.ggml_backend_cpu_buffer_type
-    cpu_buffer_type.restype = ctypes.c_void_p
+    return ctypes.CFUNCTYPE(result, *arguments)((name, ggml))
+
+
+def _experts_in_ram(layers: int) -> ctypes.Array[_BufferOverride]:
+    cpu_buffer_type = ggml_function("ggml_backend_cpu_buffer_type", ctypes.c_void_p)  # it is known by its address
     numbers = "|".join(map(str, range(layers)))
     pattern = rf"^blk\.({numbers}){GGUF_EXPERTS}"
     return (_BufferOverride * 2)(_BufferOverride(pattern.encode(), cpu_buffer_type()))  # an empty one ends the list

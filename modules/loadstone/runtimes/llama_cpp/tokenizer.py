@@ -26,6 +26,7 @@ def _template(model: llama.llama_model_p, name: bytes | None) -> str | None:
 
 class GgufTokenizer(Tokenizer):
     def __init__(self, model: llama.llama_model_p) -> None:
+        self._pieces: dict[int, bytes] = {}
         self._vocabulary = vocabulary = llama.llama_model_get_vocab(model)
         tokens = range(llama.llama_vocab_n_tokens(vocabulary))
         bos = llama.llama_vocab_bos(vocabulary)
@@ -54,6 +55,11 @@ class GgufTokenizer(Tokenizer):
             room = -count
 
     def piece(self, token: int) -> bytes:
+        if token not in self._pieces:
+            self._pieces[token] = self._find_piece(token)
+        return self._pieces[token]
+
+    def _find_piece(self, token: int) -> bytes:
         room = 64
         while True:
             buffer = ctypes.create_string_buffer(room)

@@ -42,6 +42,20 @@ class Cells:
         self._of[target] = own = self.of(source)
         self._users[own] += 1
 
+    def is_in_one_piece(self, sequence: int) -> bool:
+        own = self.of(sequence)
+        return bool(own.max() - own.min() < len(own))
+
+    def gather(self, sequence: int) -> tuple[Indexes, Indexes]:
+        """Puts it at the start and all others at the end, so that it can grow. Returns what moves, and where."""
+        own, count = self.of(sequence), len(self._users)
+        others = np.setdiff1d(np.flatnonzero(self._users), own)
+        old, new = np.concatenate([own, others]), np.r_[: len(own), count - len(others) : count]
+        places, users = np.zeros(count, np.int64), np.zeros_like(self._users)
+        places[old], users[new] = new, self._users[old]
+        self._users, self._of = users, {number: places[cells] for number, cells in self._of.items()}
+        return old[old != new], new[old != new]
+
     def used_by(self, sequences: Sequence[int]) -> Indexes:
         """In rising order."""
         used = np.zeros(len(self._users), bool)

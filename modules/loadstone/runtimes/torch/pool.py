@@ -1,5 +1,6 @@
 """Runs all of a step's spans in one forward pass, end to end, over one cache."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -15,7 +16,10 @@ from loadstone.runtimes.configs import POOLED_TYPES
 from loadstone.runtimes.torch.attention import Layout, SharedAttention
 from loadstone.runtimes.torch.cells import Cells
 from loadstone.runtimes.torch.graphs import Graphs
-from loadstone.runtimes.torch.quantized_cache import CacheGrids
+from loadstone.runtimes.torch.kv_prefixes import Layers
+from loadstone.runtimes.torch.quantized_cache import CacheGrids, Grid
+
+_ALONE_STEPS = 4
 
 
 def can_pool(model: Any) -> bool:
@@ -29,8 +33,8 @@ def can_pool(model: Any) -> bool:
     )
 
 
-@dataclass(frozen=True)
-class _Snapshot:
+@dataclass
+class PoolSnapshot:
     layers: dict[int, tuple[torch.Tensor, ...]]
     length: int
     nbytes: int
@@ -44,15 +48,17 @@ class Pool:
         self._model, self._forward, self._device, self._dtype = model, forward, device, dtype
         self._size, self._cells = context_length, Cells(context_length)
         windows = [getattr(layer, "sliding_window", None) or 0 for layer in DynamicCache(config=model.config).layers]
-        self._windows = set(windows)
+        self._windows, self._alone = set(windows), deque[int | None](maxlen=_ALONE_STEPS)  # who took the last steps
         grids = CacheGrids(cache_ranges, len(windows)) if cache_ranges else None
-        self._attention = SharedAttention(context_length, windows, grids)
+        self._grids, self._attention = grids, SharedAttention(context_length, windows, grids)
+        self.meanwhile: Callable[[], None] = lambda: None
         self.graphs = Graphs(self._pass) if graphs else None
         # A draft model in the same process has a cache of its own.
         AttentionInterface.register(name := f"loadstone_{id(self)}", self._attention)
         model.config._attn_implementation = name
 
     def run(self, spans: Sequence[Span]) -> list[FloatArray]:
+        self._gather_if_alone(spans)
         results, finite = self._run(spans, exact=False) if spans else ([], True)
         if finite:
             return results
@@ -74,20 +80,44 @@ class Pool:
         whole = sum(part.nbytes for layer in self._attention.layers.values() for part in layer)
         return int(whole // self._size * len(self._cells.of(sequence)))
 
-    def snapshot(self, sequence: int) -> _Snapshot:
+    def snapshot(self, sequence: int) -> PoolSnapshot:
         cells = torch.from_numpy(self._cells.of(sequence))
         layers = {
             number: tuple(part.index_select(2, cells.to(part.device)).cpu() for part in layer)
             for number, layer in self._attention.layers.items()
         }
-        return _Snapshot(layers, len(cells), self.snapshot_bytes(sequence))
+        return PoolSnapshot(layers, len(cells), self.snapshot_bytes(sequence))
 
-    def restore(self, sequence: int, snapshot: _Snapshot) -> bool:
+    def restore(self, sequence: int, snapshot: PoolSnapshot) -> bool:
         cells = torch.from_numpy(self._cells.extend(sequence, snapshot.length))
         for number, layer in self._attention.layers.items():
             for part, saved in zip(layer, snapshot.layers[number], strict=True):
                 part.index_copy_(2, cells.to(part.device), saved.to(part.device))
         return True
+
+    def get_layers(self, sequence: int) -> Layers:
+        layers = dict(sorted(self.snapshot(sequence).layers.items()))
+        if not self._grids:
+            return [*layers.values()]
+        grids = (self._grids.of(number, torch.device("cpu")) for number in layers)
+        return [[*map(Grid.values, own, layer)] for own, layer in zip(grids, layers.values(), strict=True)]
+
+    def set_layers(self, sequence: int, layers: Layers) -> None:
+        """Into an empty sequence."""
+        stored = {}
+        for number, layer in enumerate(layers):
+            coded = map(Grid.codes, self._grids.of(number, torch.device("cpu")), layer) if self._grids else layer
+            stored[number] = tuple(part.to(self._attention.layers[number][0].dtype) for part in coded)
+        self.restore(sequence, PoolSnapshot(stored, layers[0][0].shape[2], 0))
+
+    def _gather_if_alone(self, spans: Sequence[Span]) -> None:
+        """A chat that others have come between would look past their cells, or copy its own, at every step."""
+        self._alone.append(sequence := spans[0].sequence if len(spans) == 1 and spans[0].position else None)
+        if sequence is None or self._alone.count(sequence) < _ALONE_STEPS or self._cells.is_in_one_piece(sequence):
+            return
+        old, new = map(torch.from_numpy, self._cells.gather(sequence))
+        for part in (part for layer in self._attention.layers.values() for part in layer):
+            part.index_copy_(2, new.to(part.device), part.index_select(2, old.to(part.device)))
 
     def _run(self, spans: Sequence[Span], *, exact: bool) -> tuple[list[FloatArray], bool]:
         """Also whether it met no NaN. One in the cache reaches every row, so a single row tells."""
@@ -108,7 +138,9 @@ class Pool:
             seen = used
         masks = {window: self._mask(spans, seen, window, padded=bool(graphs)) for window in self._windows}
         layout = Layout(self._tensor(written), seen if isinstance(seen, slice) else self._tensor(seen), masks)
-        logits = (graphs.run if graphs else self._pass)(inputs, layout).float().cpu().numpy()
+        launched = (graphs.run if graphs else self._pass)(inputs, layout).float()
+        self.meanwhile()
+        logits = launched.cpu().numpy()
         results = np.split(logits[: len(wanted)], list(accumulate(span.logits for span in spans))[:-1])
         return results, not np.isnan(logits[:, 0]).any()
 

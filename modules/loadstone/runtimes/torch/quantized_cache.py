@@ -21,6 +21,9 @@ class Grid:
     def codes(self, values: torch.Tensor) -> torch.Tensor:
         return (values - self.middle).div_(self.step).round_().clamp_(-128, 127).to(torch.int8)
 
+    def values(self, codes: torch.Tensor) -> torch.Tensor:
+        return codes * self.step + self.middle
+
 
 class CacheGrids:
     def __init__(self, folder: Path, layers: int) -> None:

@@ -14,10 +14,11 @@ from loadstone.generation.templates import as_plain_text, plain_stops
 from loadstone.message import Message
 from loadstone.runtimes.opening import open_tokenizer
 from loadstone.tasks import Report
-from loadstone.training.examples import Example
+from loadstone.training.examples import Example, as_chats
 from loadstone.training.messages import Plan
 from loadstone.training.samples import Sample, SampleEncoder
 from loadstone.training.trainer.network import Network
+from loadstone.training.trainer.rehearsal import Rehearsal
 
 _SHOWN, _SHOWN_TOKENS, _OPENING_TOKENS = 2, 32, 10
 
@@ -28,6 +29,7 @@ class TrainingSet:
     held_out: list[Sample]
     held_out_examples: tuple[Example, ...]
     notes: tuple[str, ...] = ()
+    rehearsed: Sequence[Sample] = ()  # general questions, with the model's own replies
 
 
 class Teacher:
@@ -58,13 +60,16 @@ class Teacher:
             return self._distilled(report)
         report("Reading the examples", None)
         longest = min(plan.options.max_length, self._token_budget)
-        trained, notes = self.encoder.samples(plan.trained, longest)
+        examples = as_chats(plan.trained, plan.options.seed) if plan.document else plan.trained
+        trained, notes = self.encoder.samples(examples, longest)
         held_out, held_out_notes = self.encoder.samples(plan.held_out, longest)
-        return TrainingSet(trained, held_out, plan.held_out, (*notes, *held_out_notes))
+        rehearsal = Rehearsal(plan, self._network, self.encoder, self.tokenizer, self._ends, longest)
+        rehearsed = rehearsal.samples(trained, report) if plan.options.rehearsal else ()
+        return TrainingSet(trained, held_out, plan.held_out, (*notes, *held_out_notes), rehearsed)
 
-    def replies(self, prompt_embeds: torch.Tensor) -> tuple[str, ...]:
+    def replies(self, prefix: torch.Tensor) -> tuple[str, ...]:
         prompts = [tokens for _, tokens in self._shown]
-        written = self._network.write(prompt_embeds, prompts, [Sampling(0)] * len(prompts), _SHOWN_TOKENS, self._ends)
+        written = self._network.write(prefix, prompts, [Sampling(0)] * len(prompts), _SHOWN_TOKENS, self._ends)
         texts = (self._text(reply.tokens, chat=not self._plan.held_out[0].text) for reply in written)
         return tuple(text + ("" if ended else "…") for text, ended in texts)
 
@@ -73,7 +78,11 @@ class Teacher:
         plan, examples = self._plan, self._plan.trained[:count]
         if examples[0].text:
             return self.tokenizer.encode(as_plain_text(self.tokenizer.facts, " ".join(e.text for e in examples)))
-        text = plan.system_prompt or " ".join(example.turns[-1].content for example in examples)
+        text = (
+            plan.system_prompt
+            or plan.document[: 16 * count]
+            or " ".join(example.turns[-1].content for example in examples)
+        )
         return self.encoder.prompt([Message("system", text), Message("user", "Hello")])
 
     def _distilled(self, report: Report) -> TrainingSet:

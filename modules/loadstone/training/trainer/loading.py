@@ -28,6 +28,10 @@ def open_model(load_plan: TrainingLoadPlan, report: Report) -> tuple[Any, str, t
     else:
         model, model_notes = load_model(weights, device, dtype, report)
         notes += model_notes
+    for module in model.modules():
+        # On such a processor, bitsandbytes would move 4-bit layers to a kernel that passes no gradient back.
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
     if load_plan.adapter:
         Lora(model, load_plan.adapter, device, dtype).attach()
         notes += (f"The LoRA {load_plan.adapter.name} is applied, as it is in the chat.",)

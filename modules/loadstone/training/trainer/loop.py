@@ -1,8 +1,9 @@
-"""A run from start to end: its first vectors, the order of its samples, its checks and what it reports."""
+"""A run from start to end: the order of its samples, its checks and what it reports."""
 
 import math
 import random
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 
 import torch
@@ -11,12 +12,18 @@ from loadstone.errors import LoadstoneError
 from loadstone.generation.sandbox import TemplateSandbox
 from loadstone.tasks import Report
 from loadstone.training.messages import Begun, Finished, Plan, Stepped, Update
-from loadstone.training.trainer.dataset import Teacher
+from loadstone.training.samples import Sample
+from loadstone.training.trainer.dataset import Teacher, TrainingSet
 from loadstone.training.trainer.fit import Fit, mean_loss
+from loadstone.training.trainer.learners import DeepPrefix, Embeddings, Learner
 from loadstone.training.trainer.loading import open_model
 from loadstone.training.trainer.network import Network
+from loadstone.training.trainer.start import first_values
+from loadstone.units import MIB
 
 _CHECKS, _LONGEST_UNCHECKED, _CHECKS_PER_REPLY = 8, 50, 3
+_SMALL_STATE, _STATE_SECONDS = 32 * MIB, 20
+_WARM_UP_STEPS, _LONGEST_GAP = 3, 1024
 
 
 def train(plan: Plan, sandbox: TemplateSandbox, send: Callable[[Update], None], report: Report) -> None:
@@ -32,52 +39,77 @@ def train(plan: Plan, sandbox: TemplateSandbox, send: Callable[[Update], None], 
 def _train(plan: Plan, sandbox: TemplateSandbox, send: Callable[[Update], None], report: Report) -> None:
     options, (model, device, notes) = plan.options, open_model(plan.load_plan, report)
     network = Network(model, options.pass_tokens or usual_pass_tokens(on_cpu=device == "CPU"))
-    teacher = Teacher(plan, network, sandbox, options.vectors)
-    start, start_notes = _start(plan, network, teacher)
+    slots = 0 if options.kind == "lora" else options.vectors
+    teacher = Teacher(plan, network, sandbox, slots)
+    start, start_notes = first_values(plan, network, teacher) if slots else (network.embed([]), ())
     training_set = teacher.training_set(report)
-    places = max(network.pass_tokens, options.vectors + max(len(sample.tokens) for sample in training_set.trained))
+    places = max(network.pass_tokens, slots + max(len(sample.tokens) for sample in training_set.trained))
     crowded = network.backward_bytes(places) > plan.load_plan.free_memory // 2
     if options.checkpointing == "on" or (options.checkpointing == "auto" and crowded):
         network.recompute_layers()
         notes += ("Gradient checkpointing is on.",)
-    fit = Fit(network, start, options.learning_rate, plan.resumed)
 
-    report("Trying the model without a soft prompt", None)
-    none, prompt_tokens = network.embed([]), len(teacher.tokenizer.split(plan.system_prompt))
-    without = mean_loss(network, none, training_set.held_out)
+    report("Trying the model as it is", None)
+    none, prompt_tokens = network.embed([]), len(teacher.tokenizer.split(plan.system_prompt or plan.document))
+    without, replies_without = mean_loss(network, none, training_set.held_out), teacher.replies(none)
     if not math.isfinite(without):
         raise LoadstoneError("The model's own scores are not numbers. Set precision to bf16 or fp32.")
-    send(
-        Begun(
-            device,
-            (*notes, *start_notes, *training_set.notes),
-            fit.rate,
-            without,
-            training_set.held_out_examples,
-            teacher.questions,
-            teacher.replies(none),
-            prompt_tokens,
-        )
-    )
-    if plan.best:
-        best, best_embeds = plan.best[0], torch.tensor(plan.best[1], device=network.device)
+    learner: Learner
+    if options.kind == "lora":
+        from loadstone.training.trainer.lora import LoraLearner  # only this needs PEFT
+
+        learner = LoraLearner(model, network, options.rank, options.seed)
+        start, layout = learner.start, learner.layout
     else:
-        best, best_embeds = mean_loss(network, fit.prompt_embeds, training_set.held_out), None
-        send(Stepped(fit.state(), None, fit.checked(best), None))
+        learner, layout = DeepPrefix(network) if options.kind == "deep" else Embeddings(network), None
+    fit = Fit(network, learner, start, options.learning_rate, plan.resumed)
+    notes = (*notes, *start_notes, *training_set.notes)
+    held_out, questions = training_set.held_out_examples, teacher.questions
+    send(Begun(device, notes, fit.rate, without, held_out, questions, replies_without, prompt_tokens, layout))
+    for stepped in _steps(plan, network, learner, fit, teacher, training_set):
+        send(stepped)
+    send(Finished())
+
+
+def _steps(
+    plan: Plan, network: Network, learner: Learner, fit: Fit, teacher: Teacher, training_set: TrainingSet
+) -> Iterator[Stepped]:
+    def held_out_loss() -> float:
+        return fit.checked(mean_loss(network, learner.apply(fit.values), training_set.held_out))
+
+    options, sent = plan.options, time.monotonic()
+    if plan.best:
+        best, best_values = plan.best[0], torch.tensor(plan.best[1], device=network.device)
+    else:
+        best, best_values = held_out_loss(), None
+        yield Stepped(0, fit.state(), None, best, None)
     interval = min(math.ceil(options.steps / _CHECKS), _LONGEST_UNCHECKED)
     while fit.steps < options.steps:
-        chosen = batch_indexes(len(training_set.trained), options.batch_size, fit.steps, options.seed)
-        loss = fit.step([training_set.trained[index] for index in chosen], _schedule(fit.steps, options.steps))
+        batch, gap = _batch(plan, training_set, fit.steps)
+        rate_share = min((fit.steps + 1) / _WARM_UP_STEPS, learner.schedule(fit.steps / options.steps))
+        loss = fit.step(batch, rate_share, gap)
         held_out, replies, last = None, None, fit.steps == options.steps
         if last or fit.steps % interval == 0:
-            held_out = fit.checked(mean_loss(network, fit.prompt_embeds, training_set.held_out))
-            if held_out < best:
-                best, best_embeds = held_out, fit.prompt_embeds
+            held_out = held_out_loss()
+            if held_out < best or plan.document:
+                best, best_values = held_out, fit.values
             # The replies on show are those of the step that will be kept.
-            if best_embeds is not None and (last or fit.steps % (interval * _CHECKS_PER_REPLY) == 0):
-                replies, best_embeds = teacher.replies(best_embeds), None
-        send(Stepped(fit.state(), loss, held_out, replies))
-    send(Finished())
+            if best_values is not None and (last or fit.steps % (interval * _CHECKS_PER_REPLY) == 0):
+                replies, best_values = teacher.replies(learner.apply(best_values)), None
+        state = None
+        if held_out is not None or fit.state_bytes <= _SMALL_STATE or time.monotonic() - sent > _STATE_SECONDS:
+            state, sent = fit.state(), time.monotonic()
+        yield Stepped(fit.steps, state, loss, held_out, replies)
+
+
+def _batch(plan: Plan, training_set: TrainingSet, step: int) -> tuple[list[Sample], int]:
+    """A step's samples, and the gap between the prefix and them."""
+    options, batch = plan.options, list[Sample]()
+    for samples, size in ((training_set.trained, options.batch_size), (training_set.rehearsed, options.rehearsal)):
+        batch += [samples[index] for index in batch_indexes(len(samples), size, step, options.seed)] if samples else []
+    # Late in a chat, a deep prefix is far away. A gap teaches it that, at no cost in tokens.
+    rng = random.Random(f"{options.seed} {step}")
+    return batch, int(_LONGEST_GAP * rng.random() ** 4) if options.kind == "deep" else 0  # most are short
 
 
 def usual_pass_tokens(*, on_cpu: bool) -> int:
@@ -89,31 +121,6 @@ def batch_indexes(count: int, size: int, step: int, seed: int) -> list[int]:
     return [_order(count, seed, at // count)[at % count] for at in range(step * size, (step + 1) * size)]
 
 
-@lru_cache(maxsize=2)
+@lru_cache(maxsize=4)
 def _order(count: int, seed: int, round_: int) -> list[int]:
     return random.Random(f"{seed} {round_}").sample(range(count), count)
-
-
-def _schedule(step: int, steps: int) -> float:
-    """Up over three steps, level for half of the run, and then down."""
-    return min((step + 1) / 3, 1, 0.05 + 2 * (1 - step / steps))
-
-
-def _start(plan: Plan, network: Network, teacher: Teacher) -> tuple[torch.Tensor, tuple[str, ...]]:
-    options, notes = plan.options, tuple[str, ...]()
-    if plan.start is not None:
-        if plan.start.shape[1] != network.hidden_size:
-            raise LoadstoneError(
-                f"{options.start_from} is {plan.start.shape[1]} wide, and this model's embeddings are "
-                f"{network.hidden_size} wide. Move it to this model first."
-            )
-        return torch.tensor(plan.start), notes
-    if options.start_text:
-        tokens: Sequence[int] = teacher.tokenizer.encode(options.start_text)
-        if len(tokens) > options.vectors:
-            notes = (f"start_text has {len(tokens)} tokens. The {options.vectors} vectors start from its first ones.",)
-    elif options.start == "data":
-        tokens = teacher.own_words(options.vectors)
-    else:
-        tokens = random.Random(options.seed).choices(network.common_tokens, k=options.vectors)
-    return network.embed([tokens[at % len(tokens)] for at in range(options.vectors)]), notes

@@ -1,4 +1,7 @@
-"""A frozen transformers model with a soft prompt before its input: logits with a gradient, and sampled replies."""
+"""A frozen transformers model with a prefix before its input: logits with a gradient, and sampled replies.
+
+A prefix is embeddings, which may be none, or a deep one.
+"""
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
@@ -8,13 +11,17 @@ from typing import Any
 
 import torch
 from torch.utils.checkpoint import checkpoint
+from transformers import DynamicCache
 
 from loadstone.engine.sampler import Sampler
 from loadstone.engine.sampling import Sampling
+from loadstone.errors import LoadstoneError
 from loadstone.runtimes.torch.embeds import MixedInput, Part
+from loadstone.runtimes.torch.kv_prefixes import cache_layers, prefix_of, shape_of
 from loadstone.runtimes.torch.modules import cache_argument
 from loadstone.training.packing import SHARED, Tokens, groups, pack
 from loadstone.training.samples import Sample
+from loadstone.training.trainer.deep import cache_of, is_deep
 
 _WRITING_PLACES = 3072
 _COMMON_TOKENS = slice(300, 5000)  # past the bytes and control tokens, and before the rare words
@@ -48,6 +55,7 @@ class Network:
         rope = getattr(config, "rope_parameters", None) or {}
         limits = [*(getattr(config, name, None) for name in _WINDOWS), rope.get("original_max_position_embeddings")]
         self._longest_pack = min((x for x in limits if isinstance(x, int) and x > 0), default=2**31)
+        self._layer_count = getattr(config, "num_hidden_layers", 0)
         self._input = MixedInput(model, self.device)
         with self._input.watching(), torch.no_grad():
             self._forward([[0]], [0], [SHARED], [0], None, keep_cache=False)
@@ -62,6 +70,21 @@ class Network:
         """The tokens' embeddings, as the model's first layer gets them: Gemma's are scaled here."""
         return self._input.embed(tokens)
 
+    @torch.no_grad()
+    def cache_after(self, tokens: Tokens) -> torch.Tensor:
+        """The deep prefix that stands for these tokens."""
+
+        def cached(some: Tokens, cache: object) -> Any:
+            return self._forward([some], range(len(some)), [SHARED], [0], cache, keep_cache=True)[1]
+
+        if not shape_of(cache_layers(cached([0], None)), self._layer_count):
+            raise LoadstoneError(
+                "This model cannot take a deep prefix: its layers do not all keep keys and values of one shape. "
+                "Set kind to shallow or lora."
+            )
+        # The model's own cache would drop what has left a sliding window.
+        return torch.tensor(prefix_of(cache_layers(cached(tokens, DynamicCache()))).values, device=self.device)
+
     def backward_bytes(self, places: int) -> int:
         """Roughly what the layers keep for the backward pass."""
         return int(places * len(self._layers) * _KEPT_VECTORS * self.hidden_size * self.dtype.itemsize)
@@ -72,21 +95,21 @@ class Network:
             layer.forward = partial(_checkpointed, layer.forward)
 
     def passes(
-        self, prompt_embeds: torch.Tensor, samples: Sequence[Sample]
+        self, prefix: torch.Tensor, samples: Sequence[Sample], gap: int = 0
     ) -> Iterator[tuple[Sequence[Sample], torch.Tensor]]:
-        """A few samples at a time, with the logits for their scored tokens."""
+        """A few samples at a time, with the logits for their scored tokens. `gap` positions follow the prefix."""
         inputs = [sample.tokens[:-1] for sample in samples]
-        for group in groups(inputs, len(prompt_embeds), min(self.pass_tokens, self._longest_pack)):
+        most = self.pass_tokens + (len(prefix) if is_deep(prefix) else 0)  # its slots are only looked at
+        gap = min(gap, max(0, self._longest_pack - len(prefix) - max(map(len, inputs), default=0)))
+        for group in groups(inputs, len(prefix), min(most, self._longest_pack)):
             some = [samples[index] for index in group]
-            yield (
-                some,
-                self._logits(prompt_embeds, [inputs[i] for i in group], [[at - 1 for at in s.scored] for s in some]),
-            )
+            wanted = [[at - 1 for at in sample.scored] for sample in some]
+            yield some, self._logits(prefix, [inputs[index] for index in group], wanted, gap)
 
     @torch.no_grad()
     def write(
         self,
-        prompt_embeds: torch.Tensor,
+        prefix: torch.Tensor,
         prompts: Sequence[Tokens],
         samplings: Sequence[Sampling],
         most_tokens: int,
@@ -95,11 +118,11 @@ class Network:
     ) -> list[Written]:
         replies = [Written() for _ in prompts]
         samplers = [Sampler(sampling, prompt) for sampling, prompt in zip(samplings, prompts, strict=True)]
-        for group in groups(prompts, len(prompt_embeds), min(_WRITING_PLACES, self._longest_pack), most_tokens):
-            laid = pack([prompts[index] for index in group], len(prompt_embeds))
-            inputs: list[Part] = [prompt_embeds, laid.tokens]
-            owners, positions, wanted = list(laid.owners), laid.positions, [places[-1] for places in laid.places]
-            writing, cache = list(group), None
+        for group in groups(prompts, len(prefix), min(_WRITING_PLACES, self._longest_pack), most_tokens):
+            laid = pack([prompts[index] for index in group], len(prefix))
+            inputs, cache, cached = self._opening(prefix, laid.tokens, grows=True)
+            positions, wanted = laid.positions[cached:], [places[-1] - cached for places in laid.places]
+            owners, writing = list(laid.owners), list(group)
             for count in range(most_tokens):
                 logits, cache = self._forward(inputs, positions, owners, wanted, cache, keep_cache=True)
                 best = logits.log_softmax(-1).topk(min(_KEPT_CHOICES, logits.shape[1]))
@@ -113,19 +136,25 @@ class Network:
                 if not (writing := [index for index in writing if replies[index].tokens[-1] not in ends]):
                     break
                 inputs = [[replies[index].tokens[-1] for index in writing]]
-                positions = [len(prompt_embeds) + len(prompts[index]) + count for index in writing]
+                positions = [len(prefix) + len(prompts[index]) + count for index in writing]
                 owners += [index - group.start for index in writing]
                 wanted = list(range(len(writing)))
         return replies
 
     def _logits(
-        self, prompt_embeds: torch.Tensor, sequences: Sequence[Tokens], wanted: Sequence[Tokens]
+        self, prefix: torch.Tensor, sequences: Sequence[Tokens], wanted: Sequence[Tokens], gap: int = 0
     ) -> torch.Tensor:
-        laid = pack(sequences, len(prompt_embeds))
-        places = [own[at] for own, indexes in zip(laid.places, wanted, strict=True) for at in indexes]
-        return self._forward([prompt_embeds, laid.tokens], laid.positions, laid.owners, places, None, keep_cache=False)[
-            0
-        ]
+        laid = pack(sequences, len(prefix))
+        inputs, cache, cached = self._opening(prefix, laid.tokens, grows=False)
+        places = [own[at] - cached for own, indexes in zip(laid.places, wanted, strict=True) for at in indexes]
+        positions = [at + gap if at >= len(prefix) else at for at in laid.positions[cached:]]
+        return self._forward(inputs, positions, laid.owners, places, cache, keep_cache=False)[0]
+
+    def _opening(self, prefix: torch.Tensor, tokens: Tokens, *, grows: bool) -> tuple[list[Part], object, int]:
+        """A first pass's input, its cache, and how many places are in that."""
+        if is_deep(prefix):
+            return [tokens], cache_of(prefix, self.dtype, grows=grows), len(prefix)
+        return [prefix, tokens], None, 0
 
     def _forward(
         self, parts: list[Part], positions: Tokens, owners: Tokens, wanted: Tokens, cache: object, keep_cache: bool
@@ -133,7 +162,7 @@ class Network:
         """The logits at the `wanted` places, and the cache. `owners` covers the cached places and the new ones."""
         kept = torch.tensor(wanted, device=self.device)
         extras: dict[str, Any] = {"use_cache": keep_cache}
-        if keep_cache:
+        if keep_cache or cache is not None:
             extras[cache_argument(self._model)] = cache
         if "position_ids" in self._accepts:
             extras["position_ids"] = torch.tensor([positions], device=self.device)

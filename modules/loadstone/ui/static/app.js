@@ -2,7 +2,7 @@
 const root = document.documentElement;
 const byId = (id) => document.getElementById(id);
 const isShowing = (tab) => Boolean(byId(`${tab}-tab`)?.offsetParent);
-const showingTab = () => ["models", "studio", "lab", "notebook", "characters", "extensions"].find(isShowing) ?? "chat";
+const showingTab = () => ["models", "studio", "lab", "notebook", "characters", "extensions", "settings"].find(isShowing) ?? "chat";
 const draftBox = () => document.querySelector("#draft textarea");
 const fromTemplate = (id) => byId(id).content.cloneNode(true);
 const make = (tag, properties) => Object.assign(document.createElement(tag), properties);
@@ -29,6 +29,7 @@ function send(name, value) {
   signals.get(name).props.value = value;
   if (name === "chat") sessionStorage.setItem("chat", value);
   signals.get(name).trigger("select");
+  document.dispatchEvent(new CustomEvent("loadstone:sent", { detail: name }));
 }
 
 const clicks = [];
@@ -39,7 +40,7 @@ let started = false;
 
 // Gradio builds a tab when it is first shown, so the page always opens on the chat, and goes on from there.
 function start(firstTab) {
-  if (!(["chat", "live", "revive"].every((name) => signals.has(name)) && byId("live") && byId("menu") && draftBox())) {
+  if (!(["chat", "live", "cancel-job"].every((name) => signals.has(name)) && byId("live") && byId("menu") && draftBox())) {
     setTimeout(start, 20, firstTab);
     return;
   }

@@ -27,11 +27,16 @@ function storeDraft({ chat, text, files, sending }) {
   keepDraft(`chat/${chat}`, whole.text || whole.files.length ? whole : null);
 }
 
-function fileChip({ name, cost }, remove) {
+// `view` is where the server shows the file in full.
+function fileChip({ name, cost, picture, view }, remove) {
   const chip = fromTemplate("pending-file").firstElementChild;
-  chip.querySelector("strong").textContent = name;
+  const [open, close] = chip.querySelectorAll("button");
+  chip.querySelector("strong").textContent = open.title = name;
   chip.querySelector("span").textContent = cost ?? "Reading…";
-  chip.querySelector("button").onclick = remove;
+  if (picture) open.querySelector("svg").replaceWith(make("img", { src: `ui/pictures/${picture}?small=1`, alt: "" }));
+  if (view) open.dataset.view = view;
+  open.disabled = !view;
+  close.onclick = remove;
   return chip;
 }
 
@@ -39,9 +44,50 @@ function fileChip({ name, cost }, remove) {
 function updateDraft(one) {
   storeDraft(one);
   if (one !== draft) return;
+  readAhead();
   if (draftBox().value !== draft.text) setDraft(draft.text);
   signals.get("files").props.value = JSON.stringify(draft.files);
-  byId("attachments").replaceChildren(...draft.files.map((file) => fileChip(file, () => (removeFile(file), focusDraft()))));
+  const chip = (file) => fileChip({ ...file, view: file.id && `draft-files/${file.id}` }, () => (removeFile(file), focusDraft()));
+  byId("attachments").replaceChildren(...draft.files.map(chip));
+  const warnings = new Set(draft.files.map((file) => file.warning).filter(Boolean));
+  byId("attachment-warnings").replaceChildren(...[...warnings].map(problem));
+}
+
+// Has the model read the chat and the draft meanwhile. Moving on, or sending, within the delay spares it that.
+const readAhead = (() => {
+  let timer = null;
+  let asking = false;
+  let timedChat = null;
+
+  async function send() {
+    timer = null;
+    if (asking) return later();
+    if (draft.chat === null || draft.sending || document.hidden) return;
+    asking = true;
+    const files = draft.files.map(({ id }) => id).filter(Boolean);
+    await ask("read-ahead", { chat: draft.chat, text: draft.text, files }).catch(() => {}); // sending it will say what is wrong
+    asking = false;
+  }
+
+  function later() {
+    if (timer !== null && timedChat === draft.chat) return;
+    clearTimeout(timer);
+    [timer, timedChat] = [setTimeout(send, 1000), draft.chat];
+  }
+
+  return later;
+})();
+
+const inChat = ({ chat }) => new URLSearchParams({ chat: chat ?? "" });
+
+// What a file costs, and whether it can be sent, depend on the model.
+async function recountFiles() {
+  const one = draft;
+  for (const file of one.files.filter(({ id }) => id)) {
+    const now = await ask(`draft-files/${file.id}/recount?${inChat(one)}`, {}).catch(() => ({})); // sending it will say what is wrong
+    const hasChanged = Object.entries(now).some(([name, value]) => file[name] !== value);
+    if (hasChanged) Object.assign(file, now), updateDraft(one);
+  }
 }
 
 function moveDraft(from, to) {
@@ -56,6 +102,7 @@ function showDraftOf(chat) {
   draft = draftOf(chat);
   byId("composer-notice").replaceChildren();
   updateDraft(draft);
+  recountFiles();
 }
 
 const allDrafts = () => [...new Set([draft, ...chatDrafts.values()])];
@@ -100,13 +147,14 @@ function removeFile(file) {
 
 async function attach(sources) {
   byId("composer-notice").replaceChildren();
+  const where = inChat(draft);
   const queue = [...sources].map((source) => [source, { name: source.name }]);
   draft.files.push(...queue.map(([, file]) => file));
   updateDraft(draft);
   for (const [source, file] of queue) {
     try {
-      const { id, cost, remark } = await ask(`attachments/${await uploadFiles([source])}`, {});
-      Object.assign(file, { id, cost });
+      const { remark, ...described } = await ask(`attachments/${await uploadFiles([source])}?${where}`, {});
+      Object.assign(file, described);
       allDrafts().filter((one) => one.files.includes(file)).forEach(updateDraft);
       if (remark) byId("composer-notice").append(make("p", { className: "remark", textContent: remark }));
     } catch (error) {
@@ -117,15 +165,17 @@ async function attach(sources) {
 }
 
 onSignal("opened", hearOfChat);
+document.addEventListener("loadstone:sent", ({ detail }) => ["chat-outdated", "switch"].includes(detail) && whenAnswered(() => (recountFiles(), readAhead())));
 // Without waiting for the server, as the next letters are for the chat that was clicked.
 onClick("[data-signal=chat], [data-found]", ({ dataset }) => showDraftOf(dataset.chat ?? dataset.value));
+onClick("[data-view]", ({ dataset }) => ask(dataset.view).then(openSheet, explain));
 onClick("#attach", () => byId("attach-input").click());
 onClick("#send, #stop, #chat-notice button", focusDraft);
 
 onStart(() => {
   draft.text = draftBox().value;
   draftBox().setAttribute("aria-label", "Message");
-  draftBox().addEventListener("input", () => storeDraft(Object.assign(draft, { text: draftBox().value })));
+  draftBox().addEventListener("input", () => (storeDraft(Object.assign(draft, { text: draftBox().value })), readAhead()));
   draftBox().addEventListener("paste", (event) => {
     const { files, types } = event.clipboardData; // an office program puts a picture beside its text
     if (files.length && !types.includes("text/plain")) event.preventDefault(), attach(files);

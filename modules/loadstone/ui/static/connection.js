@@ -34,6 +34,7 @@ function whenAnswered(then) {
 
 // Gradio's client has no hook for its requests, but it calls this for each.
 const plainFetch = window.fetch;
+let accountChange = null; // its answer may bring a new session, for want of which another request was refused meanwhile
 window.fetch = async (resource, options) => {
   if (new URL(resource.url ?? resource, location.href).origin !== location.origin || String(resource).startsWith("blob:")) {
     return plainFetch(resource, options);
@@ -42,7 +43,9 @@ window.fetch = async (resource, options) => {
   headers.set("Loadstone-Page", builtFor.page);
   const request = () => plainFetch(resource, { ...options, headers });
   const lane = String(resource).includes("/gradio_api/run/") && builtFor.lanes[JSON.parse(options.body).fn_index];
-  const answer = await (lane ? inLane(lane, request) : request());
-  if (answer.status === 401) return leave(() => location.replace("/sign-in"));
+  const sent = lane ? inLane(lane, request) : request();
+  if (String(resource).includes("/ui/users/")) accountChange = sent;
+  const answer = await sent;
+  if (answer.status === 401) return leave(() => (accountChange ? accountChange.finally(() => location.reload()) : location.replace("/sign-in")));
   return answer.headers.has("Loadstone-Page") ? leave(() => location.reload()) : answer;
 };

@@ -20,7 +20,9 @@ function addEditor(article) {
   };
   article.querySelectorAll(":scope > .files .file").forEach((file, place) => {
     if (kept.removed.includes(place)) return;
-    const chip = fileChip({ name: file.querySelector("strong").textContent, cost: file.querySelector("span")?.textContent ?? "" }, () => {
+    const [title, cost] = ["strong", "span"].map((tag) => file.querySelector(tag)?.textContent ?? "");
+    const view = file.dataset.sheet && messagePath(article, file.dataset.sheet);
+    const chip = fileChip({ name: title, cost, picture: file.dataset.picture, view }, () => {
       kept.removed.push(place);
       keepDraft(name, kept);
       chip.remove();

@@ -1,9 +1,4 @@
-// What the forms of the Models, Soft prompts and Lab tabs add to controls.js.
-
-// A text box in a .as-you-type container commits at each edit, a paste included. Gradio has its value a moment later.
-document.addEventListener("input", ({ target }) => {
-  if (target.matches?.(".as-you-type input:not([role=combobox])") && committing(target)) setTimeout(commitControl, 0, committing(target));
-});
+// What the forms of the Soft prompts and Lab tabs add to controls.js.
 
 // The arrow keys move through a group of our radio buttons, as they do through the browser's own.
 document.addEventListener("keydown", (event) => {

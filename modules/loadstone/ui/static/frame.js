@@ -67,7 +67,7 @@ async function copy(button) {
 
 onClick("*", (target) => {
   const drawer = target.closest("[data-drawer]")?.dataset.drawer;
-  const stays = target.closest("#chat-settings, #chat-search, #overlays, #show-deleted, [data-menu]") && !target.closest("#menu [data-act], #deleted button");
+  const stays = target.closest("#chat-settings, #chat-search, #overlays, #show-deleted, #new-project, [data-menu]") && !target.closest("#menu [data-act], #deleted [data-signal]");
   if (drawer) {
     root.dataset.open = root.dataset.open === drawer ? "" : drawer;
     drawerOpener = target.closest("[data-drawer]");
@@ -83,6 +83,7 @@ onClick("#menu button", () => byId("menu").hidePopover());
 onClick("[data-menu]", (opener) => {
   const content = fromTemplate(`${opener.dataset.menu}-menu`);
   if (opener.closest("[data-pinned]")) content.querySelector("[data-pin]").textContent = "Unpin";
+  if (opener.closest('[data-project=""]')) content.querySelector("[data-move=out]").remove();
   openMenu(opener, content);
 });
 onClick("[data-copy]", copy);

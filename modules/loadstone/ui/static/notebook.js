@@ -1,4 +1,4 @@
-// The Notebook tab. The server keeps the text and its steps, and merges what several tabs write.
+// The Notebook tab. The server keeps each notebook's text and steps, and merges what several tabs write.
 const notebook = (() => {
   const STEP_SECONDS = 10; // typing after a longer pause is a new step to undo
   const part = (name) => byId(`notebook-${name}`);
@@ -7,6 +7,8 @@ const notebook = (() => {
   // `steps` wait to be saved, each as {text, writer}. The first was made from `base`. Both outlive a reload.
   let { base, steps } = JSON.parse(sessionStorage.getItem("notebook-steps")) ?? { base: "", steps: [] };
   sessionStorage.removeItem("notebook-steps"); // or a duplicate of this browser tab would save them again
+  let id = sessionStorage.getItem("notebook") ?? ""; // of the one on show
+  let shownTitles = "";
   let tooLarge = null; // a step that the server has refused for its size
   let lastEdit = null; // {writer, time, adds}, while the next edit may join its step
   let writing = false;
@@ -53,8 +55,22 @@ const notebook = (() => {
     }
   }
 
+  const read = () => ask(`notebook?id=${id}`);
+
+  function showTitles(titles) {
+    if (JSON.stringify(titles) !== shownTitles) part("list").replaceChildren(...titles.map(([key, title]) => new Option(title, key)));
+    shownTitles = JSON.stringify(titles);
+    part("list").value = id;
+  }
+
   function show(state) {
     const isAhead = steps.length > 0 || composing; // the box has more than the server, so the next save merges the two
+    if (state.id !== id) {
+      if (isAhead && id) return; // what has been typed belongs to the one on show
+      sessionStorage.setItem("notebook", (id = state.id));
+      if (!isAhead) [part("text").value, lastEdit] = ["", null];
+    }
+    if (state.titles) showTitles(state.titles);
     if (!isAhead) {
       seenRevision = state.revision;
       if ("text" in state && state.text !== base) [base, lastEdit] = [state.text, null];
@@ -63,7 +79,7 @@ const notebook = (() => {
     if (state.count) part("count").innerHTML = state.count;
     if (state.choices && state.choices !== shownChoices) showChoices(state.choices);
     const starts = state.writing && !writing;
-    part("text").readOnly = part("continue").hidden = writing = state.writing;
+    part("text").readOnly = part("continue").hidden = part("head").disabled = writing = state.writing;
     part("stop").hidden = !writing;
     part("undo").disabled = writing || !(state.undo || steps.length);
     part("redo").disabled = writing || !state.redo;
@@ -82,7 +98,7 @@ const notebook = (() => {
       stream.close();
       part("notice").innerHTML = notice;
       inTurn(async () => {
-        const state = await ask("notebook").finally(() => (writing = false));
+        const state = await read().finally(() => (writing = false));
         show(state);
         if (atEnd) box.scrollTop = box.scrollHeight;
       });
@@ -94,7 +110,7 @@ const notebook = (() => {
     while (steps.length && !writing) {
       if (steps[0] === tooLarge && steps.length > 1) steps.shift();
       const step = steps[0];
-      const state = await ask("notebook/save", { ...step, base }).catch((error) => {
+      const state = await ask("notebook/save", { ...step, base, id }).catch((error) => {
         if (error.status === 413) tooLarge = step;
         throw error;
       });
@@ -108,10 +124,25 @@ const notebook = (() => {
   function change(action) {
     inTurn(async () => {
       await saveSteps();
-      const state = await ask(`notebook/${action}`, Object.fromEntries(controls().map(({ name, value }) => [name, value])));
+      const state = await ask(`notebook/${action}`, { id, ...Object.fromEntries(controls().map(({ name, value }) => [name, value])) });
       lastEdit = null;
       part("notice").replaceChildren();
       show(state);
+    });
+  }
+
+  // Opens, makes, renames, deletes or restores one. Nothing can be typed until the box has the text that it belongs to.
+  function manage(action, order) {
+    return inTurn(async () => {
+      part("text").readOnly = true;
+      try {
+        await saveSteps();
+        const state = await ask(`notebook/list/${action}`, { id, ...order });
+        part("notice").innerHTML = state.notice;
+        show(state);
+      } finally {
+        [part("text").readOnly, part("list").value] = [writing, id];
+      }
     });
   }
 
@@ -140,6 +171,12 @@ const notebook = (() => {
   onText("compositionend", () => ((composing = false), edited()));
   onText("focusout", save);
   for (const action of ["continue", "undo", "redo"]) onClick(`#notebook-${action}`, () => change(action));
+  const thenWrite = (done) => done.then(() => part("text").focus());
+  onClick("#notebook-new", () => thenWrite(manage("new")));
+  onClick("#notebook-delete", () => manage("delete"));
+  onClick("[data-restore-notebook]", ({ dataset }) => thenWrite(manage("restore", { id: dataset.restoreNotebook })));
+  onClick("#notebook-rename", () => askForText("Rename the notebook", part("list").selectedOptions[0]?.text ?? "", (title) => manage("rename", { title })));
+  document.addEventListener("change", ({ target }) => target === part("list") && manage("open", { id: target.value }));
   onClick("#notebook-stop", () => ask("notebook/stop", {}).catch(explain));
   document.addEventListener("input", ({ target }) => target.closest?.("#notebook-bar") && failure?.remove());
   document.addEventListener("visibilitychange", () => document.hidden && part("text") && save());
@@ -166,7 +203,7 @@ const notebook = (() => {
     const isOutdated = status !== seenStatus || (revision !== seenRevision && !steps.length);
     if (showing && isOutdated && !isTyping) {
       inTurn(async () => {
-        show(await ask("notebook"));
+        show(await read());
         if (status !== seenStatus) clearOldErrors();
         seenStatus = status;
         await saveSteps();

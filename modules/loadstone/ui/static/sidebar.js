@@ -10,20 +10,36 @@ async function searchChats() {
   byId("chat-list").hidden = Boolean(words);
 }
 
+// Draws the list and what is open again, as the server now has them.
+const refreshView = () => send("listed", valueOf("listed"));
+
+async function erase(button) {
+  const items = button.dataset.erase === "all" ? [...byId("deleted").querySelectorAll("[data-kind]")] : [button.closest("li")];
+  const what = items.length > 1 ? `all ${items.length}` : `“${items[0].querySelector("strong").textContent}”`;
+  if (!confirm(`Erase ${what} for good? This cannot be undone.`)) return;
+  const place = [...byId("deleted").children].indexOf(items[0]);
+  openSheet(await ask("deleted/erase", { entries: items.map(({ dataset }) => [dataset.kind, dataset.key]) }));
+  (byId("deleted").children[place]?.querySelector("[data-erase]") ?? byId("close-sheet")).focus();
+  refreshView();
+}
+
 onSignal("list", (html) => redraw(byId("chat-list"), html));
 onClick("#new-chat", () => draftBox().focus());
 onClick("#show-deleted", () => ask("deleted").then(openSheet, explain));
-onClick("#deleted button", () => (byId("sheet").close(), focusDraft()));
-onClick("#import-chats", () => byId("chat-files").click());
+onClick("[data-erase]", (button) => erase(button).catch(explain));
+onClick("#deleted [data-signal]", () => (byId("sheet").close(), focusDraft()));
 onClick("[data-found]", ({ dataset }) => {
   sought = dataset.origin;
   act({ do: "find", chat: dataset.chat, id: dataset.found });
   if (dataset.chat === valueOf("chat")) showSought();
 });
 onClick("[data-rename]", (button) => {
-  const item = ownerOf(button);
-  askForText("Rename the chat", item.querySelector(".chat-title").title, (text) => act({ do: "rename", id: item.dataset.id, text }));
+  const [item, kind] = [ownerOf(button), button.dataset.rename];
+  const rename = (text) => act({ do: `rename_${kind}`, id: item.dataset.id, text });
+  askForText(`Rename the ${kind}`, item.querySelector(".chat-title, h2").title, rename);
 });
+// Its buttons are about to be replaced, and the focus would go with them.
+onClick("#settings-source button", () => Object.assign(byId("settings-source"), { tabIndex: -1 }).focus());
 onClick("[data-pin]", (button) => {
   const { dataset } = ownerOf(button);
   act({ do: "pin", id: dataset.id, pinned: !("pinned" in dataset) });

@@ -23,12 +23,13 @@ async function poll() {
         else delay = 250;
       }
       if (status.is_admin && status.panels !== panelsRevision && !isTypingInPanel()) send("panels", (panelsRevision = status.panels));
+      if (tab === "models") modelsTab.look(status.revision);
       notebook.look(tab === "notebook", status.revision, status.notebook);
       if (showRun && document.querySelector("#runs [data-signal=cancel-job]")) {
         byId("runs").scrollIntoView({ behavior: "smooth", block: "start" });
         showRun = false;
       }
-      if (document.querySelector("#model-line .task, #download-state progress")) delay = Math.min(delay, 400);
+      if (document.querySelector(tab === "models" ? "#models-layout progress" : "#model-line .task")) delay = Math.min(delay, 400);
     }
   } catch (error) {
     if (error.status === 403) showTab("chat"); // the tab from before a reload is no longer this person's to see
@@ -64,7 +65,7 @@ function dismissErrorsIn(tab) {
 // Only for the eye: the server refuses what is in them. Gradio makes its buttons anew as the window's width changes.
 function hideAdminTabs() {
   const bar = byId("tabs").firstElementChild;
-  const hide = () => bar.querySelectorAll("button").forEach((one) => (one.hidden = !/^(|Chat|Notebook|Characters)$/.test(one.textContent.trim())));
+  const hide = () => bar.querySelectorAll("button").forEach((one) => (one.hidden = !/^(|Chat|Notebook|Characters|Settings)$/.test(one.textContent.trim())));
   new MutationObserver(hide).observe(bar, { childList: true, characterData: true, subtree: true });
   hide();
 }
@@ -74,23 +75,26 @@ function pollIn(delay) {
   timer = setTimeout(poll, delay);
 }
 
-// Keeps what has not changed, so that a button stays under the pointer while the figures beside it move.
+// Keeps what has not changed, so that a button stays under the pointer, and keeps the focus, while its words change.
 function patch(element, html) {
   const next = element.cloneNode(false);
   next.innerHTML = html;
+  for (const fold of next.querySelectorAll("details[id]")) fold.open = byId(fold.id)?.open ?? fold.open;
+  const identity = (node) => [node.nodeName, node.id, node.name, node.dataset?.name].join();
   (function merge(old, fresh) {
     if (old.isEqualNode(fresh)) return;
-    const sameShape = old.cloneNode(false).isEqualNode(fresh.cloneNode(false));
-    if (!sameShape) old.replaceWith(fresh);
-    else if (old.childNodes.length !== fresh.childNodes.length) old.replaceChildren(...fresh.childNodes);
-    else [...fresh.childNodes].forEach((child, index) => merge(old.childNodes[index], child));
+    if (old.nodeType !== Node.ELEMENT_NODE || identity(old) !== identity(fresh)) return old.replaceWith(fresh);
+    for (const name of old.getAttributeNames()) if (!fresh.hasAttribute(name)) old.removeAttribute(name);
+    for (const { name, value } of fresh.attributes) if (old.getAttribute(name) !== value) old.setAttribute(name, value);
+    const [olds, news] = [[...old.childNodes], [...fresh.childNodes]];
+    news.forEach((child, index) => (olds[index] ? merge(olds[index], child) : old.append(child)));
+    olds.slice(news.length).forEach((child) => child.remove());
   })(element, next);
 }
 
 onClick("[data-dismiss]", dismiss);
-onClick("[data-signal], #new-chat, #download", (control) => dismissErrorsIn(control.closest("[role=tabpanel]")));
+onClick("[data-signal], #new-chat, [data-model-do], [data-pick]", (control) => dismissErrorsIn(control.closest("[role=tabpanel]")));
 document.addEventListener("loadstone:reply", () => dismissErrorsIn(byId("chat-tab")));
-onClick("#load", () => byId("model-card").scrollIntoView({ behavior: "smooth", block: "nearest" }));
 onClick("[data-signal=train-further]", () => byId("train-form").scrollIntoView({ behavior: "smooth", block: "nearest" }));
 onClick("#lab-start", () => send("lab-table", ""));
 onClick("[data-signal=lab-table]", () => byId("lab-results").scrollIntoView({ behavior: "smooth", block: "start" }));

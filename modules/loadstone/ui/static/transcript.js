@@ -68,8 +68,18 @@ function grow(element, [settled, rest]) {
   element.lastChild.innerHTML = rest;
 }
 
+// The round that was being written has ended in a tool call, and is among the steps now.
+function showSteps(article, thought, html) {
+  redraw(article.querySelector(".steps"), html);
+  for (const part of article.querySelectorAll(":scope > .reasoning > .prose > div, .body > div")) part.replaceChildren();
+  [thought.hidden, thought.open, thought.dataset.ended, thought.firstChild.textContent] = [true, true, "", "Thinking…"];
+  const approval = article.querySelector(".approval");
+  if (approval) byId("announcer").textContent = `${approval.ariaLabel} Press Control and Enter to allow it once.`;
+}
+
 function showUpdate(article, update) {
-  const thought = article.querySelector(".reasoning");
+  const thought = article.querySelector(":scope > .reasoning");
+  if (update.steps) showSteps(article, thought, update.steps);
   if (update.thought) {
     grow(thought.querySelector(".prose"), update.thought);
     thought.hidden = false;

@@ -1,0 +1,1 @@
+"""OpenAI's Responses protocol, which Codex and the Agents SDK speak."""

@@ -1,0 +1,1 @@
+"""Looks things up in documents by their meaning, and quotes what it finds to a model."""
