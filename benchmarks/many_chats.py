@@ -1,6 +1,7 @@
 """Start-up, opening, search and streaming in Chromium, with 10,000 chats and one of 2,000 messages against 100 of 20.
 
-Each clock stops after the frame that shows the result. The two sizes take turns, a round at a time.
+Half of the chats are in a project. Each clock stops after the frame that shows the result. The two sizes take turns,
+a round at a time.
 """
 
 import json
@@ -59,6 +60,9 @@ def fill(home: Path, count: int, longest: int) -> None:
     with closing(ChatStore(home / "data" / "chats.db")) as store:
         chats = [make_chat(number, 20) for number in range(1, count + (longest > 20))] + [make_chat(0, longest)]
         newest = import_chats(store, {"chats.json": json.dumps(chats).encode()}).keys[-1]
+        project_id = store.projects.create("Half of them").id
+        with store.database.transaction() as db:
+            db.execute("UPDATE chats SET project_id = ? WHERE rowid % 2 AND id != ?", (project_id, newest))
         store.change_settings(
             newest, {"max_tokens": TOKENS, "sampling": {"temperature": 0}, "reply_start": "Once upon"}
         )
@@ -77,8 +81,9 @@ def one_round(home: Path, browser: Browser) -> Iterator[tuple[str, float]]:
         yield "Start-up, to the newest chat on screen", time.perf_counter() - started
 
         shows_newest = "document.querySelector('#history').textContent.includes('end0.')"
-        timed(page, "document.querySelectorAll('.chat-title')[1].click()", f"!{shows_newest}")
-        yield "Opening that chat", timed(page, "document.querySelector('.chat-title').click()", shows_newest)
+        project, newest = (f"document.querySelector('{item} .chat-title')" for item in (".project", "h2 + .chat-item"))
+        yield "Opening the project", timed(page, f"{project}.click()", "document.querySelector('#project-page time')")
+        yield "Opening the newest chat", timed(page, f"{newest}.click()", shows_newest)
 
         for label, query in QUERIES.items():
             typed = f"Object.assign(window['chat-search'], {{value: '{query}'}}).dispatchEvent(new Event('input'))"

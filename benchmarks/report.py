@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Sequence
 
 from loadstone.hardware import detect_hardware
+from loadstone.hardware.system import processor_name
 from loadstone.units import format_bytes
 
 
@@ -12,7 +13,7 @@ def print_machine() -> None:
     hardware = detect_hardware()
     gpus = ", ".join(gpu.name for gpu in hardware.gpus) or "no GPU"
     memory = format_bytes(hardware.total_memory)
-    print(f"{platform.system()} {platform.machine()}, {hardware.cores} cores, {memory}, {gpus}")
+    print(f"{platform.system()} {platform.machine()}, {hardware.cores} cores of {processor_name()}, {memory}, {gpus}")
 
 
 def spread(values: Sequence[float], digits: int = 1) -> str:

@@ -1,4 +1,4 @@
-"""Trains the built-in example, then asks whether the style holds on unseen questions, and what it costs in speed."""
+"""Trains the built-in example, then asks whether the style holds on unseen questions, and what it costs."""
 
 import re
 import statistics
@@ -14,8 +14,8 @@ MOST_SECONDS, LEAST_IN_STYLE, LEAST_SPEED, ROUNDS = 180, 0.9, 0.97, 40
 IN_STYLE = re.compile(r"Arr\b.*\b(matey|be|ye|yer)\b", re.DOTALL)  # it opens as a pirate would, and goes on so
 
 
-def ask_all(server: Server, soft_prompt: str | None) -> float:
-    """Prints how the replies went, and returns the share that is in the style."""
+def ask_all(server: Server, soft_prompt: str | None) -> tuple[float, int]:
+    """Prints how the replies went. Returns the share that is in the style, and how many facts are right."""
     replies = {
         question: server.client.chat.completions.create(
             model="", messages=[{"role": "user", "content": question}], max_tokens=40, temperature=0,
@@ -27,7 +27,7 @@ def ask_all(server: Server, soft_prompt: str | None) -> float:
     right = [bool(re.search(fact, replies[question], re.IGNORECASE)) for question, fact in UNSEEN.items() if fact]
     label = f"{server.info()['runtime']}, {'with' if soft_prompt else 'without'} it"
     print(f"{label:18} {styled} of {len(replies)} in the style; {sum(right)} of {len(right)} facts right")
-    return styled / len(replies)
+    return styled / len(replies), sum(right)
 
 
 def speed_ratio(server: Server) -> float:
@@ -51,7 +51,9 @@ def main(home: Path) -> int:
         on_torch = ask_all(server, "pirate")
         server.load(STARTER, loader="llama.cpp")
         on_ggml, plain = ask_all(server, "pirate"), ask_all(server, None)
-        missed |= verdict("The style holds on both runtimes", min(on_torch, on_ggml) - plain >= LEAST_IN_STYLE)
+        styled, right = map(min, on_torch, on_ggml)
+        missed |= verdict("The style holds on both runtimes", styled - plain[0] >= LEAST_IN_STYLE)
+        missed |= verdict("It costs at most one right answer", right >= plain[1] - 1)
         ratio = speed_ratio(server)
     return missed | verdict(f"{ratio:.3f} of the speed without it, against {LEAST_SPEED}", ratio >= LEAST_SPEED)
 

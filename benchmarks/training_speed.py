@@ -23,6 +23,7 @@ from loadstone.settings import Limits
 from loadstone.training.data_files import bundled_example, read_dataset
 from loadstone.training.samples import Sample, SampleEncoder
 from loadstone.training.trainer.fit import Fit
+from loadstone.training.trainer.learners import Embeddings
 from loadstone.training.trainer.loop import batch_indexes, usual_pass_tokens
 from loadstone.training.trainer.network import Network
 from scripts.harness import ROOT, STARTER, link_starter
@@ -59,7 +60,7 @@ def compare(title: str, folder: Path, samples: Sequence[Sample]) -> int:
     ours, theirs = (AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device) for _ in range(2))
     network = Network(ours, usual_pass_tokens(on_cpu=device.type == "cpu"))
     start = network.embed(range(1000, 1000 + VECTORS))
-    fit = Fit(network, start, None, None)
+    fit = Fit(network, Embeddings(network), start, None, None)
     variants: dict[str, Step] = {
         "Loadstone": lambda batch: fit.step(batch, 1),
         "PEFT": with_peft(theirs, start, fit.rate),

@@ -10,8 +10,9 @@ from scripts.harness import ROOT
 MEASURES = {
     measure.__name__: measure
     for measure in (
-        throughput.reply, throughput.browser, throughput.speculation, throughput.streams, pytorch.generate,
-        latency.turn, latency.switch, pytorch.torch_switch, latency.stop, sampling.sampler,
+        latency.turn, latency.attachment, pytorch.generate, pytorch.beside_a_busy_program,
+        throughput.reply, throughput.long_chat, throughput.streams, throughput.speculation, throughput.browser,
+        latency.switch, pytorch.torch_switch, latency.stop, sampling.sampler,
     )
 }  # fmt: skip
 

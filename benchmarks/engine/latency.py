@@ -1,4 +1,4 @@
-"""Waits on a GGUF: for a new turn, for a switch, and for a stop."""
+"""Waits on a GGUF: for a new turn, for a chat from disk, for an attachment, for a switch, and for a stop."""
 
 import random
 import statistics
@@ -7,37 +7,71 @@ from contextlib import closing, suppress
 from functools import partial
 from http.client import HTTPConnection
 from pathlib import Path
+from typing import Any
+
+from playwright.sync_api import expect
 
 from benchmarks.engine import peers
 from benchmarks.engine.files import Subject
 from benchmarks.engine.peers import Endpoint
-from benchmarks.engine.throughput import STORY, TEXT, plain_speed
+from benchmarks.engine.throughput import STORY, plain_speed, unseen_text
 from benchmarks.engine.timing import as_chat, ask, by_turns, judge, stream
 from benchmarks.report import spread, verdict
 from loadstone.engine.runtime import CPU_STEP
+from scripts.harness import chromium
 
-WORDS = [word for word in TEXT.split() if word.isalpha() and word.islower() and len(word) < 6]  # a token each
-
-
-def unseen_text(tokens: int) -> str:
-    return " ".join(random.choices(WORDS, k=tokens))
+HAS_TEXT = "document.querySelector('article.assistant .body')?.textContent.trim()"
 
 
 def turn(subject: Subject) -> int:
-    """The first token of a short new turn in a chat of 2,000 tokens, against reading that chat cold."""
+    """The first token of a new turn in a chat of 4,000 tokens, against reading it all. The load is included."""
     with peers.loadstone(subject.gguf.parent) as server:
         own, figures = peers.loaded(server, subject.gguf.name), dict[str, list[float]]()
-        for _ in range(3):
-            chat = as_chat(unseen_text(1970))
-            cold = stream(own, chat, 8)
-            following = (
-                f"{chat}{cold.text}<|im_end|>\n<|im_start|>user\nTell me more.<|im_end|>\n<|im_start|>assistant\n"
-            )
-            for name, wait in (("cold", cold.wait), ("a new turn", stream(own, following, 1).wait)):
-                figures.setdefault(name, []).append(wait)
+
+        def restart() -> None:
+            server.stop()
+            server.start()
+
+        for _ in range(2 if subject.writes_sense else 1):
+            chat = as_chat(unseen_text(3970))
+            for name, interruption in {
+                "a full read": None, "a new turn": None, "after an unload": server.unload, "after a restart": restart,
+            }.items():  # fmt: skip
+                if interruption:
+                    interruption()
+                reply = stream(own, chat, 8)
+                figures.setdefault(name, []).append(reply.wait)
+                chat += f"{reply.text}<|im_end|>\n<|im_start|>user\nTell me more.<|im_end|>\n<|im_start|>assistant\n"
     for name, values in figures.items():
         print(f"  {name:34}{spread(values, 2)} s")
-    return judge(figures, "a new turn", "cold", most=0.1)
+    return max(judge(figures, name, "a full read", most=0.2) for name in [*figures][1:])
+
+
+def attachment(subject: Subject) -> int:
+    """In Chromium, from Send to the first text, with a file of 1,500 tokens added 20 s before, or not read ahead."""
+
+    def wait(*flags: str) -> float:
+        with peers.loadstone(subject.gguf.parent, "--no-spare-worker", *flags) as server:
+            server.load(subject.gguf.name)
+            (page := browser.new_page()).goto(server.url)
+            expect(page.locator("html[data-role]")).to_be_attached(timeout=60_000)
+            file: Any = {"name": "notes.txt", "mimeType": "text/plain", "buffer": unseen_text(1500).encode()}
+            page.set_input_files("#attach-input", [file])
+            added = time.perf_counter()
+            page.locator("#draft textarea").press_sequentially("Which word comes first?", delay=100)
+            page.wait_for_timeout(0 if flags else (added + 20 - time.perf_counter()) * 1000)
+            sent = time.perf_counter()
+            page.keyboard.press("Enter")
+            page.wait_for_function(HAS_TEXT, polling=20, timeout=120_000)
+            seconds = time.perf_counter() - sent
+            page.close()
+            return seconds
+
+    with chromium() as browser:
+        figures = {"read ahead": [wait()], "a full read": [wait("--no-read-ahead")]}
+    for name, (seconds,) in figures.items():
+        print(f"  {name:34}{seconds:.2f} s")
+    return judge(figures, *figures, most=0.2)
 
 
 def switch(subject: Subject) -> int:

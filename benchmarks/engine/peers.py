@@ -3,7 +3,6 @@
 import os
 import shutil
 import subprocess
-import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -12,12 +11,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import httpx2
+import psutil
 
 from loadstone.hardware import usable_cores
+from loadstone.runtimes.llama_cpp.libraries import library_folder
 from scripts.harness import Server, free_port
 
 CONTEXT = 8192
-_PYTHON_SERVER = "import loadstone.runtimes.llama_cpp, llama_cpp.server.__main__ as server; server.main()"
 
 
 @dataclass(frozen=True)
@@ -45,30 +45,25 @@ def loaded(server: Server, name: str, **options: object) -> Endpoint:
 
 
 @contextmanager
-def llama_server(file: Path, slots: int = 1) -> Iterator[Endpoint]:
-    port = free_port()
-    flags = f"--port {port} --threads {usable_cores()} --ctx-size {CONTEXT} --parallel {slots} --gpu-layers 0"
-    with _serving([program("llama-server"), "--model", str(file), *flags.split()], port) as pid:
+def llama_server(file: Path, *more: str) -> Iterator[Endpoint]:
+    """On the very libraries that Loadstone uses, with its usual settings but for one context that 8 slots share."""
+    port, ours = free_port(), library_folder()
+    flags = f"--port {port} --threads {usable_cores()} --ctx-size {CONTEXT} --parallel 8 --kv-unified --gpu-layers 0"
+    words = [program("llama-server"), "--model", str(file), *flags.split(), *more]
+    with _serving(words, port, {"LD_LIBRARY_PATH": str(ours)}) as pid:
+        mapped = {Path(one.path) for one in psutil.Process(pid).memory_maps() if "libggml" in one.path}
+        if {path.parent for path in mapped} != {ours.resolve()}:
+            raise SystemExit("That llama-server has other libraries than Loadstone. docs/benchmarks.md has the cure.")
         yield Endpoint(port, file.name, pid)
 
 
 @contextmanager
-def python_server(file: Path) -> Iterator[Endpoint]:
-    """It has no slots: requests take turns."""
-    port, threads = free_port(), usable_cores()
-    flags = f"--host 127.0.0.1 --port {port} --n_threads {threads} --n_threads_batch {threads} --n_ctx {CONTEXT}"
-    flags += " --logits_all false --interrupt_requests false --verbose false"
-    with _serving([sys.executable, "-c", _PYTHON_SERVER, "--model", str(file), *flags.split()], port) as pid:
-        yield Endpoint(port, file.name, pid)
-
-
-@contextmanager
-def ollama(files: Sequence[Path], slots: int = 1) -> Iterator[list[Endpoint]]:
+def ollama(files: Sequence[Path]) -> Iterator[list[Endpoint]]:
     port, path = free_port(), program("ollama")
     with TemporaryDirectory() as home:
         environment = {"HOME": home, "OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_NO_CLOUD": "1"}
-        environment |= {"OLLAMA_NUM_PARALLEL": str(slots), "OLLAMA_MAX_LOADED_MODELS": "1", "OLLAMA_KEEP_ALIVE": "1h"}
-        settings = {"num_thread": usable_cores(), "num_ctx": CONTEXT // slots, "num_gpu": 0, "repeat_penalty": 1}
+        environment |= {"OLLAMA_NUM_PARALLEL": "1", "OLLAMA_MAX_LOADED_MODELS": "1", "OLLAMA_KEEP_ALIVE": "1h"}
+        settings = {"num_thread": usable_cores(), "num_ctx": CONTEXT, "num_gpu": 0, "repeat_penalty": 1}
         with _serving([path, "serve"], port, environment) as pid:
             for file in files:
                 lines = [

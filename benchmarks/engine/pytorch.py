@@ -13,6 +13,8 @@ from transformers import AutoModelForCausalLM
 from benchmarks.engine import peers
 from benchmarks.engine.files import Subject
 from benchmarks.engine.timing import by_turns, judge
+from benchmarks.report import spread
+from loadstone.hardware import usable_cores
 from scripts.harness import Server
 
 PROMPT = list(range(100, 140))
@@ -68,8 +70,24 @@ def generate(subject: Subject) -> int:
                 "generate": partial(_generate, model, tokens),
             }
             # Both sides call the same matrix products. In 16 bits those are most of a token, so little can be saved.
-            missed |= judge(by_turns(variants, subject.rounds, "tokens/s"), loader, "generate", least=1.25)
+            least = 1.25 if loader == "fp32" else 1
+            missed |= judge(by_turns(variants, 5, "tokens/s"), loader, "generate", least=least)
     return missed
+
+
+def beside_a_busy_program(subject: Subject) -> int:
+    """Reply speed in float16 while another program keeps a core busy, against that with all the threads."""
+    name, tokens, speeds = subject.folder.name, subject.tokens // 2, dict[str, list[float]]()
+    with peers.loadstone(subject.folder.parent) as server:
+        for title, threads in (("measured threads", None), ("all threads", usable_cores())):
+            server.load(name, loader="fp16", threads=threads)
+            with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
+                try:
+                    speeds[title] = [tokens / _seconds(server, name, PROMPT[:1], tokens) for _ in range(4)][1:]
+                finally:
+                    busy.kill()
+            print(f"  {title:34}{spread(speeds[title])} tokens/s")
+    return judge(speeds, *speeds, least=1)
 
 
 def torch_switch(subject: Subject) -> int:

@@ -77,7 +77,3 @@ def judge(figures: Figures, name: str, baseline: str, *, least: float = 0, most:
     ratios = [own / other for own, other in zip(figures[name], figures[baseline], strict=True)]
     target = f"at least {least:.3g}" if least else f"at most {most:.3g}"
     return verdict(f"  {name} / {baseline}: {spread(ratios, 2)}, {target}", least <= statistics.median(ratios) <= most)
-
-
-def fastest(figures: Figures, names: list[str]) -> str:
-    return max(names, key=lambda name: statistics.median(figures[name]))
