@@ -48,7 +48,8 @@ def general_questions(*, only_facts: bool) -> list[Example]:
     facts = read_dataset("facts.txt", bundled("facts.txt"), replies=False).examples
     if only_facts:
         return [*facts]
-    others = bundled_questions().examples[::2]
+    others = bundled_questions().examples
+    others = (*others[::2], *others[1::2])  # a short run, too, gets some from all through the file
     return [example for three in zip(facts[::2], facts[1::2], others, strict=False) for example in three]
 
 

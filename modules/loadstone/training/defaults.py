@@ -9,8 +9,9 @@ from loadstone.training.options import Method, TrainingOptions
 
 _DISTILLING_STEPS, _REHEARSAL = 120, 2
 _SLOTS, _MOST_SLOTS, _CHARACTERS_IN_A_SLOT = 64, 1024, 40  # that is about ten tokens
-_DOCUMENT_BATCH, _DOCUMENT_REHEARSAL, _FEWEST_STEPS = 8, 3, 40
-_VISITS = 36  # samples of each statement
+_DOCUMENT_BATCH, _DOCUMENT_REHEARSAL = 8, 3
+_VISITS = 24  # samples of each statement
+_SETTLING_STEPS = 40  # for what does not grow with the document: how to reply, and when not to quote
 
 
 def default_options(method: Method, document: Document | None, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -22,7 +23,7 @@ def default_options(method: Method, document: Document | None, given: Mapping[st
     return {
         "kind": "deep",
         "vectors": min(slots, _MOST_SLOTS),
-        "steps": max(steps, _FEWEST_STEPS),
+        "steps": _SETTLING_STEPS + steps,
         "batch_size": _DOCUMENT_BATCH,
         "rehearsal": _DOCUMENT_REHEARSAL,
     }

@@ -29,7 +29,7 @@ class TrainingOptions:
         0, "General questions", "To keep its knowledge. Default: 2, or 3 for a document.", (0, 4096)
     )
     learning_rate: float | None = option(None, "Learning rate", "Default: to suit the kind and model.", (0, 10**6))
-    start: Literal["data", "vocabulary"] = option("data", "Start from", "data: the first words of what is learnt.")
+    start: Literal["data", "vocabulary"] = option("data", "Start from", "data: the text that is learnt.")
     start_text: str = option("", "Or from a text", "Its first tokens.")
     start_from: str = option("", "Or from a soft prompt", "It is left as it is.")
     held_out: Whole | None = option(None, "Examples held out", "Default: a sixth, up to 16.", (1, 10**6))

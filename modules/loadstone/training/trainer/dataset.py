@@ -1,5 +1,6 @@
 """What a run learns from, as samples: the user's examples, or the model's own replies under a system prompt."""
 
+import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -47,6 +48,7 @@ class Teacher:
                 f"{num_virtual_tokens} vectors fill the model's context of {plan.load_plan.context_length} tokens. "
                 "Use fewer."
             )
+        self._longest = min(plan.options.max_length, self._token_budget)
         self._shown = [self._opening(example) for example in plan.held_out[:_SHOWN]]
         self._shown = [shown for shown in self._shown if len(shown[1]) + _SHOWN_TOKENS <= self._token_budget]
 
@@ -59,13 +61,21 @@ class Teacher:
         if plan.system_prompt:
             return self._distilled(report)
         report("Reading the examples", None)
-        longest = min(plan.options.max_length, self._token_budget)
+        longest = self._longest
         examples = as_chats(plan.trained, plan.options.seed) if plan.document else plan.trained
         trained, notes = self.encoder.samples(examples, longest)
         held_out, held_out_notes = self.encoder.samples(plan.held_out, longest)
         rehearsal = Rehearsal(plan, self._network, self.encoder, self.tokenizer, self._ends, longest)
         rehearsed = rehearsal.samples(trained, report) if plan.options.rehearsal else ()
         return TrainingSet(trained, held_out, plan.held_out, (*notes, *held_out_notes), rehearsed)
+
+    def readings(self, count: int) -> list[list[Sample]]:
+        """For each statement of a document, up to `count` samples whose reply is whole."""
+        plan, statements = self._plan, dict[str, list[Example]]()
+        for example in random.Random(plan.options.seed).sample(plan.trained, len(plan.trained)):
+            if not example.unfinished:
+                statements.setdefault(example.where, []).append(example)
+        return [self.encoder.samples(examples[:count], self._longest)[0] for examples in statements.values()]
 
     def replies(self, prefix: torch.Tensor) -> tuple[str, ...]:
         prompts = [tokens for _, tokens in self._shown]

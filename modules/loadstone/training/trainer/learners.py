@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 
 import torch
-from torch.nn.functional import normalize
+from torch.nn.functional import normalize, pad
 
 from loadstone.training.trainer.network import Network
 
@@ -47,11 +47,10 @@ class Embeddings(Learner):
         return whitened_step(gradient, memory)
 
 
-class DeepPrefix(Learner):
+class _KeysAndValues(Learner):
     """Its learning rate is a share of how much each head's keys, or values, differ from token to token."""
 
-    usual_rate = 0.11
-    _DECAY, _FLOOR, _REACH = 0.95, 0.01, 1.15
+    _DECAY, _FLOOR = 0.95, 0.01
 
     def __init__(self, network: Network) -> None:
         usual = network.cache_after(network.common_tokens[:64])[1:]
@@ -63,9 +62,12 @@ class DeepPrefix(Learner):
         slots, *heads, size = values.shape
         return values.new_zeros(*heads, slots + size, size)
 
-    def direction(self, gradient: torch.Tensor, memory: torch.Tensor, step: int) -> tuple[torch.Tensor, torch.Tensor]:
+    def schedule(self, progress: float) -> float:
+        return min(1, 1.03 - progress)
+
+    def _whitened(self, gradient: torch.Tensor, memory: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """One-sided Shampoo. A key's gradient is a sum of queries, and those are much alike: Adam would move a slot
-        towards every question at once. Whitening leaves what tells the questions apart."""
+        towards every question at once. Whitening leaves what tells the questions apart. Slots come last but one."""
         gradient = gradient.movedim(0, -2).clone()
         slots = gradient.shape[-2]
         if slots > 1:
@@ -76,10 +78,20 @@ class DeepPrefix(Learner):
         # On the CPU, as CUDA takes these many small matrices one by one, and Apple's GPUs not at all.
         scaled = moment / moment.diagonal(dim1=-2, dim2=-1).mean(-1)[..., None, None].clamp_min(1e-30)
         sizes, axes = (part.to(gradient.device) for part in torch.linalg.eigh(scaled.cpu()))
-        ahead = torch.lerp(gradient, momentum, _MOMENTUM) @ axes
-        whitened = (ahead * (sizes.clamp_min(0) + self._FLOOR).rsqrt()[..., None, :]) @ axes.mT
+        whitening = (axes * (sizes.clamp_min(0) + self._FLOOR).rsqrt()[..., None, :]) @ axes.mT
+        return torch.lerp(gradient, momentum, _MOMENTUM) @ whitening, torch.cat([momentum, moment], -2)
+
+
+class DeepPrefix(_KeysAndValues):
+    """Starts as the keys and values of real tokens. Every slot moves as far at every step."""
+
+    usual_rate = 0.11
+    _REACH = 1.15
+
+    def direction(self, gradient: torch.Tensor, memory: torch.Tensor, step: int) -> tuple[torch.Tensor, torch.Tensor]:
+        whitened, memory = self._whitened(gradient, memory)
         direction = normalize(whitened, dim=-1, eps=1e-30) * gradient.shape[-1] ** 0.5 * self._spread
-        return direction.movedim(-2, 0), torch.cat([momentum, moment], -2)
+        return direction.movedim(-2, 0), memory
 
     def bounded(self, values: torch.Tensor) -> torch.Tensor:
         """Slots stay about as far from each other as real tokens are. Keys that grow take all of the attention or
@@ -90,8 +102,31 @@ class DeepPrefix(Learner):
         shares = (reach / offsets.norm(dim=-1, keepdim=True).clamp_min(1e-30)).clamp_max(1)
         return torch.cat([sink, middle + offsets * shares])
 
-    def schedule(self, progress: float) -> float:
-        return min(1, 1.03 - progress)
+
+class AimedPrefix(_KeysAndValues):
+    """Starts with keys that are aimed at a document's tokens. A step moves the slots that its samples used, and
+    leaves the rest, which would otherwise drift and forget until their own statements came round again."""
+
+    _KEYS_SHARE, _SIZE_DECAY = 1 / 6, 0.98
+
+    def __init__(self, network: Network, slots: int) -> None:
+        super().__init__(network)
+        # A step uses about as many slots however many there are, and they share the whole head's movement.
+        self.usual_rate = float(f"{1.25 / max(slots, 100) ** 0.5:.2g}")
+        self._spread[:, 0] *= self._KEYS_SHARE
+
+    def first_memory(self, values: torch.Tensor) -> torch.Tensor:
+        """With a last column for the mean square of each slot's recent directions."""
+        return pad(super().first_memory(values), (0, 1))
+
+    def direction(self, gradient: torch.Tensor, memory: torch.Tensor, step: int) -> tuple[torch.Tensor, torch.Tensor]:
+        slots, size = len(gradient), gradient.shape[-1]
+        whitened, kept = self._whitened(gradient, memory[..., :-1])
+        squares = torch.lerp(whitened.square().mean(-1, keepdim=True), memory[..., :slots, -1:], self._SIZE_DECAY)
+        # Half of it is the head's, so that a slot which is never used does not have its noise scaled up.
+        usual = (squares + squares.mean(-2, keepdim=True)) / 2 / (1 - self._SIZE_DECAY ** (step + 1))
+        direction = whitened * (self._spread / usual.clamp_min(1e-30).sqrt())
+        return direction.movedim(-2, 0), torch.cat([kept, pad(squares, (0, 0, 0, size))], -1)
 
 
 def whitened_step(gradient: torch.Tensor, memory: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

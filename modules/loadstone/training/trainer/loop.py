@@ -4,7 +4,7 @@ import math
 import random
 import time
 from collections.abc import Callable, Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import torch
 
@@ -14,16 +14,18 @@ from loadstone.tasks import Report
 from loadstone.training.messages import Begun, Finished, Plan, Stepped, Update
 from loadstone.training.samples import Sample
 from loadstone.training.trainer.dataset import Teacher, TrainingSet
+from loadstone.training.trainer.deep import gap_at
 from loadstone.training.trainer.fit import Fit, mean_loss
-from loadstone.training.trainer.learners import DeepPrefix, Embeddings, Learner
+from loadstone.training.trainer.keys import READINGS, aimed_prefix
+from loadstone.training.trainer.learners import AimedPrefix, DeepPrefix, Embeddings, Learner
 from loadstone.training.trainer.loading import open_model
 from loadstone.training.trainer.network import Network
-from loadstone.training.trainer.start import first_values
+from loadstone.training.trainer.start import first_values, is_aimed
 from loadstone.units import MIB
 
 _CHECKS, _LONGEST_UNCHECKED, _CHECKS_PER_REPLY = 8, 50, 3
 _SMALL_STATE, _STATE_SECONDS = 32 * MIB, 20
-_WARM_UP_STEPS, _LONGEST_GAP = 3, 1024
+_WARM_UP_STEPS = 3
 
 
 def train(plan: Plan, sandbox: TemplateSandbox, send: Callable[[Update], None], report: Report) -> None:
@@ -60,6 +62,13 @@ def _train(plan: Plan, sandbox: TemplateSandbox, send: Callable[[Update], None],
 
         learner = LoraLearner(model, network, options.rank, options.seed)
         start, layout = learner.start, learner.layout
+    elif is_aimed(plan, network):
+        learner, layout = AimedPrefix(network, slots), None
+        if plan.start is None:
+            progress = partial(report, "Sharing the text out among the slots")
+            start = aimed_prefix(
+                network, teacher.readings(READINGS), training_set.rehearsed, slots, options.seed, progress
+            )
     else:
         learner, layout = DeepPrefix(network) if options.kind == "deep" else Embeddings(network), None
     fit = Fit(network, learner, start, options.learning_rate, plan.resumed)
@@ -107,9 +116,7 @@ def _batch(plan: Plan, training_set: TrainingSet, step: int) -> tuple[list[Sampl
     options, batch = plan.options, list[Sample]()
     for samples, size in ((training_set.trained, options.batch_size), (training_set.rehearsed, options.rehearsal)):
         batch += [samples[index] for index in batch_indexes(len(samples), size, step, options.seed)] if samples else []
-    # Late in a chat, a deep prefix is far away. A gap teaches it that, at no cost in tokens.
-    rng = random.Random(f"{options.seed} {step}")
-    return batch, int(_LONGEST_GAP * rng.random() ** 4) if options.kind == "deep" else 0  # most are short
+    return batch, gap_at(random.Random(f"{options.seed} {step}").random()) if options.kind == "deep" else 0
 
 
 def usual_pass_tokens(*, on_cpu: bool) -> int:

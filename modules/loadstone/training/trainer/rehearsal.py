@@ -16,7 +16,7 @@ from loadstone.training.samples import Sample, SampleEncoder
 from loadstone.training.trainer.network import Network, Written
 
 _REPLY_TOKENS, _REPLY_TOKENS_IN_A_STYLE = 12, 20
-_WEIGHT = 2
+_WEIGHT, _WEIGHT_IN_A_STYLE = 3, 2
 _COMMON_SHARE = 0.08  # a token that is in more of the replies than this is grammar, not knowledge
 
 
@@ -46,7 +46,7 @@ class Rehearsal:
         )
         if plan.document:
             return [
-                _sample(prompt, reply, 0, range(len(reply.tokens)))
+                _sample(prompt, reply, 0, range(len(reply.tokens)), _WEIGHT)
                 for prompt, reply in zip(prompts, written, strict=True)
             ]
         opening = shared_start([sample.tokens[sample.scored[0] : -1][: length // 2] for sample in trained])
@@ -65,11 +65,11 @@ class Rehearsal:
         if opening and (word := self.tokenizer.piece(first[0]).decode(errors="ignore").strip()):
             first = [*self.tokenizer.split(f" {word.lower() if first[0] in common else word}")]
         telling = [at for at, token in enumerate(reply.tokens) if at and token not in common]
-        return _sample((*prompt, *opening, *first), reply, 1, telling) if telling else None
+        return _sample((*prompt, *opening, *first), reply, 1, telling, _WEIGHT_IN_A_STYLE) if telling else None
 
 
-def _sample(before: Sequence[int], reply: Written, start: int, scored: Sequence[int]) -> Sample:
+def _sample(before: Sequence[int], reply: Written, start: int, scored: Sequence[int], weight: float) -> Sample:
     """`before`, then the reply from its token `start`. `scored` counts from the reply's own first token."""
     teacher = torch.stack([reply.choices[at] for at in scored]), torch.stack([reply.logprobs[at] for at in scored])
     tokens = (*before, *reply.tokens[start : scored[-1] + 1])
-    return Sample(tokens, tuple(len(before) + at - start for at in scored), teacher, _WEIGHT)
+    return Sample(tokens, tuple(len(before) + at - start for at in scored), teacher, weight)

@@ -9,6 +9,7 @@ from loadstone.engine.kv_prefix import KvShape
 from loadstone.errors import LoadstoneError
 from loadstone.training.messages import Plan
 from loadstone.training.trainer.dataset import Teacher
+from loadstone.training.trainer.keys import shows_queries
 from loadstone.training.trainer.network import Network
 
 
@@ -28,6 +29,13 @@ def first_values(plan: Plan, network: Network, teacher: Teacher) -> tuple[torch.
     else:
         tokens = random.Random(options.seed).choices(network.common_tokens, k=options.vectors)
     return of_tokens([tokens[at % len(tokens)] for at in range(options.vectors)]), notes
+
+
+def is_aimed(plan: Plan, network: Network) -> bool:
+    """Whether its keys are solved for, in place of those first values, or were in the prefix that it goes on from."""
+    options = plan.options
+    is_usual = options.kind == "deep" and options.start == "data" and not options.start_text
+    return bool(plan.document) and is_usual and shows_queries(network)
 
 
 def _check_fits(name: str, own: Sequence[int], wanted: Sequence[int]) -> None:
