@@ -17,6 +17,7 @@ from loadstone.training.samples import Sample
 from loadstone.training.trainer import loop
 from loadstone.training.trainer.dataset import Teacher
 from loadstone.training.trainer.fit import summed_loss
+from loadstone.training.trainer.learners import DeepPrefix, Embeddings
 from loadstone.training.trainer.network import Network
 from loadstone.training.trials import Trials
 from tests.support import models
@@ -54,6 +55,20 @@ def test_a_deep_prefix_has_pefts_logits_and_gradient(tmp_path, model_type, setti
     for text, reply in zip(texts, network.write(own, texts, [Sampling(0)] * 2, 3, frozenset()), strict=True):
         logits = tuned(input_ids=torch.tensor([(*text, *reply.tokens)])).logits[0]
         assert reply.tokens == logits[len(text) - 1 : -1].argmax(-1).tolist()
+
+
+@pytest.mark.parametrize("rows", [slice(2, 3), slice(None)], ids=["one", "all"])
+@pytest.mark.parametrize("kind", [Embeddings, DeepPrefix])
+def test_a_gradient_whose_square_underflows_takes_no_larger_step(kind, rows):
+    """Some of GPT-2's heads give a slot next to no attention."""
+    network = Network(AutoModelForCausalLM.from_pretrained(TINY_LLAMA, dtype="float32"), 512)
+    learner, values = kind(network), (network.embed if kind is Embeddings else network.cache_after)(TOKENS[:5])
+    gradient = torch.randn(values.shape, generator=torch.Generator().manual_seed(0))
+    usual, _ = learner.direction(gradient, learner.first_memory(values), 0)
+    gradient[rows] *= 1e-25
+    direction, memory = learner.direction(gradient, learner.first_memory(values), 0)
+    assert direction.norm() <= 1.001 * usual.norm()
+    assert memory.abs().max() <= 1
 
 
 def test_a_recurrent_model_is_refused_a_deep_prefix(tmp_path):

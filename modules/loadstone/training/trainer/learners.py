@@ -9,6 +9,7 @@ from loadstone.training.trainer.network import Network
 
 _MOMENTUM = 0.8
 _REMEMBERED_ROWS = 512
+_LEAST_NORM = 1e-18  # below it, squares underflow: a norm would come out too small, and a step too large
 
 
 class Learner(ABC):
@@ -72,7 +73,7 @@ class _KeysAndValues(Learner):
         slots = gradient.shape[-2]
         if slots > 1:
             gradient[..., 0, :] = 0  # the first slot is where heads with nothing to look for rest: the attention sink
-        gradient /= gradient.norm().clamp_min(1e-30)
+        gradient /= gradient.norm().clamp_min(_LEAST_NORM)
         momentum = torch.lerp(gradient, memory[..., :slots, :], _MOMENTUM)
         moment = self._DECAY * memory[..., slots:, :] + gradient.mT @ gradient
         # On the CPU, as CUDA takes these many small matrices one by one, and Apple's GPUs not at all.
@@ -90,7 +91,7 @@ class DeepPrefix(_KeysAndValues):
 
     def direction(self, gradient: torch.Tensor, memory: torch.Tensor, step: int) -> tuple[torch.Tensor, torch.Tensor]:
         whitened, memory = self._whitened(gradient, memory)
-        direction = normalize(whitened, dim=-1, eps=1e-30) * gradient.shape[-1] ** 0.5 * self._spread
+        direction = normalize(whitened, dim=-1, eps=_LEAST_NORM) * gradient.shape[-1] ** 0.5 * self._spread
         return direction.movedim(-2, 0), memory
 
     def bounded(self, values: torch.Tensor) -> torch.Tensor:
@@ -138,7 +139,7 @@ def whitened_step(gradient: torch.Tensor, memory: torch.Tensor) -> tuple[torch.T
 
     `memory` is the momentum, then the recent gradients' rows. It starts as zeros, in the gradient's shape.
     """
-    gradient = normalize(gradient, eps=1e-30)
+    gradient = normalize(gradient, eps=_LEAST_NORM)
     momentum = torch.lerp(gradient, memory[: len(gradient)], _MOMENTUM)
     recent = torch.cat([memory[len(gradient) :], gradient])[-_REMEMBERED_ROWS:]
     # momentum @ inverse(I + recent.T @ recent), by Woodbury's identity, whose cost grows only linearly with hidden_size
