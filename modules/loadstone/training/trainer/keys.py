@@ -28,6 +28,7 @@ _SURPRISE = 0.3, 8  # the least and the most nats that a token's share of the sl
 _SHARPNESS, _THRESHOLD = 1.8, 4.2
 _NEIGHBOUR_WEIGHT, _NEIGHBOUR_MARGIN = 0.1, 5  # for the other query heads that see the key, and should pass it by
 _UNSEEN_MARGIN, _NOISE_FLOOR, _RIDGE = 30, 0.1, 1e-5
+_LARGEST_KEY = 2048  # a head whose queries are all but zero would want more than a 16-bit cache can hold
 
 
 @torch.no_grad()
@@ -35,7 +36,7 @@ def shows_queries(network: Network) -> bool:
     sink = network.cache_after([0])
     with watching_attention() as seen:
         next(network.passes(sink, [Sample((0, 0, 0), (1, 2))]))
-    return len(seen) == sink.shape[1]
+    return len(seen) == int(sink.shape[1])
 
 
 @torch.no_grad()
@@ -173,7 +174,7 @@ class _Survey:
             offsets = (towards @ mean.mT + margins) * shares
             wanted = (with_logsumexp * shares[:, None]).sum(1, keepdim=True) - offsets @ mean
             keys[:, head::group] = towards + torch.linalg.solve(mixed + ridge, wanted.mT).mT
-        return keys.float()
+        return (keys * (_LARGEST_KEY / keys.abs().amax(-1, keepdim=True)).clamp_max(1)).float()
 
 
 def _discriminants(
