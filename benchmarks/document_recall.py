@@ -1,4 +1,4 @@
-"""Trains a document into a deep prefix, then asks llama.cpp questions on it that the training has never seen.
+"""Trains a document into a deep prefix, then asks llama.cpp questions on it that the training is not given.
 
     python -m benchmarks.document_recall [DOCUMENT QUESTIONS] [flags for `softprompt train`]
 
