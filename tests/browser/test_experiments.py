@@ -30,13 +30,14 @@ def test_a_document_becomes_a_deep_prefix_and_then_a_chat(studio):  # noqa: F811
     page.click("#train-options button")
     fill(page, "#train-vectors", "12")
     fill(page, "#train-threads", "1")
-    fill(page, "#train-steps", "8")
+    fill(page, "#train-steps", "250")
     page.click("#train")
 
     expect(run).to_contain_text("Saved as values", timeout=120_000)
     _, plain, learnt = (text[:20].strip() for text in run.locator(".sample").last.locator("p").all_inner_texts())
     question = run.locator(".sample strong").last.inner_text()
     assert learnt != plain
+    assert learnt.startswith("The <b")  # as every statement does
 
     page.click("#library tbody[data-value=values]")
     expect(page.locator("#soft-prompt-details")).to_contain_text("A deep prefix of 12 slots")
