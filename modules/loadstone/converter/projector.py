@@ -13,6 +13,7 @@ import torch
 from loadstone.converter.converting import brief, is_passing
 from loadstone.converter.library import config_of, deferred, import_converter
 from loadstone.converter.sources import SourceReader
+from loadstone.converter.writing import write_out
 from loadstone.formats.checkpoint import Checkpoint
 from loadstone.formats.mapping.rules import UnmappableError
 from loadstone.formats.text_part import is_picture_encoder, text_names
@@ -54,13 +55,7 @@ def _write(checkpoint: Checkpoint, home: Path, file_type: str, target: Path) -> 
     model = kind(home, conversion.base.gguf.LlamaFileType[file_type], home / "unused.gguf", model_name="model")
     model.prepare_tensors()
     model.prepare_metadata(vocab_only=False)
-    writer = model.gguf_writer
-    try:
-        writer.write_header_to_file(target)
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
-    finally:
-        writer.close()
+    write_out(model.gguf_writer, target)
 
 
 def _names(checkpoint: Checkpoint) -> dict[str, str]:

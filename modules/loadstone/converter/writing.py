@@ -93,6 +93,10 @@ def _write(converted: tuple[Any, dict[str, Any]], storage: Storage | None, targe
     lazies.clear()
     total = sum(info.nbytes for info in tensors.values())
     writer.add_string(SUMMARY_KEY, summarize(kinds, bool(storage and storage.bits)))
+    write_out(writer, target)
+
+
+def write_out(writer: Any, target: Path) -> None:
     try:
         writer.write_header_to_file(target)
         writer.write_kv_data_to_file()
